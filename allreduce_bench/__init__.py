@@ -1,0 +1,1 @@
+"""Checked benchmarks of all-reduce and the other collectives."""

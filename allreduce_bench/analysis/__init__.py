@@ -1,0 +1,1 @@
+"""Answers drawn from saved results. Works offline."""

@@ -1,0 +1,1 @@
+"""How bytes move: one module or package per backend."""

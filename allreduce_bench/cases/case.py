@@ -1,0 +1,49 @@
+"""One thing to measure."""
+
+from dataclasses import dataclass, field
+
+from allreduce_bench.cases.collectives import ALLREDUCE, Collective
+from allreduce_bench.cases.dtypes import DTYPES, DType
+from allreduce_bench.cases.fusion import Fusion
+from allreduce_bench.units import format_bytes
+
+SWEEP = "sweep"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One step runs `collective` once on each buffer in `counts`, in order."""
+
+    counts: tuple[int, ...]
+    collective: Collective = ALLREDUCE
+    dtype: DType = DTYPES["float32"]
+    op: str = "sum"
+    in_place: bool = False
+    algorithm: str = "auto"
+    buffers: str = "private"
+    timing: str = "isolated"
+    workload: str = SWEEP
+    tensors: int = 1
+    fusion: Fusion = field(default_factory=Fusion)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.counts) * self.dtype.itemsize
+
+    def input_counts(self, ranks: int) -> list[int]:
+        return [self.collective.input_count(count, ranks) for count in self.counts]
+
+    def output_counts(self, ranks: int) -> list[int]:
+        return [self.collective.output_count(count, ranks) for count in self.counts]
+
+    def buffer_bytes(self, ranks: int) -> int:
+        """What one rank's input and output take together."""
+        if self.in_place:
+            return self.size_bytes
+        elements = sum(self.input_counts(ranks)) + sum(self.output_counts(ranks))
+        return elements * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        what = format_bytes(self.size_bytes) if self.workload == SWEEP else self.workload
+        op = f" {self.op}" if self.collective.reduces else ""
+        return f"{self.collective.name} {what} {self.dtype.name}{op}"

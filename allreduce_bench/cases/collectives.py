@@ -1,0 +1,101 @@
+"""The collectives: for each, its size rule, bus factor and expected result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ROOT = 0
+# nccl-tests rounds each rank's share down to this, and equal sizes keep the two comparable.
+SHARE_ALIGNMENT_BYTES = 16
+
+
+class Segment(NamedTuple):
+    """A stretch of one rank's output: the inputs of `ranks` from `source` on, reduced."""
+
+    start: int
+    length: int
+    ranks: Sequence[int]
+    source: int = 0
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`count` is everywhere the elements in S, the size that the rates are computed from."""
+
+    name: str
+    bus_factor: Callable[[int], float]
+    expected: Callable[[int, int, int], list[Segment]]  # (count, rank, ranks)
+    reduces: bool = False
+    has_shares: bool = False
+    input_is_share: bool = False
+    output_is_share: bool = False
+
+    def usable_count(self, count: int, itemsize: int, ranks: int) -> int:
+        """The largest count up to `count` that this collective can run on; it may be 0."""
+        if not self.has_shares:
+            return count
+        return count - count % (ranks * SHARE_ALIGNMENT_BYTES // itemsize)
+
+    def input_count(self, count: int, ranks: int) -> int:
+        return count // ranks if self.input_is_share else count
+
+    def output_count(self, count: int, ranks: int) -> int:
+        return count // ranks if self.output_is_share else count
+
+
+def _all_but_own_share(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+def _share_from_each(share: int, ranks: int, source: int) -> list[Segment]:
+    return [Segment(peer * share, share, (peer,), source) for peer in range(ranks)]
+
+
+ALLREDUCE = Collective(
+    "allreduce",
+    bus_factor=lambda n: 2 * (n - 1) / n,
+    expected=lambda count, rank, n: [Segment(0, count, range(n))],
+    reduces=True,
+)
+BROADCAST = Collective(
+    "broadcast",
+    bus_factor=lambda n: 1,
+    expected=lambda count, rank, n: [Segment(0, count, (ROOT,))],
+)
+REDUCE = Collective(
+    "reduce",
+    bus_factor=lambda n: 1,
+    expected=lambda count, rank, n: [Segment(0, count, range(n))] if rank == ROOT else [],
+    reduces=True,
+)
+ALLGATHER = Collective(
+    "allgather",
+    bus_factor=_all_but_own_share,
+    expected=lambda count, rank, n: _share_from_each(count // n, n, 0),
+    has_shares=True,
+    input_is_share=True,
+)
+REDUCE_SCATTER = Collective(
+    "reduce_scatter",
+    bus_factor=_all_but_own_share,
+    expected=lambda count, rank, n: [Segment(0, count // n, range(n), rank * (count // n))],
+    reduces=True,
+    has_shares=True,
+    output_is_share=True,
+)
+ALLTOALL = Collective(
+    "alltoall",
+    bus_factor=_all_but_own_share,
+    expected=lambda count, rank, n: _share_from_each(count // n, n, rank * (count // n)),
+    has_shares=True,
+)
+SENDRECV = Collective(
+    "sendrecv",
+    bus_factor=lambda n: 1,
+    expected=lambda count, rank, n: [Segment(0, count, ((rank - 1) % n,))],
+)
+
+COLLECTIVES = {
+    collective.name: collective
+    for collective in (ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV)
+}

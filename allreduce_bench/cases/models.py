@@ -1,0 +1,131 @@
+"""Element counts of well-known models' gradients, worked out from their architectures.
+
+Each list holds the trainable tensors of the Keras model (of BERT-base with its pooler), from
+input to output. The tests hold the image models against Keras.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from allreduce_bench.errors import BadInput, choose
+
+_CLASSES = 1000
+
+
+def _dense(inputs: int, outputs: int) -> list[int]:
+    return [inputs * outputs, outputs]
+
+
+def _resnet(blocks_per_stage: Sequence[int]) -> Iterator[int]:
+    def conv(area: int, inputs: int, outputs: int) -> list[int]:
+        return [area * inputs * outputs, outputs, outputs, outputs]  # kernel, bias, gamma, beta
+
+    yield from conv(49, 3, 64)
+    channels = 64
+    for stage, blocks in enumerate(blocks_per_stage):
+        width = 64 << stage
+        for block in range(blocks):
+            yield from conv(1, channels, width) + conv(9, width, width)
+            if block == 0:
+                yield from conv(1, channels, 4 * width)
+            yield from conv(1, width, 4 * width)
+            channels = 4 * width
+    yield from _dense(channels, _CLASSES)
+
+
+def _vgg16() -> Iterator[int]:
+    channels = 3
+    for width in [64] * 2 + [128] * 2 + [256] * 3 + [512] * 6:
+        yield from _dense(9 * channels, width)
+        channels = width
+    yield from _dense(49 * channels, 4096) + _dense(4096, 4096) + _dense(4096, _CLASSES)
+
+
+def _mobilenet_v2() -> Iterator[int]:
+    def normalised(kernel: int, outputs: int) -> list[int]:
+        return [kernel, outputs, outputs]
+
+    yield from normalised(9 * 3 * 32, 32) + normalised(9 * 32, 32) + normalised(32 * 16, 16)
+    channels = 16
+    for width in [24] * 2 + [32] * 3 + [64] * 4 + [96] * 3 + [160] * 3 + [320]:
+        expanded = 6 * channels
+        yield from normalised(channels * expanded, expanded) + normalised(9 * expanded, expanded)
+        yield from normalised(expanded * width, width)
+        channels = width
+    yield from normalised(channels * 1280, 1280) + _dense(1280, _CLASSES)
+
+
+def _inception_v3() -> Iterator[int]:
+    def branch(channels: int, *layers: tuple[int, int]) -> Iterator[int]:
+        for area, width in layers:
+            yield from _dense(area * channels, width)  # a kernel and a beta; no gamma, no bias
+            channels = width
+
+    def block(channels: int, *branches: list[tuple[int, int]]) -> Iterator[int]:
+        for layers in branches:
+            yield from branch(channels, *layers)
+
+    yield from branch(3, (9, 32), (9, 32), (9, 64), (1, 80), (9, 192))
+    double_3x3 = [(1, 64), (9, 96), (9, 96)]
+    for channels, pooled in ((192, 32), (256, 64), (288, 64)):
+        yield from block(channels, [(1, 64)], [(1, 48), (25, 64)], double_3x3, [(1, pooled)])
+    yield from block(288, [(9, 384)], double_3x3)
+    for width in (128, 160, 160, 192):
+        single_7x7 = [(1, width), (7, width), (7, 192)]
+        double_7x7 = [(1, width), *[(7, width)] * 3, (7, 192)]
+        yield from block(768, [(1, 192)], single_7x7, double_7x7, [(1, 192)])
+    yield from block(768, [(1, 192), (9, 320)], [(1, 192), (7, 192), (7, 192), (9, 192)])
+    for channels in (1280, 2048):
+        yield from block(channels, [(1, 320)], [(1, 384)], [(1, 448), (9, 384)], [(1, 192)])
+        yield from block(384, *[[(3, 384)]] * 4)
+    yield from _dense(2048, _CLASSES)
+
+
+def _bert_base() -> Iterator[int]:
+    hidden = 768
+    layer_norm = [hidden, hidden]
+    yield from [30522 * hidden, 512 * hidden, 2 * hidden, *layer_norm]
+    for _ in range(12):
+        yield from _dense(hidden, hidden) * 4 + layer_norm
+        yield from _dense(hidden, 4 * hidden) + _dense(4 * hidden, hidden) + layer_norm
+    yield from _dense(hidden, hidden)
+
+
+MODELS: dict[str, Callable[[], Iterator[int]]] = {
+    "ResNet50": lambda: _resnet((3, 4, 6, 3)),
+    "ResNet101": lambda: _resnet((3, 4, 23, 3)),
+    "VGG16": _vgg16,
+    "InceptionV3": _inception_v3,
+    "MobileNetV2": _mobilenet_v2,
+    "BERT-base": _bert_base,
+}
+
+
+def model_tensors(model: str) -> tuple[str, list[int]]:
+    """The name and the tensors' element counts of a known model or a `.safetensors` file."""
+    if model.lower().endswith(".safetensors"):
+        return Path(model).name, _read_safetensors(model)
+    try:
+        name = choose("model", "BERT-base" if model.lower() == "bert" else model, MODELS)
+    except BadInput as error:
+        raise BadInput(f"{error}, or the path of a .safetensors file") from None
+    return name, list(MODELS[name]())
+
+
+def _read_safetensors(path: str) -> list[int]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            tensors = [file.get_slice(name) for name in file.offset_keys()]
+            # Integer tensors are indices and counters, which have no gradient.
+            counts = [math.prod(t.get_shape()) for t in tensors if "F" in t.get_dtype()]
+    except (OSError, SafetensorError) as error:
+        raise BadInput(
+            f"cannot read {path} as a safetensors file: {error}. Check the path, and that the "
+            "download is whole and not a Git LFS pointer"
+        ) from None
+    if not any(counts):
+        raise BadInput(f"{path} holds no floating-point tensors. Give a model's weights file")
+    return [count for count in counts if count]

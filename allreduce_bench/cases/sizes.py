@@ -1,0 +1,42 @@
+"""Lists of message sizes, from the command line's notation."""
+
+import math
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.units import parse_bytes
+
+DEFAULT_SIZES = "4:64M"
+MAX_SIZES = 10_000
+
+
+def parse_sizes(text: str) -> list[int]:
+    """Read a comma-separated list of sizes and ranges: `4:64M`, `4:64M:x4`, `1K,1.5M`."""
+    sizes: list[int] = []
+    for item in text.split(","):
+        sizes += _parse_range(item) if ":" in item else [parse_bytes(item)]
+    return list(dict.fromkeys(sizes))
+
+
+def _parse_range(text: str) -> list[int]:
+    first, last, *rest = text.split(":")
+    factor = _parse_factor(":".join(rest), text) if rest else 2.0
+    size, end = parse_bytes(first), parse_bytes(last)
+    if size > end:
+        raise BadInput(f"the size range {text!r} runs backwards. Put the smaller first: 4:64M")
+    sizes = []
+    while size <= end:
+        sizes.append(size)
+        size = max(size + 1, int(size * factor))
+        if len(sizes) > MAX_SIZES:
+            raise BadInput(f"{text!r} holds over {MAX_SIZES:,} sizes. Use a larger factor")
+    return sizes
+
+
+def _parse_factor(text: str, whole: str) -> float:
+    try:
+        factor = float(text[1:]) if text[:1] in ("x", "X") else math.nan
+    except ValueError:
+        factor = math.nan
+    if not 1 < factor < 1e18:
+        raise BadInput(f"bad step in the size range {whole!r}. Give a factor above 1: 4:64M:x4")
+    return factor

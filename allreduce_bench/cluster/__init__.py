@@ -1,0 +1,1 @@
+"""Who runs it: launchers, hostfiles, the World, the watchdog and host facts."""

@@ -1,0 +1,31 @@
+"""Exit codes, and the one exception that users are meant to see."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_OK = 0
+EXIT_FAULT_FOUND = 1
+EXIT_BAD_INPUT = 2
+EXIT_JOB_FAILED = 3
+EXIT_INTERRUPTED = 130
+
+
+class BadInput(ValueError):
+    """Something asked for is invalid or missing. The message names the cause and the remedy."""
+
+
+def choose(kind: str, name: str, choices: Iterable[str]) -> str:
+    """Return the choice that `name` spells in any letter case, or refuse with the valid ones."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    wanted = name.strip().lower()
+    if wanted in by_lower:
+        return by_lower[wanted]
+    near = [by_lower[match] for match in difflib.get_close_matches(wanted, by_lower)]
+    hint = f" Did you mean {' or '.join(near)}?" if near else ""
+    raise BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(by_lower.values())}")
+
+
+def choose_many(kind: str, names: str, choices: Iterable[str]) -> list[str]:
+    """`choose` for a comma-separated list, without repeats."""
+    valid = list(choices)
+    return list(dict.fromkeys(choose(kind, name, valid) for name in names.split(",")))

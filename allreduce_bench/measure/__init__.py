@@ -1,0 +1,1 @@
+"""Stepping, result checks and the statistics of one run."""

@@ -1,0 +1,1 @@
+"""Row types, result files, console output and importers."""

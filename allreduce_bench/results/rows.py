@@ -1,0 +1,140 @@
+"""The rows of result files. A field is a CSV column, and None is an empty cell."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime, timezone
+from typing import ClassVar
+from uuid import uuid4
+
+THIS_TOOL = "allreduce-bench"
+MEASURED_STATUSES = ("ok", "unchecked")
+STATUSES = (*MEASURED_STATUSES, "wrong", "unsupported", "skipped")
+
+
+def new_run_id() -> str:
+    # The letter keeps a spreadsheet from reading an id such as 12e34 as a number.
+    return "r" + uuid4().hex[:12]
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+@dataclass(kw_only=True)
+class Row:
+    SCHEMA: ClassVar[str]
+
+    run_id: str
+
+    @classmethod
+    def columns(cls) -> list[str]:
+        # A trailing underscore only keeps a field's name apart from a Python keyword.
+        return ["schema", *(field.name.rstrip("_") for field in fields(cls))]
+
+    def cells(self) -> dict[str, object]:
+        values = [self.SCHEMA, *(getattr(self, field.name) for field in fields(self))]
+        return dict(zip(self.columns(), values, strict=True))
+
+
+@dataclass(kw_only=True)
+class BenchmarkRow(Row):
+    timestamp: str | None = None
+    label: str | None = None
+    source: str = THIS_TOOL
+    backend: str
+    device: str | None = None
+    np: int
+    hosts: int | None = None
+    fusion: str | None = None
+    oversubscribed: bool | None = None
+    status: str
+    note: str | None = None
+
+
+@dataclass(kw_only=True)
+class CollectiveRow(BenchmarkRow):
+    SCHEMA = "collective/1"
+
+    collective: str
+    algorithm_requested: str | None = None
+    algorithm: str | None = None
+    buffers: str | None = None
+    workload: str = "sweep"
+    tensors: int | None = None
+    size_bytes: int | None = None
+    dtype: str | None = None
+    op: str | None = None
+    in_place: bool | None = None
+    timing: str | None = None
+    loop: str | None = None
+    steps: int | None = None
+    time_us: float | None = None
+    statistic: str | None = None
+    time_min_us: float | None = None
+    time_p99_us: float | None = None
+    time_mean_us: float | None = None
+    algbw_gb_s: float | None = None
+    busbw_gb_s: float | None = None
+    equivalent_gib_s: float | None = None
+    equivalent_mean_gib_s: float | None = None
+    equivalent_1p96sd_gib_s: float | None = None
+
+
+@dataclass(kw_only=True)
+class TrainingRow(BenchmarkRow):
+    SCHEMA = "training/1"
+
+    model: str
+    strategy: str
+    optimizer: str | None = None
+    workers: int | None = None
+    num_ps: int | None = None
+    batch_size: int | None = None
+    image_size: int | None = None
+    compression: str | None = None
+    execution: str | None = None
+    data: str | None = None
+    phase: int | None = None
+    pass_: int | None = None
+    iters: int | None = None
+    img_sec: float | None = None
+    img_sec_1p96sd: float | None = None
+    img_sec_ci95: float | None = None
+    total_img_sec: float | None = None
+    gradient_bytes: int | None = None
+    broadcast_ms: float | None = None
+    step_ms: float | None = None
+    compute_ms: float | None = None
+    exposed_comm_ms: float | None = None
+    input_wait_ms: float | None = None
+    resize_ms: float | None = None
+    efficiency: float | None = None
+    staleness: float | None = None
+    replica_distance: float | None = None
+    loss: float | None = None
+    accuracy: float | None = None
+
+
+@dataclass(kw_only=True)
+class LinkRow(Row):
+    SCHEMA = "links/1"
+
+    src: str
+    dst: str
+    size_bytes: int | None = None
+    latency_us: float | None = None
+    gb_s: float | None = None
+
+
+@dataclass(kw_only=True)
+class SampleRow(Row):
+    SCHEMA = "samples/1"
+
+    case: str
+    rank: int
+    step: int
+    time_us: float
+
+
+ROW_TYPES: dict[str, type[Row]] = {
+    row_type.SCHEMA: row_type for row_type in (CollectiveRow, TrainingRow, LinkRow, SampleRow)
+}

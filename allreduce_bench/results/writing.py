@@ -1,0 +1,136 @@
+"""Appending rows to a CSV file, so that no kill and no mistake loses what it holds."""
+
+import csv
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results.rows import Row
+
+# A spreadsheet runs a cell that starts with one of these as a formula, unless it has the guard.
+TEXT_GUARD = "'"
+GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", TEXT_GUARD)
+
+_LONGEST_LINE = 1 << 16
+
+
+def format_cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, str):
+        # One row is one line, so that a line cut short by a kill harms no other.
+        text = " ".join(value.splitlines())
+        return TEXT_GUARD + text if text.startswith(GUARDED_STARTS) else text
+    return str(value)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output that could not be written, without creating or changing it."""
+    try:
+        if not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+        elif path.is_file():
+            path.open("a").close()
+        else:
+            raise BadInput(f"cannot write {path}: it is not a regular file. Give a file's name")
+    except OSError as error:
+        raise BadInput(
+            f"cannot write {path}: {error.strerror}. Choose a file in a folder that exists and "
+            "that you may write to"
+        ) from None
+
+
+class CsvFile:
+    """A results file of one row type. Making one checks the file, and changes nothing."""
+
+    def __init__(self, path: Path, row_type: type[Row]) -> None:
+        self.path = path
+        self._row_type = row_type
+        check_writable(path)
+        self._read_header()
+
+    def append(self, rows: Iterable[Row]) -> None:
+        header = self._read_header()
+        known = [_column_name(cell) for cell in header]
+        missing = [column for column in self._row_type.columns() if column not in known]
+        if header and missing:
+            self._add_columns(missing)
+        columns = known + missing
+        lines = [] if header else [columns]
+        for row in rows:
+            cells = row.cells()
+            lines.append([format_cell(cells.get(column)) for column in columns])
+        append_text(self.path, _as_csv(lines))
+
+    def _read_header(self) -> list[str]:
+        """The file's header, or nothing for a new file. Any other kind of file is refused."""
+        if not self.path.exists() or self.path.stat().st_size == 0:
+            return []
+        with self.path.open(encoding="utf-8-sig", errors="replace") as file:
+            header, first = (_split(file.readline(_LONGEST_LINE)) for _ in range(2))
+        names = [_column_name(cell) for cell in header]
+        wanted = self._row_type.SCHEMA
+        if "schema" in names and "run_id" in names:
+            found = dict(zip(names, first, strict=False)).get("schema") if first else None
+            if found == wanted or (not found and set(names) >= set(self._row_type.columns())):
+                return header
+            problem = f"holds {found or 'other'} rows, not {wanted}"
+        else:
+            problem = f"does not start with the comma-separated header of {wanted} results"
+        raise BadInput(f"{self.path} {problem}, and was left as it is. Write to another file")
+
+    def _add_columns(self, missing: list[str]) -> None:
+        target = self.path.resolve()
+        with target.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            header, *rows = csv.reader(file)
+        # A row that was cut short stays short, so that readers still see that it is.
+        widened = [row + [""] * len(missing) if len(row) >= len(header) else row for row in rows]
+        replace_text(target, _as_csv([header + missing, *widened]))
+
+
+def append_text(path: Path, text: str) -> None:
+    """Add whole lines in one write, on a new line even if the file's last was cut short."""
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            text = text if file.read(1) == b"\n" else "\n" + text
+        file.write(text.encode(errors="replace"))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file atomically: a reader sees the old one or the new one."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _column_name(cell: str) -> str:
+    return cell.strip().lower()
+
+
+def _split(line: str) -> list[str]:
+    return next(csv.reader([line.replace("\0", "")]), [])
+
+
+def _as_csv(lines: Iterable[Sequence[str]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue()

@@ -1,0 +1,43 @@
+"""Byte counts and times, to and from text."""
+
+import re
+from decimal import Decimal
+
+from allreduce_bench.errors import BadInput
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+_PREFIXES = "KMGT"
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([KMGT])(?:I?B)?|B)?", re.ASCII)
+
+
+def parse_bytes(text: str) -> int:
+    """Read `4096`, `4K`, `1.5MiB` and the like. Every prefix is a power of 1024."""
+    match = _SIZE.fullmatch(text.strip().upper())
+    if match:
+        number, prefix = match.groups()
+        size = Decimal(number) * 1024 ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
+        if 1 <= size < 1 << 62 and (prefix or size == int(size)):
+            return int(size)
+    raise BadInput(
+        f"bad size {text!r}. Give 1 byte or more, as a number with an optional K, M, G or T, "
+        "such as 4096, 64K or 1.5M"
+    )
+
+
+def format_bytes(size: float) -> str:
+    unit = "B"
+    for prefix in _PREFIXES:
+        if size < 1024:
+            break
+        size, unit = size / 1024, f"{prefix}iB"
+    return f"{size:.4g} {unit}"
+
+
+def format_time(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= scale:
+            return f"{microseconds / scale:.4g} {unit}"
+    return f"{microseconds:.4g} µs"
