@@ -1,6 +1,7 @@
 """One thing to measure."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from allreduce_bench.cases.collectives import ALLREDUCE, Collective
 from allreduce_bench.cases.dtypes import DTYPES, DType
@@ -14,7 +15,7 @@ SWEEP = "sweep"
 class Case:
     """One step runs `collective` once on each buffer in `counts`, in order."""
 
-    counts: tuple[int, ...]
+    counts: tuple[int, ...] = ()
     collective: Collective = ALLREDUCE
     dtype: DType = DTYPES["float32"]
     op: str = "sum"
@@ -25,6 +26,14 @@ class Case:
     workload: str = SWEEP
     tensors: int = 1
     fusion: Fusion = field(default_factory=Fusion)
+    asked_bytes: int | None = None
+
+    def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
+        """This case on buffers of `sizes` bytes, each rounded down. It may be left with none."""
+        itemsize = self.dtype.itemsize
+        unit = self.collective.size_unit(itemsize, ranks)
+        counts = tuple((size - size % unit) // itemsize for size in sizes if size >= unit)
+        return replace(self, counts=counts, asked_bytes=sum(sizes))
 
     @property
     def size_bytes(self) -> int:

@@ -30,11 +30,9 @@ class Collective:
     input_is_share: bool = False
     output_is_share: bool = False
 
-    def usable_count(self, count: int, itemsize: int, ranks: int) -> int:
-        """The largest count up to `count` that this collective can run on; it may be 0."""
-        if not self.has_shares:
-            return count
-        return count - count % (ranks * SHARE_ALIGNMENT_BYTES // itemsize)
+    def size_unit(self, itemsize: int, ranks: int) -> int:
+        """S is rounded down to a multiple of this many bytes."""
+        return ranks * SHARE_ALIGNMENT_BYTES if self.has_shares else itemsize
 
     def input_count(self, count: int, ranks: int) -> int:
         return count // ranks if self.input_is_share else count

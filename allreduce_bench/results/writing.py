@@ -48,6 +48,12 @@ def check_writable(path: Path) -> None:
         ) from None
 
 
+def check_picture(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BadInput(f"cannot tell what kind of picture {path} is. End it in .png, .svg or .pdf")
+    check_writable(path)
+
+
 class CsvFile:
     """A results file of one row type. Making one checks the file, and changes nothing."""
 

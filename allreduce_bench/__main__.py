@@ -1,0 +1,5 @@
+import sys
+
+from allreduce_bench.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,82 @@
+"""The benchmark as a Python function."""
+
+import atexit
+import operator
+import sys
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+
+from allreduce_bench.backends.registry import needs_threads, parse_backends
+from allreduce_bench.cases.case import SWEEP, Case
+from allreduce_bench.cases.dtypes import DTYPES
+from allreduce_bench.cluster import joining
+from allreduce_bench.cluster.launcher import GLOO, NO_LAUNCHER, detect_launcher
+from allreduce_bench.cluster.progress import Progress
+from allreduce_bench.cluster.world import World
+from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput, choose
+from allreduce_bench.measure.runner import Runner, require_backend, running
+from allreduce_bench.results.rows import CollectiveRow, new_run_id
+
+
+def all_reduce_benchmark(
+    sizes: Iterable[int], dtype: object = "float32", method: str = "CPU"
+) -> list[CollectiveRow]:
+    """Measure and check the all-reduce of a group of tensors. Call it on every rank of a job.
+
+    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy or TensorFlow type.
+    `method` is a backend, or several with commas between. Every rank gets a row per backend.
+    Raises ValueError for bad arguments or a backend that cannot run.
+    """
+    counts = _counts(sizes)
+    name = np.dtype(dtype).name if isinstance(dtype, type) else getattr(dtype, "name", dtype)
+    case = Case(
+        counts,
+        dtype=DTYPES[choose("dtype", str(name), DTYPES)],
+        workload=SWEEP if len(counts) == 1 else "tensors",
+        tensors=len(counts),
+    )
+    backends = parse_backends(method)
+    world = _world()
+    if len(set(world.allgather(repr((counts, case.dtype, backends))))) > 1:
+        raise BadInput("the ranks gave different arguments. Give all the same")
+    for backend_name in backends:
+        require_backend(backend_name, world)
+    rows, run_id = [], world.broadcast(new_run_id())
+    for backend_name in backends:
+        with running(backend_name, world) as backend:
+            rows.append(Runner(backend_name, backend, world, run_id).measure(case).row)
+    return rows
+
+
+def _counts(sizes: Iterable[int]) -> tuple[int, ...]:
+    try:
+        counts = tuple(map(operator.index, sizes))
+    except TypeError:
+        counts = ()
+    if not counts or min(counts) < 1:
+        raise BadInput("sizes must be a list of element counts, each 1 or more, such as [1024, 64]")
+    return counts
+
+
+@cache
+def _world() -> World:
+    launcher = detect_launcher() or NO_LAUNCHER
+    if launcher.name == GLOO:
+        return joining.join_gloo(Progress())
+    level = joining.default_thread_level(needs_threads(None))
+    world = joining.join_mpi(launcher, level, Progress())
+    atexit.register(_finalize)
+    return world
+
+
+def _finalize() -> None:
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        return
+    if hasattr(sys, "last_value"):
+        # An uncaught exception is ending this rank, and the others would wait for it for ever.
+        MPI.COMM_WORLD.Abort(EXIT_JOB_FAILED)
+    MPI.Finalize()

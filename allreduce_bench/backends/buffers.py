@@ -1,0 +1,64 @@
+"""Laying a case's inputs and outputs out in memory."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.dtypes import Array, DType
+
+_TENSOR_ALIGNMENT = 64
+
+
+def allocate(size_bytes: int) -> Array:
+    """Ordinary pages, as a C program gets.
+
+    numpy would ask for huge pages, and freeing its arrays moves malloc's thresholds. Either
+    changes how fast MPI is.
+    """
+    pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, np.uint8)[:size_bytes]
+
+
+def address(array: Array) -> int:
+    pointer: int = array.__array_interface__["data"][0]
+    return pointer
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def block_bytes(case: Case, ranks: int) -> int:
+    """The size of the one block that `lay_out` divides up."""
+    if case.in_place:
+        return _span(case.counts, case.dtype)
+    return _span(case.input_counts(ranks), case.dtype) + _span(case.output_counts(ranks), case.dtype)
+
+
+def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array], list[Array]]:
+    """The inputs and the outputs, as views of `block`. In place, a share is the rank's own."""
+    if not case.in_place:
+        counts = case.input_counts(ranks)
+        rest = block[_span(counts, case.dtype) :]
+        return _carve(block, counts, case.dtype), _carve(rest, case.output_counts(ranks), case.dtype)
+    wholes = _carve(block, case.counts, case.dtype)
+    shares = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
+    return (
+        shares if case.collective.input_is_share else wholes,
+        shares if case.collective.output_is_share else list(wholes),
+    )
+
+
+def _span(counts: Sequence[int], dtype: DType) -> int:
+    padded = sum(round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT) for count in counts)
+    return round_up(padded, mmap.PAGESIZE)
+
+
+def _carve(block: Array, counts: Sequence[int], dtype: DType) -> list[Array]:
+    views, start = [], 0
+    for count in counts:
+        views.append(block[start : start + count * dtype.itemsize].view(dtype))
+        start += round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT)
+    return views

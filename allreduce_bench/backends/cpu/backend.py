@@ -1,0 +1,200 @@
+"""The cpu backend: picks an algorithm for each tensor, and plans it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from mpi4py import MPI
+
+from allreduce_bench import native
+from allreduce_bench.backends import mpi_types
+from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.buffers import address, block_bytes, lay_out
+from allreduce_bench.backends.cpu.algorithms import POINT_TO_POINT, ring
+from allreduce_bench.backends.cpu.schedule import Schedule, Workspace
+from allreduce_bench.backends.cpu.shm_native import NativeTeam
+from allreduce_bench.backends.cpu.shm_numpy import NumpyTeam
+from allreduce_bench.backends.cpu.window import Window
+from allreduce_bench.backends.mpi import chunks
+from allreduce_bench.backends.plan import Plan, PlannedOperation
+from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cluster.world import World
+from allreduce_bench.units import KIB
+
+# Below this per hop of a ring, latency rules, and MPI's logarithmic algorithms win.
+_TINY_BYTES_PER_HOP = 16 * KIB
+_STREAMING_TRIAL_BYTES = 512 * KIB
+_SHARED_MEMORY_ALGORITHMS = ("shm", "hierarchical")
+
+
+@dataclass(frozen=True)
+class Topology:
+    everyone: MPI.Intracomm
+    node: MPI.Intracomm
+    leaders: MPI.Intracomm  # COMM_NULL on all but each host's first rank
+    hosts: int
+
+
+class CpuBackend(Backend):
+    def __init__(self, background: bool = False) -> None:
+        """A `background` all-reduce sleeps while it waits for the network, to leave cores free."""
+        self._background = background
+
+    def start(self, world: World) -> None:
+        assert world.comm is not None
+        node = MPI.Intracomm(world.comm.Split_type(MPI.COMM_TYPE_SHARED, world.rank))
+        leaders = world.comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, world.rank)
+        hosts = sum(world.allgather(node.rank == 0))
+        self._topology = Topology(world.comm.Dup(), node, MPI.Intracomm(leaders), hosts)
+
+    def unsupported(self, case: Case, world: World) -> str | None:
+        if case.collective is not ALLREDUCE:
+            return "cpu has only allreduce"
+        rule = parse_rule(case.algorithm)
+        asks_for_shm = any(pick(rule, n * case.dtype.itemsize) == "shm" for n in set(case.counts))
+        if asks_for_shm and self._topology.hosts > 1:
+            return "shm works inside one host; use hierarchical"
+        return None
+
+    def prepare(self, case: Case, world: World) -> Operation:
+        return CpuOperation(case, world, self._topology, self._background)
+
+    def stop(self) -> None:
+        for comm in (self._topology.everyone, self._topology.node, self._topology.leaders):
+            if comm != MPI.COMM_NULL:
+                comm.Free()
+
+
+class CpuOperation(PlannedOperation):
+    def __init__(self, case: Case, world: World, topology: Topology, background: bool) -> None:
+        self._topology = topology
+        self._background = background
+        self._notes: list[str] = []
+        self._team: NativeTeam | NumpyTeam | None = None
+        self._resident: Window | None = None
+        self._algorithms = self._choose_algorithms(case, world)
+        if case.buffers == "resident":
+            try:
+                self._resident = Window(world, topology.node, block_bytes(case, world.size))
+            except NoRoom as shortfall:
+                self._notes.append(f"private buffers, not resident: {shortfall}")
+        block = self._resident.parts[topology.node.rank] if self._resident else None
+        super().__init__(case, world, block)
+        self.buffers = "resident" if self._resident else "private"
+        self.algorithm = "+".join(sorted(set(self._algorithms)))
+        self.replan()
+        if "shm" in self._algorithms and case.size_bytes >= _STREAMING_TRIAL_BYTES:
+            self._try_streaming()
+        self.note = "; ".join(self._notes) or None
+
+    def _choose_algorithms(self, case: Case, world: World) -> list[str]:
+        rule = parse_rule(case.algorithm)
+        sizes = [count * case.dtype.itemsize for count in case.counts]
+        asked = [pick(rule, size) for size in sizes]
+
+        def resolve(has_shm: bool) -> list[str]:
+            return [
+                self._automatic(case, size, has_shm) if name == AUTO else name
+                for name, size in zip(asked, sizes, strict=True)
+            ]
+
+        chosen = resolve(has_shm=True)
+        if world.size > 1 and set(chosen) & set(_SHARED_MEMORY_ALGORITHMS):
+            node = self._topology.node
+            try:
+                self._team = (
+                    NativeTeam(world, node, case) if native.AVAILABLE else NumpyTeam(world, node)
+                )
+            except NoRoom as shortfall:
+                if set(asked) & set(_SHARED_MEMORY_ALGORITHMS):
+                    raise
+                self._notes.append(f"not in shared memory: {shortfall}")
+                return resolve(has_shm=False)
+        return chosen
+
+    def _automatic(self, case: Case, size_bytes: int, has_shm: bool) -> str:
+        hosts, ranks = self._topology.hosts, self._topology.everyone.size
+        if has_shm and hosts == 1 and native.AVAILABLE:
+            return "shm"
+        if size_bytes <= _TINY_BYTES_PER_HOP * (hosts if has_shm else ranks):
+            return "halving-doubling" if mpi_types.mpi_lacks(case.dtype) else "mpi"
+        if not has_shm or hosts == ranks:
+            return "ring"
+        return "shm" if hosts == 1 else "hierarchical"
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        return Workspace()
+
+    def build(self, plan: Plan) -> None:
+        topology = self._topology
+        parts = self._resident.parts if self._resident else ()
+        neighbours = [lay_out(self.case, 0, self.world.size, part) for part in parts]
+        for index, name in enumerate(self._algorithms):
+            source, result = self.inputs[index], self.outputs[index]
+            if self.world.size == 1:
+                plan.copy(source, result)
+            elif name == "shm":
+                assert self._team
+                if neighbours:
+                    sources, results = ([views[side][index] for views in neighbours] for side in (0, 1))
+                    plan.copy(source, sources[topology.node.rank])
+                    self._team.allreduce_resident(plan, sources, results)
+                else:
+                    self._team.allreduce(plan, source, result, average=True)
+            elif name == "hierarchical":
+                self._hierarchical(plan, source, result)
+            elif name == "mpi":
+                self._hand_to_mpi(plan, source, result)
+            else:
+                POINT_TO_POINT[name](self._schedule(plan, topology.everyone), source, result)
+                plan.average(result, self.world.size)
+
+    def _schedule(self, plan: Plan, comm: MPI.Intracomm) -> Schedule:
+        return Schedule(plan, comm, self._workspace, self._background)
+
+    def _hierarchical(self, plan: Plan, source: Array, result: Array) -> None:
+        """Sum inside each host, run the ring between their first ranks, and copy back out."""
+        assert self._team
+        node, held = self._topology.node, source
+        if node.size > 1:
+            self._team.allreduce(plan, source, result if node.rank == 0 else None, average=False)
+            held = result
+        if node.rank == 0:
+            if self._topology.hosts > 1:
+                ring(self._schedule(plan, self._topology.leaders), held, result)
+            plan.average(result, self.world.size)
+        if node.size > 1:
+            self._team.broadcast(plan, result)
+
+    def _hand_to_mpi(self, plan: Plan, source: Array, result: Array) -> None:
+        dtype = self.case.dtype
+        how = (mpi_types.datatype(dtype), mpi_types.operation(dtype, self.case.op))
+        for part, total in chunks(source, result):
+            sent = MPI.IN_PLACE if address(part) == address(total) else part
+            plan.mpi("MPI_Allreduce", sent, total, total.size, *how, self._topology.everyone)
+        plan.average(result, self.world.size)
+
+    def _try_streaming(self) -> None:
+        """Where streaming stores start to pay differs between processors, so time both ways."""
+        if not isinstance(self._team, NativeTeam):
+            return
+        for source in self.inputs:
+            source[:] = 0  # untouched pages are all one page, and would flatter the cache
+        steps = 3 if self.case.size_bytes > 8 << 20 else 9
+        seconds = []
+        for streaming in (False, True):
+            self._team.stream(streaming)
+            times = self._plan.time(self._barrier, 1, steps)
+            seconds.append(np.median(self.world.reduce(times, "max")[1:]))
+        self._team.stream(bool(seconds[1] < seconds[0]))
+        if seconds[1] < seconds[0]:
+            self._notes.append("streaming stores")
+
+    def close(self) -> None:
+        for window in (self._resident, self._team and self._team.window):
+            if window:
+                window.free()

@@ -1,0 +1,64 @@
+"""Horovod's collectives on TensorFlow tensors."""
+
+from functools import partial
+from typing import Any
+
+from allreduce_bench.backends.base import Operation
+from allreduce_bench.backends.graph import GraphBackend, GraphOperation
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import REDUCE, REDUCE_SCATTER, ROOT, SENDRECV
+from allreduce_bench.cases.dtypes import is_integer
+from allreduce_bench.cluster.frameworks import horovod_missing, load_horovod, pin_gpu
+from allreduce_bench.cluster.mpi_library import thread_level_in_force
+from allreduce_bench.cluster.world import World
+
+_OPS = {"sum": "Sum", "avg": "Average", "min": "Min", "max": "Max", "prod": "Product"}
+
+
+class HorovodBackend(GraphBackend):
+    def missing(self, world: World) -> str | None:
+        if world.comm is not None and thread_level_in_force() != "multiple":
+            return "it calls MPI from a thread of its own. Use --thread-level multiple"
+        return horovod_missing()
+
+    def start(self, world: World) -> None:
+        self._hvd = world.together(load_horovod)
+        # Without NCCL, Horovod would move GPU tensors through the host.
+        on_gpu = pin_gpu(world.local_rank) and self._hvd.nccl_built()
+        self.device = "gpu" if all(world.allgather(on_gpu)) else "cpu"
+        self._is_ours = world.comm is not None  # under --gloo, the World keeps Horovod running
+        if self._is_ours:
+            self._hvd.init(world.comm)
+
+    def unsupported(self, case: Case, world: World) -> str | None:
+        collective, dtype = case.collective, case.dtype
+        if collective in (REDUCE, SENDRECV):
+            return f"Horovod has no {collective.name}"
+        if dtype.name == "bfloat16":
+            return "Horovod has no bfloat16"
+        if collective is REDUCE_SCATTER and (dtype.name == "int8" or case.op not in ("sum", "avg")):
+            return "Horovod's reduce_scatter has only sum and avg, and no int8"
+        if collective.reduces and case.op == "avg" and is_integer(dtype):
+            return "Horovod averages by a floating-point factor, which is not exact for integers"
+        over_mpi = self.device == "cpu" and world.comm is not None
+        if collective.reduces and dtype.name == "float16" and over_mpi and case.op in ("min", "max", "prod"):
+            return "over MPI, Horovod can only sum float16"
+        return super().unsupported(case, world)
+
+    def prepare(self, case: Case, world: World) -> Operation:
+        hvd = self._hvd
+        op = getattr(hvd, _OPS[case.op])
+        collectives: dict[str, Any] = {
+            "allreduce": partial(hvd.allreduce, op=op),
+            "reduce_scatter": partial(hvd.reducescatter, op=op),
+            "broadcast": partial(hvd.broadcast, root_rank=ROOT),
+            "allgather": hvd.allgather,
+            "alltoall": hvd.alltoall,
+        }
+        device = f"/{self.device.upper()}:0"
+        return GraphOperation(case, world, device, collectives[case.collective.name])
+
+    def stop(self) -> None:
+        # Left running, its polling thread would slow everything that follows.
+        if self._is_ours:
+            self._hvd.shutdown()

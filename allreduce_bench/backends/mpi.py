@@ -1,0 +1,133 @@
+"""The MPI library's own collectives."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from mpi4py import MPI
+
+from allreduce_bench.backends import mpi_types
+from allreduce_bench.backends.base import Backend, Operation
+from allreduce_bench.backends.plan import Plan, PlannedOperation
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import (
+    ALLGATHER,
+    ALLTOALL,
+    BROADCAST,
+    REDUCE_SCATTER,
+    ROOT,
+    SHARE_ALIGNMENT_BYTES,
+)
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cluster.world import World
+
+COUNT_LIMIT = 1 << 31  # counts are C ints
+
+
+class MpiBackend(Backend):
+    memory_factor = 1.5  # the library's scratch buffer
+
+    def unsupported(self, case: Case, world: World) -> str | None:
+        share = max(case.counts) * case.dtype.itemsize // world.size
+        too_long = share // SHARE_ALIGNMENT_BYTES >= COUNT_LIMIT
+        if case.collective in (ALLGATHER, ALLTOALL) and too_long:
+            return "MPI cannot count a share this large"
+        return None
+
+    def prepare(self, case: Case, world: World) -> Operation:
+        return MpiOperation(case, world)
+
+
+class MpiOperation(PlannedOperation):
+    def __init__(self, case: Case, world: World) -> None:
+        super().__init__(case, world)
+        self._type = mpi_types.datatype(case.dtype)
+        self._op = mpi_types.operation(case.dtype, case.op)
+        self._chunked = max(case.counts) >= COUNT_LIMIT
+        if case.collective is BROADCAST and world.rank == ROOT:
+            self.outputs = self.inputs
+        if case.collective is REDUCE_SCATTER and case.in_place and not self._chunked:
+            # MPI leaves the share at the start of the buffer.
+            self.outputs = [whole[: whole.size // world.size] for whole in self.inputs]
+        self.note = "; ".join(self._departures()) or None
+        self.replan()
+
+    def _departures(self) -> Iterator[str]:
+        case = self.case
+        if case.collective.reduces and mpi_types.mpi_lacks(case.dtype):
+            yield f"{case.dtype.name} emulated with a user-defined MPI operation"
+        if case.collective.reduces and case.op == "avg":
+            yield "avg emulated as a sum, then a division"
+        if case.collective is BROADCAST and not case.in_place:
+            yield "MPI_Bcast has one buffer, so the root copies nothing"
+        if self._chunked and case.collective not in (ALLGATHER, ALLTOALL):
+            yield "sent in chunks, as MPI counts are 32-bit"
+
+    def build(self, plan: Plan) -> None:
+        add_calls = getattr(self, f"_{self.case.collective.name}")
+        for source, result in zip(self.inputs, self.outputs, strict=True):
+            if self.case.collective.has_shares:
+                add_calls(plan, source, result)
+            else:
+                for chunk in chunks(source, result):
+                    add_calls(plan, *chunk)
+
+    def _sent(self, source: Array) -> object:
+        return MPI.IN_PLACE if self.case.in_place else source
+
+    def _allreduce(self, plan: Plan, source: Array, result: Array) -> None:
+        reduction = (result.size, self._type, self._op)
+        plan.mpi("MPI_Allreduce", self._sent(source), result, *reduction, self.world.comm)
+        plan.average(result, self.world.size)
+
+    def _broadcast(self, plan: Plan, source: Array, result: Array) -> None:
+        plan.mpi("MPI_Bcast", result, result.size, self._type, ROOT, self.world.comm)
+
+    def _reduce(self, plan: Plan, source: Array, result: Array, root: int = ROOT) -> None:
+        is_root = self.world.rank == root
+        buffers = (self._sent(source), result) if is_root else (source, None)
+        plan.mpi("MPI_Reduce", *buffers, source.size, self._type, self._op, root, self.world.comm)
+        if is_root:
+            plan.average(result, self.world.size)
+
+    def _reduce_scatter(self, plan: Plan, source: Array, result: Array) -> None:
+        if self._chunked:
+            for root, share in enumerate(source.reshape(self.world.size, -1)):
+                for chunk in chunks(share, result):
+                    self._reduce(plan, *chunk, root)
+            return
+        reduction = (result.size, self._type, self._op)
+        plan.mpi("MPI_Reduce_scatter_block", self._sent(source), result, *reduction, self.world.comm)
+        plan.average(result, self.world.size)
+
+    def _allgather(self, plan: Plan, source: Array, result: Array) -> None:
+        share = self._share(result)
+        plan.mpi("MPI_Allgather", self._sent(source), *share, result, *share, self.world.comm)
+
+    def _alltoall(self, plan: Plan, source: Array, result: Array) -> None:
+        share = self._share(result)
+        plan.mpi("MPI_Alltoall", self._sent(source), *share, result, *share, self.world.comm)
+
+    def _sendrecv(self, plan: Plan, source: Array, result: Array) -> None:
+        rank, size, comm = self.world.rank, self.world.size, self.world.comm
+        message = (source.size, self._type)
+        to, from_ = ((rank + 1) % size, 0), ((rank - 1) % size, 0)
+        if self.case.in_place:
+            plan.mpi_with_status("MPI_Sendrecv_replace", result, *message, *to, *from_, comm)
+        else:
+            plan.mpi_with_status("MPI_Sendrecv", source, *message, *to, result, *message, *from_, comm)
+
+    def _share(self, whole: Array) -> tuple[int, MPI.Datatype]:
+        if self._chunked:
+            return whole.nbytes // self.world.size // SHARE_ALIGNMENT_BYTES, _wide_type()
+        return whole.size // self.world.size, self._type
+
+
+def chunks(source: Array, result: Array) -> Iterator[tuple[Array, Array]]:
+    length = source.size if source.size < COUNT_LIMIT else COUNT_LIMIT // 2
+    for start in range(0, source.size, length):
+        yield source[start : start + length], result[start : start + length]
+
+
+@cache
+def _wide_type() -> MPI.Datatype:
+    return MPI.BYTE.Create_contiguous(SHARE_ALIGNMENT_BYTES).Commit()

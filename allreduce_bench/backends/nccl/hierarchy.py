@@ -1,0 +1,89 @@
+"""KungFu's hierarchy: NCCL inside each host, the cpu backend's all-reduce between hosts."""
+
+from dataclasses import replace
+
+from allreduce_bench.backends.base import Operation
+from allreduce_bench.backends.cpu.backend import CpuBackend
+from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, DeviceOperation, NcclBackend
+from allreduce_bench.backends.nccl.gpu import Gpu, nccl_host
+from allreduce_bench.backends.plan import Plan
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cluster.world import World
+
+
+class NcclCpuBackend(NcclBackend):
+    memory_factor = 1.5
+
+    def start(self, world: World) -> None:
+        hosts = world.allgather(nccl_host())
+        node = world.split(hosts.index(nccl_host()))
+        assert node
+        self._node = node
+        self._leaders = world.split(0 if node.rank == 0 else None)
+        self.gpu = Gpu(world)
+        self.gpu.connect(node)
+        self._cpu = CpuBackend()
+        if self._leaders:
+            self._cpu.start(self._leaders)
+
+    def unsupported(self, case: Case, world: World) -> str | None:
+        return None if case.collective is ALLREDUCE else "nccl+cpu has only allreduce"
+
+    def prepare(self, case: Case, world: World) -> Operation:
+        operation = _Hierarchy(case, world, self.gpu)
+        # One host has nothing to send, unless the sum must be divided.
+        if self._leaders and (self._leaders.size > 1 or case.op == "avg"):
+            summed = replace(case, op=operation.op, in_place=True)
+            operation.go_through(self._cpu.prepare(summed, self._leaders))
+        return operation
+
+    def stop(self) -> None:
+        super().stop()
+        if self._leaders:
+            self._cpu.stop()
+            self._leaders.close()
+        self._node.close()
+
+
+class _Hierarchy(DeviceOperation):
+    def __init__(self, case: Case, world: World, gpu: Gpu) -> None:
+        super().__init__(case, world, gpu)
+        # A mean of the hosts' means would be wrong for uneven hosts.
+        self.op = "sum" if case.op == "avg" else case.op
+        if case.op == "avg":
+            self.note = "avg emulated as a sum, then a division on the CPU"
+        self._between_hosts: Operation | None = None
+        self._division = Plan(case)
+        self._tensors = [
+            (self.on_device(source), self.on_device(result), result.size)
+            for source, result in zip(self.inputs, self.outputs, strict=True)
+        ]
+
+    def go_through(self, between_hosts: Operation) -> None:
+        self._between_hosts = between_hosts
+        self.algorithm = between_hosts.algorithm
+        for total in between_hosts.outputs:
+            self._division.average(total, self.world.size)
+
+    def run(self) -> None:
+        gpu, datatype = self.gpu, DATATYPES[self.case.dtype.name]
+        for source, result, count in self._tensors:
+            gpu.communicator.reduce(source, result, count, datatype, OPS[self.op], 0, gpu.stream)
+        if self._between_hosts:
+            staged = list(zip(self._between_hosts.inputs, self._tensors, strict=True))
+            for values, (_, result, _) in staged:
+                gpu.download(values, result)
+            gpu.wait()
+            self._between_hosts.run()
+            self._division.run()
+            for values, (_, result, _) in staged:
+                gpu.upload(result, values)
+        for _, result, count in self._tensors:
+            gpu.communicator.broadcast(result, result, count, datatype, 0, gpu.stream)
+        gpu.wait()
+
+    def close(self) -> None:
+        if self._between_hosts:
+            self._between_hosts.close()
+        super().close()

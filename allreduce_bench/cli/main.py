@@ -1,0 +1,50 @@
+"""The entry point: picks the command, and turns refusals into one message and an exit code."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, BadInput, choose
+
+# Name: module and summary. Only the chosen module is imported.
+COMMANDS = {
+    "plot": ("plot", "draw saved results"),
+    "report": ("report", "write one HTML file of findings, plots and tables"),
+    "compare": ("compare", "judge new results against old ones"),
+    "fit": ("fit", "fit a cost model: best backend by size, fusion size, projections"),
+    "import": ("import_logs", "turn logs of nccl-tests, OSU, Horovod and KungFu into CSV"),
+    "hostfile": ("hostfile", "check a hostfile, and print it in a launcher's dialect"),
+    "doctor": ("doctor", "say what works here, and how to mend what does not"),
+    "links": ("links", "measure every pair of hosts, and name a slow node or link"),
+    "install-horovod": ("install_horovod", "build Horovod against the installed TensorFlow"),
+}
+_EXIT_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return guarded(_dispatch, argv)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    module = "measure"
+    if argv and not argv[0].startswith("-"):
+        module, argv = COMMANDS[choose("command", argv[0], COMMANDS)][0], argv[1:]
+    exit_code: int = import_module(f"allreduce_bench.cli.{module}").main(argv)
+    return exit_code
+
+
+def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
+    try:
+        exit_code = command(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_BROKEN_PIPE
+    except (BadInput, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        print("\ninterrupted; finished rows are kept", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    return exit_code

@@ -1,0 +1,164 @@
+"""The default command: measure collectives."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from allreduce_bench.backends import registry
+from allreduce_bench.cases.case import SWEEP, Case
+from allreduce_bench.cli.job import Job, Run
+from allreduce_bench.cli.launching import run_job
+from allreduce_bench.cli.main import COMMANDS
+from allreduce_bench.cli.options import (
+    Parser,
+    add_launch_options,
+    add_output_options,
+    positive_number,
+    whole_number,
+)
+from allreduce_bench.cli.workload import Workload, add_workload_options
+from allreduce_bench.cluster.world import SharedRefusal
+from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.measure.runner import Measurement, Runner, require_backend, running
+from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
+from allreduce_bench.results.rates import equivalent_gib_s
+from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.units import format_time
+from allreduce_bench.version import VERSION
+
+
+class Measure(Job):
+    command = ("allreduce_bench",)
+    row_type = CollectiveRow
+
+    @staticmethod
+    def parser() -> Parser:
+        others = "".join(f"\n  {name:17}{summary}" for name, (_, summary) in COMMANDS.items())
+        parser = Parser(
+            "allreduce-bench",
+            "Measure and check collectives. The equivalent data rate is 4(np-1)*size/time.",
+            f"other commands, each with its own --help:{others}",
+        )
+        add = parser.add_argument
+        add(
+            "--backend",
+            "--method",
+            metavar="LIST",
+            help=f"{', '.join(registry.BACKEND_NAMES)}, or module:Class (default: mpi,cpu, and "
+            "nccl and horovod where they can run)",
+        )
+        add("--steps", type=whole_number(1), metavar="N", help="default: until the median is steady")
+        add("--warmup-steps", type=whole_number(0), metavar="N")
+        add("--verbose", action="store_true", help="print every step")
+        add(
+            "--min-busbw",
+            type=positive_number,
+            metavar="GB/S",
+            help="exit 1 unless each backend's best size reaches this bus bandwidth",
+        )
+        add_workload_options(parser)
+        add_launch_options(parser)
+        add_output_options(parser)
+        return parser
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        self._workload = Workload(args)
+        self._asked = None if args.backend is None else registry.parse_backends(args.backend)
+        if self._asked and "cpu" not in self._asked and (args.algorithm or args.buffers):
+            raise BadInput("--algorithm and --buffers apply to the cpu backend. Add it to --backend")
+        self.needs_threads = registry.needs_threads(self._asked)
+
+    def run(self, run: Run) -> int:
+        world = run.world
+        world.progress.enter("the search for backends", slow=self._asked not in (["mpi"], ["cpu"]))
+        names = self._asked or registry.default_backends(world)
+        for name in self._asked or ():
+            require_backend(name, world)
+        self._table = self._make_table(names)
+        self._print_header(run)
+        rows: list[CollectiveRow] = []
+        for name in names:
+            try:
+                rows += self._measure_backend(run, name)
+            except SharedRefusal as refusal:
+                if self._asked:
+                    raise
+                run.warn(f"{name} was left out: {refusal}")
+        for row in rows if self._workload.name != SWEEP else ():
+            if line := collective_result_line(row):
+                run.say(line)
+        return self._verdict(run, rows)
+
+    def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
+        rows = []
+        cases = self._workload.cases(name, run.world.size)
+        with running(name, run.world) as backend:
+            runner = Runner(name, backend, run.world, run.id, self.args.steps, self.args.warmup_steps)
+            for index, case in enumerate(cases):
+                measurement = runner.measure(case, remark=f"[{index + 1}/{len(cases)}]")
+                self._publish(run, case, measurement)
+                rows.append(measurement.row)
+        return rows
+
+    def _publish(self, run: Run, case: Case, measurement: Measurement) -> None:
+        row = measurement.row
+        run.record(row)
+        if measurement.warmup and measurement.steps:
+            settings = filter(None, (row.backend, row.algorithm_requested, row.buffers))
+            label = f"{' '.join(settings)} {case} ({case.size_bytes} B)"
+            run.record_samples(label, measurement.steps.own, run.world)
+            if self.args.verbose:
+                for title, steps in (("warmup step", measurement.warmup), ("step", measurement.steps)):
+                    for index, seconds in enumerate(steps.slowest, 1):
+                        run.say(f"{title} {index}, {_step_text(row, seconds * 1e6)}")
+        run.say(self._table.line(row))
+
+    def _make_table(self, backends: list[str]) -> CollectiveTable:
+        workload = self._workload
+        lists = {"collective": workload.collectives, "dtype": workload.dtypes, "op": workload.ops}
+        varying = [name for name, values in lists.items() if len(values) > 1]
+        return CollectiveTable(backends, varying, max(16, *map(len, workload.algorithms)))
+
+    def _print_header(self, run: Run) -> None:
+        workload, args = self._workload, self.args
+        what = [",".join(workload.collectives), ",".join(workload.dtypes), ",".join(workload.ops)]
+        what += ["in place" if args.in_place else "out of place", f"{args.timing.lower()} timing"]
+        if workload.tensors:
+            what.append(f"{workload.name}: {len(workload.tensors)} tensors, fusion {workload.fusion}")
+        run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
+        run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
+        if run.world.size == 1:
+            run.warn("one rank communicates nothing, so there are no rates. Use -np 2 or more")
+        run.say(self._table.header())
+
+    def _verdict(self, run: Run, rows: list[CollectiveRow]) -> int:
+        if wrong := sum(row.status == "wrong" for row in rows):
+            run.say(f"WRONG: {wrong} of {len(rows)} cases gave a wrong result")
+            return EXIT_FAULT_FOUND
+        if not any(row.status == "ok" for row in rows):
+            reason = rows[-1].note if rows else "no backend could start"
+            raise SharedRefusal(f"nothing could be measured: {reason}. Change the backend or the case")
+        if not self.args.min_busbw:
+            return EXIT_OK
+        peaks: dict[str, float] = {}
+        for row in rows:
+            if row.status != "unsupported":
+                parts = (row.backend, row.algorithm_requested, row.collective, row.dtype, row.op)
+                series = " ".join(filter(None, parts))
+                peaks[series] = max(peaks.get(series, 0), row.busbw_gb_s or 0)
+        for series, peak in peaks.items():
+            verdict = "PASS" if peak >= self.args.min_busbw else "FAIL"
+            run.say(f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; the minimum is {self.args.min_busbw:g}")
+        return EXIT_OK if min(peaks.values()) >= self.args.min_busbw else EXIT_FAULT_FOUND
+
+
+def _step_text(row: CollectiveRow, time_us: float) -> str:
+    took = f"took {format_time(time_us)}"
+    if row.equivalent_gib_s is None or not row.size_bytes:
+        return took
+    rate = equivalent_gib_s(row.size_bytes, row.np, time_us)
+    return f"{took}, equivalent data rate: {number(rate)} GiB/s"
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_job(Measure, argv)

@@ -1,0 +1,89 @@
+"""The parser, and the flags that every launching command shares."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.version import VERSION
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses by raising, so that a job of many ranks can say it once."""
+
+    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            prog=prog,
+            description=description,
+            epilog=epilog,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.add_argument("--version", action="version", version=f"allreduce-bench {VERSION}")
+
+    def error(self, message: str) -> NoReturn:
+        if "--mpi-args: expected one" in message:
+            message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
+        raise BadInput(f"{message}. See `{self.prog} --help`")
+
+
+def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or len(text) > 20 or not least <= int(text) <= most:
+            limit = f"from {least} to {most}" if most < 1 << 31 else f"of {least} or more"
+            raise argparse.ArgumentTypeError(f"give a whole number {limit}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def positive_number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
+    return value
+
+
+def _rank_counts(text: str) -> list[int]:
+    return list(dict.fromkeys(map(whole_number(1, 1_000_000), text.split(","))))
+
+
+def add_launch_options(parser: Parser, repeats: bool = True) -> None:
+    group = parser.add_argument_group("starting the ranks (when no launcher has)")
+    add = group.add_argument
+    add("-np", "--np", type=_rank_counts, metavar="N[,N...]", help="ranks; a list runs each")
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--hostfile", type=Path, metavar="FILE", help="in any launcher's dialect")
+    where.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...")
+    add("--oversubscribe", action="store_true", help="allow more ranks than the hosts' slots")
+    add("--mpi-args", default="", metavar='"..."', help='for mpirun; write --mpi-args="..."')
+    if repeats:
+        add("--repeats", type=whole_number(1, 10_000), help="launches of each -np, shuffled")
+    add = parser.add_argument_group("the job").add_argument
+    add(
+        "--timeout",
+        type=positive_number,
+        metavar="SECONDS",
+        help="end the job after this long without progress (default: 300, more for slow steps)",
+    )
+    add(
+        "--thread-level",
+        choices=("single", "funneled", "serialized", "multiple"),
+        help="MPI's thread level (default: multiple where it is free or needed)",
+    )
+    add("--supervised", help=argparse.SUPPRESS)
+    parser.set_defaults(repeats=None, csv=None, samples=None, plot=None, label=None)
+
+
+def add_output_options(parser: Parser, benchmark: bool = True) -> None:
+    add = parser.add_argument_group("output").add_argument
+    add("--csv", type=Path, metavar="FILE", help="append the rows to this file")
+    add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
+    if benchmark:
+        add("--samples", type=Path, metavar="FILE", help="append every timed step of every rank")
+        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")

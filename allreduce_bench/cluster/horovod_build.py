@@ -1,0 +1,116 @@
+"""Building Horovod's last release against whichever TensorFlow is installed."""
+
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from allreduce_bench.cluster.mpi_library import (
+    INSTALL_MPI,
+    find_program,
+    path_with_interpreter_first,
+)
+from allreduce_bench.errors import BadInput
+
+VERSION = "0.28.1"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+_BUILD_TOOLS = ("setuptools<80", "wheel", "cmake<4", "packaging")
+# Serves only the opt-in XLA GPU ops, and includes headers that TensorFlow has dropped.
+_XLA_OPS = "horovod/tensorflow/xla_mpi_ops.cc"
+_PERCENT_BUILT = re.compile(r"\[\s*(\d+)%\]")
+
+
+def check_prerequisites(with_nccl: bool) -> None:
+    missing = []
+    if find_spec("tensorflow") is None:
+        missing.append("TensorFlow. Run: pip install tensorflow")
+    if not find_program(*(os.environ.get("CXX") or "c++").split()[:1]):
+        missing.append("a C++ compiler. Install g++, or name one in CXX")
+    if not find_program("make"):
+        missing.append("make. Install it with your system's package manager")
+    if not find_program("mpicxx"):
+        missing.append(f"MPI's mpicxx. {INSTALL_MPI}")
+    if with_nccl and not (find_program("nvcc") or os.environ.get("HOROVOD_CUDA_HOME")):
+        missing.append("the CUDA toolkit, for --nccl. Put nvcc on PATH or set HOROVOD_CUDA_HOME")
+    if missing:
+        raise BadInput("building Horovod needs " + "; and ".join(missing))
+
+
+def build_and_install(with_nccl: bool, report: Callable[[str], None]) -> None:
+    """Download, patch, build and install. `report` is told of each stage."""
+    with tempfile.TemporaryDirectory(prefix="horovod-") as folder:
+        work = Path(folder)
+        tools = work / "tools"
+        report("Fetching the build tools")
+        # Kept apart, so that the old versions do not replace the environment's own.
+        _pip(["install", "--target", str(tools), *_BUILD_TOOLS], os.environ, report)
+        environment = _build_environment(tools, with_nccl)
+
+        report(f"Fetching Horovod {VERSION} and checking its hash")
+        pinned = work / "horovod.txt"
+        pinned.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
+        from_source = ["--no-deps", "--no-build-isolation"]
+        fetch = ["download", "--no-binary=horovod", "--require-hashes", "-r", str(pinned)]
+        _pip([*fetch, *from_source, "-d", folder], environment, report)
+        with tarfile.open(work / f"horovod-{VERSION}.tar.gz") as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(work)
+        source = work / f"horovod-{VERSION}"
+        (source / _XLA_OPS).write_text("")
+
+        report("Compiling, which takes a few minutes")
+        _pip(["wheel", "-v", *from_source, "-w", folder, str(source)], environment, report)
+        report("Installing")
+        wheel = str(next(work.glob("horovod-*.whl")))
+        _pip(["install", "--force-reinstall", "--no-deps", wheel], os.environ, report)
+        _pip(["install", wheel], os.environ, report)
+
+
+def _build_environment(tools: Path, with_nccl: bool) -> dict[str, str]:
+    environment = {
+        **os.environ,
+        "PATH": os.pathsep.join([str(tools / "bin"), path_with_interpreter_first()]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(tools), os.environ.get("PYTHONPATH")])),
+        "MAKEFLAGS": f"-j{min(len(os.sched_getaffinity(0)), 16)}",
+        "HOROVOD_WITH_TENSORFLOW": "1",
+        "HOROVOD_WITH_MPI": "1",
+        "HOROVOD_WITH_GLOO": "1",
+        "HOROVOD_WITHOUT_PYTORCH": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+    }
+    if with_nccl:
+        environment["HOROVOD_GPU_OPERATIONS"] = "NCCL"
+    return environment
+
+
+def _pip(
+    arguments: list[str], environment: Mapping[str, str], report: Callable[[str], None]
+) -> None:
+    lines = []
+    tenths_built = 0
+    with subprocess.Popen(
+        [sys.executable, "-m", "pip", *arguments],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as pip:
+        assert pip.stdout is not None
+        for line in pip.stdout:
+            lines.append(line)
+            built = _PERCENT_BUILT.search(line)
+            if built and int(built[1]) // 10 > tenths_built:
+                tenths_built = int(built[1]) // 10
+                report(f"  {built[1]}%")
+    if pip.returncode:
+        with tempfile.NamedTemporaryFile("w", prefix="horovod-", suffix=".log", delete=False) as log:
+            log.writelines(lines)
+        errors = [line for line in lines if "error" in line.lower()] or lines
+        cause = errors[0].strip() if errors else "no output"
+        raise BadInput(f"`pip {arguments[0]}` failed: {cause}. The whole log is in {log.name}")

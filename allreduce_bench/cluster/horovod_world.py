@@ -1,0 +1,39 @@
+"""A World over Horovod, for `horovodrun --gloo`, where there is no MPI."""
+
+import pickle
+from typing import TypeVar
+
+import numpy as np
+
+from allreduce_bench.cluster.facts import RankFacts
+from allreduce_bench.cluster.frameworks import load_horovod, load_tensorflow
+from allreduce_bench.cluster.progress import Progress
+from allreduce_bench.cluster.world import World
+
+T = TypeVar("T")
+
+
+class HorovodWorld(World):
+    def __init__(self, facts: RankFacts, progress: Progress) -> None:
+        self._tf, self._hvd = load_tensorflow(), load_horovod()
+        self._hvd.init()
+        super().__init__(self._hvd.rank(), self._hvd.size(), facts, progress)
+
+    def barrier(self) -> None:
+        self.arrive()
+        with self._tf.device("CPU"):
+            self._hvd.allreduce(self._tf.constant(0), op=self._hvd.Sum)
+
+    def allgather(self, value: T) -> list[T]:
+        self.arrive()
+        payload = np.frombuffer(pickle.dumps(value), np.uint8)
+        with self._tf.device("CPU"):
+            lengths = self._hvd.allgather(np.array([payload.size], np.int64)).numpy()
+            payloads = self._hvd.allgather(payload).numpy()
+        return [pickle.loads(part) for part in np.split(payloads, np.cumsum(lengths)[:-1])]
+
+    def split(self, color: int | None) -> World | None:
+        raise RuntimeError("a world without MPI cannot be split")
+
+    def close(self) -> None:
+        self._hvd.shutdown()

@@ -1,0 +1,78 @@
+"""What this machine can give: memory, shared memory and cores, within its cgroup's limits."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated without swapping or meeting the cgroup's limit."""
+    room = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        for limit_file, usage_file, reclaimable in _MEMORY_FILES:
+            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            if limit.isdecimal() and usage.isdecimal():
+                statistics = _read(folder / "memory.stat").split()
+                cache = dict(zip(statistics[::2], statistics[1::2], strict=False))
+                room.append(int(limit) - int(usage) + int(cache.get(reclaimable, 0)))
+    return max(0, min(room))
+
+
+def free_shared_memory() -> int:
+    try:
+        status = os.statvfs("/dev/shm")
+    except OSError:
+        return 0
+    return status.f_bavail * status.f_frsize
+
+
+def cpu_quota() -> float:
+    """The cgroup's limit on processor time, in cores; infinite if there is none."""
+    quotas = [math.inf]
+    for folder in _cgroup_folders("cpu"):
+        quota, *period = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if quota.isdecimal() and period and period[0].isdecimal():
+            quotas.append(int(quota) / int(period[0]))
+    return min(quotas)
+
+
+def machine_id() -> str:
+    """The same for containers on one machine, which share its cores and memory."""
+    return _read(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+
+
+def processor_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in either version of the hierarchy."""
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield _CGROUPS / controllers / folder
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,45 @@
+"""Becoming a rank of the job that a launcher started."""
+
+from allreduce_bench.cluster import mpi_library
+from allreduce_bench.cluster.facts import own_facts
+from allreduce_bench.cluster.launcher import GLOO, Launcher, yield_if_oversubscribed
+from allreduce_bench.cluster.progress import Progress
+from allreduce_bench.cluster.world import World
+from allreduce_bench.errors import BadInput
+
+
+def default_thread_level(needs_threads: bool) -> str:
+    """`multiple` lets the watchdog ask who is missing, but it slows MPICH's small messages."""
+    is_free = mpi_library.library_name().startswith("Open MPI")
+    return "multiple" if needs_threads or is_free else "funneled"
+
+
+def join_mpi(launcher: Launcher, thread_level: str, progress: Progress) -> World:
+    yield_if_oversubscribed(launcher)
+    library = mpi_library.library_name()
+    facts = own_facts(library)
+    comm = mpi_library.start_mpi(thread_level)
+    if comm.size < launcher.size:
+        raise BadInput(
+            f"{launcher.name} started {launcher.size} processes, but {library} sees {comm.size}: "
+            f"the launcher does not belong to {mpi_library.library_path()}. Use that library's "
+            "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
+            "MPI4PY_LIBMPI"
+        )
+    from allreduce_bench.cluster.mpi_world import MpiWorld
+
+    return MpiWorld(comm.Dup(), facts, progress)
+
+
+def join_gloo(progress: Progress) -> World:
+    from allreduce_bench.cluster.horovod_world import HorovodWorld
+
+    return HorovodWorld(own_facts(GLOO), progress)
+
+
+def leave(world: World) -> None:
+    world.close()
+    if world.comm is not None:
+        from mpi4py import MPI
+
+        MPI.Finalize()

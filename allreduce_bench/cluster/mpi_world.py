@@ -1,0 +1,56 @@
+"""A World over an MPI communicator."""
+
+from typing import Literal, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cluster.facts import RankFacts
+from allreduce_bench.cluster.progress import Progress
+from allreduce_bench.cluster.world import World
+
+T = TypeVar("T")
+
+
+class MpiWorld(World):
+    comm: MPI.Intracomm
+
+    def __init__(
+        self, comm: MPI.Intracomm, facts: RankFacts, progress: Progress, whole_job: bool = True
+    ) -> None:
+        self.comm = comm
+        super().__init__(comm.rank, comm.size, facts, progress, whole_job)
+
+    def barrier(self) -> None:
+        self.arrive()
+        self.comm.Barrier()
+
+    def allgather(self, value: T) -> list[T]:
+        self.arrive()
+        return self.comm.allgather(value)
+
+    def gather(self, value: T) -> list[T]:
+        self.arrive()
+        return self.comm.gather(value) or []
+
+    def broadcast(self, value: T) -> T:
+        self.arrive()
+        received: T = self.comm.bcast(value)
+        return received
+
+    def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
+        self.arrive()
+        result = np.empty_like(values)
+        self.comm.Allreduce(values, result, MPI.MAX if op == "max" else MPI.SUM)
+        return result
+
+    def split(self, color: int | None) -> "MpiWorld | None":
+        self.arrive()
+        comm = self.comm.Split(MPI.UNDEFINED if color is None else color, self.rank)
+        if color is None:
+            return None
+        return MpiWorld(MPI.Intracomm(comm), self.facts[self.rank], self.progress, whole_job=False)
+
+    def close(self) -> None:
+        self.comm.Free()

@@ -1,0 +1,93 @@
+"""Where a rank is in its work, and the naming of ranks that fell behind."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ClusterShell.RangeSet import RangeSet
+
+STARTING = "start-up"
+# Loading TensorFlow or compiling a model is one long silent step, whatever the timeout.
+SLOW_PHASE_SECONDS = 180.0
+
+
+class Position(NamedTuple):
+    arrivals: int
+    idle_seconds: float
+    where: str
+
+
+class Progress:
+    """Written by the rank's main thread, outside timed regions, and read by the watchdog."""
+
+    def __init__(self, on_change: Callable[["Progress"], None] = lambda progress: None) -> None:
+        self.phase = STARTING
+        self.case = ""
+        self.remark = ""
+        self.is_slow_phase = False
+        self.longest_gap = 0.0
+        self._arrivals = 0
+        self._last_beat = time.monotonic()
+        self._on_change = on_change
+
+    def beat(self) -> None:
+        now = time.monotonic()
+        if not self.is_slow_phase:
+            self.longest_gap = max(self.longest_gap, now - self._last_beat)
+        self._last_beat = now
+
+    def arrive(self) -> None:
+        """Count a point that every rank of the job passes, in the same order."""
+        self._arrivals += 1
+        self.beat()
+
+    def enter(
+        self, phase: str, case: str | None = None, *, slow: bool = False, remark: str = ""
+    ) -> None:
+        self.beat()
+        self.phase, self.is_slow_phase, self.remark = phase, slow, remark
+        if case is not None:
+            self.case = case
+        self._on_change(self)
+
+    @property
+    def where(self) -> str:
+        return f"{self.phase} of {self.case}" if self.case else self.phase
+
+    def position(self) -> Position:
+        return Position(self._arrivals, time.monotonic() - self._last_beat, self.where)
+
+
+def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
+    by_host: dict[str | None, list[int]] = {}
+    for rank in ranks:
+        by_host.setdefault(hosts[rank], []).append(rank)
+    names = [
+        f"rank{'s' * (len(group) > 1)} {RangeSet.fromlist(map(str, group))}"
+        + (f" on {host}" if host else "")
+        for host, group in by_host.items()
+    ]
+    return ", ".join(names[:8]) + (f" and ranks on {len(names) - 8} more hosts" * (len(names) > 8))
+
+
+def describe_hang(positions: Mapping[int, Position], hosts: Sequence[str | None]) -> str:
+    """Say who holds up the job, from the positions of the ranks that could be heard."""
+    front = max(positions.values())
+    silent = [rank for rank in range(len(hosts)) if rank not in positions]
+    late = [rank for rank, position in positions.items() if position.arrivals < front.arrivals]
+    if silent:
+        cause = (
+            f"{name_ranks(silent, hosts)} did not arrive, and did not answer. Look there for a "
+            "stopped process, a hung host or a cut link"
+        )
+    elif late:
+        cause = (
+            f"{name_ranks(sorted(late), hosts)} did not arrive, and is still in "
+            f"{positions[late[0]].where}. If it is only slow, raise --timeout"
+        )
+    else:
+        cause = (
+            "every rank arrived, but the call did not return. Check the network with the "
+            "`doctor` and `links` commands; if a step is this slow, raise --timeout"
+        )
+    return f"no progress for {front.idle_seconds:.0f} s during {front.where}: {cause}"

@@ -1,0 +1,214 @@
+"""Runs one mpirun to its end: passes its output on, and gives every ending one message."""
+
+import ctypes
+import os
+import re
+import selectors
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from allreduce_bench.cluster.events import Voice, parse_event
+from allreduce_bench.cluster.hostfile import Host
+from allreduce_bench.cluster.mpi_library import path_with_interpreter_first
+from allreduce_bench.cluster.mpirun import Mpirun
+from allreduce_bench.cluster.progress import STARTING, Position, describe_hang, name_ranks
+from allreduce_bench.cluster.roll_call import ANSWER_SECONDS
+from allreduce_bench.cluster.watchdog import HEARTBEAT_SECONDS
+from allreduce_bench.errors import EXIT_JOB_FAILED
+
+_PR_SET_PDEATHSIG = 1
+_LINGER_SECONDS = 8.0
+_PROBE_SECONDS = 10.0
+_RULE = re.compile(r"-{50,}|={50,}")
+_LOST_RANK = re.compile(r"process rank (?P<rank>\d+) with PID|=\s+PID (?P<pid>\d+) RUNNING AT")
+_SIGNAL = re.compile(r"signal (\d+)")
+
+
+class Supervisor:
+    def __init__(self, mpirun: Mpirun, ranks: int, timeout: float, voice: Voice) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._mpirun = mpirun
+        self._timeout = timeout
+        self._voice = voice
+        self._hosts: list[str | None] = [None] * ranks
+        self._pids: dict[int, int] = {}
+        self._waiting: dict[int, Position] = {}
+        self._where = STARTING
+        self._exit_code: int | None = None
+        self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
+        # mpirun's own boxed reports, shown only if the ranks leave no better word.
+        self._reports: list[str] = []
+        self._in_report = False
+
+    def run(self, program: Sequence[str]) -> int:
+        with _started(self._mpirun, len(self._hosts), program) as process:
+            timed_out = not self._relay(process)
+        self._voice.status("")
+        if self._exit_code is None:
+            self._voice.error(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
+            return EXIT_JOB_FAILED
+        if self._exit_code == 0:
+            self._show_reports()
+        return self._exit_code
+
+    def _relay(self, process: "subprocess.Popen[bytes]") -> bool:
+        """Handle mpirun's output until it ends (True) or the deadline passes (False)."""
+        assert process.stdout and process.stderr
+        unfinished = {process.stdout.fileno(): b"", process.stderr.fileno(): b""}
+        with selectors.DefaultSelector() as selector:
+            for descriptor in unfinished:
+                selector.register(descriptor, selectors.EVENT_READ)
+            while selector.get_map():
+                ready = selector.select(1.0)
+                if not ready and process.poll() is not None:
+                    break  # only an orphan still holds the pipes
+                for key, _ in ready:
+                    chunk = os.read(key.fd, 1 << 16)
+                    *lines, unfinished[key.fd] = (unfinished[key.fd] + chunk).split(b"\n")
+                    if not chunk:
+                        selector.unregister(key.fd)
+                        lines = [rest for rest in [unfinished[key.fd]] if rest]
+                    for line in lines:
+                        text = line.decode(errors="replace").rstrip("\r")
+                        self._take_line(text, key.fd == process.stdout.fileno())
+                if time.monotonic() > self._deadline:
+                    return False
+        return True
+
+    def _take_line(self, line: str, is_stdout: bool) -> None:
+        if event := parse_event(line):
+            self._take_event(event)
+        elif _RULE.fullmatch(line):
+            self._in_report = not self._in_report
+            self._reports.append(line)
+        elif (self._in_report and not is_stdout) or line.startswith("=   "):
+            self._reports.append(line)
+        elif is_stdout and not self._reports_failure():
+            self._voice.say(line)
+        elif not self._exit_code:
+            self._voice.aside(line)
+
+    def _reports_failure(self) -> bool:
+        return bool(self._reports) and any("BAD TERMINATION" in line for line in self._reports)
+
+    def _take_event(self, event: dict[str, Any]) -> None:
+        kind = event["kind"]
+        if kind == "started":
+            self._hosts[event["rank"]] = event["host"]
+            self._pids[event["pid"]] = event["rank"]
+        elif kind == "phase":
+            self._where = event["where"]
+            self._voice.status(event["status"])
+        elif kind == "row":
+            self.rows.append(event["row"])
+        elif kind == "waiting":
+            self._waiting[event["rank"]] = Position(*event["position"])
+        elif kind == "exit" and self._exit_code is None:
+            self._exit_code = event["code"]
+            self._deadline = time.monotonic() + _LINGER_SECONDS
+            if event["message"]:
+                self._voice.error(event["message"], event["code"])
+        if self._exit_code is None:
+            # The ranks' watchdogs act first. This is for when all of them are frozen.
+            patience = self._timeout + 4 * HEARTBEAT_SECONDS
+            self._deadline = time.monotonic() + (_LINGER_SECONDS if self._waiting else patience)
+
+    def _explain(self, timed_out: bool, status: int) -> str:
+        unstarted = [rank for rank, host in enumerate(self._hosts) if host is None]
+        if unstarted and (timed_out or self._waiting):
+            return (
+                f"no progress for {self._timeout:g} s during {STARTING}: "
+                f"{name_ranks(unstarted, self._hosts)} never started{self._unreachable_hosts()}. "
+                "Check that ssh reaches each host without a prompt, that no firewall is between "
+                "them, and that Python is at the same path on all"
+            )
+        if self._waiting:
+            return describe_hang(self._waiting, self._hosts)
+        if timed_out:
+            silent = name_ranks(range(min(2, len(self._hosts))), self._hosts)
+            return f"no progress during {self._where}: {silent} stopped answering"
+        reports = "\n".join(self._reports)
+        lost, cause = _LOST_RANK.search(reports), _SIGNAL.search(reports)
+        rank = lost and (int(lost["rank"]) if lost["rank"] else self._pids.get(int(lost["pid"])))
+        if rank is not None:
+            how = f"was killed by signal {cause[1]}" if cause else "ended"
+            return (
+                f"{name_ranks([rank], self._hosts)} {how} during {self._where}. Look in that "
+                "host's kernel log for a crash or the out-of-memory killer"
+            )
+        self._show_reports()
+        return f"mpirun ended with status {status} during {self._where}. Its own words are above"
+
+    def _show_reports(self) -> None:
+        for line in self._reports:
+            self._voice.aside(line)
+
+    def _unreachable_hosts(self) -> str:
+        """One unreachable host keeps every rank from starting, so try each host alone."""
+        started = {host.split(".")[0] for host in self._hosts if host}
+        doubtful = [host for host in self._mpirun.hosts if host.name.split(".")[0] not in started]
+        if not started:
+            with ThreadPoolExecutor(32) as pool:
+                answers = list(pool.map(self._answers, doubtful))
+            doubtful = [host for host, ok in zip(doubtful, answers, strict=True) if not ok]
+        names = ", ".join(host.name for host in doubtful)
+        return f", and nothing ran on {names}" if names else ""
+
+    def _answers(self, host: Host) -> bool:
+        with _started(replace(self._mpirun, hosts=[host]), 1, ["true"]) as process:
+            try:
+                process.communicate(timeout=min(self._timeout, _PROBE_SECONDS))
+            except subprocess.TimeoutExpired:
+                return False
+            return process.returncode == 0
+
+
+@contextmanager
+def _started(
+    mpirun: Mpirun, ranks: int, program: Sequence[str]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start mpirun, and leave none of its processes behind."""
+    prctl = ctypes.CDLL(None).prctl
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            mpirun.command(ranks, program, Path(folder)),
+            env={**os.environ, "PATH": path_with_interpreter_first()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # If we are killed outright, mpirun is still told to end the job.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            _end(process)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(0.3)
+        return
+    family: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        family = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()  # lets mpirun end the ranks on other hosts
+    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        process.wait(4)
+    process.kill()
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()

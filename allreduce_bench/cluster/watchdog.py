@@ -1,0 +1,119 @@
+"""Ends a job that has stopped making progress, and says who held it up."""
+
+import math
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from allreduce_bench.cluster.events import Voice
+from allreduce_bench.cluster.progress import (
+    SLOW_PHASE_SECONDS,
+    STARTING,
+    Progress,
+    describe_hang,
+)
+from allreduce_bench.cluster.roll_call import ANSWER_SECONDS, RollCall
+from allreduce_bench.errors import EXIT_JOB_FAILED
+
+DEFAULT_TIMEOUT = 300.0
+HEARTBEAT_SECONDS = 5.0
+_POLL_SECONDS = 0.5
+_GAPS_BEFORE_TIMEOUT = 10
+
+
+class Watchdog(threading.Thread):
+    """A thread on every rank, asleep but for two looks a second."""
+
+    def __init__(self, rank: int, timeout: float | None, progress: Progress, voice: Voice) -> None:
+        super().__init__(daemon=True)
+        self._rank = rank
+        self._timeout = timeout
+        self._progress = progress
+        self._voice = voice
+        self._roll_call: RollCall | None = None
+        self._hosts: Sequence[str] = ()
+        self._stopping = threading.Event()
+        self._quiet_until = 0.0
+        self._mpi_lock = threading.Lock()
+
+    def connect(self, roll_call: RollCall | None, hosts: Sequence[str] = ()) -> None:
+        """Start, or with None stop, talking to the other watchdogs."""
+        with self._mpi_lock:
+            self._roll_call, self._hosts = roll_call, hosts
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.join()
+
+    def run(self) -> None:
+        last_heartbeat = time.monotonic()
+        while not self._stopping.wait(_POLL_SECONDS):
+            if self._rank < 2 and time.monotonic() - last_heartbeat > HEARTBEAT_SECONDS:
+                self._voice.event("alive")
+                last_heartbeat = time.monotonic()
+            with self._mpi_lock:
+                self._look()
+
+    def _limit(self) -> float:
+        limit = self._timeout or max(
+            DEFAULT_TIMEOUT, _GAPS_BEFORE_TIMEOUT * self._progress.longest_gap
+        )
+        return max(limit, SLOW_PHASE_SECONDS) if self._progress.is_slow_phase else limit
+
+    def _look(self) -> None:
+        idle, limit = self._progress.position().idle_seconds, self._limit()
+        if not self._roll_call:
+            if idle > limit:
+                self._give_up_alone()
+            return
+        if self._roll_call.answer():
+            self._hold_off()
+        # Low ranks call first, so that a large job does not call from every rank at once.
+        if idle < limit + math.log2(self._rank + 1) or time.monotonic() < self._quiet_until:
+            return
+        positions = self._roll_call.call()
+        if positions is None or self._progress.position().idle_seconds < limit:
+            self._hold_off()
+        elif min(position.idle_seconds for position in positions.values()) < limit:
+            # Others are still working: this rank is a spare, or has finished early.
+            self._quiet_until = time.monotonic() + min(limit, ANSWER_SECONDS * 10) / 2
+        else:
+            self._voice.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
+            abort_job(EXIT_JOB_FAILED, through_mpi=True)
+
+    def _hold_off(self) -> None:
+        self._quiet_until = time.monotonic() + 3 * ANSWER_SECONDS + len(self._hosts) / 200
+
+    def _give_up_alone(self) -> NoReturn:
+        """With no way to ask the others, every waiting rank says where it is."""
+        position = self._progress.position()
+        if self._voice.supervised:
+            self._voice.event("waiting", rank=self._rank, position=position)
+        else:
+            clue = "never started" if position.where == STARTING else "did not arrive"
+            self._voice.error(
+                f"no progress for {position.idle_seconds:.0f} s during {position.where}: rank "
+                f"{self._rank} on {socket.gethostname()} is waiting at call {position.arrivals}. "
+                f"A rank with no such line, or an earlier call, {clue}",
+                EXIT_JOB_FAILED,
+            )
+        time.sleep(ANSWER_SECONDS)  # the first rank to leave takes the others with it
+        abort_job(EXIT_JOB_FAILED, through_mpi=False)
+
+
+def abort_job(exit_code: int, through_mpi: bool) -> NoReturn:
+    """End this rank at once. MPI_Abort also ends the others where a launcher would not."""
+    sys.stdout.flush()
+    time.sleep(0.2)  # some launchers drop what they have not yet passed on
+    if through_mpi:
+        from mpi4py import MPI
+
+        backstop = threading.Timer(5, os._exit, [exit_code])
+        backstop.daemon = True
+        backstop.start()
+        MPI.COMM_WORLD.Abort(exit_code)
+    os._exit(exit_code)

@@ -1,0 +1,141 @@
+"""Measuring one case on one backend: prepare, warm up, time, check, and make the row."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.registry import make_backend, why_missing
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cluster.world import SharedRefusal, World
+from allreduce_bench.measure.checking import Checker
+from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
+from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
+from allreduce_bench.results.rows import CollectiveRow, now
+
+
+@dataclass(frozen=True)
+class Measurement:
+    row: CollectiveRow
+    warmup: Steps | None = None
+    steps: Steps | None = None
+
+
+def require_backend(name: str, world: World) -> None:
+    if problem := why_missing(name, world):
+        raise SharedRefusal(f"the {name} backend cannot run: {problem}")
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    backend: Backend
+    world: World
+    run_id: str
+    steps: int | None = None
+    warmup_steps: int | None = None
+
+    def measure(self, case: Case, remark: str = "") -> Measurement:
+        row, world = self._blank_row(case), self.world
+        world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
+        if not case.counts:
+            unit = case.collective.size_unit(case.dtype.itemsize, world.size)
+            row.status, row.note = "skipped", f"the smallest size here is {unit} B"
+            return Measurement(row)
+        if reason := world.first_problem(self.backend.unsupported(case, world)):
+            row.status, row.note = "unsupported", reason
+            return Measurement(row)
+        try:
+            operation = self._prepare(case)
+        except NoRoom as shortfall:
+            row.status, row.note = "skipped", str(shortfall)
+            return Measurement(row)
+        row.algorithm, row.buffers = operation.algorithm, operation.buffers
+        row.loop, row.note = operation.loop, operation.note
+        warmup, steps, error = self._time_and_check(operation, remark)
+        operation.close()
+        if error:
+            # The speed of a wrong answer is no result, so the row gets no figures.
+            row.status, row.note = "wrong", error
+            return Measurement(row)
+        self._fill_figures(row, steps)
+        return Measurement(row, warmup, steps)
+
+    def _prepare(self, case: Case) -> Operation:
+        world = self.world
+        needed = int(case.buffer_bytes(world.size) * self.backend.memory_factor)
+        if shortfall := world.memory_shortfall(needed):
+            raise NoRoom(shortfall)
+        return self.backend.prepare(case, world)
+
+    def _time_and_check(self, operation: Operation, remark: str) -> tuple[Steps, Steps, str | None]:
+        checker, errors = Checker(operation), []
+        checker.load(0)
+        if operation.case.in_place:
+            operation.run()
+            errors.append(checker.first_error())
+            checker.load_fixed_point()
+        self.world.progress.enter("timing", remark=remark)
+        warmup = warm_up(operation, self.warmup_steps)
+        steps = take_steps(operation, self.steps)
+        self.world.progress.enter("checking", remark=remark)
+        if not operation.case.in_place:
+            errors.append(checker.first_error())
+        checker.load(1)
+        self.world.barrier()
+        operation.run()
+        errors.append(checker.first_error())
+        return warmup, steps, self.world.first_problem(next(filter(None, errors), None))
+
+    def _blank_row(self, case: Case) -> CollectiveRow:
+        is_cpu = self.name == "cpu"
+        return CollectiveRow(
+            run_id=self.run_id,
+            timestamp=now(),
+            backend=self.name,
+            device=self.backend.device,
+            np=self.world.size,
+            hosts=self.world.host_count,
+            fusion=str(case.fusion),
+            oversubscribed=self.world.oversubscribed,
+            status="ok",
+            collective=case.collective.name,
+            algorithm_requested=case.algorithm if is_cpu else None,
+            buffers=case.buffers if is_cpu else None,
+            workload=case.workload,
+            tensors=case.tensors,
+            size_bytes=case.size_bytes or case.asked_bytes,
+            dtype=case.dtype.name,
+            op=case.op if case.collective.reduces else None,
+            in_place=case.in_place,
+            timing=case.timing,
+        )
+
+    def _fill_figures(self, row: CollectiveRow, steps: Steps) -> None:
+        times_us = steps.slowest * 1e6
+        row.steps, row.statistic = times_us.size, "median"
+        row.time_us = float(np.median(times_us))
+        row.time_min_us = float(times_us.min())
+        row.time_p99_us = float(np.percentile(times_us, 99))
+        row.time_mean_us = float(np.mean(self.world.allgather(float(steps.own.mean())))) * 1e6
+        fill_rates(row)
+        if row.collective == ALLREDUCE.name and row.np > 1 and row.size_bytes:
+            rates = equivalent_gib_s(row.size_bytes, row.np, 1.0) / times_us
+            row.equivalent_mean_gib_s = float(rates.mean())
+            row.equivalent_1p96sd_gib_s = 1.96 * float(rates.std()) if rates.size > 1 else None
+
+
+@contextmanager
+def running(name: str, world: World) -> Iterator[Backend]:
+    """Start a backend for its own cases only. After a fault it is left for the abort to end."""
+    world.progress.enter("start-up", f"the {name} backend", slow=name not in ("mpi", "cpu"))
+    backend = make_backend(name)
+    backend.start(world)
+    world.barrier()
+    yield backend
+    world.progress.enter("shutdown", f"the {name} backend")
+    world.barrier()
+    backend.stop()

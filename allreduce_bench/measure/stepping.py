@@ -1,0 +1,79 @@
+"""How many steps to take. Every rank decides from the same reduced times, so all agree."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from allreduce_bench.backends.base import Operation
+from allreduce_bench.cases.dtypes import Array
+
+WARMUP_SECONDS = 0.01
+MIN_WARMUP_STEPS = 2
+MIN_SECONDS = 0.04
+BUDGET_SECONDS = 0.3
+MIN_STEPS = 7
+MAX_STEPS = 20_000
+STEADY_WITHIN = 0.01
+# Batches are short so that the watchdog sees progress between them.
+_BATCH_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Seconds per step: this rank's own, and the slowest rank's."""
+
+    own: Array
+    slowest: Array
+
+
+class _Series:
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self.own = self.slowest = np.empty(0)
+
+    @property
+    def seconds(self) -> float:
+        return float(self.slowest.sum()) * self._operation.calls_per_step
+
+    def extend(self, most: int) -> None:
+        """Take one batch. Batches start at one step, and grow once its cost is known."""
+        taken = self.slowest.size
+        affordable = int(_BATCH_SECONDS * taken / max(self.seconds, 1e-9))
+        own = self._operation.time(max(1, min(most - taken, affordable, 8 * taken)))
+        self.own = np.append(self.own, own)
+        self.slowest = np.append(self.slowest, self._operation.world.reduce(own, "max"))
+
+    def fill(self, steps: int) -> Steps:
+        while self.slowest.size < steps:
+            self.extend(steps)
+        return Steps(self.own, self.slowest)
+
+
+def warm_up(operation: Operation, steps: int | None) -> Steps:
+    series = _Series(operation)
+    if steps is None:
+        steps = MIN_WARMUP_STEPS
+        while series.seconds < WARMUP_SECONDS and series.slowest.size < MAX_STEPS // 10:
+            series.extend(MAX_STEPS // 10)
+    return series.fill(steps)
+
+
+def take_steps(operation: Operation, steps: int | None) -> Steps:
+    series = _Series(operation)
+    if steps is None:
+        steps = MIN_STEPS
+        while series.slowest.size < MAX_STEPS and series.seconds < BUDGET_SECONDS:
+            if series.seconds >= MIN_SECONDS and _is_steady(series.slowest):
+                break
+            series.extend(MAX_STEPS)
+    return series.fill(steps)
+
+
+def _is_steady(times: Array) -> bool:
+    """Whether the order statistics that bracket the median with 95% confidence are close."""
+    if times.size < MIN_STEPS:
+        return False
+    ordered = np.sort(times)
+    lower = max(0, int(times.size / 2 - 0.98 * math.sqrt(times.size)))
+    return bool(ordered[-1 - lower] - ordered[lower] <= 2 * STEADY_WITHIN * np.median(ordered))

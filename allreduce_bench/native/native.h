@@ -1,0 +1,49 @@
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+/* timing.c. A call is a function's address and its arguments, each one machine word. That fits
+ * every MPI function that we use on 64-bit Linux, so no MPI header or library is needed here.
+ * Every function below can be such a call, and like MPI's returns 0 for success. */
+enum { MAX_ARGUMENTS = 12 };
+typedef struct {
+    uintptr_t function, arguments[MAX_ARGUMENTS];
+} Call;
+
+int run_calls(const Call *calls, size_t count);
+int time_calls(const Call *calls, size_t count, const Call *barrier, size_t repeats, size_t steps,
+               double *seconds);
+int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status);
+
+/* reduce.c. `out` may be `a` or `b`, but must not overlap them otherwise. */
+typedef int (*Combine)(const void *a, const void *b, void *out, size_t count);
+typedef int (*Divide)(void *values, size_t count, size_t divisor);
+enum { SUM, PROD, MIN, MAX, OP_COUNT };
+typedef struct {
+    const char *dtype;
+    Combine combine[OP_COUNT];
+    Divide divide;
+} Kernels;
+enum { DTYPE_COUNT = 7 };
+
+extern const Kernels portable_kernels[DTYPE_COUNT];
+const Kernels *best_kernels(void);
+int copy_bytes(void *to, const void *from, size_t bytes);
+
+/* shm.c. Both structures are mirrored in backends/cpu/shm_native.py. */
+typedef struct {
+    char *window;
+    size_t rank, size, piece_bytes, spins;
+    uint64_t barriers, exchanges, pieces; /* how many of each this rank has been through */
+} Team;
+typedef struct {
+    Combine combine;
+    Divide divide; /* NULL unless averaging */
+    size_t itemsize, streaming;
+} Reduction;
+
+size_t shm_window_bytes(size_t ranks, size_t piece_bytes);
+int shm_allreduce(Team *team, const Reduction *how, const char *in, char *out, size_t bytes);
+int shm_allreduce_resident(Team *team, const Reduction *how, const char *first_in, char *first_out,
+                           size_t stride, size_t bytes);
+int shm_broadcast(Team *team, char *data, size_t bytes);

@@ -1,0 +1,44 @@
+/* Runs and times a list of calls with no Python between them. */
+#include <time.h>
+
+#include "native.h"
+
+typedef uintptr_t Word;
+typedef int (*Function)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+
+int run_calls(const Call *calls, size_t count) {
+    for (const Call *call = calls; call < calls + count; call++) {
+        const Word *a = call->arguments;
+        int error = ((Function)call->function)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7],
+                                               a[8], a[9], a[10], a[11]);
+        if (error) return error;
+    }
+    return 0;
+}
+
+int time_calls(const Call *calls, size_t count, const Call *barrier, size_t repeats, size_t steps,
+               double *seconds) {
+    for (size_t step = 0; step < steps; step++) {
+        struct timespec start, end;
+        int error = run_calls(barrier, 1);
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        for (size_t repeat = 0; repeat < repeats && !error; repeat++)
+            error = run_calls(calls, count);
+        clock_gettime(CLOCK_MONOTONIC, &end);
+        if (error) return error;
+        seconds[step] = (end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9) / repeats;
+    }
+    return 0;
+}
+
+/* MPI_Wait spins, which takes a core from the training step that it runs beside. */
+int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status) {
+    for (;;) {
+        /* One test moves MPI on by one message, so try a few before sleeping. */
+        for (int tries = 0; tries < 8; tries++) {
+            int done, error = mpi_test(request, &done, status);
+            if (error || done) return error;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 300000}, NULL);
+    }
+}

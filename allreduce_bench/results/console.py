@@ -1,0 +1,102 @@
+"""Results as lines of text."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.units import format_bytes
+
+
+def number(value: float | None) -> str:
+    """Four significant digits and never an exponent, so that a column reads at a glance."""
+    if value is None:
+        return "-"
+    magnitude = int(f"{value:.3e}".partition("e")[2] or 0)
+    return f"{value:.{min(max(0, 3 - magnitude), 6)}f}"
+
+
+def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A finished table. Columns that start with a digit in every row are set right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    numeric = [all(row[i][:1] in "0123456789-" for row in rows) for i in range(len(header))]
+    return [
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(line, widths, numeric, strict=True)
+        ).rstrip()
+        for line in (header, *rows)
+    ]
+
+
+def result_line(value: float, spread: float | None, attributes: Mapping[str, object], unit: str = "") -> str:
+    """KungFu's greppable line. An unknown spread is left out."""
+    parts = [f"{value:f}", "" if spread is None else f"+-{spread:f}", unit]
+    return " ".join(["RESULT:", *filter(None, parts), json.dumps(attributes, separators=(",", ":"))])
+
+
+def collective_result_line(row: CollectiveRow) -> str | None:
+    if row.equivalent_mean_gib_s is None:
+        return None
+    attributes: dict[str, object] = {
+        "method": row.backend if ":" in row.backend else row.backend.upper(),
+        "np": row.np,
+        "model": row.workload,
+        "fuse": row.fusion != "none",
+    }
+    usual = {
+        "buffers": (None, "private"),
+        "algorithm_requested": (None, "auto"),
+        "fusion": ("none", "all"),
+        "dtype": ("float32",),
+        "op": ("sum",),
+        "in_place": (False,),
+        "timing": ("isolated",),
+    }
+    attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) not in usual[key]}
+    return result_line(row.equivalent_mean_gib_s, row.equivalent_1p96sd_gib_s, attributes, "(GiB/s)")
+
+
+class _Column(NamedTuple):
+    title: str
+    width: int  # negative sets the column left
+    text: Callable[[CollectiveRow], str | None]
+
+
+class CollectiveTable:
+    """Printed row by row, so the widths are fixed beforehand."""
+
+    def __init__(self, backends: Sequence[str], varying: Sequence[str], algorithm_width: int) -> None:
+        settings = {
+            "collective": _Column("collective", -14, lambda row: row.collective),
+            "dtype": _Column("dtype", -8, lambda row: row.dtype),
+            "op": _Column("op", -4, lambda row: row.op),
+        }
+        cpu_columns = [
+            _Column("algorithm", -algorithm_width, lambda row: row.algorithm),
+            _Column("buffers", -8, lambda row: row.buffers),
+        ]
+        self._columns = [
+            _Column("backend", -max(7, *map(len, backends)), lambda row: row.backend),
+            *(cpu_columns if "cpu" in backends else []),
+            *(settings[name] for name in varying),
+            _Column("size", 9, lambda row: format_bytes(row.size_bytes or 0)),
+            _Column("time(us)", 9, lambda row: number(row.time_us)),
+            _Column("p99(us)", 9, lambda row: number(row.time_p99_us)),
+            _Column("algbw(GB/s)", 11, lambda row: number(row.algbw_gb_s)),
+            _Column("busbw(GB/s)", 11, lambda row: number(row.busbw_gb_s)),
+            _Column("equiv(GiB/s)", 12, lambda row: number(row.equivalent_gib_s)),
+            _Column("status", -1, lambda row: row.status + (f": {row.note}" if row.note else "")),
+        ]
+
+    def header(self) -> str:
+        return self._line([column.title for column in self._columns])
+
+    def line(self, row: CollectiveRow) -> str:
+        return self._line([column.text(row) or "-" for column in self._columns])
+
+    def _line(self, cells: Sequence[str]) -> str:
+        return "  ".join(
+            cell.rjust(column.width) if column.width > 0 else cell.ljust(-column.width)
+            for cell, column in zip(cells, self._columns, strict=True)
+        )

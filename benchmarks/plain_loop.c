@@ -1,0 +1,54 @@
+/* MPI_Allreduce timed the plain C way: the reference for the mpi backend.
+ * Arguments are sizes in bytes. Prints "size median_us" for each, where a step's time is the
+ * slowest rank's and an untimed barrier comes before each step. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum { MAX_STEPS = 20000, MIN_STEPS = 7 };
+static const double BUDGET_US = 50e3;
+
+static double now_us(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median_step(const float *in, float *out, int count, int steps) {
+    static double times[MAX_STEPS];
+    for (int step = 0; step < steps; step++) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        double start = now_us();
+        MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        times[step] = now_us() - start;
+    }
+    MPI_Allreduce(MPI_IN_PLACE, times, steps, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    qsort(times, steps, sizeof *times, ascending);
+    return times[steps / 2];
+}
+
+int main(int argc, char **argv) {
+    int rank;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    for (int argument = 1; argument < argc; argument++) {
+        long size = atol(argv[argument]);
+        int count = size / sizeof(float);
+        float *in, *out;
+        if (posix_memalign((void **)&in, 4096, size) || posix_memalign((void **)&out, 4096, size))
+            MPI_Abort(MPI_COMM_WORLD, 1);
+        for (int i = 0; i < count; i++) in[i] = rank + i % 100, out[i] = 0;
+        double steps = BUDGET_US / median_step(in, out, count, size < 65536 ? 200 : 3);
+        steps = steps < MIN_STEPS ? MIN_STEPS : steps > MAX_STEPS ? MAX_STEPS : steps;
+        double median = median_step(in, out, count, steps);
+        if (rank == 0) printf("%ld %g\n", size, median);
+        free(in);
+        free(out);
+    }
+    return MPI_Finalize();
+}
