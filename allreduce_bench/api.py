@@ -10,7 +10,7 @@ import numpy as np
 
 from allreduce_bench.backends.registry import needs_threads, parse_backends
 from allreduce_bench.cases.case import SWEEP, Case
-from allreduce_bench.cases.dtypes import DTYPES
+from allreduce_bench.cases.dtypes import DTYPES, dtype_named
 from allreduce_bench.cluster import joining
 from allreduce_bench.cluster.launcher import GLOO, NO_LAUNCHER, detect_launcher
 from allreduce_bench.cluster.progress import Progress
@@ -33,7 +33,7 @@ def all_reduce_benchmark(
     name = np.dtype(dtype).name if isinstance(dtype, type) else getattr(dtype, "name", dtype)
     case = Case(
         counts,
-        dtype=DTYPES[choose("dtype", str(name), DTYPES)],
+        dtype=dtype_named(choose("dtype", str(name), DTYPES)),
         workload=SWEEP if len(counts) == 1 else "tensors",
         tensors=len(counts),
     )
@@ -65,7 +65,7 @@ def _world() -> World:
     launcher = detect_launcher() or NO_LAUNCHER
     if launcher.name == GLOO:
         return joining.join_gloo(Progress())
-    level = joining.default_thread_level(needs_threads(None))
+    level = "multiple" if needs_threads(None) else "single"
     world = joining.join_mpi(launcher, level, Progress())
     atexit.register(_finalize)
     return world

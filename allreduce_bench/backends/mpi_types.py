@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench import native
-from allreduce_bench.cases.dtypes import DTYPES, OPS, DType
+from allreduce_bench.cases.dtypes import OPS, DType
 
 _DATATYPES = {
     "float16": MPI.UINT16_T,
@@ -30,20 +30,20 @@ def datatype(dtype: DType) -> MPI.Datatype:
 
 
 def operation(dtype: DType, op: str) -> MPI.Op:
-    return _user_operation(dtype.name, op) if mpi_lacks(dtype) else _OPS[op]
+    return _user_operation(dtype, op) if mpi_lacks(dtype) else _OPS[op]
 
 
 @cache
-def _user_operation(dtype: str, op: str) -> MPI.Op:
+def _user_operation(dtype: DType, op: str) -> MPI.Op:
     if native.AVAILABLE:
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-        kernel = prototype(native.extension.kernels(dtype)[op])
+        kernel = prototype(native.extension.kernels(dtype.name)[op])
 
     def combine(term: MPI.buffer, total: MPI.buffer, _: MPI.Datatype) -> None:
         if native.AVAILABLE:
             kernel(term.address, total.address, total.address, total.nbytes // 2)
         else:
-            totals = np.frombuffer(total, DTYPES[dtype])
-            OPS[op](np.frombuffer(term, DTYPES[dtype]), totals, totals)
+            totals = np.frombuffer(total, dtype)
+            OPS[op](np.frombuffer(term, dtype), totals, totals)
 
     return MPI.Op.Create(combine, commute=True)  # type: ignore[arg-type]

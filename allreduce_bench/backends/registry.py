@@ -44,7 +44,7 @@ def default_backends(world: World) -> list[str]:
     if world.comm is None:
         return ["horovod"]
     has_gpus = why_missing("nccl", world) is None
-    has_horovod = world.first_problem(horovod_missing()) is None
+    has_horovod = why_missing("horovod", world) is None
     return ["mpi", "cpu", *["nccl"] * has_gpus, *["horovod"] * has_horovod]
 
 

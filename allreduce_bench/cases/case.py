@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from allreduce_bench.cases.collectives import ALLREDUCE, Collective
-from allreduce_bench.cases.dtypes import DTYPES, DType
+from allreduce_bench.cases.dtypes import DType, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import format_bytes
 
@@ -17,7 +17,7 @@ class Case:
 
     counts: tuple[int, ...] = ()
     collective: Collective = ALLREDUCE
-    dtype: DType = DTYPES["float32"]
+    dtype: DType = field(default=dtype_named("float32"))
     op: str = "sum"
     in_place: bool = False
     algorithm: str = "auto"

@@ -2,22 +2,14 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
-DTYPES: dict[str, DType] = {
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float32": np.dtype(np.float32),
-    "float64": np.dtype(np.float64),
-    "int8": np.dtype(np.int8),
-    "int32": np.dtype(np.int32),
-    "int64": np.dtype(np.int64),
-}
+DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "int32", "int64")
+SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 # `avg` is a sum, then `divide`.
 OPS: dict[str, np.ufunc] = {
@@ -29,6 +21,14 @@ OPS: dict[str, np.ufunc] = {
 }
 
 
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # can take a second, which every rank would pay
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
 def is_integer(dtype: DType) -> bool:
     return dtype.kind == "i"
 
@@ -37,7 +37,7 @@ def exact_limit(dtype: DType) -> int:
     """The type holds every whole number of this magnitude or less."""
     if is_integer(dtype):
         return int(np.iinfo(dtype).max)
-    return 2 << int(ml_dtypes.finfo(dtype).nmant)
+    return 1 << SIGNIFICANT_BITS[dtype.name]
 
 
 def divide(values: Array, divisor: int) -> None:

@@ -16,6 +16,7 @@ from allreduce_bench.cli.options import (
     whole_number,
 )
 from allreduce_bench.cli.workload import Workload, add_workload_options
+from allreduce_bench.cluster.mpi_library import thread_level_in_force
 from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
 from allreduce_bench.measure.runner import Measurement, Runner, require_backend, running
@@ -75,7 +76,7 @@ class Measure(Job):
         for name in self._asked or ():
             require_backend(name, world)
         self._table = self._make_table(names)
-        self._print_header(run)
+        self._print_header(run, names)
         rows: list[CollectiveRow] = []
         for name in names:
             try:
@@ -119,7 +120,7 @@ class Measure(Job):
         varying = [name for name, values in lists.items() if len(values) > 1]
         return CollectiveTable(backends, varying, max(16, *map(len, workload.algorithms)))
 
-    def _print_header(self, run: Run) -> None:
+    def _print_header(self, run: Run, backends: list[str]) -> None:
         workload, args = self._workload, self.args
         what = [",".join(workload.collectives), ",".join(workload.dtypes), ",".join(workload.ops)]
         what += ["in place" if args.in_place else "out of place", f"{args.timing.lower()} timing"]
@@ -127,6 +128,11 @@ class Measure(Job):
             what.append(f"{workload.name}: {len(workload.tensors)} tensors, fusion {workload.fusion}")
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
+        if "mpi" in backends and thread_level_in_force() != "single":
+            run.say(
+                "# MPI takes locks at this thread level, which adds up to a microsecond or so to "
+                "a call; to avoid it use --thread-level single, without horovod"
+            )
         if run.world.size == 1:
             run.warn("one rank communicates nothing, so there are no rates. Use -np 2 or more")
         run.say(self._table.header())

@@ -74,7 +74,7 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
     add(
         "--thread-level",
         choices=("single", "funneled", "serialized", "multiple"),
-        help="MPI's thread level (default: multiple where it is free or needed)",
+        help="MPI's thread level (default: single, or multiple where it is needed)",
     )
     add("--supervised", help=argparse.SUPPRESS)
     parser.set_defaults(repeats=None, csv=None, samples=None, plot=None, label=None)

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
+from uuid import uuid4
 
 import numpy as np
 
@@ -18,8 +19,8 @@ from allreduce_bench.cluster.events import Voice
 from allreduce_bench.cluster.frameworks import first_line
 from allreduce_bench.cluster.launcher import GLOO, Launcher, shows_on_terminal
 from allreduce_bench.cluster.progress import STARTING, Progress
-from allreduce_bench.cluster.roll_call import RollCall
-from allreduce_bench.cluster.watchdog import Watchdog, abort_job
+from allreduce_bench.cluster.roll_call import LocalRollCall, MpiRollCall, RollCall
+from allreduce_bench.cluster.watchdog import Watchdog, exit_now
 from allreduce_bench.cluster.world import SharedRefusal, World
 from allreduce_bench.results.rows import Row
 from allreduce_bench.errors import (
@@ -71,7 +72,7 @@ class Rank:
         watchdog = Watchdog(self._launcher.rank, job and job.args.timeout, self._progress, self._voice)
         watchdog.start()
         try:
-            world = self._world = self._join(job, watchdog)
+            world = self._join(job, watchdog)
         except BadInput as error:
             raise BadInput(refusal or str(error)) from None
         run = None
@@ -92,6 +93,8 @@ class Rank:
             self._voice.status("")
             self._voice.event("exit", code=exit_code, message=None)
         watchdog.connect(None)
+        if self._roll_call:
+            self._roll_call.close()
         joining.leave(world)
         watchdog.stop()
         if self._voice.supervised or world.rank != 0:
@@ -117,18 +120,25 @@ class Rank:
         return job
 
     def _join(self, job: Job | None, watchdog: Watchdog) -> World:
-        if self._launcher.name == GLOO:
-            self._progress.enter(STARTING, slow=True)
-            world = joining.join_gloo(self._progress)
-            self._progress.enter(STARTING)
-            return world
-        level = job and job.args.thread_level
-        level = level or joining.default_thread_level(bool(job and job.needs_threads))
-        world = joining.join_mpi(self._launcher, level, self._progress)
-        assert world.comm is not None
-        self._roll_call = RollCall(world.comm, self._progress)
-        if all(world.allgather(mpi_library.thread_level_in_force() == "multiple")):
+        launcher, progress = self._launcher, self._progress
+        if launcher.name == GLOO:
+            progress.enter(STARTING, slow=True)
+            world = joining.join_gloo(progress)
+        else:
+            level = (job and job.args.thread_level) or joining.default_thread_level(
+                launcher, bool(job and job.needs_threads), self._voice.supervised
+            )
+            world = joining.join_mpi(launcher, level, progress)
+        self._world = world
+        progress.enter("set-up")
+        if world.host_count == 1:
+            secret = world.broadcast(uuid4().hex)
+            self._roll_call = LocalRollCall(world.rank, world.size, progress, secret)
             watchdog.connect(self._roll_call, world.hosts)
+        elif world.comm is not None:
+            self._roll_call = MpiRollCall(world.comm, progress)
+            if all(world.allgather(mpi_library.thread_level_in_force() == "multiple")):
+                watchdog.connect(self._roll_call, world.hosts)
         return world
 
     def _agree(self, world: World, refusal: str | None) -> None:
@@ -158,10 +168,13 @@ class Rank:
             is_first = self._launcher.rank == 0 or self._voice.supervised
         if not is_first:
             time.sleep(8)  # time for a lower rank with the same fault to speak and end the job
-            is_first = not self._roll_call and exit_code != EXIT_BAD_INPUT
-        if is_first:
+        if is_first or not self._roll_call:
             self._voice.error(message, exit_code)
-        abort_job(exit_code, through_mpi=bool(self._roll_call) and self._launcher.size > 1)
+        if self._roll_call:
+            self._roll_call.close()
+        # MPI_Abort also ends the other ranks where a launcher would not, as srun.
+        in_mpi = self._world is not None and self._world.comm is not None
+        exit_now(exit_code, abort_mpi=in_mpi)
 
 
 def finish_with_plot(job: Job, rows: Sequence[Row], voice: Voice, exit_code: int) -> int:

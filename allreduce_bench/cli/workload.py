@@ -8,7 +8,7 @@ from itertools import product
 from allreduce_bench.cases.algorithms import ALGORITHMS, AUTO, parse_algorithms
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.dtypes import DTYPES, OPS
+from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.models import MODELS, model_tensors
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
@@ -76,11 +76,11 @@ class Workload:
         base = replace(self._base, buffers=self._buffers) if backend == "cpu" else self._base
         algorithms = self.algorithms if backend == "cpu" else [AUTO]
         for name, dtype, op, algorithm in product(self.collectives, self.dtypes, self.ops, algorithms):
-            collective, itemsize = COLLECTIVES[name], DTYPES[dtype].itemsize
+            collective, itemsize = COLLECTIVES[name], dtype_named(dtype).itemsize
             case = replace(
                 base,
                 collective=collective,
-                dtype=DTYPES[dtype],
+                dtype=dtype_named(dtype),
                 op=op if collective.reduces else "sum",
                 algorithm=algorithm,
             )

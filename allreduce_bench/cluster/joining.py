@@ -8,10 +8,15 @@ from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
 
 
-def default_thread_level(needs_threads: bool) -> str:
-    """`multiple` lets the watchdog ask who is missing, but it slows MPICH's small messages."""
-    is_free = mpi_library.library_name().startswith("Open MPI")
-    return "multiple" if needs_threads or is_free else "funneled"
+def default_thread_level(launcher: Launcher, needs_threads: bool, supervised: bool) -> str:
+    """Any level above `single` puts locks in every MPI call, which shows at small sizes.
+
+    Across hosts under another launcher, only `multiple` lets the watchdog name a missing rank.
+    That is worth Open MPI's locks, but not MPICH's, which cost several times more.
+    """
+    needs_roll_call = not supervised and launcher.local_size < launcher.size
+    is_cheap = mpi_library.library_name().startswith("Open MPI")
+    return "multiple" if needs_threads or (needs_roll_call and is_cheap) else "single"
 
 
 def join_mpi(launcher: Launcher, thread_level: str, progress: Progress) -> World:

@@ -1,6 +1,12 @@
-"""Messages between the ranks' watchdogs, on a communicator of their own."""
+"""How the ranks' watchdogs ask each other where they are."""
 
+import json
+import shutil
+import tempfile
 import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from allreduce_bench.cluster.progress import Position, Progress
@@ -13,45 +19,60 @@ ANSWER_SECONDS = 3.0
 _FAILURE_NEIGHBOURS = 8
 
 
-class RollCall:
-    def __init__(self, comm: "MPI.Intracomm", progress: Progress) -> None:
-        self._comm = comm.Dup()
+class RollCall(ABC):
+    def __init__(self, rank: int, size: int, progress: Progress) -> None:
+        self.rank, self.size = rank, size
         self._progress = progress
-        self._sends: list[MPI.Request] = []  # a request keeps its message alive
+
+    @abstractmethod
+    def _send(self, message: object, peer: int, tag: int) -> None: ...
+
+    @abstractmethod
+    def _receive(self, tag: int) -> list[Any]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Remove what the messages left behind."""
 
     def answer(self) -> list[int]:
         """Answer every call that has come in, and return the callers."""
         callers: list[int] = self._receive(_CALL)
         for caller in callers:
-            self._send((self._comm.rank, self._progress.position()), caller, _ANSWER)
+            self._send((self.rank, self._progress.position()), caller, _ANSWER)
         return callers
 
     def call(self) -> dict[int, Position] | None:
         """The position of every rank that answers; None if a lower rank is calling too."""
-        rank, size = self._comm.rank, self._comm.size
         self._receive(_ANSWER)  # late answers to an earlier call
-        positions = {rank: self._progress.position()}
-        for peer in range(size):
-            if peer != rank:
-                self._send(rank, peer, _CALL)
-        deadline = time.monotonic() + ANSWER_SECONDS + size / 200
-        while len(positions) < size and time.monotonic() < deadline:
-            if any(caller < rank for caller in self.answer()):
+        positions = {self.rank: self._progress.position()}
+        for peer in range(self.size):
+            if peer != self.rank:
+                self._send(self.rank, peer, _CALL)
+        deadline = time.monotonic() + ANSWER_SECONDS + self.size / 200
+        while len(positions) < self.size and time.monotonic() < deadline:
+            if any(caller < self.rank for caller in self.answer()):
                 return None
-            positions.update(self._receive(_ANSWER))
+            positions |= {rank: Position(*position) for rank, position in self._receive(_ANSWER)}
             time.sleep(0.01)
         return positions
 
     def is_first_to_fail(self) -> bool:
         """False if a lower rank is failing too, so that a fault they share is told once."""
-        rank = self._comm.rank
-        for peer in range(rank + 1, min(rank + 1 + _FAILURE_NEIGHBOURS, self._comm.size)):
-            self._send(rank, peer, _FAILING)
+        for peer in range(self.rank + 1, min(self.rank + 1 + _FAILURE_NEIGHBOURS, self.size)):
+            self._send(self.rank, peer, _FAILING)
         for _ in range(50):
             if self._receive(_FAILING):
                 return False
             time.sleep(0.01)
         return True
+
+
+class MpiRollCall(RollCall):
+    """Reaches any host, but a watchdog may use it only at thread level `multiple`."""
+
+    def __init__(self, comm: "MPI.Intracomm", progress: Progress) -> None:
+        super().__init__(comm.rank, comm.size, progress)
+        self._comm = comm.Dup()
+        self._sends: list[MPI.Request] = []  # a request keeps its message alive
 
     def _send(self, message: object, peer: int, tag: int) -> None:
         self._sends.append(self._comm.isend(message, peer, tag))
@@ -63,3 +84,29 @@ class RollCall:
             while message := self._comm.improbe(tag=tag):
                 messages.append(message.recv())
         return messages
+
+
+class LocalRollCall(RollCall):
+    """For a job on one host: messages are files in a folder that exists only once one is sent."""
+
+    def __init__(self, rank: int, size: int, progress: Progress, secret: str) -> None:
+        super().__init__(rank, size, progress)
+        self._folder = Path(tempfile.gettempdir(), f"allreduce-bench-{secret}")
+
+    def _send(self, message: object, peer: int, tag: int) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            draft = self._folder / f"draft-{self.rank}-{tag}"
+            draft.write_text(json.dumps(message))
+            draft.rename(self._folder / f"{peer}-{tag}-{self.rank}")
+
+    def _receive(self, tag: int) -> list[Any]:
+        messages = []
+        with suppress(OSError):
+            for path in self._folder.glob(f"{self.rank}-{tag}-*"):
+                messages.append(json.loads(path.read_text()))
+                path.unlink()
+        return messages
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -42,7 +42,8 @@ class Supervisor:
         self._voice = voice
         self._hosts: list[str | None] = [None] * ranks
         self._pids: dict[int, int] = {}
-        self._waiting: dict[int, Position] = {}
+        self._waiting: dict[int, tuple[float, Position]] = {}  # when each last said so, and where
+        self._expired_at: float | None = None
         self._where = STARTING
         self._exit_code: int | None = None
         self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
@@ -112,7 +113,9 @@ class Supervisor:
         elif kind == "row":
             self.rows.append(event["row"])
         elif kind == "waiting":
-            self._waiting[event["rank"]] = Position(*event["position"])
+            self._waiting[event["rank"]] = (time.monotonic(), Position(*event["position"]))
+            if event["expired"] and not self._expired_at:
+                self._expired_at = time.monotonic()
         elif kind == "exit" and self._exit_code is None:
             self._exit_code = event["code"]
             self._deadline = time.monotonic() + _LINGER_SECONDS
@@ -121,19 +124,21 @@ class Supervisor:
         if self._exit_code is None:
             # The ranks' watchdogs act first. This is for when all of them are frozen.
             patience = self._timeout + 4 * HEARTBEAT_SECONDS
-            self._deadline = time.monotonic() + (_LINGER_SECONDS if self._waiting else patience)
+            self._deadline = time.monotonic() + (_LINGER_SECONDS if self._expired_at else patience)
 
     def _explain(self, timed_out: bool, status: int) -> str:
         unstarted = [rank for rank, host in enumerate(self._hosts) if host is None]
-        if unstarted and (timed_out or self._waiting):
+        if unstarted and (timed_out or self._expired_at):
             return (
                 f"no progress for {self._timeout:g} s during {STARTING}: "
                 f"{name_ranks(unstarted, self._hosts)} never started{self._unreachable_hosts()}. "
                 "Check that ssh reaches each host without a prompt, that no firewall is between "
                 "them, and that Python is at the same path on all"
             )
-        if self._waiting:
-            return describe_hang(self._waiting, self._hosts)
+        if self._expired_at:
+            since = self._expired_at - ANSWER_SECONDS
+            heard = {rank: place for rank, (when, place) in self._waiting.items() if when > since}
+            return describe_hang(heard, self._hosts)
         if timed_out:
             silent = name_ranks(range(min(2, len(self._hosts))), self._hosts)
             return f"no progress during {self._where}: {silent} stopped answering"

@@ -38,11 +38,11 @@ class Watchdog(threading.Thread):
         self._hosts: Sequence[str] = ()
         self._stopping = threading.Event()
         self._quiet_until = 0.0
-        self._mpi_lock = threading.Lock()
+        self._roll_call_lock = threading.Lock()
 
     def connect(self, roll_call: RollCall | None, hosts: Sequence[str] = ()) -> None:
         """Start, or with None stop, talking to the other watchdogs."""
-        with self._mpi_lock:
+        with self._roll_call_lock:
             self._roll_call, self._hosts = roll_call, hosts
 
     def stop(self) -> None:
@@ -55,7 +55,7 @@ class Watchdog(threading.Thread):
             if self._rank < 2 and time.monotonic() - last_heartbeat > HEARTBEAT_SECONDS:
                 self._voice.event("alive")
                 last_heartbeat = time.monotonic()
-            with self._mpi_lock:
+            with self._roll_call_lock:
                 self._look()
 
     def _limit(self) -> float:
@@ -67,6 +67,8 @@ class Watchdog(threading.Thread):
     def _look(self) -> None:
         idle, limit = self._progress.position().idle_seconds, self._limit()
         if not self._roll_call:
+            if idle > limit / 2:
+                self._report_waiting(expired=False)
             if idle > limit:
                 self._give_up_alone()
             return
@@ -83,16 +85,21 @@ class Watchdog(threading.Thread):
             self._quiet_until = time.monotonic() + min(limit, ANSWER_SECONDS * 10) / 2
         else:
             self._voice.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
-            abort_job(EXIT_JOB_FAILED, through_mpi=True)
+            self._roll_call.close()
+            exit_now(EXIT_JOB_FAILED)
 
     def _hold_off(self) -> None:
         self._quiet_until = time.monotonic() + 3 * ANSWER_SECONDS + len(self._hosts) / 200
+
+    def _report_waiting(self, expired: bool) -> None:
+        position = self._progress.position()
+        self._voice.event("waiting", rank=self._rank, position=position, expired=expired)
 
     def _give_up_alone(self) -> NoReturn:
         """With no way to ask the others, every waiting rank says where it is."""
         position = self._progress.position()
         if self._voice.supervised:
-            self._voice.event("waiting", rank=self._rank, position=position)
+            self._report_waiting(expired=True)
         else:
             clue = "never started" if position.where == STARTING else "did not arrive"
             self._voice.error(
@@ -102,14 +109,14 @@ class Watchdog(threading.Thread):
                 EXIT_JOB_FAILED,
             )
         time.sleep(ANSWER_SECONDS)  # the first rank to leave takes the others with it
-        abort_job(EXIT_JOB_FAILED, through_mpi=False)
+        exit_now(EXIT_JOB_FAILED)
 
 
-def abort_job(exit_code: int, through_mpi: bool) -> NoReturn:
-    """End this rank at once. MPI_Abort also ends the others where a launcher would not."""
+def exit_now(exit_code: int, abort_mpi: bool = False) -> NoReturn:
+    """End this rank at once, without waiting for the others as MPI_Finalize would."""
     sys.stdout.flush()
     time.sleep(0.2)  # some launchers drop what they have not yet passed on
-    if through_mpi:
+    if abort_mpi:
         from mpi4py import MPI
 
         backstop = threading.Timer(5, os._exit, [exit_code])

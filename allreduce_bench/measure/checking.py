@@ -7,12 +7,11 @@ lands in the wrong place does not line up, and the answer is worked out for one 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-import ml_dtypes
 import numpy as np
 
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.dtypes import OPS, Array, exact_limit, is_integer
+from allreduce_bench.cases.dtypes import OPS, SIGNIFICANT_BITS, Array, exact_limit, is_integer
 
 PERIOD = 4093
 _PERIODS_PER_CHUNK = 32
@@ -41,7 +40,7 @@ def relative_bound(case: Case, ranks: int) -> float:
     is_exact = not case.collective.reduces or case.op != "avg" or ranks & (ranks - 1) == 0
     if is_exact or is_integer(case.dtype):
         return 0.0
-    return (ranks + 1) * float(ml_dtypes.finfo(case.dtype).eps) / 2
+    return (ranks + 1) / (1 << SIGNIFICANT_BITS[case.dtype.name])
 
 
 class Checker:

@@ -20,7 +20,8 @@ enum {
     LINE = 64,
     COUNTER_SPACING = 4 * LINE, /* prefetchers fetch neighbouring lines together */
     MAILBOX_BYTES = 32 << 10,
-    BLOCK_BYTES = 1 << 10, /* small enough to stay in L1 between the sum and its copies */
+    PAGE = 4096,
+    BLOCK_BYTES = 512, /* small enough to stay in L1 between the sum and its copies */
 };
 typedef _Atomic uint64_t Counter;
 
@@ -160,6 +161,10 @@ int shm_allreduce_resident(Team *team, const Reduction *how, const char *first_i
     barrier(team);
     for (size_t at = share_start(team, me, bytes); at < end; at += BLOCK_BYTES) {
         size_t block = smaller(BLOCK_BYTES, end - at), count = block / how->itemsize;
+        /* The processor's own prefetcher stops at the end of each page. */
+        for (size_t rank = 0; how->streaming && rank < size; rank++)
+            for (size_t line = 0; line < block; line += LINE)
+                __builtin_prefetch(first_in + rank * stride + at + line + PAGE, 0, 2);
         for (size_t rank = 1; rank < size; rank++)
             how->combine(rank == 1 ? first_in + at : sums, first_in + rank * stride + at, sums, count);
         if (how->divide) how->divide(sums, count, size);

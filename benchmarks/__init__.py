@@ -1,0 +1,1 @@
+"""This tool beside its peers. Run with `make peers`."""

@@ -1,0 +1,163 @@
+"""All-reduce on one host, at 2 ranks."""
+
+import json
+import statistics
+import struct
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from allreduce_bench.units import KIB, MIB, format_bytes
+from benchmarks.harness import (
+    MPICH,
+    OPEN_MPI,
+    ROOT,
+    Figures,
+    Targets,
+    bench,
+    interleave,
+    launch,
+    printed,
+    rows_of,
+    table,
+    times,
+)
+
+SIZES = [4 << shift for shift in range(27)]
+LARGE = [size for size in SIZES if size >= MIB]
+PINNED = "--mpi-args=--bind-to=core"
+# Keeps Open MPI's scratch buffer mapped between calls, instead of faulting it in on each.
+TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
+
+
+def sweep(targets: Targets, launches: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        plain = {}
+        for name, programs in (("Open MPI", OPEN_MPI), ("MPICH", MPICH)):
+            binary = Path(folder, name)
+            launch([programs / "mpicc", "-O2", ROOT / "benchmarks/plain_loop.c", "-o", binary])
+            command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *SIZES]
+            plain[f"{name} in C"] = printed(command)
+        add_pass = [OPEN_MPI / "mpirun", "-np", 2, OPEN_MPI / "python", "-m", "benchmarks.add_pass"]
+        everything, large = "--sizes 4:256M --backend", "--sizes 1M:256M --backend"
+        contestants = {
+            "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
+            "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
+            "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
+            **plain,
+            "tuned Open MPI": times(bench(f"{large} mpi"), "size_bytes", **TUNED_MALLOC),
+            "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
+            "add pass": printed([*add_pass, *LARGE]),
+        }
+        us = interleave(contestants, launches)
+    lead = {size: min(us["Open MPI"][size], us["MPICH"][size]) / us["cpu"][size] for size in SIZES}
+    table(
+        ["size", *(f"{name} (us)" for name in us), "best MPI / cpu"],
+        ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in SIZES),
+    )
+    for name in ("Open MPI", "MPICH"):
+        ratios = [us[name][size] / us[f"{name} in C"][size] for size in SIZES]
+        what = f"mpi / plain C on {name}"
+        targets.hold(f"{what}, geometric mean", statistics.geometric_mean(ratios), 0.95, 1.05)
+        to_64m = ratios[: SIZES.index(64 * MIB) + 1]
+        targets.hold(f"{what}, to 64 MiB, geometric mean", statistics.geometric_mean(to_64m), 0.9, 1.1)
+        targets.hold(f"{what}, to 64 MiB, lowest", min(to_64m), 0.75, 1.33)
+        targets.hold(f"{what}, to 64 MiB, highest", max(to_64m), 0.75, 1.33)
+    for size in (64 * KIB, MIB, 16 * MIB):
+        targets.hold(f"Open MPI / cpu at {format_bytes(size)}", us["Open MPI"][size] / us["cpu"][size], 1.5)
+    targets.hold("best MPI / cpu, lowest at any size", min(lead.values()), 1)
+    targets.hold("best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2)
+    over_limit = max(us["cpu resident"][size] / us["add pass"][size] for size in LARGE)
+    targets.hold("cpu resident / add pass, highest from 1 MiB", over_limit, most=1.2)
+
+
+def gradients(targets: Targets, launches: int) -> None:
+    contestants = {}
+    for packing, flag in (("fused", "--fuse"), ("unfused", "")):
+        model = f"--model ResNet50 {flag} --backend"
+        unpinned = [*bench(f"{model} tensorflow,horovod"), "--mpi-args=--bind-to none"]
+        gloo = bench(f"{model} benchmarks.gloo_backend:Gloo --in-place", MPICH)
+        contestants |= {
+            f"{packing} ours": times(bench(f"{model} mpi,cpu"), "backend"),
+            f"{packing} resident": times(bench(f"{model} cpu --buffers resident"), "backend"),
+            f"{packing} tuned": times(bench(f"{model} mpi"), "backend", **TUNED_MALLOC),
+            f"{packing} MPICH": times(bench(f"{model} mpi {PINNED}", MPICH), "backend"),
+            f"{packing} graph": times(unpinned, "backend"),
+            f"{packing} Gloo": times(gloo, "backend"),
+        }
+    medians = interleave(contestants, launches)
+
+    def figures(packing: str) -> Figures:
+        return {
+            "cpu": medians[f"{packing} ours"]["cpu"],
+            "cpu resident": medians[f"{packing} resident"]["cpu"],
+            "Open MPI": medians[f"{packing} ours"]["mpi"],
+            "MPICH": medians[f"{packing} MPICH"]["mpi"],
+            "Horovod": medians[f"{packing} graph"]["horovod"],
+            "PyTorch Gloo": medians[f"{packing} Gloo"]["benchmarks.gloo_backend:Gloo"],
+            "TensorFlow": medians[f"{packing} graph"]["tensorflow"],
+            "tuned Open MPI": medians[f"{packing} tuned"]["mpi"],
+        }
+
+    fused, unfused = figures("fused"), figures("unfused")
+    table(["ResNet50", "fused (ms)", "unfused (ms)"], ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused))
+    peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow")
+    best_fused, best_unfused = (min(us[name] for name in peers) for us in (fused, unfused))
+    targets.hold("fused, Open MPI / cpu", fused["Open MPI"] / fused["cpu"], 3)
+    targets.hold("fused, Open MPI / cpu resident", fused["Open MPI"] / fused["cpu resident"], 5)
+    targets.hold("fused, best peer / cpu", best_fused / fused["cpu"], 3.5)
+    targets.hold("fused, best peer / cpu resident", best_fused / fused["cpu resident"], 6)
+    targets.hold("unfused, best peer / cpu resident", best_unfused / unfused["cpu resident"], 1.8)
+
+
+def halves(targets: Targets, launches: int) -> None:
+    sizes = [4 << shift for shift in range(0, 25, 4)]
+    command = bench("--backend cpu --dtype float32,float16,bfloat16 --sizes 4:64M:x16")
+    us = interleave({"cpu": times(command, "dtype", "size_bytes")}, launches)["cpu"]
+    ratios = {
+        dtype: [us[dtype, size] / us["float32", size] for size in sizes]
+        for dtype in ("float16", "bfloat16")
+    }
+    table(["time / float32", *map(format_bytes, sizes)], ([name, *row] for name, row in ratios.items()))
+    for dtype, row in ratios.items():
+        targets.hold(f"{dtype} / float32 for the same bytes, highest", max(row), most=2)
+
+
+def growth(targets: Targets, launches: int) -> None:
+    def costs(arguments: str) -> Figures:
+        (row,), finished = rows_of(bench(f"--steps 7 --warmup-steps 2 {arguments}"))
+        return {
+            "step time": float(row["time_us"]) / 1e6,
+            "run time": finished.seconds,
+            "peak memory": finished.peak_bytes / 1e6,
+        }
+
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {
+            "64 MiB": "--backend cpu --sizes 64M",
+            "640 MiB": "--backend cpu --sizes 640M",
+            "1,000 tensors": f"--backend cpu --model {_empty_model(Path(folder), 1000)}",
+            "10,000 tensors": f"--backend cpu --model {_empty_model(Path(folder), 10000)}",
+            "mpi, 64 MiB": "--backend mpi --sizes 64M",
+        }
+        cost = interleave({name: partial(costs, words) for name, words in runs.items()}, launches)
+    table(["run", "step (s)", "run (s)", "peak (MB)"], ([name, *c.values()] for name, c in cost.items()))
+    for small, large in (("64 MiB", "640 MiB"), ("1,000 tensors", "10,000 tensors")):
+        for kind in cost[small]:
+            targets.hold(f"{kind}, {large} / {small}", cost[large][kind] / cost[small][kind], most=10)
+    for name, size in (("64 MiB", 64 * MIB), ("640 MiB", 640 * MIB), ("mpi, 64 MiB", 64 * MIB)):
+        allowance = 2 * size * 1.25 / 1e6 + 150
+        targets.hold(f"peak memory / allowance, {name}", cost[name]["peak memory"] / allowance, most=1)
+
+
+def _empty_model(folder: Path, tensors: int, size: int = 64 * KIB) -> Path:
+    """A sparse .safetensors file; only its header is ever read."""
+    entries = {
+        f"t{i}": {"dtype": "F32", "shape": [size // 4], "data_offsets": [i * size, (i + 1) * size]}
+        for i in range(tensors)
+    }
+    header, path = json.dumps(entries).encode(), folder / f"{tensors}.safetensors"
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        file.truncate(8 + len(header) + tensors * size)
+    return path

@@ -1,0 +1,108 @@
+"""Interleaved launches, their medians, and ratios held against targets."""
+
+import csv
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from allreduce_bench.results.console import aligned, number
+
+ROOT = Path(__file__).resolve().parent.parent
+OPEN_MPI = Path(sys.executable).parent
+MPICH = ROOT / ".venv-peers" / "bin"  # also holds PyTorch
+ENVIRONMENT = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
+Figures = Mapping[Any, float]
+Contestant = Callable[[], Figures]
+
+
+@dataclass
+class Launch:
+    output: str
+    seconds: float
+    peak_bytes: int  # of the largest process
+
+
+def launch(command: Sequence[object], **environment: str) -> Launch:
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, cwd=ROOT, env=ENVIRONMENT | environment
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()}")
+        return Launch(log.read(), time.monotonic() - start, usage.ru_maxrss * 1024)
+
+
+def rows_of(command: Sequence[object], **environment: str) -> tuple[list[dict[str, str]], Launch]:
+    with tempfile.TemporaryDirectory() as folder:
+        finished = launch([*command, "--csv", f"{folder}/rows.csv"], **environment)
+        with Path(folder, "rows.csv").open() as file:
+            rows = list(csv.DictReader(file))
+    if any(row["status"] != "ok" for row in rows):
+        sys.exit(f"not every case was measured:\n{finished.output}")
+    return rows, finished
+
+
+def bench(arguments: str, programs: Path = OPEN_MPI) -> list[object]:
+    return [programs / "python", "-m", "allreduce_bench", *arguments.split()]
+
+
+def times(command: Sequence[object], *key: str, **environment: str) -> Contestant:
+    """A contestant whose figures are `time_us`, keyed by these CSV columns."""
+
+    def key_of(row: dict[str, str]) -> Hashable:
+        values = tuple(int(row[name]) if row[name].isdecimal() else row[name] for name in key)
+        return values if len(values) > 1 else values[0]
+
+    return lambda: {key_of(row): float(row["time_us"]) for row in rows_of(command, **environment)[0]}
+
+
+def printed(command: Sequence[object]) -> Contestant:
+    """A contestant that prints lines of `size microseconds`."""
+    return lambda: {
+        int(size): float(figure) for size, figure in map(str.split, launch(command).output.splitlines())
+    }
+
+
+def interleave(contestants: Mapping[str, Contestant], launches: int) -> dict[str, Figures]:
+    """Each contestant's median figures, over rounds in which every one runs once."""
+    seen: dict[str, dict[Any, list[float]]] = {name: defaultdict(list) for name in contestants}
+    for round_ in range(launches):
+        print(f"round {round_ + 1} of {launches}", file=sys.stderr)
+        for name in random.sample(list(contestants), len(contestants)):
+            for key, figure in contestants[name]().items():
+                seen[name][key].append(figure)
+    return {
+        name: {key: statistics.median(figures) for key, figures in by_key.items()}
+        for name, by_key in seen.items()
+    }
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    cells = [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows]
+    print("", *aligned(header, cells), "", sep="\n")
+
+
+class Targets:
+    def __init__(self) -> None:
+        self.missed: list[str] = []
+
+    def hold(self, what: str, ratio: float, least: float = 0, most: float = float("inf")) -> None:
+        wanted = f"{least} or more" if most == float("inf") else f"{least} to {most}"
+        met = least <= ratio <= most
+        print(f"{'met   ' if met else 'MISSED'} {what}: {ratio:.3f} (target {wanted})", flush=True)
+        if not met:
+            self.missed.append(what)

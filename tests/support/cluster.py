@@ -1,0 +1,168 @@
+"""Several hosts on one machine: a network namespace each, joined by a bridge in one more.
+
+No namespace has a route to anywhere else, so traffic cannot leave them.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+SUBNET = "10.77.0"
+
+
+def why_no_namespaces():
+    if not (shutil.which("ip") and shutil.which("tc") and shutil.which("unshare")):
+        return "ip, tc or unshare is missing (Debian: iproute2, util-linux)"
+    name = f"arb{os.getpid()}-probe"
+    made = subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True)
+    if made.returncode:
+        return f"network namespaces cannot be made here: {made.stderr.strip()}"
+    run("ip netns delete", name)
+    return None
+
+
+def run(*words):
+    subprocess.run(" ".join(words).split(), check=True, capture_output=True)
+
+
+def write_script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+class Cluster:
+    def __init__(self, folder, size, rate="1gbit"):
+        self.folder = Path(folder)
+        self.hosts = [f"node{number}" for number in range(1, size + 1)]
+        self.rate = rate
+        self._prefix = f"arb{os.getpid()}-"
+
+    def __enter__(self):
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in [*self.hosts, "switch"]:
+            for pid in self.pids(name):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            subprocess.run(["ip", "netns", "delete", self._prefix + name], capture_output=True)
+
+    def address(self, host):
+        return f"{SUBNET}.{self.hosts.index(host) + 1}"
+
+    def ip(self, host, command):
+        run("ip -n", self._prefix + host, command)
+
+    def pids(self, host):
+        listed = subprocess.run(["ip", "netns", "pids", self._prefix + host], capture_output=True)
+        return [int(pid) for pid in listed.stdout.split()]
+
+    def on(self, host="node1"):
+        """Words to put before a command to run it on `host`."""
+        return [str(self.folder / "enter"), host]
+
+    @property
+    def mpi_args(self):
+        """The hosts share this machine's few cores, so ranks must not be pinned, or spin."""
+        return [
+            *("--mca", "plm_rsh_agent", str(self.folder / "agent")),
+            *("--mca", "plm_rsh_no_tree_spawn", "1"),
+            *("--mca", "mpi_yield_when_idle", "1"),
+            *("--bind-to", "none"),
+        ]
+
+    def hostfile(self, *slots):
+        path = self.folder / f"hosts-{'-'.join(map(str, slots))}"
+        path.write_text("".join(f"{h} slots={n}\n" for h, n in zip(self.hosts, slots, strict=False)))
+        return str(path)
+
+    @contextmanager
+    def slow_host(self, host, rate):
+        self._shape(host, "eth0", rate)
+        self._shape("switch", host, rate)
+        yield
+        self._shape(host, "eth0", self.rate)
+        self._shape("switch", host, self.rate)
+
+    @contextmanager
+    def slow_link(self, a, b, rate):
+        """Route the two hosts' traffic over a slow cable of their own."""
+        self.ip(a, f"link add cable type veth peer name cable netns {self._prefix}{b}")
+        for here, there in ((a, b), (b, a)):
+            self.ip(here, "link set cable up")
+            self.ip(here, f"route add {self.address(there)} dev cable src {self.address(here)}")
+            self._shape(here, "cable", rate)
+        yield
+        self.ip(a, "link delete cable")
+
+    @contextmanager
+    def unplugged(self, host):
+        self.ip("switch", f"link set {host} nomaster")
+        try:
+            yield
+        finally:
+            self.ip("switch", f"link set {host} master br0")
+
+    @contextmanager
+    def sshd(self):
+        """A real sshd on every host. Yields a folder whose `ssh` can log in to them."""
+        folder = self.folder / "ssh"
+        folder.mkdir(exist_ok=True)
+        for key in ("host", "user"):
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+        (folder / "sshd_config").write_text(
+            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\n"
+            "PidFile none\nUsePAM yes\nPasswordAuthentication no\nPermitRootLogin prohibit-password\n"
+        )
+        options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR"
+        write_script(folder / "ssh", f'exec {shutil.which("ssh")} -F none -i {folder}/user {options} "$@"')
+        Path("/run/sshd").mkdir(exist_ok=True)
+        daemon = [shutil.which("sshd"), "-D", "-f", str(folder / "sshd_config")]
+        servers = [subprocess.Popen([*self.on(host), *daemon]) for host in self.hosts]
+        try:
+            for host in self.hosts:
+                login = [*self.on(), str(folder / "ssh"), host, "true"]
+                for _ in range(50):
+                    if subprocess.run(login, capture_output=True).returncode == 0:
+                        break
+                    time.sleep(0.1)
+            yield folder
+        finally:
+            for server in servers:
+                server.terminate()
+                server.wait()
+
+    def _shape(self, host, device, rate):
+        tbf = f"root tbf rate {rate} burst 256kb latency 20ms"
+        run("tc -n", self._prefix + host, "qdisc replace dev", device, tbf)
+
+    def _build(self):
+        run("ip netns add", self._prefix + "switch")
+        self.ip("switch", "link add br0 type bridge")
+        self.ip("switch", "link set br0 up")
+        for host in self.hosts:
+            run("ip netns add", self._prefix + host)
+            self.ip("switch", f"link add {host} type veth peer name eth0 netns {self._prefix}{host}")
+            self.ip("switch", f"link set {host} master br0 up")
+            self.ip(host, f"address add {self.address(host)}/24 dev eth0")
+            self.ip(host, "link set eth0 up")
+            self.ip(host, "link set lo up")
+            self._shape(host, "eth0", self.rate)
+        names = self.folder / "etc-hosts"
+        lines = ["127.0.0.1 localhost", *(f"{self.address(host)} {host}" for host in self.hosts)]
+        names.write_text("\n".join(lines) + "\n")
+        setup = f'hostname "$0" && mount --bind {names} /etc/hosts && exec "$@"'
+        write_script(
+            self.folder / "enter",
+            f"exec ip netns exec {self._prefix}\"$1\" unshare --uts --mount sh -c '{setup}' \"$@\"",
+        )
+        write_script(self.folder / "agent", f'host=$1; shift; exec {self.folder}/enter "$host" sh -c "$*"')
