@@ -60,13 +60,19 @@ def sweep(targets: Targets, launches: int) -> None:
         what = f"mpi / plain C on {name}"
         targets.hold(f"{what}, geometric mean", statistics.geometric_mean(ratios), 0.95, 1.05)
         to_64m = ratios[: SIZES.index(64 * MIB) + 1]
-        targets.hold(f"{what}, to 64 MiB, geometric mean", statistics.geometric_mean(to_64m), 0.9, 1.1)
+        targets.hold(
+            f"{what}, to 64 MiB, geometric mean", statistics.geometric_mean(to_64m), 0.9, 1.1
+        )
         targets.hold(f"{what}, to 64 MiB, lowest", min(to_64m), 0.75, 1.33)
         targets.hold(f"{what}, to 64 MiB, highest", max(to_64m), 0.75, 1.33)
     for size in (64 * KIB, MIB, 16 * MIB):
-        targets.hold(f"Open MPI / cpu at {format_bytes(size)}", us["Open MPI"][size] / us["cpu"][size], 1.5)
+        targets.hold(
+            f"Open MPI / cpu at {format_bytes(size)}", us["Open MPI"][size] / us["cpu"][size], 1.5
+        )
     targets.hold("best MPI / cpu, lowest at any size", min(lead.values()), 1)
-    targets.hold("best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2)
+    targets.hold(
+        "best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2
+    )
     over_limit = max(us["cpu resident"][size] / us["add pass"][size] for size in LARGE)
     targets.hold("cpu resident / add pass, highest from 1 MiB", over_limit, most=1.2)
 
@@ -100,7 +106,10 @@ def gradients(targets: Targets, launches: int) -> None:
         }
 
     fused, unfused = figures("fused"), figures("unfused")
-    table(["ResNet50", "fused (ms)", "unfused (ms)"], ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused))
+    table(
+        ["ResNet50", "fused (ms)", "unfused (ms)"],
+        ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused),
+    )
     peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow")
     best_fused, best_unfused = (min(us[name] for name in peers) for us in (fused, unfused))
     targets.hold("fused, Open MPI / cpu", fused["Open MPI"] / fused["cpu"], 3)
@@ -118,7 +127,10 @@ def halves(targets: Targets, launches: int) -> None:
         dtype: [us[dtype, size] / us["float32", size] for size in sizes]
         for dtype in ("float16", "bfloat16")
     }
-    table(["time / float32", *map(format_bytes, sizes)], ([name, *row] for name, row in ratios.items()))
+    table(
+        ["time / float32", *map(format_bytes, sizes)],
+        ([name, *row] for name, row in ratios.items()),
+    )
     for dtype, row in ratios.items():
         targets.hold(f"{dtype} / float32 for the same bytes, highest", max(row), most=2)
 
@@ -141,13 +153,20 @@ def growth(targets: Targets, launches: int) -> None:
             "mpi, 64 MiB": "--backend mpi --sizes 64M",
         }
         cost = interleave({name: partial(costs, words) for name, words in runs.items()}, launches)
-    table(["run", "step (s)", "run (s)", "peak (MB)"], ([name, *c.values()] for name, c in cost.items()))
+    table(
+        ["run", "step (s)", "run (s)", "peak (MB)"],
+        ([name, *c.values()] for name, c in cost.items()),
+    )
     for small, large in (("64 MiB", "640 MiB"), ("1,000 tensors", "10,000 tensors")):
         for kind in cost[small]:
-            targets.hold(f"{kind}, {large} / {small}", cost[large][kind] / cost[small][kind], most=10)
+            targets.hold(
+                f"{kind}, {large} / {small}", cost[large][kind] / cost[small][kind], most=10
+            )
     for name, size in (("64 MiB", 64 * MIB), ("640 MiB", 640 * MIB), ("mpi, 64 MiB", 64 * MIB)):
         allowance = 2 * size * 1.25 / 1e6 + 150
-        targets.hold(f"peak memory / allowance, {name}", cost[name]["peak memory"] / allowance, most=1)
+        targets.hold(
+            f"peak memory / allowance, {name}", cost[name]["peak memory"] / allowance, most=1
+        )
 
 
 def _empty_model(folder: Path, tensors: int, size: int = 64 * KIB) -> Path:

@@ -67,13 +67,16 @@ def times(command: Sequence[object], *key: str, **environment: str) -> Contestan
         values = tuple(int(row[name]) if row[name].isdecimal() else row[name] for name in key)
         return values if len(values) > 1 else values[0]
 
-    return lambda: {key_of(row): float(row["time_us"]) for row in rows_of(command, **environment)[0]}
+    return lambda: {
+        key_of(row): float(row["time_us"]) for row in rows_of(command, **environment)[0]
+    }
 
 
 def printed(command: Sequence[object]) -> Contestant:
     """A contestant that prints lines of `size microseconds`."""
     return lambda: {
-        int(size): float(figure) for size, figure in map(str.split, launch(command).output.splitlines())
+        int(size): float(figure)
+        for size, figure in map(str.split, launch(command).output.splitlines())
     }
 
 

@@ -34,7 +34,9 @@ def block_bytes(case: Case, ranks: int) -> int:
     """The size of the one block that `lay_out` divides up."""
     if case.in_place:
         return _span(case.counts, case.dtype)
-    return _span(case.input_counts(ranks), case.dtype) + _span(case.output_counts(ranks), case.dtype)
+    return _span(case.input_counts(ranks), case.dtype) + _span(
+        case.output_counts(ranks), case.dtype
+    )
 
 
 def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array], list[Array]]:
@@ -42,7 +44,9 @@ def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array
     if not case.in_place:
         counts = case.input_counts(ranks)
         rest = block[_span(counts, case.dtype) :]
-        return _carve(block, counts, case.dtype), _carve(rest, case.output_counts(ranks), case.dtype)
+        return _carve(block, counts, case.dtype), _carve(
+            rest, case.output_counts(ranks), case.dtype
+        )
     wholes = _carve(block, case.counts, case.dtype)
     shares = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
     return (

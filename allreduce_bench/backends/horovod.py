@@ -41,7 +41,12 @@ class HorovodBackend(GraphBackend):
         if collective.reduces and case.op == "avg" and is_integer(dtype):
             return "Horovod averages by a floating-point factor, which is not exact for integers"
         over_mpi = self.device == "cpu" and world.comm is not None
-        if collective.reduces and dtype.name == "float16" and over_mpi and case.op in ("min", "max", "prod"):
+        if (
+            collective.reduces
+            and dtype.name == "float16"
+            and over_mpi
+            and case.op in ("min", "max", "prod")
+        ):
             return "over MPI, Horovod can only sum float16"
         return super().unsupported(case, world)
 

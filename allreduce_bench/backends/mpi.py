@@ -96,7 +96,9 @@ class MpiOperation(PlannedOperation):
                     self._reduce(plan, *chunk, root)
             return
         reduction = (result.size, self._type, self._op)
-        plan.mpi("MPI_Reduce_scatter_block", self._sent(source), result, *reduction, self.world.comm)
+        plan.mpi(
+            "MPI_Reduce_scatter_block", self._sent(source), result, *reduction, self.world.comm
+        )
         plan.average(result, self.world.size)
 
     def _allgather(self, plan: Plan, source: Array, result: Array) -> None:
@@ -114,7 +116,9 @@ class MpiOperation(PlannedOperation):
         if self.case.in_place:
             plan.mpi_with_status("MPI_Sendrecv_replace", result, *message, *to, *from_, comm)
         else:
-            plan.mpi_with_status("MPI_Sendrecv", source, *message, *to, result, *message, *from_, comm)
+            plan.mpi_with_status(
+                "MPI_Sendrecv", source, *message, *to, result, *message, *from_, comm
+            )
 
     def _share(self, whole: Array) -> tuple[int, MPI.Datatype]:
         if self._chunked:

@@ -24,7 +24,9 @@ def parse_rule(text: str) -> list[tuple[str, float]]:
     rule: list[tuple[str, float]] = []
     for part in text.split("/"):
         name, colon, limit = part.partition(":")
-        rule.append((choose("algorithm", name, ALGORITHMS), parse_bytes(limit) if colon else math.inf))
+        rule.append(
+            (choose("algorithm", name, ALGORITHMS), parse_bytes(limit) if colon else math.inf)
+        )
     limits = [limit for _, limit in rule]
     if limits != sorted(set(limits)) or limits[-1] != math.inf:
         raise BadInput(
@@ -37,7 +39,9 @@ def parse_rule(text: str) -> list[tuple[str, float]]:
 def parse_algorithms(text: str) -> list[str]:
     """A comma-separated list of names and rules, each in one spelling, so equal cases match."""
     rules = [
-        "/".join(name if limit == math.inf else f"{name}:{_short(int(limit))}" for name, limit in rule)
+        "/".join(
+            name if limit == math.inf else f"{name}:{_short(int(limit))}" for name, limit in rule
+        )
         for rule in map(parse_rule, text.split(","))
     ]
     return list(dict.fromkeys(rules))

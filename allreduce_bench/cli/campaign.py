@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from allreduce_bench.results.rows import Row
-from allreduce_bench.results.writing import replace_text
+from allreduce_bench.results.writing import replace_file
 
 
 class Campaign:
@@ -18,7 +18,9 @@ class Campaign:
         self._order: list[int] = []
         for _ in range(repeats):
             # Shuffled round by round, so that drift in the machine falls on every count alike.
-            self._order += random.sample(rank_counts, len(rank_counts)) if repeats > 1 else rank_counts
+            self._order += (
+                random.sample(rank_counts, len(rank_counts)) if repeats > 1 else rank_counts
+            )
         self.total = len(self._order)
         self.finished: list[tuple[str, int]] = []  # run id and exit code, in order
         self._journal = None
@@ -46,7 +48,8 @@ class Campaign:
     def mark(self, run_id: str, exit_code: int) -> None:
         self.finished.append((run_id, exit_code))
         if self._journal:
-            replace_text(self._journal, json.dumps({"order": self._order, "finished": self.finished}))
+            journal = {"order": self._order, "finished": self.finished}
+            replace_file(self._journal, json.dumps(journal).encode())
 
     def end(self) -> None:
         if self._journal:

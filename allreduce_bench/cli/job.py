@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from allreduce_bench.cli.options import Parser
 from allreduce_bench.cluster.events import Voice
 from allreduce_bench.cluster.facts import describe_environment
+from allreduce_bench.cluster.launcher import Launcher
 from allreduce_bench.cluster.mpi_library import thread_level_in_force
 from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
@@ -25,6 +26,7 @@ class Job(ABC):
     default_ranks = 2
     wants_all_cores = False
     needs_threads = False
+    warns_at_start = True
 
     def __init__(self, args: Namespace) -> None:
         self.args = args
@@ -35,6 +37,9 @@ class Job(ABC):
 
     def check_ranks(self, ranks: int) -> None:  # noqa: B027
         """Refuse a number of ranks that the arguments cannot work with."""
+
+    def before_joining(self, launcher: Launcher) -> None:  # noqa: B027
+        """Set up the process before MPI or Horovod starts in it."""
 
     @abstractmethod
     def run(self, run: "Run") -> int:
@@ -109,7 +114,9 @@ class Run:
         gathered = world.gather((self.world.rank, list(seconds)))
         if self.world.rank == 0:
             CsvFile(self._job.args.samples, SampleRow).append(
-                SampleRow(run_id=self.id, case=case, rank=rank, step=step, time_us=float(time) * 1e6)
+                SampleRow(
+                    run_id=self.id, case=case, rank=rank, step=step, time_us=float(time) * 1e6
+                )
                 for rank, times in gathered
                 for step, time in enumerate(times)
             )

@@ -73,7 +73,9 @@ def _launch_all(job: Job, argv: Sequence[str], mpirun: Mpirun, rank_counts: list
         for line in ["", *summary_lines(rows)]:
             voice.say(line)
         if failed := exit_codes.count(EXIT_JOB_FAILED):
-            voice.warn(f"{failed} of {campaign.total} launches failed; their finished rows are kept")
+            voice.warn(
+                f"{failed} of {campaign.total} launches failed; their finished rows are kept"
+            )
     if args.plot and rows:
         return finish_with_plot(job, rows, voice, max(exit_codes))
     return max(exit_codes)

@@ -47,7 +47,9 @@ class Measure(Job):
             help=f"{', '.join(registry.BACKEND_NAMES)}, or module:Class (default: mpi,cpu, and "
             "nccl and horovod where they can run)",
         )
-        add("--steps", type=whole_number(1), metavar="N", help="default: until the median is steady")
+        add(
+            "--steps", type=whole_number(1), metavar="N", help="default: until the median is steady"
+        )
         add("--warmup-steps", type=whole_number(0), metavar="N")
         add("--verbose", action="store_true", help="print every step")
         add(
@@ -66,7 +68,9 @@ class Measure(Job):
         self._workload = Workload(args)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         if self._asked and "cpu" not in self._asked and (args.algorithm or args.buffers):
-            raise BadInput("--algorithm and --buffers apply to the cpu backend. Add it to --backend")
+            raise BadInput(
+                "--algorithm and --buffers apply to the cpu backend. Add it to --backend"
+            )
         self.needs_threads = registry.needs_threads(self._asked)
 
     def run(self, run: Run) -> int:
@@ -94,7 +98,9 @@ class Measure(Job):
         rows = []
         cases = self._workload.cases(name, run.world.size)
         with running(name, run.world) as backend:
-            runner = Runner(name, backend, run.world, run.id, self.args.steps, self.args.warmup_steps)
+            runner = Runner(
+                name, backend, run.world, run.id, self.args.steps, self.args.warmup_steps
+            )
             for index, case in enumerate(cases):
                 measurement = runner.measure(case, remark=f"[{index + 1}/{len(cases)}]")
                 self._publish(run, case, measurement)
@@ -109,7 +115,10 @@ class Measure(Job):
             label = f"{' '.join(settings)} {case} ({case.size_bytes} B)"
             run.record_samples(label, measurement.steps.own, run.world)
             if self.args.verbose:
-                for title, steps in (("warmup step", measurement.warmup), ("step", measurement.steps)):
+                for title, steps in (
+                    ("warmup step", measurement.warmup),
+                    ("step", measurement.steps),
+                ):
                     for index, seconds in enumerate(steps.slowest, 1):
                         run.say(f"{title} {index}, {_step_text(row, seconds * 1e6)}")
         run.say(self._table.line(row))
@@ -125,7 +134,9 @@ class Measure(Job):
         what = [",".join(workload.collectives), ",".join(workload.dtypes), ",".join(workload.ops)]
         what += ["in place" if args.in_place else "out of place", f"{args.timing.lower()} timing"]
         if workload.tensors:
-            what.append(f"{workload.name}: {len(workload.tensors)} tensors, fusion {workload.fusion}")
+            what.append(
+                f"{workload.name}: {len(workload.tensors)} tensors, fusion {workload.fusion}"
+            )
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
         if "mpi" in backends and thread_level_in_force() != "single":
@@ -143,7 +154,9 @@ class Measure(Job):
             return EXIT_FAULT_FOUND
         if not any(row.status == "ok" for row in rows):
             reason = rows[-1].note if rows else "no backend could start"
-            raise SharedRefusal(f"nothing could be measured: {reason}. Change the backend or the case")
+            raise SharedRefusal(
+                f"nothing could be measured: {reason}. Change the backend or the case"
+            )
         if not self.args.min_busbw:
             return EXIT_OK
         peaks: dict[str, float] = {}
@@ -154,7 +167,9 @@ class Measure(Job):
                 peaks[series] = max(peaks.get(series, 0), row.busbw_gb_s or 0)
         for series, peak in peaks.items():
             verdict = "PASS" if peak >= self.args.min_busbw else "FAIL"
-            run.say(f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; the minimum is {self.args.min_busbw:g}")
+            run.say(
+                f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; the minimum is {self.args.min_busbw:g}"
+            )
         return EXIT_OK if min(peaks.values()) >= self.args.min_busbw else EXIT_FAULT_FOUND
 
 

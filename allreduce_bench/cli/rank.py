@@ -22,7 +22,6 @@ from allreduce_bench.cluster.progress import STARTING, Progress
 from allreduce_bench.cluster.roll_call import LocalRollCall, MpiRollCall, RollCall
 from allreduce_bench.cluster.watchdog import Watchdog, exit_now
 from allreduce_bench.cluster.world import SharedRefusal, World
-from allreduce_bench.results.rows import Row
 from allreduce_bench.errors import (
     EXIT_BAD_INPUT,
     EXIT_INTERRUPTED,
@@ -30,6 +29,7 @@ from allreduce_bench.errors import (
     EXIT_OK,
     BadInput,
 )
+from allreduce_bench.results.rows import Row
 
 
 class Rank:
@@ -45,7 +45,9 @@ class Rank:
         self._roll_call: RollCall | None = None
 
     def main(self) -> int:
-        self._voice.event("started", rank=self._launcher.rank, host=socket.gethostname(), pid=os.getpid())
+        self._voice.event(
+            "started", rank=self._launcher.rank, host=socket.gethostname(), pid=os.getpid()
+        )
         np.seterr(over="ignore", invalid="ignore")
         try:
             return self._live()
@@ -69,7 +71,9 @@ class Rank:
             job = self._make_job()
         except BadInput as error:
             refusal = str(error)
-        watchdog = Watchdog(self._launcher.rank, job and job.args.timeout, self._progress, self._voice)
+        watchdog = Watchdog(
+            self._launcher.rank, job and job.args.timeout, self._progress, self._voice
+        )
         watchdog.start()
         try:
             world = self._join(job, watchdog)
@@ -80,8 +84,9 @@ class Rank:
             self._agree(world, refusal)
             assert job
             run = Run(job, world, self._voice)
-            for finding in diagnose(world.facts, job.wants_all_cores) if world.rank == 0 else ():
-                run.warn(finding)
+            if world.rank == 0 and job.warns_at_start:
+                for finding in diagnose(world.facts, job.wants_all_cores):
+                    run.warn(finding)
             exit_code = job.run(run)
             self._progress.enter("shutdown", "")
             world.barrier()
@@ -105,7 +110,9 @@ class Rank:
 
     def _make_job(self) -> Job:
         launcher = self._launcher
-        with contextlib.redirect_stdout(io.StringIO()) if launcher.rank else contextlib.nullcontext():
+        with (
+            contextlib.redirect_stdout(io.StringIO()) if launcher.rank else contextlib.nullcontext()
+        ):
             args = self._job_type.parser().parse_args(self._argv)
         launches = args.hostfile or args.hosts or args.mpi_args or (args.repeats or 1) > 1
         if not args.supervised and (launches or args.np not in (None, [launcher.size])):
@@ -117,6 +124,7 @@ class Rank:
         job.check_ranks(launcher.size)
         if launcher.rank == 0:
             job.check_outputs()
+        job.before_joining(launcher)
         return job
 
     def _join(self, job: Job | None, watchdog: Watchdog) -> World:

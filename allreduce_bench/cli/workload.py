@@ -46,7 +46,9 @@ class Workload:
         self.dtypes = choose_many("dtype", args.dtype, DTYPES)
         self.ops = choose_many("op", args.op, OPS)
         self.algorithms = parse_algorithms(AUTO if args.algorithm is None else args.algorithm)
-        self._buffers = choose("kind of buffers", args.buffers or "private", ("private", "resident"))
+        self._buffers = choose(
+            "kind of buffers", args.buffers or "private", ("private", "resident")
+        )
         self.fusion = _fusion(args)
         self.name, self.tensors, self._sizes = SWEEP, [], _sizes(args)
         if args.model is not None:
@@ -75,7 +77,9 @@ class Workload:
     def _all_cases(self, backend: str, ranks: int) -> Iterator[Case]:
         base = replace(self._base, buffers=self._buffers) if backend == "cpu" else self._base
         algorithms = self.algorithms if backend == "cpu" else [AUTO]
-        for name, dtype, op, algorithm in product(self.collectives, self.dtypes, self.ops, algorithms):
+        for name, dtype, op, algorithm in product(
+            self.collectives, self.dtypes, self.ops, algorithms
+        ):
             collective, itemsize = COLLECTIVES[name], dtype_named(dtype).itemsize
             case = replace(
                 base,
@@ -85,9 +89,13 @@ class Workload:
                 algorithm=algorithm,
             )
             if self.tensors:
-                yield case.sized([n * itemsize for n in self.fusion.apply(self.tensors, itemsize)], ranks)
+                yield case.sized(
+                    [n * itemsize for n in self.fusion.apply(self.tensors, itemsize)], ranks
+                )
             else:
-                yield from (case.sized([size], ranks) for size in self._sizes or parse_sizes(DEFAULT_SIZES))
+                yield from (
+                    case.sized([size], ranks) for size in self._sizes or parse_sizes(DEFAULT_SIZES)
+                )
 
 
 def _sizes(args: Namespace) -> list[int]:

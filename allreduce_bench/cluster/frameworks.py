@@ -62,7 +62,9 @@ def load_horovod() -> Any:
         try:
             hvd = import_module("horovod.tensorflow")
         except Exception as error:  # a build for another TensorFlow fails in many ways
-            raise BadInput(f"Horovod does not load: {first_line(error)}. {INSTALL_HOROVOD}") from None
+            raise BadInput(
+                f"Horovod does not load: {first_line(error)}. {INSTALL_HOROVOD}"
+            ) from None
     if not hasattr(hvd, "init"):
         raise BadInput(f"Horovod was built without TensorFlow. {INSTALL_HOROVOD}")
     return hvd

@@ -109,7 +109,9 @@ def _pip(
                 tenths_built = int(built[1]) // 10
                 report(f"  {built[1]}%")
     if pip.returncode:
-        with tempfile.NamedTemporaryFile("w", prefix="horovod-", suffix=".log", delete=False) as log:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix="horovod-", suffix=".log", delete=False
+        ) as log:
             log.writelines(lines)
         errors = [line for line in lines if "error" in line.lower()] or lines
         cause = errors[0].strip() if errors else "no output"

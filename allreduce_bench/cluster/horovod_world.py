@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.cluster.facts import RankFacts
-from allreduce_bench.cluster.frameworks import load_horovod, load_tensorflow
+from allreduce_bench.cluster.frameworks import load_horovod, load_tensorflow, pin_gpu
 from allreduce_bench.cluster.progress import Progress
 from allreduce_bench.cluster.world import World
 
@@ -17,6 +18,7 @@ class HorovodWorld(World):
     def __init__(self, facts: RankFacts, progress: Progress) -> None:
         self._tf, self._hvd = load_tensorflow(), load_horovod()
         self._hvd.init()
+        pin_gpu(self._hvd.local_rank())
         super().__init__(self._hvd.rank(), self._hvd.size(), facts, progress)
 
     def barrier(self) -> None:
@@ -31,6 +33,11 @@ class HorovodWorld(World):
             lengths = self._hvd.allgather(np.array([payload.size], np.int64)).numpy()
             payloads = self._hvd.allgather(payload).numpy()
         return [pickle.loads(part) for part in np.split(payloads, np.cumsum(lengths)[:-1])]
+
+    def broadcast_array(self, values: Array) -> None:
+        self.arrive()
+        with self._tf.device("CPU"):
+            values.view(np.uint8)[:] = self._hvd.broadcast(values.view(np.uint8), 0).numpy()
 
     def split(self, color: int | None) -> World | None:
         raise RuntimeError("a world without MPI cannot be split")

@@ -47,7 +47,9 @@ def read_hostfile(path: Path) -> list[Host]:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise BadInput(f"cannot read the hostfile {path}: {error.strerror}. Check the path") from None
+        raise BadInput(
+            f"cannot read the hostfile {path}: {error.strerror}. Check the path"
+        ) from None
     if len(content) > _MAX_FILE_BYTES:
         raise BadInput(f"{path} is too large to be a hostfile. Give a file with one host a line")
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

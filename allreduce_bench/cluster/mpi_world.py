@@ -1,5 +1,6 @@
 """A World over an MPI communicator."""
 
+import time
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -9,8 +10,16 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.cluster.facts import RankFacts
 from allreduce_bench.cluster.progress import Progress
 from allreduce_bench.cluster.world import World
+from allreduce_bench.units import GIB
 
 T = TypeVar("T")
+
+
+def wait_asleep(request: MPI.Request) -> None:
+    """MPI's own waits spin. This sleeps, for longer the longer it has waited."""
+    start = time.monotonic()
+    while not any(request.Test() for _ in range(4)):
+        time.sleep(min(0.005, (time.monotonic() - start) / 20))
 
 
 class MpiWorld(World):
@@ -26,6 +35,10 @@ class MpiWorld(World):
         self.arrive()
         self.comm.Barrier()
 
+    def rest(self) -> None:
+        self.arrive()
+        wait_asleep(self.comm.Ibarrier())
+
     def allgather(self, value: T) -> list[T]:
         self.arrive()
         return self.comm.allgather(value)
@@ -38,6 +51,12 @@ class MpiWorld(World):
         self.arrive()
         received: T = self.comm.bcast(value)
         return received
+
+    def broadcast_array(self, values: Array) -> None:
+        self.arrive()
+        raw = values.view(np.uint8)
+        for start in range(0, raw.size, GIB):  # MPI's counts are 32-bit
+            self.comm.Bcast(raw[start : start + GIB])
 
     def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
         self.arrive()

@@ -43,6 +43,10 @@ class World(ABC):
     @abstractmethod
     def barrier(self) -> None: ...
 
+    def rest(self) -> None:
+        """A barrier for long waits, which leaves the core to others."""
+        self.barrier()
+
     @abstractmethod
     def allgather(self, value: T) -> list[T]:
         """Every rank's small, picklable value, in rank order."""
@@ -57,6 +61,10 @@ class World(ABC):
 
     def broadcast(self, value: T) -> T:
         return self.allgather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    @abstractmethod
+    def broadcast_array(self, values: Array) -> None:
+        """Overwrite a flat array with rank 0's."""
 
     def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
         """The elementwise maximum or sum over ranks, on every rank."""

@@ -57,7 +57,9 @@ class Checker:
         self._round = round_
         for output in self._operation.outputs:
             output.view(np.uint8)[:] = _POISON_BYTE
-        tiled = _tiled(pattern(self._case, self._rank, self._ranks, round_).astype(self._case.dtype))
+        tiled = _tiled(
+            pattern(self._case, self._rank, self._ranks, round_).astype(self._case.dtype)
+        )
         for values, offset in zip(self._operation.inputs, self._offsets, strict=False):
             for _, chunk, wanted in _chunks(values, tiled, offset):
                 chunk[:] = wanted
@@ -79,7 +81,9 @@ class Checker:
                 if segment.ranks != known:
                     known, tiled = segment.ranks, _tiled(self._answer(segment.ranks, bound))
                 part = output[segment.start : segment.start + segment.length]
-                for start, chunk, wanted in _chunks(part, tiled, self._offsets[index] + segment.source):
+                for start, chunk, wanted in _chunks(
+                    part, tiled, self._offsets[index] + segment.source
+                ):
                     right = _matches(chunk, wanted, bound)
                     if not right.all():
                         at = int(right.argmin())

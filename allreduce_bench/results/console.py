@@ -29,10 +29,14 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def result_line(value: float, spread: float | None, attributes: Mapping[str, object], unit: str = "") -> str:
+def result_line(
+    value: float, spread: float | None, attributes: Mapping[str, object], unit: str = ""
+) -> str:
     """KungFu's greppable line. An unknown spread is left out."""
     parts = [f"{value:f}", "" if spread is None else f"+-{spread:f}", unit]
-    return " ".join(["RESULT:", *filter(None, parts), json.dumps(attributes, separators=(",", ":"))])
+    return " ".join(
+        ["RESULT:", *filter(None, parts), json.dumps(attributes, separators=(",", ":"))]
+    )
 
 
 def collective_result_line(row: CollectiveRow) -> str | None:
@@ -54,7 +58,9 @@ def collective_result_line(row: CollectiveRow) -> str | None:
         "timing": ("isolated",),
     }
     attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) not in usual[key]}
-    return result_line(row.equivalent_mean_gib_s, row.equivalent_1p96sd_gib_s, attributes, "(GiB/s)")
+    return result_line(
+        row.equivalent_mean_gib_s, row.equivalent_1p96sd_gib_s, attributes, "(GiB/s)"
+    )
 
 
 class _Column(NamedTuple):
@@ -66,7 +72,9 @@ class _Column(NamedTuple):
 class CollectiveTable:
     """Printed row by row, so the widths are fixed beforehand."""
 
-    def __init__(self, backends: Sequence[str], varying: Sequence[str], algorithm_width: int) -> None:
+    def __init__(
+        self, backends: Sequence[str], varying: Sequence[str], algorithm_width: int
+    ) -> None:
         settings = {
             "collective": _Column("collective", -14, lambda row: row.collective),
             "dtype": _Column("dtype", -8, lambda row: row.dtype),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.results.text import read_text
 from allreduce_bench.results.writing import append_text
 
 
@@ -14,3 +15,18 @@ def metadata_path(csv_path: Path) -> Path:
 
 def append_metadata(csv_path: Path, run_id: str, facts: Mapping[str, Any]) -> None:
     append_text(metadata_path(csv_path), json.dumps({"run_id": run_id, **facts}) + "\n")
+
+
+def read_metadata(csv_path: Path, warnings: list[str]) -> dict[str, dict[str, Any]]:
+    """The environments by run id. Results are usable without them, so faults only warn."""
+    path = metadata_path(csv_path)
+    environments = {}
+    lines = read_text(path).split("\n") if path.is_file() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                environment = json.loads(line)
+                environments[str(environment.pop("run_id"))] = environment
+        except (ValueError, KeyError, TypeError, AttributeError):
+            warnings.append(f"{path}, line {number}: skipped, as it is cut short or not ours")
+    return environments

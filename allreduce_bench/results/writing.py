@@ -99,26 +99,28 @@ class CsvFile:
             header, *rows = csv.reader(file)
         # A row that was cut short stays short, so that readers still see that it is.
         widened = [row + [""] * len(missing) if len(row) >= len(header) else row for row in rows]
-        replace_text(target, _as_csv([header + missing, *widened]))
+        replace_file(target, _as_csv([header + missing, *widened]).encode(errors="surrogateescape"))
 
 
 def append_text(path: Path, text: str) -> None:
     """Add whole lines in one write, on a new line even if the file's last was cut short."""
     with path.open("a+b") as file:
         if file.tell():
-            file.seek(-1, os.SEEK_END)
-            text = text if file.read(1) == b"\n" else "\n" + text
+            file.seek(max(0, file.tell() - _LONGEST_LINE))
+            if unended := file.read().rpartition(b"\n")[2]:
+                # A quote left open would swallow the lines after it.
+                text = '"' * (unended.count(b'"') % 2) + "\n" + text
         file.write(text.encode(errors="replace"))
         file.flush()
         os.fsync(file.fileno())
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """Write a file atomically: a reader sees the old one or the new one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():

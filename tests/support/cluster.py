@@ -82,7 +82,9 @@ class Cluster:
 
     def hostfile(self, *slots):
         path = self.folder / f"hosts-{'-'.join(map(str, slots))}"
-        path.write_text("".join(f"{h} slots={n}\n" for h, n in zip(self.hosts, slots, strict=False)))
+        path.write_text(
+            "".join(f"{h} slots={n}\n" for h, n in zip(self.hosts, slots, strict=False))
+        )
         return str(path)
 
     @contextmanager
@@ -118,13 +120,17 @@ class Cluster:
         folder = self.folder / "ssh"
         folder.mkdir(exist_ok=True)
         for key in ("host", "user"):
-            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+            subprocess.run(
+                ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True
+            )
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\n"
             "PidFile none\nUsePAM yes\nPasswordAuthentication no\nPermitRootLogin prohibit-password\n"
         )
         options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR"
-        write_script(folder / "ssh", f'exec {shutil.which("ssh")} -F none -i {folder}/user {options} "$@"')
+        write_script(
+            folder / "ssh", f'exec {shutil.which("ssh")} -F none -i {folder}/user {options} "$@"'
+        )
         Path("/run/sshd").mkdir(exist_ok=True)
         daemon = [shutil.which("sshd"), "-D", "-f", str(folder / "sshd_config")]
         servers = [subprocess.Popen([*self.on(host), *daemon]) for host in self.hosts]
@@ -151,7 +157,9 @@ class Cluster:
         self.ip("switch", "link set br0 up")
         for host in self.hosts:
             run("ip netns add", self._prefix + host)
-            self.ip("switch", f"link add {host} type veth peer name eth0 netns {self._prefix}{host}")
+            self.ip(
+                "switch", f"link add {host} type veth peer name eth0 netns {self._prefix}{host}"
+            )
             self.ip("switch", f"link set {host} master br0 up")
             self.ip(host, f"address add {self.address(host)}/24 dev eth0")
             self.ip(host, "link set eth0 up")
@@ -163,6 +171,8 @@ class Cluster:
         setup = f'hostname "$0" && mount --bind {names} /etc/hosts && exec "$@"'
         write_script(
             self.folder / "enter",
-            f"exec ip netns exec {self._prefix}\"$1\" unshare --uts --mount sh -c '{setup}' \"$@\"",
+            f'exec ip netns exec {self._prefix}"$1" unshare --uts --mount sh -c \'{setup}\' "$@"',
         )
-        write_script(self.folder / "agent", f'host=$1; shift; exec {self.folder}/enter "$host" sh -c "$*"')
+        write_script(
+            self.folder / "agent", f'host=$1; shift; exec {self.folder}/enter "$host" sh -c "$*"'
+        )

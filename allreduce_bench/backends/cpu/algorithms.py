@@ -43,7 +43,9 @@ def ring(s: Schedule, source: Array, result: Array) -> None:
         incoming = (s.rank - step - 1) % s.size * pieces + piece
         summing = step < s.size - 1
         term = s.scratch(results[incoming], transfer % window * stride) if summing else None
-        receiving = s.start_receive(results[incoming] if term is None else term, (s.rank - 1) % s.size)
+        receiving = s.start_receive(
+            results[incoming] if term is None else term, (s.rank - 1) % s.size
+        )
         sending = s.start_send((results if step else sources)[outgoing], (s.rank + 1) % s.size)
         in_flight.append((receiving, sending, incoming, term))
     while in_flight:

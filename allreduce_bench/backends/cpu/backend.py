@@ -140,7 +140,9 @@ class CpuOperation(PlannedOperation):
             elif name == "shm":
                 assert self._team
                 if neighbours:
-                    sources, results = ([views[side][index] for views in neighbours] for side in (0, 1))
+                    sources, results = (
+                        [views[side][index] for views in neighbours] for side in (0, 1)
+                    )
                     plan.copy(source, sources[topology.node.rank])
                     self._team.allreduce_resident(plan, sources, results)
                 else:

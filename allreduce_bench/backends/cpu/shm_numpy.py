@@ -26,7 +26,9 @@ class NumpyTeam:
         for start in range(0, source.size, length):
             piece = source[start : start + length]
             shares = split(piece, self._size)
-            posts = [split(post.view(piece.dtype)[: piece.size], self._size) for post in self._posts]
+            posts = [
+                split(post.view(piece.dtype)[: piece.size], self._size) for post in self._posts
+            ]
             sums = self._sums.view(piece.dtype)[: piece.size]
             for peer in self._peers():
                 plan.copy(shares[peer], posts[self._rank][peer])
@@ -65,7 +67,9 @@ class NumpyTeam:
     def _peers(self) -> list[int]:
         return [(self._rank + step) % self._size for step in range(1, self._size)]
 
-    def _sum(self, plan: Plan, held: Array, terms: list[Array], total: Array, average: bool) -> None:
+    def _sum(
+        self, plan: Plan, held: Array, terms: list[Array], total: Array, average: bool
+    ) -> None:
         for term in terms:
             plan.combine(held, term, total)
             held = total

@@ -58,7 +58,9 @@ class DeviceOperation(Operation):
         self.gpu = gpu
         free = gpu.runtime.memGetInfo()[0]
         shortfall = f"needs {format_bytes(self.block.size)} on a GPU with {format_bytes(free)} free"
-        if problem := world.first_problem(shortfall if self.block.size + _LEFT_FOR_NCCL > free else None):
+        if problem := world.first_problem(
+            shortfall if self.block.size + _LEFT_FOR_NCCL > free else None
+        ):
             raise NoRoom(problem)
         self._memory: int = gpu.runtime.malloc(self.block.size)
 
@@ -90,7 +92,12 @@ class NcclOperation(DeviceOperation):
         comm, stream = self.gpu.communicator, self.gpu.stream
         datatype, op = DATATYPES[self.case.dtype.name], OPS[self.case.op]
         # NCCL counts what a rank sends for allgather, and what it receives for reduce_scatter.
-        data = (self.on_device(source), self.on_device(result), min(source.size, result.size), datatype)
+        data = (
+            self.on_device(source),
+            self.on_device(result),
+            min(source.size, result.size),
+            datatype,
+        )
         single_calls = {
             "allreduce": partial(comm.allReduce, *data, op, stream),
             "reduce": partial(comm.reduce, *data, op, ROOT, stream),

@@ -1,0 +1,107 @@
+"""What a reader should know first, in plain sentences."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from allreduce_bench.analysis.compare import wrong_result
+from allreduce_bench.analysis.series import (
+    MIN_LAUNCHES_FOR_INTERVAL,
+    describe,
+    efficiency,
+    estimate,
+    median_of,
+    model_runs,
+    scaling,
+    sweeps,
+    workers_of,
+)
+from allreduce_bench.analysis.slow_links import Verdict, matrices
+from allreduce_bench.results.console import number
+from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.units import format_bytes, format_time
+
+_MOST_OF_A_KIND = 12
+
+
+def faults(rows: Sequence[Row]) -> list[str]:
+    benchmark = [row for row in rows if isinstance(row, BenchmarkRow)]
+    wrong = dict.fromkeys(wrong_result(row) for row in benchmark if row.status == "wrong")
+    lines = _some([f"Wrong result: {case}." for case in wrong])
+    for run_id, matrix in matrices(rows).items():
+        lines += _some([f"{finding}, in run {run_id}." for finding in Verdict(matrix).findings()])
+    return lines
+
+
+def findings(rows: Sequence[Row]) -> list[str]:
+    kinds = (_sweeps, _models, _training, _healthy_links, _caveats)
+    return [line for kind in kinds for line in _some(list(kind(rows)))]
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_OF_A_KIND
+    return lines[:_MOST_OF_A_KIND] + [f"And {more} more like these."] * (more > 0)
+
+
+def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
+    for series in sweeps(rows):
+        rates = {
+            size: e.median for size, p in series.points.items() if (e := estimate(p, "busbw_gb_s"))
+        }
+        if rates:
+            smallest, best = min(rates), max(rates, key=rates.__getitem__)
+            yield (
+                f"{series.name} takes {format_time(median_of(series.points[smallest], 'time_us'))} "
+                f"for {format_bytes(smallest)} on {series.settings['np']} ranks. Its bus bandwidth "
+                f"peaks at {number(rates[best])} GB/s, at {format_bytes(best)}."
+            )
+
+
+def _models(rows: Sequence[Row]) -> Iterator[str]:
+    rivals: dict[str, list[tuple[float, str]]] = {}
+    for series in model_runs(rows):
+        task = describe(
+            series.settings, ("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion")
+        )
+        rivals.setdefault(task, []).extend(
+            (median_of(p, "time_us"), series.name) for p in series.points.values()
+        )
+    for task, times in rivals.items():
+        (time, name), *others = sorted(times)
+        lead = f", {others[0][0] / time:.2f} times as fast as {others[0][1]}" if others else ""
+        yield f"For {task}, {name} takes {format_time(time)}{lead}."
+
+
+def _training(rows: Sequence[Row]) -> Iterator[str]:
+    for series in scaling(rows):
+        widest = max(series.points.values(), key=workers_of)
+        share, workers = efficiency(series, widest), workers_of(widest)
+        scaled = f", {share:.0%} of ideal scaling from one" if share and workers > 1 else ""
+        yield (
+            f"{series.name} trains {series.settings['model']} at "
+            f"{number(median_of(widest, 'total_img_sec'))} img/sec on {workers} "
+            f"worker{'s' * (workers > 1)}{scaled}."
+        )
+
+
+def _healthy_links(rows: Sequence[Row]) -> Iterator[str]:
+    for run_id, matrix in matrices(rows).items():
+        if len(matrix.names) > 2 and not Verdict(matrix).slow_pairs():
+            yield f"No node or link of the {len(matrix.names)} in run {run_id} is slow."
+
+
+def _caveats(rows: Sequence[Row]) -> Iterator[str]:
+    benchmark = [row for row in rows if isinstance(row, BenchmarkRow)]
+    statuses = Counter(row.status for row in benchmark)
+    for status in ("unchecked", "skipped", "unsupported"):
+        if statuses[status]:
+            yield f"{statuses[status]} of {len(benchmark)} rows are {status}."
+    if crowded := sum(bool(row.oversubscribed) for row in benchmark):
+        yield f"{crowded} rows had more ranks than cores, so their times include waiting for one."
+    points = [
+        p for s in (*sweeps(rows), *model_runs(rows), *scaling(rows)) for p in s.points.values()
+    ]
+    if any(len({row.run_id for row in point}) < MIN_LAUNCHES_FOR_INTERVAL for point in points):
+        yield (
+            f"Some cases have fewer than {MIN_LAUNCHES_FOR_INTERVAL} launches, so no interval. "
+            "Launches can differ by 2 times: use --repeats 7 before trusting a small difference."
+        )

@@ -1,0 +1,133 @@
+"""Tables of medians over launches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from allreduce_bench.analysis.series import (
+    MIN_LAUNCHES_FOR_INTERVAL,
+    Estimate,
+    efficiency,
+    estimate,
+    group,
+    measured,
+    scaling,
+    shared_description,
+    workers_of,
+)
+from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
+from allreduce_bench.units import format_bytes
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def lines(self) -> list[str]:
+        return [f"# {self.title}", *aligned(self.header, self.rows)]
+
+
+def summary_tables(rows: Sequence[Row]) -> list[Table]:
+    return [table for table in (_collectives(rows), _training(rows)) if table]
+
+
+def summary_lines(rows: Sequence[Row]) -> list[str]:
+    lines = [line for table in summary_tables(rows) for line in table.lines()]
+    if lines:
+        lines.append(
+            f"# An interval needs {MIN_LAUNCHES_FOR_INTERVAL} launches or more (--repeats)"
+        )
+    return lines
+
+
+def strategy_table(rows: Sequence[TrainingRow]) -> Table:
+    """The strategies of one launch side by side, each by its last row."""
+    return Table(
+        "Strategies",
+        [
+            "strategy",
+            "workers",
+            "total img/sec",
+            "+-",
+            "step(ms)",
+            "staleness",
+            "distance",
+            "accuracy",
+            "status",
+        ],
+        [
+            [
+                row.strategy,
+                str(row.workers),
+                number(row.total_img_sec),
+                number(row.img_sec_1p96sd and row.img_sec_1p96sd * (row.workers or 1)),
+                *map(number, (row.step_ms, row.staleness, row.replica_distance, row.accuracy)),
+                row.status,
+            ]
+            for row in {row.strategy: row for row in rows}.values()
+        ],
+    )
+
+
+def _median(found: Estimate | None) -> str:
+    return number(found.median if found else None)
+
+
+def _with_interval(found: Estimate | None) -> list[str]:
+    assert found
+    interval = "-" if found.low is None else f"{number(found.low)} to {number(found.high)}"
+    return [str(found.launches), _median(found), interval]
+
+
+def _collectives(rows: Sequence[Row]) -> Table | None:
+    series = group(measured(rows, CollectiveRow), "size_bytes")
+    if not series:
+        return None
+    return Table(
+        f"Medians over launches: {shared_description(series)}",
+        ["case", "size", "launches", "time(us)", "95% interval", "busbw(GB/s)", "equiv(GiB/s)"],
+        [
+            [
+                one.name,
+                format_bytes(size),
+                *_with_interval(estimate(point, "time_us")),
+                _median(estimate(point, "busbw_gb_s")),
+                _median(estimate(point, "equivalent_gib_s")),
+            ]
+            for one in series
+            for size, point in one.points.items()
+        ],
+    )
+
+
+def _training(rows: Sequence[Row]) -> Table | None:
+    series = scaling(rows)
+    if not series:
+        return None
+    lines = []
+    for one in series:
+        for point in one.points.values():
+            share = efficiency(one, point)
+            lines.append(
+                [
+                    one.name,
+                    str(workers_of(point)),
+                    *_with_interval(estimate(point, "total_img_sec")),
+                    _median(estimate(point, "img_sec")),
+                    "-" if share is None else f"{share:.0%}",
+                ]
+            )
+    return Table(
+        f"Medians over launches: {shared_description(series)}",
+        [
+            "case",
+            "workers",
+            "launches",
+            "total img/sec",
+            "95% interval",
+            "per worker",
+            "scaling efficiency",
+        ],
+        lines,
+    )

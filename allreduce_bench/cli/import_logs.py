@@ -1,0 +1,60 @@
+"""The `import` command."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cli.options import Parser, whole_number
+from allreduce_bench.cli.saved import warn
+from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
+from allreduce_bench.results.importers.common import Given
+from allreduce_bench.results.importers.logs import read_log
+from allreduce_bench.results.reading import read_results
+from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.results.writing import CsvFile
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(
+        "allreduce-bench import",
+        "Append the output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu to a CSV.",
+    )
+    add = parser.add_argument
+    add("logs", nargs="+", type=Path, metavar="LOG")
+    add("--csv", required=True, type=Path, metavar="FILE")
+    add("-np", "--np", type=whole_number(1), help="the number of ranks, if the log does not say")
+    add("--collective", help="the collective, if the log does not say")
+    add("--label", metavar="TEXT")
+    args = parser.parse_args(argv)
+    given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
+
+    runs: dict[str, list[Row]] = {}
+    failures = []
+    for path in args.logs:
+        for run in read_log(path, given):
+            if run.failure:
+                failures.append(f"{path}: {run.failure}")
+            else:
+                runs[run.rows[0].run_id] = run.rows
+    if not runs:
+        raise BadInput(f"nothing was imported. {'; '.join(failures)}")
+    kinds = {type(rows[0]) for rows in runs.values()}
+    if len(kinds) > 1:
+        names = " and ".join(sorted(kind.SCHEMA for kind in kinds))
+        raise BadInput(f"the logs hold {names} rows, and a CSV takes one kind. Import them apart")
+    output = CsvFile(args.csv, kinds.pop())
+
+    present = set()
+    with suppress(BadInput):  # a new file, or one with only a header
+        present = {row.run_id for row in read_results([args.csv]).rows} & runs.keys()
+    rows = [row for run_id, found in runs.items() if run_id not in present for row in found]
+    for row in rows:
+        if isinstance(row, BenchmarkRow):
+            row.label = args.label
+    output.append(rows)
+    for failure in failures:
+        warn(f"not imported: {failure}")
+    already = f"; {len(present)} runs were there already" * bool(present)
+    print(f"Imported {len(rows)} rows of {len(runs) - len(present)} runs into {args.csv}{already}")
+    return EXIT_FAULT_FOUND if failures else EXIT_OK

@@ -1,0 +1,28 @@
+"""The `report` command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from allreduce_bench.analysis.report import report_html
+from allreduce_bench.cli.options import Parser
+from allreduce_bench.cli.saved import add_question_options, load, question_from
+from allreduce_bench.errors import EXIT_OK, BadInput
+from allreduce_bench.results.writing import check_writable, replace_file
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("allreduce-bench report", "Write one HTML file that needs no network.")
+    parser.add_argument("csv", nargs="+", type=Path, metavar="CSV")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html")
+    add_question_options(parser)
+    args = parser.parse_args(argv)
+    if args.output.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(
+            f"the report is HTML, and would overwrite {args.output}. End the name in .html"
+        )
+    check_writable(args.output)
+    question = question_from(args)
+    page = report_html(load(args.csv), [path.name for path in args.csv], question)
+    replace_file(args.output, page.encode(errors="replace"))
+    print(f"Wrote {args.output}")
+    return EXIT_OK

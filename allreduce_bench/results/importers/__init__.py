@@ -1,0 +1,1 @@
+"""Turning other tools' output into our rows: one module per tool."""

@@ -1,0 +1,34 @@
+"""Reading a log of any known tool."""
+
+from collections import Counter
+from hashlib import sha256
+from pathlib import Path
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results.importers import kungfu, nccl_tests, osu, pairwise, training_logs
+from allreduce_bench.results.importers.common import Given, ImportedRun, without_launcher_marks
+from allreduce_bench.results.text import read_text
+
+_READERS = (nccl_tests.read, osu.read, training_logs.read, kungfu.read, pairwise.read)
+
+
+def read_log(path: Path, given: Given) -> list[ImportedRun]:
+    text = without_launcher_marks(read_text(path))
+    try:
+        runs = [run for read in _READERS for run in read(text, given)]
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    if not runs:
+        raise BadInput(
+            f"{path} holds no output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu. "
+            "Give the whole of what one of them printed"
+        )
+    # The id follows from the figures, so a log imported twice does not count as two launches.
+    seen: Counter[str] = Counter()
+    for run in runs:
+        content = repr(run.rows)
+        seen[content] += 1
+        digest = sha256(f"{seen[content]} {content}".encode()).hexdigest()[:12]
+        for row in run.rows:
+            row.run_id = f"{run.name}-{digest}" if run.name else f"r{digest}"
+    return runs

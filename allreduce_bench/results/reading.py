@@ -1,0 +1,225 @@
+"""Reading result files, including those that went through a spreadsheet or a kill."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results import cells
+from allreduce_bench.results.metadata import read_metadata
+from allreduce_bench.results.rows import (
+    MEASURED_STATUSES,
+    ROW_TYPES,
+    STATUSES,
+    BenchmarkRow,
+    CollectiveRow,
+    Row,
+    TrainingRow,
+)
+from allreduce_bench.results.text import read_text
+
+_HEADER_SEARCH_LINES = 100
+_CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}
+_LOWER_CASE = {*_CHOICES, "device", "dtype", "op", "timing", "buffers", "fusion", "strategy"}
+_POSITIVE = {
+    "np",
+    "hosts",
+    "workers",
+    "size_bytes",
+    "time_us",
+    "time_mean_us",
+    "img_sec",
+    "total_img_sec",
+}
+
+
+@dataclass
+class Results:
+    rows: list[Row] = field(default_factory=list)
+    environments: dict[str, dict[str, Any]] = field(default_factory=dict)  # by run id
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Line(NamedTuple):
+    number: int
+    header: dict[str, int]
+    width: int
+    cells: list[str]
+
+
+def read_results(paths: Iterable[Path]) -> Results:
+    results = Results()
+    for path in paths:
+        rows = list(_Reader(path, results.warnings).rows())
+        if not rows:
+            why = f" ({results.warnings[-1]})" if results.warnings else ""
+            raise BadInput(f"{path} holds no rows{why}. Measure first, with --csv")
+        results.rows += rows
+        results.environments |= read_metadata(path, results.warnings)
+    return results
+
+
+class _Reader:
+    def __init__(self, path: Path, warnings: list[str]) -> None:
+        self._path = path
+        self._warnings = warnings
+        self._text = read_text(path)
+        self._start, self._delimiter = self._find_header()
+
+    def rows(self) -> Iterator[Row]:
+        lines = self._whole_lines(list(self._lines()))
+        # Times are in every kind of file, and have fractions.
+        times = (
+            line.cells[index]
+            for line in lines[:2000]
+            for name, index in line.header.items()
+            if name.endswith(("_us", "_ms", "_s", "_sec")) and index < len(line.cells)
+        )
+        mark = cells.decimal_mark(times, "." if self._delimiter == "," else None)
+        converters = cache(partial(_converters, mark=mark))
+        for line in lines:
+            if row := self._row(line, converters):
+                yield row
+
+    def _find_header(self) -> tuple[int, str]:
+        for index, line in enumerate(
+            self._text.split("\n", _HEADER_SEARCH_LINES)[:-1] or [self._text]
+        ):
+            for delimiter in ",;\t|":
+                if _is_header(line.replace('"', "").split(delimiter)):
+                    return index, delimiter
+        raise BadInput(
+            f"{self._path} is not a results file: it has no header with `schema` and `run_id` "
+            "columns. Give a file written by --csv; for another tool's log, use `import` first"
+        )
+
+    def _lines(self) -> Iterator[_Line]:
+        source = io.StringIO(self._text)
+        for _ in range(self._start):
+            source.readline()
+        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True)
+        header: dict[str, int] = {}
+        width = 0
+        try:
+            for raw in reader:
+                number, row = self._start + reader.line_num, [cell.strip() for cell in raw]
+                if not any(row):
+                    continue
+                if "/" not in row[header.get("schema", 0) % len(row)] and _is_header(row):
+                    header, width = self._read_header(row, number), len(row)
+                else:
+                    yield _Line(number, header, width, row)
+        except csv.Error as error:
+            line = self._start + reader.line_num
+            raise BadInput(f"{self._path}, line {line}: {error}. Look for a stray quote") from None
+
+    def _read_header(self, row: list[str], number: int) -> dict[str, int]:
+        names = [_column_name(cell) for cell in row]
+        ours = {column for row_type in ROW_TYPES.values() for column in row_type.columns()}
+        for name in ours:
+            if names.count(name) > 1:
+                raise BadInput(
+                    f"{self._path}, line {number}: two columns are named {name}. Remove one"
+                )
+        return {name: index for index, name in enumerate(names) if name in ours}
+
+    def _whole_lines(self, lines: list[_Line]) -> list[_Line]:
+        """Leave out lines that a kill cut short, but not those that only lost empty cells."""
+        short = {line.number for line in lines if len(line.cells) < line.width}
+        unended = lines[-1].number if lines and not self._text.endswith("\n") else None
+        trims_empty_cells = len(short) > 1 and all(line.cells[-1] for line in lines)
+        cut = short & {unended} if trims_empty_cells else short
+        for number in sorted(cut):
+            self._warnings.append(f"{self._path}, line {number}: skipped, as it is cut short")
+        if unended and unended not in cut and lines[-1].cells[-1]:
+            self._warnings.append(
+                f"{self._path} has no final line end; its last cell may be cut short"
+            )
+        return [line for line in lines if line.number not in cut]
+
+    def _row(
+        self, line: _Line, converters: Callable[[type[Row]], list["_Converter"]]
+    ) -> Row | None:
+        place = f"{self._path}, line {line.number}"
+        if any(line.cells[line.width :]):
+            raise BadInput(
+                f"{place} has more cells than the header. Quote cells that hold a {self._delimiter!r}"
+            )
+        found = line.cells + [""] * (line.width - len(line.cells))
+        schema = found[line.header["schema"]].lower()
+        if schema not in ROW_TYPES:
+            if re.fullmatch(r"\w+/\d+", schema):
+                raise BadInput(
+                    f"{place}: this release cannot read {schema} rows. Upgrade allreduce-bench"
+                )
+            self._warnings.append(f"{place}: skipped, as it is not a result row")
+            return None
+        values = {}
+        for name, column, convert, required in converters(ROW_TYPES[schema]):
+            index = line.header.get(column)
+            if index is not None and found[index]:
+                try:
+                    values[name] = convert(found[index])
+                except ValueError as error:
+                    raise BadInput(f"{place}: {column} {found[index][:40]!r} {error}") from None
+            elif required:
+                raise BadInput(f"{place} has no {column}. Restore that column or cell")
+        row = ROW_TYPES[schema](**values)
+        if lacking := _lacking_figure(row):
+            raise BadInput(
+                f"{place} has no {lacking}, though it was measured. Restore that column or cell"
+            )
+        return row
+
+
+def _lacking_figure(row: Row) -> str | None:
+    if not isinstance(row, BenchmarkRow) or row.status not in MEASURED_STATUSES:
+        return None
+    needed = {CollectiveRow: ("size_bytes", "time_us"), TrainingRow: ("img_sec", "total_img_sec")}
+    return next((name for name in needed[type(row)] if getattr(row, name) is None), None)
+
+
+class _Converter(NamedTuple):
+    name: str
+    column: str
+    convert: Callable[[str], Any]
+    required: bool
+
+
+def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
+    def convert(kind: type, name: str, cell: str) -> object:
+        if kind is bool:
+            return cells.parse_bool(cell)
+        if kind is str:
+            text = cell.lower() if name in _LOWER_CASE else cells.parse_text(cell)
+            if name in _CHOICES and text not in _CHOICES[name]:
+                raise ValueError(f"is not one of {', '.join(_CHOICES[name])}")
+            return text
+        value = (cells.parse_int if kind is int else cells.parse_float)(cell, mark)
+        if name in _POSITIVE and value <= 0:
+            raise ValueError("is not above 0; if a spreadsheet rounded it, show more decimals")
+        return value
+
+    return [
+        _Converter(
+            column.name,
+            column.name.rstrip("_"),
+            cache(partial(convert, (get_args(column.type) or [column.type])[0], column.name)),
+            column.default is MISSING,
+        )
+        for column in fields(row_type)
+    ]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _is_header(row: list[str]) -> bool:
+    return {"schema", "run_id"} <= set(map(_column_name, row))

@@ -1,0 +1,5 @@
+import sys
+
+from model_bench.cli import main
+
+sys.exit(main())

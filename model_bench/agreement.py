@@ -1,0 +1,37 @@
+"""Whether the workers' weights are equal, and if not how far apart."""
+
+import math
+from hashlib import sha256
+
+import numpy as np
+
+from model_bench.strategies.base import Strategy
+
+
+def disagreement(strategy: Strategy) -> str | None:
+    """Which worker's trainable weights differ from the first's, in any bit."""
+    own = []
+    for copy in strategy.weights():
+        digest = sha256()
+        for values in copy:
+            digest.update(values.tobytes())
+        own.append(digest.digest())
+    world = strategy.world
+    digests = world.allgather(own)
+    for rank, copies in enumerate(digests):
+        if any(digest != digests[0][0] for digest in copies):
+            return f"the weights of rank {rank} on {world.hosts[rank]} differ from those of the first worker"
+    return None
+
+
+def replica_distance(strategy: Strategy) -> float | None:
+    """The farthest worker's distance from the mean model, as a share of that model's length."""
+    copies, world = strategy.weights(), strategy.world
+    apart = length = 0.0
+    for index, count in enumerate(strategy.replica.counts):
+        own = copies[0][index].astype(np.float64).reshape(-1) if copies else np.zeros(count)
+        mean = world.reduce(own, "sum") / strategy.workers
+        apart += float(np.square(own - mean).sum()) if copies else 0
+        length += float(np.square(mean).sum())
+    distance = math.sqrt(max(world.allgather(apart)) / (length or 1))
+    return distance if math.isfinite(distance) else None

@@ -1,0 +1,64 @@
+"""Rank 0's variables and optimizer state, in one .npz that is replaced atomically."""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from allreduce_bench.cluster.frameworks import first_line
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results.writing import replace_file
+from model_bench.replica import Replica
+
+_NAME = "checkpoint.npz"
+_FORMAT = "checkpoint/1"
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    model: str
+    optimizer: str
+    seed: int
+    passes: int
+    format: str = _FORMAT
+
+
+def save(folder: Path, bookmark: Bookmark, replica: Replica) -> None:
+    content = io.BytesIO()
+    np.savez(content, *replica.snapshot(), bookmark=json.dumps(asdict(bookmark)))
+    replace_file(folder / _NAME, content.getvalue())
+
+
+def read_bookmark(folder: Path) -> Bookmark | None:
+    if not (folder / _NAME).exists():
+        return None
+    try:
+        with np.load(folder / _NAME) as archive:
+            bookmark = Bookmark(**json.loads(str(archive["bookmark"])))
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise _refusal(folder, f"cannot be read ({first_line(error)})") from None
+    if bookmark.format != _FORMAT:
+        raise _refusal(folder, "is from a later release")
+    return bookmark
+
+
+def restore(folder: Path, saved: Bookmark, wanted: Bookmark, replica: Replica) -> None:
+    if (saved.model, saved.optimizer) != (wanted.model, wanted.optimizer):
+        raise _refusal(folder, f"is of {saved.model} with {saved.optimizer}")
+    try:
+        with np.load(folder / _NAME) as archive:
+            values = [archive[f"arr_{index}"] for index in range(len(archive.files) - 1)]
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise _refusal(folder, f"cannot be read ({first_line(error)})") from None
+    if [value.shape for value in values] != [tuple(variable.shape) for variable in replica.state()]:
+        raise _refusal(folder, "has variables of other shapes")
+    replica.restore(values)
+
+
+def _refusal(folder: Path, problem: str) -> BadInput:
+    return BadInput(
+        f"{folder / _NAME} {problem}, and was left as it is. Use another --checkpoint-dir"
+    )

@@ -1,0 +1,108 @@
+"""Training while the number of workers changes. The group is always the lowest ranks."""
+
+import time
+from dataclasses import replace
+
+from allreduce_bench.cluster.world import World
+from model_bench.agreement import disagreement
+from model_bench.sizing import Poll, Schedule
+from model_bench.strategies.allreduce import AllReduce
+from model_bench.timing import Countdown, run_stretch
+from model_bench.trial import Trial
+
+
+def train_elastically(trial: Trial) -> None:
+    _Elastic(trial).train()
+
+
+class _Elastic:
+    def __init__(self, trial: Trial) -> None:
+        settings = trial.settings
+        assert isinstance(trial.strategy, AllReduce)
+        self._trial, self._strategy, self._world = trial, trial.strategy, trial.run.world
+        self._sizer: Schedule | Poll = Schedule(settings.resize_schedule)
+        if settings.resize_from:
+            self._sizer = Poll(
+                settings.resize_from, settings.num_iters, self._world.size, trial.run.warn
+            )
+        # Kept up by rank 0, which is in every group, and sent to the rest between phases.
+        self._done = 0
+        self._size = self._sizer.wanted(0, self._world.size) if self._world.rank == 0 else 0
+
+    def train(self) -> None:
+        trial, strategy, world = self._trial, self._strategy, self._world
+        # Every rank warms up, so that one that joins later does not compile in a timed step.
+        trial.run.say("Running warmup...")
+        timed_steps = self._sizer.iterations * trial.settings.num_batches_per_iter
+        countdown = trial.warm_up(strategy, timed_steps)
+        trial.run.say("Running benchmark...")
+        group: World | None = world
+        while True:
+            world.rest()
+            self._done, self._size, trial.rows = world.broadcast(
+                (self._done, self._size, trial.rows)
+            )
+            is_over = self._done == self._sizer.iterations or any(
+                r.status != "ok" for r in trial.rows
+            )
+            start = time.perf_counter()
+            group = self._regroup(group, world.size if is_over else self._size)
+            if is_over:
+                trial.save_checkpoint()
+                return
+            if group:
+                self._phase(
+                    group, 1e3 * max(group.allgather(time.perf_counter() - start)), countdown
+                )
+            else:
+                world.progress.enter("a wait outside the group")
+
+    def _regroup(self, old: World | None, size: int) -> World | None:
+        strategy, world = self._strategy, self._world
+        world.progress.enter("resizing")
+        if old:
+            strategy.close()
+            if old is not world:
+                old.close()
+        group = world.split(0 if world.rank < size else None)
+        if group:
+            strategy.join(group)
+            step = strategy.replica.optimizer.iterations
+            step.assign(max(group.allgather(int(step))))
+            strategy.synchronise()
+        return group
+
+    def _phase(self, group: World, resize_ms: float, countdown: Countdown) -> None:
+        trial, strategy = self._trial, self._strategy
+        phase = len(trial.rows) + 1
+        step = int(strategy.replica.optimizer.iterations)
+        trial.run.say(
+            f"Phase {phase}: {group.size} worker{'s' * (group.size > 1)}, from step {step}"
+        )
+        if problem := disagreement(strategy):
+            trial.publish(
+                replace(
+                    trial.blank_row(),
+                    status="wrong",
+                    phase=phase,
+                    note=f"after the resize, {problem}",
+                )
+            )
+            return
+
+        def go_on(_: int, rate: float) -> bool:
+            trial.run.say(trial.iteration_line(self._done, rate))
+            self._done += 1
+            if group.rank == 0 and self._done < self._sizer.iterations:
+                self._size = self._sizer.wanted(self._done, group.size)
+            return group.broadcast(self._size) == group.size
+
+        group.progress.enter(f"phase {phase}", slow=not trial.settings.num_warmup_batches)
+        left = self._sizer.iterations - self._done
+        steps = trial.steps(strategy, left * trial.settings.num_batches_per_iter, first_pass=step)
+        stretch = run_stretch(
+            strategy, steps, trial.settings.num_batches_per_iter, left, countdown, go_on
+        )
+        trial.publish(
+            replace(trial.row_for(stretch, f"phase {phase}"), phase=phase, resize_ms=resize_ms)
+        )

@@ -1,0 +1,1 @@
+"""Ways of summing gradients across ranks, over allreduce_bench's backends."""

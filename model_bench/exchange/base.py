@@ -1,0 +1,77 @@
+"""What an exchange must offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from allreduce_bench.cases.dtypes import dtype_named
+from allreduce_bench.cases.fusion import Fusion, buckets
+from allreduce_bench.cluster.world import World
+from model_bench.framework import Tensor
+from model_bench.replica import Replica, flatten, unflatten
+
+# Gives a tensor per variable to be summed, and whatever else the step returns.
+Produce = Callable[[Any], tuple[list[Tensor], Any]]
+# Takes the sums, and that something else.
+Consume = Callable[[list[Tensor], Any], None]
+
+
+class GradientExchange(ABC):
+    note: str | None = None
+
+    def __init__(self, replica: Replica, dtype: str, fusion: Fusion) -> None:
+        self.replica, self.dtype, self.fusion = replica, dtype_named(dtype), fusion
+        # Last layer first: that is the order in which gradients appear.
+        last = len(replica.counts) - 1
+        sizes = [count * self.dtype.itemsize for count in reversed(replica.counts)]
+        self.buckets = [
+            [last - place for place in group] for group in buckets(sizes, fusion.amount)
+        ]
+        self.counts = [sum(replica.counts[index] for index in bucket) for bucket in self.buckets]
+
+    @abstractmethod
+    def connect(self, world: World) -> None:
+        """Sum over these ranks from now on. Steps made earlier stay valid."""
+
+    @abstractmethod
+    def disconnect(self) -> None: ...
+
+    @abstractmethod
+    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
+        """A compiled step: produce, sum across ranks, consume."""
+
+    def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [flatten([tensors[i] for i in bucket], self.dtype.name) for bucket in self.buckets]
+
+    def unpack(self, packed: Sequence[Tensor]) -> list[Tensor]:
+        tensors: dict[int, Tensor] = {}
+        for bucket, flat in zip(self.buckets, packed, strict=True):
+            parts = unflatten(flat, [self.replica.variables[index] for index in bucket])
+            tensors.update(zip(bucket, parts, strict=True))
+        return [tensors[index] for index in sorted(tensors)]
+
+
+class BetweenGraphs(GradientExchange):
+    """Sums outside TensorFlow, between one graph that packs and one that unpacks."""
+
+    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
+        def first_half(argument: Any) -> tuple[list[Tensor], Any]:
+            tensors, rest = produce(argument)
+            return self.hand_over(self.pack(tensors)), rest
+
+        before = self.replica.compile(first_half)
+        after = self.replica.compile(lambda sums, rest: consume(self.unpack(sums), rest))
+
+        def step(argument: Any) -> Any:
+            packed, rest = before(argument)
+            after(self.sum(packed), rest)
+            return rest
+
+        return step
+
+    def hand_over(self, packed: list[Tensor]) -> list[Tensor]:
+        """Runs inside the first graph, and gives what `sum` is called with."""
+        return packed
+
+    @abstractmethod
+    def sum(self, packed: list[Tensor]) -> list[Tensor]: ...

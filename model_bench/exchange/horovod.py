@@ -1,0 +1,37 @@
+"""Sums with Horovod's ops inside the graph. Horovod does its own fusing and overlapping."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from allreduce_bench.backends.horovod import HorovodBackend
+from allreduce_bench.cluster.frameworks import load_horovod
+from allreduce_bench.cluster.world import World
+from model_bench.exchange.base import Consume, GradientExchange, Produce
+
+
+class HorovodExchange(GradientExchange):
+    def connect(self, world: World) -> None:
+        if self.fusion.amount:
+            os.environ["HOROVOD_FUSION_THRESHOLD"] = str(self.fusion.amount)
+        self._backend = HorovodBackend()
+        self._backend.start(world)
+
+    def disconnect(self) -> None:
+        self._backend.stop()
+
+    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
+        hvd = load_horovod()
+        compression = hvd.Compression.fp16 if self.dtype.name == "float16" else hvd.Compression.none
+
+        def step(argument: Any) -> Any:
+            tensors, rest = produce(argument)
+            # Horovod's DistributedGradientTape does this too, but fails on Keras 3 variables.
+            sums = [
+                hvd.allreduce(tensor, op=hvd.Sum, compression=compression, name=f"gradient_{index}")
+                for index, tensor in enumerate(tensors)
+            ]
+            consume(sums, rest)
+            return rest
+
+        return self.replica.compile(step)

@@ -1,0 +1,52 @@
+"""Sums through a Backend's own Operation, so that what is measured is what trains."""
+
+from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.fusion import Fusion
+from allreduce_bench.cluster.world import SharedRefusal, World
+from model_bench.exchange.base import BetweenGraphs
+from model_bench.framework import Tensor, flat_view, tensor_on
+from model_bench.replica import Replica
+
+
+class HostExchange(BetweenGraphs):
+    """The backend reads TensorFlow's gradients where they lie, and TensorFlow reads its sums."""
+
+    def __init__(self, replica: Replica, dtype: str, fusion: Fusion, backend: Backend) -> None:
+        super().__init__(replica, dtype, fusion)
+        self._backend = backend
+
+    def groups(self) -> list[tuple[int, ...]]:
+        """The buckets' counts, as one operation takes them."""
+        return [tuple(self.counts)]
+
+    def connect(self, world: World) -> None:
+        self._backend.start(world)
+        try:
+            self.operations = [
+                self._backend.prepare(Case(counts, dtype=self.dtype), world)
+                for counts in self.groups()
+            ]
+        except NoRoom as shortfall:
+            raise SharedRefusal(
+                f"the gradients' buffer {shortfall}. Choose a smaller model"
+            ) from None
+        self.sums = [
+            tensor_on(output) for operation in self.operations for output in operation.outputs
+        ]
+
+    def disconnect(self) -> None:
+        for operation in self.operations:
+            operation.close()
+        self._backend.stop()
+
+    def sum(self, packed: list[Tensor]) -> list[Tensor]:
+        run_on(self.operations[0], packed)
+        return self.sums
+
+
+def run_on(operation: Operation, tensors: list[Tensor]) -> None:
+    operation.use_inputs([flat_view(tensor) for tensor in tensors])
+    operation.write()
+    operation.run()
+    operation.read()

@@ -1,0 +1,62 @@
+"""From every rank's stretch to the figures of one row."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from allreduce_bench.results.rates import mean_interval, spread
+from allreduce_bench.results.rows import TrainingRow
+from model_bench.timing import Stretch
+
+_SLOW_FACTOR = 1.25
+_SLOW_MARGIN_SECONDS = 0.002
+_STEPS_TO_JUDGE = 3
+
+
+def fill_figures(row: TrainingRow, stretches: Sequence[Stretch], is_pass: bool = False) -> None:
+    """An iteration's total is the sum of the ranks' own rates."""
+    working = [stretch for stretch in stretches if stretch.workers]
+    workers = sum(stretch.workers for stretch in working)
+    totals = sum(np.divide(stretch.samples, stretch.seconds) for stretch in working)
+    rates = [float(total) / workers for total in np.asarray(totals)]
+    row.iters, row.img_sec = len(rates), statistics.fmean(rates)
+    if is_pass:
+        # A pass is judged whole. Its last iteration may be short, and would widen the spread.
+        row.img_sec = sum(sum(s.samples) / sum(s.seconds) for s in working) / workers
+        rates = rates[:-1]
+    row.total_img_sec = row.img_sec * workers
+    row.img_sec_1p96sd, row.img_sec_ci95 = spread(rates), mean_interval(rates)
+    row.step_ms = 1e3 * statistics.fmean(sum(s.seconds) / len(s.step_seconds) for s in working)
+    if row.data != "synthetic":
+        row.input_wait_ms = 1e3 * statistics.fmean(
+            statistics.fmean(s.input_seconds) for s in working
+        )
+
+
+def mean_loss(stretches: Sequence[Stretch], summed: bool) -> float:
+    """Per sample. Where gradients are summed, each rank's loss is its part of the step's mean."""
+    losses, samples = (
+        np.array([getattr(stretch, name) for stretch in stretches if stretch.workers])
+        for name in ("losses", "step_samples")
+    )
+    weights = samples.sum(axis=0) if summed else samples
+    return float((losses * weights).sum() / samples.sum())
+
+
+def slow_ranks(stretches: Sequence[Stretch], hosts: Sequence[str]) -> list[str]:
+    """Judged by the time to compute gradients: in step, every rank has the slowest one's rate."""
+    quartiles = {
+        rank: np.percentile(stretch.compute_seconds, [25, 50])
+        for rank, stretch in enumerate(stretches)
+        if len(stretch.compute_seconds) >= _STEPS_TO_JUDGE
+    }
+    if not quartiles:
+        return []
+    usual = statistics.median_low(median for _, median in quartiles.values())
+    return [
+        f"SLOW RANK: {rank} on {hosts[rank]} computes a step in {median * 1e3:.1f} ms, against "
+        f"the usual {usual * 1e3:.1f} ms"
+        for rank, (quick, median) in quartiles.items()
+        if quick > _SLOW_FACTOR * usual + _SLOW_MARGIN_SECONDS
+    ]

@@ -1,0 +1,193 @@
+"""The command line's flags, and the requests that cannot be met."""
+
+import re
+from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
+
+from allreduce_bench.cli.options import (
+    Parser,
+    add_launch_options,
+    add_output_options,
+    positive_number,
+    whole_number,
+)
+from allreduce_bench.errors import BadInput, choose, choose_many
+from allreduce_bench.units import parse_bytes
+from model_bench.settings import Settings
+from model_bench.strategies.catalog import KUNGFU_NAMES, STRATEGIES
+
+BACKENDS = ("horovod", "cpu", "mpi", "nccl")
+OPTIMIZERS = ("sgd", "momentum", "adam")
+
+
+def make_parser() -> Parser:
+    parser = Parser("model-bench", "Train on many ranks, and report img/sec ±1.96σ.")
+    count = {"type": whole_number(1), "metavar": "N"}
+    add = parser.add_argument_group("training").add_argument
+    add(
+        "--model",
+        help="a Keras application, SmallCNN, DeepMLP, FILE.keras or module:function (default: ResNet50)",
+    )
+    add("--image-size", help="pixels a side (default: the model's own)", **count)
+    add("--batch-size", help="per worker (default: 32)", **count)
+    add("--num-warmup-batches", type=whole_number(0), metavar="N", help="default: 10")
+    add("--num-batches-per-iter", help="default: 10", **count)
+    add("--num-iters", help="default: 10", **count)
+    add("--optimizer", help=f"{', '.join(OPTIMIZERS)} (default: sgd)")
+    add("--learning-rate", type=positive_number, help="default: 0.01, or 0.001 for adam")
+    add("--seed", type=whole_number(0), help="default: random, and printed")
+    add("--no-cuda", action="store_true", help="use the CPU even if there is a GPU")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--xla", action="store_true", help="compile the forward and backward pass with XLA")
+    mode("--eager", action="store_true", help="run op by op, with no graph")
+
+    add = parser.add_argument_group("sharing updates").add_argument
+    add("--strategy", metavar="LIST", help=f"{', '.join(STRATEGIES)} (default: allreduce)")
+    add("--kf-optimizer", metavar="NAME", help=f"KungFu's names: {', '.join(KUNGFU_NAMES)}")
+    add("--backend", help=f"{', '.join(BACKENDS)} (default: cpu on CPUs)")
+    add("--fp16-allreduce", action="store_true", help="exchange gradients as float16")
+    add("--fusion-size", metavar="SIZE", help="pack gradients into buckets of up to this size")
+    add(
+        "--overlap",
+        choices=("auto", "on", "off"),
+        help="send during the backward pass (auto: across hosts)",
+    )
+    add("--explain", action="store_true", help="measure where a step's time goes")
+    add("--num-ps", help="ranks that are parameter servers (default: 1)", **count)
+    add("--no-split-var", action="store_true", help="keep each variable whole on one server")
+    add(
+        "--num-towers",
+        type=whole_number(1, 256),
+        metavar="N",
+        help="devices in one process (default: 2)",
+    )
+    add("--resize-schedule", metavar="ITERS:WORKERS,...", help="such as 3:2,3:4,3:1")
+    add("--resize-from", metavar="FILE_OR_URL", help="read the wanted workers between iterations")
+
+    add = parser.add_argument_group("real data and whole runs").add_argument
+    add("--data-dir", type=Path, metavar="PATH", help="a folder of images per class, or an .npz")
+    add("--num-passes", help="train whole passes over the data, in place of --num-iters", **count)
+    add("--checkpoint-dir", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--profile", type=Path, metavar="DIR", help="write a TensorFlow trace of 3 extra steps")
+    add("--cprofile", action="store_true", help="print where rank 0's Python time goes")
+    add_launch_options(parser)
+    add_output_options(parser)
+    return parser
+
+
+def settings_from(args: Namespace) -> Settings:
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    given |= {
+        "strategies": _strategies(args),
+        "optimizer": args.optimizer and choose("optimizer", args.optimizer, OPTIMIZERS),
+        "backend": args.backend and choose("backend", args.backend, BACKENDS),
+        "fusion_size": None if args.fusion_size is None else parse_bytes(args.fusion_size),
+        "resize_schedule": None
+        if args.resize_schedule is None
+        else _schedule(args.resize_schedule),
+    }
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    for is_impossible, message in _conflicts(args, settings):
+        if is_impossible:
+            raise BadInput(message)
+    return settings
+
+
+def _strategies(args: Namespace) -> tuple[str, ...] | None:
+    if args.kf_optimizer is None:
+        return (
+            None
+            if args.strategy is None
+            else tuple(choose_many("strategy", args.strategy, STRATEGIES))
+        )
+    if args.strategy:
+        raise BadInput("--kf-optimizer and --strategy say the same thing. Give only one")
+    return (KUNGFU_NAMES[choose("KungFu optimizer", args.kf_optimizer, KUNGFU_NAMES)],)
+
+
+def _schedule(text: str) -> tuple[tuple[int, int], ...]:
+    phases = [
+        re.fullmatch(r"\s*([1-9]\d{0,8}):([1-9]\d{0,8})\s*", part) for part in text.split(",")
+    ]
+    if not all(phases):
+        raise BadInput(
+            f"bad schedule {text!r}. Give ITERATIONS:WORKERS pairs above 0, such as 3:2,3:4,3:1"
+        )
+    return tuple((int(phase[1]), int(phase[2])) for phase in phases if phase)
+
+
+def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
+    entries = [STRATEGIES[name] for name in s.strategies]
+    exchange_flags = args.backend or s.fp16_allreduce or s.fusion_size or args.overlap
+    # `independent` is the yardstick for any backend, so it takes the same command line.
+    takes_backend = any(entry.uses_backend for entry in entries) or "independent" in s.strategies
+    return [
+        (
+            exchange_flags and not takes_backend,
+            "--backend, --fp16-allreduce, --fusion-size and --overlap apply to allreduce and sma. Drop them",
+        ),
+        (
+            (args.num_ps or s.no_split_var) and not any(entry.has_servers for entry in entries),
+            "--num-ps and --no-split-var apply to parameter servers. Add --strategy ps-sync or ps-async",
+        ),
+        (
+            args.num_towers and not any(entry.has_towers for entry in entries),
+            "--num-towers applies to towers. Add --strategy towers or towers-ps",
+        ),
+        (
+            s.resize_schedule and s.resize_from,
+            "--resize-schedule and --resize-from both set the size. Give only one",
+        ),
+        (
+            s.is_elastic and s.strategies != ("allreduce",),
+            "resizing works with --strategy allreduce. Drop the others",
+        ),
+        (
+            s.is_elastic and s.num_passes,
+            "resizing counts iterations, not passes. Drop --num-passes",
+        ),
+        (
+            s.explain and (s.is_elastic or s.num_passes or s.strategies != ("allreduce",)),
+            "--explain works on a plain allreduce run. Drop --strategy, --num-passes and resizing",
+        ),
+        (
+            s.num_passes and not s.data_dir,
+            "--num-passes counts passes over real data. Add --data-dir",
+        ),
+        (
+            s.checkpoint_dir and len(entries) > 1,
+            "one checkpoint cannot hold several strategies. Run them one at a time",
+        ),
+        (
+            s.data_dir and not s.data_dir.exists(),
+            f"there is no {s.data_dir}. Give a folder of images, or an .npz",
+        ),
+        (
+            s.backend == "nccl" and s.no_cuda,
+            "NCCL needs a GPU. Drop --no-cuda, or choose another backend",
+        ),
+        (
+            args.thread_level not in (None, "multiple"),
+            "training calls MPI from several threads. Drop --thread-level",
+        ),
+    ]
+
+
+def check_ranks(settings: Settings, ranks: int) -> None:
+    for name in settings.strategies:
+        if STRATEGIES[name].has_towers and ranks > 1:
+            raise BadInput(
+                f"{name} runs in one process, not {ranks}. Use -np 1 with --num-towers, in a run "
+                "apart from the other strategies"
+            )
+        if STRATEGIES[name].has_servers and settings.num_ps >= ranks:
+            raise BadInput(
+                f"{name} with {settings.num_ps} of {ranks} ranks as servers leaves no worker. "
+                "Raise -np or lower --num-ps"
+            )
+    largest = max((workers for _, workers in settings.resize_schedule), default=0)
+    if largest > ranks:
+        raise BadInput(
+            f"the schedule grows to {largest} workers, but there are {ranks} ranks. Use -np {largest}"
+        )

@@ -1,0 +1,62 @@
+"""Whole passes over real data, each with its loss and test accuracy."""
+
+from dataclasses import replace
+
+from model_bench import feeds
+from model_bench.timing import run_stretch
+from model_bench.trial import Trial
+
+
+def train_passes(trial: Trial) -> None:
+    settings, strategy, data, run = trial.settings, trial.strategy, trial.data, trial.run
+    assert data and settings.num_passes
+    passes = range(trial.bookmark.passes + 1, settings.num_passes + 1)
+    if not passes:
+        run.say(
+            f"The checkpoint has {trial.bookmark.passes} passes already. Raise --num-passes to go on"
+        )
+        return
+    stride = settings.batch_size * strategy.workers
+    steps_per_pass = -(-data.train.size // stride)
+    # The warm-up is undone, so that a pass trains on each sample exactly once.
+    before = strategy.replica.snapshot()
+    run.say("Running warmup...")
+    countdown = trial.warm_up(strategy, steps_per_pass * len(passes) + 1)
+    if settings.num_warmup_batches and (short := data.train.size % stride):
+        run.world.progress.enter("warm-up", slow=True)  # the last batch's shape compiles too
+        last = feeds.real_steps(data, data.train[:short], strategy.share, strategy.replica.shape)
+        run_stretch(strategy, last, 1, 1, countdown)
+    strategy.replica.restore(before)
+    strategy.synchronise()
+    run.say("Running benchmark...")
+    for pass_ in passes:
+        run.world.progress.enter(
+            f"pass {pass_}", slow=pass_ == passes[0] and not settings.num_warmup_batches
+        )
+        order = feeds.shuffled(data, trial.seed, pass_)
+        steps = feeds.real_steps(data, order, strategy.share, strategy.replica.shape)
+        iterations = -(-steps_per_pass // settings.num_batches_per_iter)
+        stretch = run_stretch(strategy, steps, settings.num_batches_per_iter, iterations, countdown)
+        row = replace(trial.row_for(stretch, f"pass {pass_}"), pass_=pass_)
+        if row.status == "ok":
+            row.accuracy = _test_accuracy(trial)
+            loss = "not finite" if row.loss is None else f"{row.loss:.4f}"
+            run.say(f"Pass {pass_}: loss {loss}, test accuracy {row.accuracy:.1%}")
+        trial.publish(row)
+        if row.status != "ok":
+            return
+        trial.bookmark = replace(trial.bookmark, passes=pass_)
+        trial.save_checkpoint()
+
+
+def _test_accuracy(trial: Trial) -> float:
+    """Each worker tests its own replica on its own share."""
+    strategy, data = trial.strategy, trial.data
+    assert data
+    strategy.world.progress.enter("testing", slow=True)
+    correct = 0
+    for step in feeds.real_steps(data, data.test, strategy.share, strategy.replica.shape):
+        correct += sum(int(strategy.replica.count_correct(batch)) for batch in step.batches)
+        strategy.world.progress.beat()
+    strategy.world.rest()
+    return sum(strategy.world.allgather(correct)) / data.test.size

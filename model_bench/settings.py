@@ -1,0 +1,48 @@
+"""What a run was asked to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = "ResNet50"
+    image_size: int | None = None
+    batch_size: int = 32
+    num_warmup_batches: int = 10
+    num_batches_per_iter: int = 10
+    num_iters: int = 10
+    optimizer: str = "sgd"
+    learning_rate: float | None = None
+    seed: int | None = None
+    no_cuda: bool = False
+    xla: bool = False
+    eager: bool = False
+    backend: str | None = None
+    fp16_allreduce: bool = False
+    fusion_size: int | None = None
+    overlap: str = "auto"
+    explain: bool = False
+    strategies: tuple[str, ...] = ("allreduce",)
+    num_ps: int = 1
+    no_split_var: bool = False
+    num_towers: int = 2
+    resize_schedule: tuple[tuple[int, int], ...] = ()  # iterations and workers
+    resize_from: str | None = None
+    data_dir: Path | None = None
+    num_passes: int | None = None
+    checkpoint_dir: Path | None = None
+    profile: Path | None = None
+    cprofile: bool = False
+
+    @property
+    def execution(self) -> str:
+        return "eager" if self.eager else "xla" if self.xla else "graph"
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.resize_schedule or self.resize_from)
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (0.001 if self.optimizer == "adam" else 0.01)

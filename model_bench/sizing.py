@@ -1,0 +1,65 @@
+"""How many workers an elastic run should have."""
+
+import http.client
+import json
+import urllib.request
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from allreduce_bench.cluster.frameworks import first_line
+
+_SECONDS_TO_ANSWER = 2
+_LONGEST_ANSWER = 1 << 20
+
+
+class Schedule:
+    def __init__(self, phases: Sequence[tuple[int, int]]) -> None:
+        self._phases = phases
+        self.iterations = sum(iterations for iterations, _ in phases)
+
+    def wanted(self, iteration: int, present: int) -> int:
+        for iterations, workers in self._phases:
+            iteration -= iterations
+            if iteration < 0:
+                return workers
+        return present
+
+
+class Poll:
+    """Asks a file or a URL. A bad answer keeps the present size."""
+
+    def __init__(
+        self, source: str, iterations: int, largest: int, warn: Callable[[str], None]
+    ) -> None:
+        self.iterations = iterations
+        self._source, self._largest, self._warn = source, largest, warn
+        self._last_problem = ""
+
+    def wanted(self, iteration: int, present: int) -> int:
+        try:
+            size = self._read()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            if first_line(error) != self._last_problem:
+                self._last_problem = first_line(error)
+                self._warn(
+                    f"--resize-from gave no usable size ({self._last_problem}), so it stays {present}"
+                )
+            return present
+        self._last_problem = ""
+        return size
+
+    def _read(self) -> int:
+        if self._source.startswith(("http://", "https://")):
+            with urllib.request.urlopen(self._source, timeout=_SECONDS_TO_ANSWER) as response:
+                content = response.read(_LONGEST_ANSWER)
+        else:
+            with Path(self._source.removeprefix("file://")).open("rb") as file:
+                content = file.read(_LONGEST_ANSWER)
+        try:
+            size = json.loads(content)
+        except (ValueError, RecursionError):
+            size = None
+        if type(size) is not int or not 1 <= size <= self._largest:
+            shown = content[:20].decode(errors="replace").strip()
+            raise ValueError(f"{shown!r} is not a whole number from 1 to {self._largest}")
+        return size

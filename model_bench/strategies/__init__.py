@@ -1,0 +1,1 @@
+"""Ways of sharing updates: one module each."""

@@ -1,0 +1,85 @@
+"""What a strategy must offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+import numpy as np
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cluster.world import World
+from model_bench.exchange.base import GradientExchange
+from model_bench.feeds import Batch, Share
+from model_bench.replica import Outcome, Replica
+from model_bench.settings import Settings
+from model_bench.strategies.catalog import STRATEGIES
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    world: World
+    device: str
+    make_replica: Callable[[], Replica]
+
+
+class Strategy(ABC):
+    """Every method but `step` is called on all ranks together.
+
+    Steps come in stretches: the workers each take the same number, with no other collective
+    between them, and then every rank calls `finish`.
+    """
+
+    backend: str
+    replica: Replica
+    # Workers apply the sum of all their gradients, so their weights must stay equal.
+    sums_gradients = False
+    exchange: GradientExchange | None = None
+
+    def __init__(self, context: Context) -> None:
+        self.settings, self.world = context.settings, context.world
+        self.workers = self.world.size
+        self.own_workers: Sequence[int] = [self.world.rank]
+
+    @property
+    def share(self) -> Share:
+        return Share(self.own_workers, self.workers, self.sums_gradients, self.settings.batch_size)
+
+    def synchronise(self) -> None:
+        """Give every rank the variables and optimizer state of rank 0."""
+        for variable in self.replica.state():
+            values = np.array(variable.numpy())
+            self.world.broadcast_array(values.reshape(-1))
+            variable.assign(values)
+
+    @abstractmethod
+    def step(self, batches: list[Batch]) -> Outcome: ...
+
+    def finish(self) -> None:  # noqa: B027
+        """End a stretch, leaving in each worker's replica the weights that it should have."""
+
+    def collect(self) -> None:  # noqa: B027
+        """Bring optimizer state that is held elsewhere into rank 0's replica."""
+
+    def weights(self) -> list[list[Array]]:
+        """The trainable weights of each copy that this process holds."""
+        return (
+            [[variable.numpy() for variable in self.replica.variables]] if self.own_workers else []
+        )
+
+    def staleness(self) -> float | None:
+        """The mean number of updates made between a pull and its push, in the last stretch."""
+        return None
+
+    def close(self) -> None:
+        if self.exchange:
+            self.exchange.disconnect()
+
+
+def make_strategy(name: str, context: Context) -> Strategy:
+    module, _, class_name = STRATEGIES[name].path.partition(":")
+    strategy: Strategy = getattr(import_module(f"model_bench.strategies.{module}"), class_name)(
+        context
+    )
+    return strategy

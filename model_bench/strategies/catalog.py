@@ -1,0 +1,25 @@
+"""The strategies by name, with what must be known of each before TensorFlow loads."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    path: str
+    uses_backend: bool = False
+    needs_mpi: bool = False
+    has_servers: bool = False
+    has_towers: bool = False
+
+
+STRATEGIES = {
+    "allreduce": Entry("allreduce:AllReduce", uses_backend=True),
+    "independent": Entry("independent:Independent"),
+    "ps-sync": Entry("ps_sync:SyncParameterServers", needs_mpi=True, has_servers=True),
+    "ps-async": Entry("ps_async:AsyncParameterServers", needs_mpi=True, has_servers=True),
+    "towers": Entry("towers:Towers", needs_mpi=True, has_towers=True),
+    "towers-ps": Entry("towers_ps:TowersWithServer", needs_mpi=True, has_towers=True),
+    "multi-worker": Entry("multi_worker:MultiWorker", needs_mpi=True),
+    "sma": Entry("sma:ModelAveraging", uses_backend=True),
+    "pair-averaging": Entry("pair_averaging:PairAveraging", needs_mpi=True),
+}
+KUNGFU_NAMES = {"sync-sgd": "allreduce", "async-sgd": "pair-averaging", "sma": "sma"}

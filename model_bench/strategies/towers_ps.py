@@ -1,0 +1,38 @@
+"""One process with one copy of the variables, on the CPU, where the towers' gradients meet."""
+
+from model_bench.feeds import Batch
+from model_bench.framework import tf
+from model_bench.replica import Outcome
+from model_bench.strategies.base import Context, Strategy
+
+_SERVER = "CPU:0"
+
+
+class TowersWithServer(Strategy):
+    """Placed by hand, as TensorFlow's CentralStorageStrategy fails in batch normalisation."""
+
+    backend = "tensorflow"
+    sums_gradients = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.workers = self.settings.num_towers
+        self.own_workers = range(self.workers)
+        self._device = context.device
+        with tf.device(_SERVER):
+            self.replica = context.make_replica()
+        self._step = self.replica.compile(self._train)
+
+    def _train(self, batches: list[Batch]) -> Outcome:
+        results = []
+        for tower, batch in enumerate(batches):
+            with tf.device(f"{self._device}:{tower}"):
+                results.append(self.replica.gradients(batch))
+        gradients, outcomes = zip(*results, strict=True)
+        losses, times = zip(*outcomes, strict=True)
+        with tf.device(_SERVER):
+            self.replica.apply([tf.add_n(terms) for terms in zip(*gradients, strict=True)])
+            return Outcome(tf.add_n(losses), tf.reduce_max(times))
+
+    def step(self, batches: list[Batch]) -> Outcome:
+        return self._step(batches)

@@ -1,0 +1,90 @@
+"""The timed loop."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from allreduce_bench.cli.job import Run
+from model_bench.feeds import Step
+from model_bench.framework import wait_for_devices
+from model_bench.strategies.base import Strategy
+
+_SECONDS_BETWEEN_UPDATES = 1.0
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+@dataclass
+class Stretch:
+    """What one rank did: samples and seconds per iteration, and the rest per step."""
+
+    workers: int
+    samples: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    compute_seconds: list[float] = field(default_factory=list)
+    input_seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    step_samples: list[int] = field(default_factory=list)
+
+
+class Countdown:
+    """The time left: on a terminal's status line, or now and then as a line on stderr."""
+
+    def __init__(self, run: Run, steps: int) -> None:
+        self._run, self._left = run, steps
+        self._step_seconds: float | None = None
+        self._shown = self._printed = time.monotonic()
+        self._is_first = True
+
+    def tick(self, seconds: float) -> None:
+        progress, now = self._run.world.progress, time.monotonic()
+        self._left -= 1
+        if self._is_first:  # it compiled the model, so says nothing of the rest
+            self._is_first = False
+            progress.enter(progress.phase)
+            return
+        self._step_seconds = 0.8 * (self._step_seconds or seconds) + 0.2 * seconds
+        progress.beat()
+        if now - self._shown > _SECONDS_BETWEEN_UPDATES and self._left > 0:
+            self._shown = now
+            minutes, rest = divmod(round(self._left * self._step_seconds), 60)
+            left = f"{self._left} steps, about {minutes}:{rest:02}, left"
+            progress.enter(progress.phase, remark=f"({left})")
+            if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
+                self._printed = now
+                self._run.voice.aside(f"# {left}")
+
+
+def run_stretch(
+    strategy: Strategy,
+    steps: Iterator[Step],
+    steps_per_iteration: int,
+    iterations: int,
+    countdown: Countdown,
+    after_iteration: Callable[[int, float], bool] = lambda index, rate: True,
+) -> Stretch:
+    """`after_iteration` gets the index and this rank's img/sec per worker; False ends early."""
+    stretch = Stretch(len(strategy.own_workers))
+    strategy.world.barrier()
+    for index in range(iterations if stretch.workers else 0):
+        first = len(stretch.step_seconds)
+        start = asked = time.perf_counter()
+        for step in itertools.islice(steps, steps_per_iteration):
+            given, wall_clock = time.perf_counter(), time.time()
+            outcome = strategy.step(step.batches)
+            stretch.losses.append(float(outcome.loss))
+            stretch.compute_seconds.append(float(outcome.computed_at) - wall_clock)
+            stretch.input_seconds.append(given - asked)
+            stretch.step_samples.append(step.samples)
+            now = time.perf_counter()
+            stretch.step_seconds.append(now - asked)
+            countdown.tick(now - asked)
+            asked = now
+        wait_for_devices()
+        stretch.seconds.append(time.perf_counter() - start)
+        stretch.samples.append(sum(stretch.step_samples[first:]))
+        if not after_iteration(index, stretch.samples[-1] / stretch.seconds[-1] / stretch.workers):
+            break
+    strategy.finish()
+    return stretch
