@@ -14,12 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.cluster.mpi_library import path_with_interpreter_first
 from allreduce_bench.results.console import aligned, number
 
 ROOT = Path(__file__).resolve().parent.parent
 OPEN_MPI = Path(sys.executable).parent
 MPICH = ROOT / ".venv-peers" / "bin"  # also holds PyTorch
-ENVIRONMENT = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": path_with_interpreter_first(),
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
 
 Figures = Mapping[Any, float]
 Contestant = Callable[[], Figures]
@@ -32,7 +38,9 @@ class Launch:
     peak_bytes: int  # of the largest process
 
 
-def launch(command: Sequence[object], **environment: str) -> Launch:
+def launch(
+    command: Sequence[object], exit_codes: Sequence[int] = (0,), **environment: str
+) -> Launch:
     start = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
@@ -41,7 +49,7 @@ def launch(command: Sequence[object], **environment: str) -> Launch:
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
-        if process.returncode:
+        if process.returncode not in exit_codes:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()}")
         return Launch(log.read(), time.monotonic() - start, usage.ru_maxrss * 1024)
 
@@ -51,7 +59,7 @@ def rows_of(command: Sequence[object], **environment: str) -> tuple[list[dict[st
         finished = launch([*command, "--csv", f"{folder}/rows.csv"], **environment)
         with Path(folder, "rows.csv").open() as file:
             rows = list(csv.DictReader(file))
-    if any(row["status"] != "ok" for row in rows):
+    if any(row.get("status", "ok") != "ok" for row in rows):
         sys.exit(f"not every case was measured:\n{finished.output}")
     return rows, finished
 
@@ -80,7 +88,7 @@ def printed(command: Sequence[object]) -> Contestant:
     }
 
 
-def interleave(contestants: Mapping[str, Contestant], launches: int) -> dict[str, Figures]:
+def interleave(contestants: Mapping[Any, Contestant], launches: int) -> dict[Any, Figures]:
     """Each contestant's median figures, over rounds in which every one runs once."""
     seen: dict[str, dict[Any, list[float]]] = {name: defaultdict(list) for name in contestants}
     for round_ in range(launches):

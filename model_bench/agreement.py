@@ -20,7 +20,8 @@ def disagreement(strategy: Strategy) -> str | None:
     digests = world.allgather(own)
     for rank, copies in enumerate(digests):
         if any(digest != digests[0][0] for digest in copies):
-            return f"the weights of rank {rank} on {world.hosts[rank]} differ from those of the first worker"
+            host = world.hosts[rank]
+            return f"the weights of rank {rank} on {host} differ from the first worker's"
     return None
 
 

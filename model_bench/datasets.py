@@ -72,8 +72,8 @@ class Arrays(Dataset):
                 or images.shape[1:] != parts[0][0].shape[1:]
             ):
                 raise BadInput(
-                    f"{path} has images of {images.dtype} {images.shape} and labels of {labels.shape}. "
-                    "Give N images of one shape, as numbers, and N labels"
+                    f"{path} has images of {images.dtype} {images.shape} and labels of "
+                    f"{labels.shape}. Give N images of one shape, as numbers, and N labels"
                 )
         images = np.concatenate([images for images, _ in parts])
         labels = np.concatenate([_class_of(labels) for _, labels in parts])
@@ -96,7 +96,7 @@ class Arrays(Dataset):
             return tf.reshape(batch, [-1, *shape])
         if len(shape) != 3 or self.shape[2] not in (1, shape[2]):
             raise BadInput(
-                f"the model takes {shape}, and the images are {self.shape}. Choose a model that fits"
+                f"the model takes {shape}, and the images are {self.shape}. Choose another model"
             )
         if shape[:2] != self.shape[:2]:
             batch = tf.image.resize(batch, shape[:2])
@@ -138,8 +138,8 @@ class ImageFolder(Dataset):
         self._files = train_files + (_class_files(test) if test and "train" in parts else [])
         if not train_files:
             raise BadInput(
-                f"{path} holds no images. Make a folder per class, with {', '.join(_IMAGE_SUFFIXES)} "
-                "files in it, or give an .npz"
+                f"{path} holds no images. Make a folder per class, with "
+                f"{', '.join(_IMAGE_SUFFIXES)} files in it, or give an .npz"
             )
         super().__init__(np.array([name for name, _ in self._files]), len(train_files), needs_test)
         self._paths = tf.constant([bytes(file) for _, file in self._files])

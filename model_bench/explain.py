@@ -33,8 +33,8 @@ def explain(trial: Trial, row: TrainingRow) -> None:
     row.exposed_comm_ms = max(0.0, row.step_ms - ceiling.step_ms)
     row.efficiency = row.img_sec / ceiling.img_sec
     run.say(
-        f"A step takes {row.step_ms:.1f} ms, against {row.compute_ms:.1f} ms with no communication: "
-        f"{row.efficiency:.0%} efficiency, with {row.exposed_comm_ms:.1f} ms exposed."
+        f"A step takes {row.step_ms:.1f} ms, against {row.compute_ms:.1f} ms with no "
+        f"communication: {row.efficiency:.0%} efficiency, {row.exposed_comm_ms:.1f} ms exposed."
     )
     run.say(
         f"The all-reduce of {format_bytes(row.gradient_bytes or 0)} alone takes {bare_ms:.1f} ms."

@@ -74,7 +74,7 @@ class ModelMaker:
             raise BadInput(
                 f"cannot build {self.name}: {first_line(error)}. Check --model and --image-size"
             ) from None
-        shapes = [getattr(model, side, None) for side in ("input_shape", "output_shape")]
+        shapes: list[Any] = [getattr(model, side, None) for side in ("input_shape", "output_shape")]
         if not all(isinstance(shape, tuple) for shape in shapes) or len(shapes[1]) != 2:
             raise BadInput(
                 f"{self.name} is not a Keras classifier with one input and one score per class. "
@@ -84,7 +84,8 @@ class ModelMaker:
             raise BadInput(f"{self.name} has nothing to train. Unfreeze a layer")
         if self._classes and model.output_shape[1] < self._classes:
             raise BadInput(
-                f"{self.name} has {model.output_shape[1]} outputs for {self._classes} classes. Widen it"
+                f"{self.name} has {model.output_shape[1]} outputs for {self._classes} classes. "
+                "Widen its last layer"
             )
         return model
 

@@ -4,6 +4,7 @@ import re
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from allreduce_bench.cli.options import (
     Parser,
@@ -23,11 +24,12 @@ OPTIMIZERS = ("sgd", "momentum", "adam")
 
 def make_parser() -> Parser:
     parser = Parser("model-bench", "Train on many ranks, and report img/sec ±1.96σ.")
-    count = {"type": whole_number(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     add = parser.add_argument_group("training").add_argument
     add(
         "--model",
-        help="a Keras application, SmallCNN, DeepMLP, FILE.keras or module:function (default: ResNet50)",
+        help="a Keras application, SmallCNN, DeepMLP, FILE.keras or module:function "
+        "(default: ResNet50)",
     )
     add("--image-size", help="pixels a side (default: the model's own)", **count)
     add("--batch-size", help="per worker (default: 32)", **count)
@@ -125,11 +127,13 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
     return [
         (
             exchange_flags and not takes_backend,
-            "--backend, --fp16-allreduce, --fusion-size and --overlap apply to allreduce and sma. Drop them",
+            "--backend, --fp16-allreduce, --fusion-size and --overlap apply to allreduce and sma. "
+            "Drop them",
         ),
         (
             (args.num_ps or s.no_split_var) and not any(entry.has_servers for entry in entries),
-            "--num-ps and --no-split-var apply to parameter servers. Add --strategy ps-sync or ps-async",
+            "--num-ps and --no-split-var apply to parameter servers. "
+            "Add --strategy ps-sync or ps-async",
         ),
         (
             args.num_towers and not any(entry.has_towers for entry in entries),
@@ -189,5 +193,6 @@ def check_ranks(settings: Settings, ranks: int) -> None:
     largest = max((workers for _, workers in settings.resize_schedule), default=0)
     if largest > ranks:
         raise BadInput(
-            f"the schedule grows to {largest} workers, but there are {ranks} ranks. Use -np {largest}"
+            f"the schedule grows to {largest} workers, but there are {ranks} ranks. "
+            f"Use -np {largest}"
         )

@@ -12,9 +12,7 @@ def train_passes(trial: Trial) -> None:
     assert data and settings.num_passes
     passes = range(trial.bookmark.passes + 1, settings.num_passes + 1)
     if not passes:
-        run.say(
-            f"The checkpoint has {trial.bookmark.passes} passes already. Raise --num-passes to go on"
-        )
+        run.say(f"The checkpoint has {trial.bookmark.passes} passes. Raise --num-passes to go on")
         return
     stride = settings.batch_size * strategy.workers
     steps_per_pass = -(-data.train.size // stride)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from model_bench.framework import Tensor, keras, tf
 from model_bench.models import Model, Shape, gives_logits
 from model_bench.settings import Settings
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -51,8 +51,9 @@ class Replica:
             )
         self.count_correct = self.compile(self._count_correct)
 
-    def compile(self, function: F) -> F:
-        return function if self._eager else cast(F, tf.function(function, autograph=False))
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        compiled: Callable[..., T] = tf.function(function, autograph=False)
+        return function if self._eager else compiled
 
     def gradients(self, batch: Batch) -> tuple[list[Tensor], Outcome]:
         loss, gradients = self._differentiate(batch)

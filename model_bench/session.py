@@ -43,7 +43,7 @@ class Session:
         self._settings = replace(settings, seed=self._seed, backend=backend)
         path = settings.data_dir
         data = self._data = world.together(
-            lambda: path and open_dataset(path, bool(settings.num_passes))
+            lambda: open_dataset(path, bool(settings.num_passes)) if path else None
         )
         real = (data.shape, data.classes) if data else ()
         self._make_model = world.together(

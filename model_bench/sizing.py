@@ -42,7 +42,8 @@ class Poll:
             if first_line(error) != self._last_problem:
                 self._last_problem = first_line(error)
                 self._warn(
-                    f"--resize-from gave no usable size ({self._last_problem}), so it stays {present}"
+                    f"--resize-from gave no usable size ({self._last_problem}), "
+                    f"so it stays {present}"
                 )
             return present
         self._last_problem = ""

@@ -53,7 +53,7 @@ class Trial:
             "seed": self.seed,
         }
         shown = [f"{key} {value}" for key, value in in_force.items() if value is not None]
-        say(f"# {', '.join(shown + [row.note] * bool(row.note))}")  # type: ignore[list-item]
+        say("# " + ", ".join(filter(None, [*shown, row.note])))
 
     def resume(self, saved: checkpoint.Bookmark) -> None:
         world, folder = self.run.world, self.settings.checkpoint_dir
@@ -67,9 +67,8 @@ class Trial:
             )
         )
         self.bookmark = replace(self.bookmark, passes=saved.passes)
-        self.run.say(
-            f"Resuming from {folder}, at step {int(replica.optimizer.iterations)}, after pass {saved.passes}"
-        )
+        step = int(replica.optimizer.iterations)
+        self.run.say(f"Resuming from {folder}, at step {step}, after pass {saved.passes}")
 
     def save_checkpoint(self) -> None:
         if self.settings.checkpoint_dir and not any(row.status == "wrong" for row in self.rows):
@@ -194,15 +193,14 @@ class Trial:
             "replica distance {:.2g}": row.replica_distance or None,
             "weights equal on all workers": row.replica_distance == 0 or None,
         }
-        say(
-            f"# {', '.join(text.format(value) for text, value in extras.items() if value is not None)}"
-        )
+        say("# " + ", ".join(text.format(v) for text, v in extras.items() if v is not None))
 
     def blank_row(self) -> TrainingRow:
         settings, strategy, world = self.settings, self.strategy, self.strategy.world
         exchange, shape = strategy.exchange, strategy.replica.shape
         notes = [exchange and exchange.note, settings.cprofile and "slowed by --cprofile"]
         has_servers = STRATEGIES[self.name].has_servers
+        placement = "whole" if has_servers and settings.no_split_var else None
         return TrainingRow(
             run_id=self.run.id,
             timestamp=now(),
@@ -210,11 +208,7 @@ class Trial:
             device=self.context.device.lower(),
             np=world.size,
             hosts=world.host_count,
-            fusion=str(exchange.fusion)
-            if exchange
-            else "whole"
-            if has_servers and settings.no_split_var
-            else None,
+            fusion=str(exchange.fusion) if exchange else placement,
             oversubscribed=world.oversubscribed,
             status="ok",
             note="; ".join(note for note in notes if note) or None,

@@ -53,8 +53,9 @@ class Advice:
         return [table for table in tables if table and table.rows]
 
     def _fits(self) -> Table:
+        shared = shared_description([model.series for model in self.models])
         return Table(
-            f"Fit of time = latency + size / bandwidth: {shared_description([m.series for m in self.models])}",
+            f"Fit of time = latency + size / bandwidth: {shared}",
             [
                 "case",
                 "latency(us)",
@@ -112,7 +113,7 @@ class Advice:
                 ]
             )
         return Table(
-            f"Predicted all-reduce of {self._question.model}, not counting copies into a fusion buffer",
+            f"Predicted all-reduce of {self._question.model}, without copies into a fusion buffer",
             ["case", "unfused", "one buffer", "advised", "fusion size", "for Horovod", "note"],
             lines,
         )

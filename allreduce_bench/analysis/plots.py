@@ -32,7 +32,12 @@ _MOST_SERIES = 30
 _MOST_HEAT_MAPS = 6
 _MARKERS = "os^Dv"
 # Labels and host names are text: a dollar sign in one must not start a formula.
-_STYLE = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.axisbelow": True}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+    "axes.axisbelow": True,
+}
 
 
 class Panel(NamedTuple):
@@ -124,7 +129,8 @@ def _draw_line(axes: Axes, series: Series, column: str, index: int) -> Any:
 
 
 def _draw_models(every: list[Series], place: SubFigure) -> None:
-    axes, names = place.subplots(), []
+    axes = place.subplots()
+    names: list[str] = []
     for series in every:
         for size, point in series.points.items():
             found = estimate(point, "time_us")

@@ -43,7 +43,7 @@ def _user_operation(dtype: DType, op: str) -> MPI.Op:
         if native.AVAILABLE:
             kernel(term.address, total.address, total.address, total.nbytes // 2)
         else:
-            totals = np.frombuffer(total, dtype)
-            OPS[op](np.frombuffer(term, dtype), totals, totals)
+            totals = np.asarray(total).view(dtype)
+            OPS[op](np.asarray(term).view(dtype), totals, totals)
 
     return MPI.Op.Create(combine, commute=True)  # type: ignore[arg-type]

@@ -25,7 +25,8 @@ def dtype_named(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes  # can take a second, which every rank would pay
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(name)
 
 

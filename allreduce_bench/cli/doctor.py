@@ -43,9 +43,8 @@ class Doctor(Job):
         run.say(f"# doctor: {run.describe()}")
         if world.comm is not None:
             run.say(f"# MPI library: {library_path()}")
-        run.say(
-            f"# {', '.join(f'{name} {version}' for name, version in world.facts[0].versions.items() if name != 'mpi')}"
-        )
+        versions = world.facts[0].versions
+        run.say("# " + ", ".join(f"{name} {versions[name]}" for name in versions if name != "mpi"))
         findings = diagnose(world.facts, self.wants_all_cores)
         findings += filter(None, [world.first_problem(None if native.AVAILABLE else _NO_EXTENSION)])
         for finding in findings:

@@ -13,14 +13,14 @@ from allreduce_bench.errors import EXIT_OK, BadInput
 _CHECK = ("-m", "allreduce_bench", "-np", "2", "--backend", "horovod", "--sizes", "1K")
 _HAS_NCCL = (
     "-c",
-    "from allreduce_bench.cluster.frameworks import load_horovod as load; assert load().nccl_built()",
+    "from allreduce_bench.cluster import frameworks; assert frameworks.load_horovod().nccl_built()",
 )
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "allreduce-bench install-horovod",
-        f"Build Horovod {VERSION} against the installed TensorFlow and MPI, and check it on 2 ranks.",
+        f"Build Horovod {VERSION} against the installed TensorFlow and MPI, and check it.",
     )
     parser.add_argument(
         "--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL's headers"

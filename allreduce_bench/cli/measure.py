@@ -168,7 +168,8 @@ class Measure(Job):
         for series, peak in peaks.items():
             verdict = "PASS" if peak >= self.args.min_busbw else "FAIL"
             run.say(
-                f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; the minimum is {self.args.min_busbw:g}"
+                f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; "
+                f"the minimum is {self.args.min_busbw:g}"
             )
         return EXIT_OK if min(peaks.values()) >= self.args.min_busbw else EXIT_FAULT_FOUND
 

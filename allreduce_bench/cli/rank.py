@@ -72,7 +72,7 @@ class Rank:
         except BadInput as error:
             refusal = str(error)
         watchdog = Watchdog(
-            self._launcher.rank, job and job.args.timeout, self._progress, self._voice
+            self._launcher.rank, job.args.timeout if job else None, self._progress, self._voice
         )
         watchdog.start()
         try:

@@ -32,7 +32,7 @@ class HorovodWorld(World):
         with self._tf.device("CPU"):
             lengths = self._hvd.allgather(np.array([payload.size], np.int64)).numpy()
             payloads = self._hvd.allgather(payload).numpy()
-        return [pickle.loads(part) for part in np.split(payloads, np.cumsum(lengths)[:-1])]
+        return [pickle.loads(part.data) for part in np.split(payloads, np.cumsum(lengths)[:-1])]
 
     def broadcast_array(self, values: Array) -> None:
         self.arrive()

@@ -82,7 +82,7 @@ class _Reader:
             if name.endswith(("_us", "_ms", "_s", "_sec")) and index < len(line.cells)
         )
         mark = cells.decimal_mark(times, "." if self._delimiter == "," else None)
-        converters = cache(partial(_converters, mark=mark))
+        converters = {schema: _converters(kind, mark) for schema, kind in ROW_TYPES.items()}
         for line in lines:
             if row := self._row(line, converters):
                 yield row
@@ -143,13 +143,12 @@ class _Reader:
             )
         return [line for line in lines if line.number not in cut]
 
-    def _row(
-        self, line: _Line, converters: Callable[[type[Row]], list["_Converter"]]
-    ) -> Row | None:
+    def _row(self, line: _Line, converters: dict[str, list["_Converter"]]) -> Row | None:
         place = f"{self._path}, line {line.number}"
         if any(line.cells[line.width :]):
             raise BadInput(
-                f"{place} has more cells than the header. Quote cells that hold a {self._delimiter!r}"
+                f"{place} has more cells than the header. "
+                f"Quote cells that hold a {self._delimiter!r}"
             )
         found = line.cells + [""] * (line.width - len(line.cells))
         schema = found[line.header["schema"]].lower()
@@ -161,7 +160,7 @@ class _Reader:
             self._warnings.append(f"{place}: skipped, as it is not a result row")
             return None
         values = {}
-        for name, column, convert, required in converters(ROW_TYPES[schema]):
+        for name, column, convert, required in converters[schema]:
             index = line.header.get(column)
             if index is not None and found[index]:
                 try:
@@ -193,7 +192,7 @@ class _Converter(NamedTuple):
 
 
 def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
-    def convert(kind: type, name: str, cell: str) -> object:
+    def convert(kind: object, name: str, cell: str) -> object:
         if kind is bool:
             return cells.parse_bool(cell)
         if kind is str:

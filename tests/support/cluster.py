@@ -4,6 +4,7 @@ No namespace has a route to anywhere else, so traffic cannot leave them.
 """
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -67,18 +68,24 @@ class Cluster:
         return [int(pid) for pid in listed.stdout.split()]
 
     def on(self, host="node1"):
-        """Words to put before a command to run it on `host`."""
-        return [str(self.folder / "enter"), host]
+        """What to put before a command to run it on `host`."""
+        return f"{self.folder}/enter {host}"
 
     @property
     def mpi_args(self):
         """The hosts share this machine's few cores, so ranks must not be pinned, or spin."""
-        return [
-            *("--mca", "plm_rsh_agent", str(self.folder / "agent")),
-            *("--mca", "plm_rsh_no_tree_spawn", "1"),
-            *("--mca", "mpi_yield_when_idle", "1"),
-            *("--bind-to", "none"),
-        ]
+        return (
+            f"--mca plm_rsh_agent {self.folder}/agent --mca plm_rsh_no_tree_spawn 1 "
+            "--mca mpi_yield_when_idle 1 --bind-to none"
+        )
+
+    def flags(self, *slots):
+        """Our own flags for a job with these slots on the first hosts."""
+        return f"--hostfile {self.hostfile(*slots)} --mpi-args={shlex.quote(self.mpi_args)}"
+
+    def mpirun(self, *slots):
+        hosts = f"-np {sum(slots)} --hostfile {self.hostfile(*slots)}"
+        return f"{self.on()} mpirun {hosts} {self.mpi_args}"
 
     def hostfile(self, *slots):
         path = self.folder / f"hosts-{'-'.join(map(str, slots))}"
@@ -91,9 +98,11 @@ class Cluster:
     def slow_host(self, host, rate):
         self._shape(host, "eth0", rate)
         self._shape("switch", host, rate)
-        yield
-        self._shape(host, "eth0", self.rate)
-        self._shape("switch", host, self.rate)
+        try:
+            yield
+        finally:
+            self._shape(host, "eth0", self.rate)
+            self._shape("switch", host, self.rate)
 
     @contextmanager
     def slow_link(self, a, b, rate):
@@ -103,8 +112,10 @@ class Cluster:
             self.ip(here, "link set cable up")
             self.ip(here, f"route add {self.address(there)} dev cable src {self.address(here)}")
             self._shape(here, "cable", rate)
-        yield
-        self.ip(a, "link delete cable")
+        try:
+            yield
+        finally:
+            self.ip(a, "link delete cable")
 
     @contextmanager
     def unplugged(self, host):
@@ -125,7 +136,8 @@ class Cluster:
             )
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\n"
-            "PidFile none\nUsePAM yes\nPasswordAuthentication no\nPermitRootLogin prohibit-password\n"
+            "PidFile none\nUsePAM yes\nPasswordAuthentication no\n"
+            "PermitRootLogin prohibit-password\n"
         )
         options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR"
         write_script(
@@ -133,10 +145,10 @@ class Cluster:
         )
         Path("/run/sshd").mkdir(exist_ok=True)
         daemon = [shutil.which("sshd"), "-D", "-f", str(folder / "sshd_config")]
-        servers = [subprocess.Popen([*self.on(host), *daemon]) for host in self.hosts]
+        servers = [subprocess.Popen([*self.on(host).split(), *daemon]) for host in self.hosts]
         try:
             for host in self.hosts:
-                login = [*self.on(), str(folder / "ssh"), host, "true"]
+                login = [*self.on().split(), str(folder / "ssh"), host, "true"]
                 for _ in range(50):
                     if subprocess.run(login, capture_output=True).returncode == 0:
                         break

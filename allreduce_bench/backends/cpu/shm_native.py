@@ -18,16 +18,16 @@ _SMALLEST_PIECE_BYTES = 8 << 10
 _SPINS_BEFORE_YIELDING = 4000
 
 
+def _words(names: str) -> list[tuple[str, type[ctypes.c_size_t]]]:
+    return [(name, ctypes.c_size_t) for name in names.split()]
+
+
 class _Team(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ("window", "rank", "size", "piece_bytes", "spins")
-        + ("barriers", "exchanges", "pieces")
-    ]
+    _fields_ = _words("window rank size piece_bytes spins barriers exchanges pieces")
 
 
 class _Reduction(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in ("combine", "divide", "itemsize", "streaming")]
+    _fields_ = _words("combine divide itemsize streaming")
 
 
 class NativeTeam:

@@ -19,7 +19,7 @@ _LEFT_FOR_MPI_PER_RANK = 2 * MIB
 
 
 class Window:
-    """`parts` has a zeroed row of bytes for each rank of `node`. Raises NoRoom on all of `world`."""
+    """`parts` has a zeroed row of bytes per rank of `node`. Raises NoRoom on all of `world`."""
 
     def __init__(self, world: World, node: MPI.Intracomm, bytes_per_rank: int) -> None:
         stride = round_up(bytes_per_rank, mmap.PAGESIZE)
@@ -38,7 +38,7 @@ class Window:
         self._window = MPI.Win.Allocate_shared(own_bytes, 1, comm=node)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         self._node = node
-        memory = np.frombuffer(self._window.Shared_query(0)[0], np.uint8)
+        memory = np.asarray(self._window.Shared_query(0)[0], np.uint8)
         self.memory = memory[-address(memory) % mmap.PAGESIZE :][:total]
         self.parts = self.memory.reshape(node.size, stride)
         claimed = _claim(self.parts[node.rank])

@@ -14,7 +14,8 @@ from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import GIB, parse_bytes
 
 RESULT = re.compile(
-    rf"RESULT: (?P<mean>{NUMBER})(?: \+-(?P<spread>{NUMBER}))? (?P<unit>\(GiB/s\) )?(?P<json>\{{.*\}})"
+    rf"RESULT: (?P<mean>{NUMBER})(?: \+-(?P<spread>{NUMBER}))? "
+    rf"(?P<unit>\(GiB/s\) )?(?P<json>\{{.*\}})"
 )
 _START = re.compile(
     r"all reduce (?P<tensors>\d+) tensors of total size: (?P<size>\S+) among (?P<np>\d+) peers, "

@@ -36,7 +36,7 @@ _OPENINGS = ("nccl-tests version", "test starting", "nThread ", "Using devices",
 
 class _Timing(NamedTuple):
     size: int
-    count: int
+    elements: int
     type: str
     op: str | None
     root: int | None
@@ -118,7 +118,7 @@ class _Reading:
     def fits(self, timing: _Timing) -> bool:
         collective, name = self.collective, self.collective.name
         shares = self.ranks if collective.has_shares else 1
-        if self.size(timing) != timing.count * _TYPES[timing.type][1] * shares:
+        if self.size(timing) != timing.elements * _TYPES[timing.type][1] * shares:
             return False
         if collective.reduces and timing.op in (None, "none", "N/A"):
             return False
@@ -208,12 +208,13 @@ class _Run:
         programs = [name.replace("_", "") for name in _PROGRAM.findall(self._text)]
         named = {by_program[program] for program in programs if program in by_program}
         if started := re.search(r"test starting: (\w+)_perf", self._text):
-            named = {by_program.get(started[1].replace("_", ""), started[1])}
-            if not named <= set(COLLECTIVES):
+            name = by_program.get(started[1].replace("_", ""))
+            if not name:
                 raise BadInput(
                     f"{started[1]} is not one of our collectives. Cut that run from the log"
                 )
-            settle("the collective", "--collective", *named, self._given.collective)
+            settle("the collective", "--collective", name, self._given.collective)
+            named = {name}
         if self._given.collective:
             return [self._given.collective]
         return list(named if len(named) == 1 else COLLECTIVES)

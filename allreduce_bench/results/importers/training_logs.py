@@ -39,7 +39,8 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             continue
         row = _row(run, attributes, given)
         row.device = ("gpu" if "gpu" in summary[1].lower() else "cpu") if summary else None
-        row.img_sec, row.img_sec_1p96sd = float(figures[0]), figures[1] and float(figures[1])
+        row.img_sec = float(figures[0])
+        row.img_sec_1p96sd = float(figures[1]) if figures[1] else None
         total = re.search(rf"Total img/sec on \d+ \S+: ({NUMBER})", run)
         row.total_img_sec = float(total[1]) if total else row.img_sec * row.np
         row.step_ms = row.batch_size and row.batch_size / row.img_sec * 1e3

@@ -1,0 +1,40 @@
+"""The cost model's predictions from the default sweep, against measured ResNet50."""
+
+import tempfile
+from pathlib import Path
+
+from allreduce_bench.analysis.cost_model import CostModel
+from allreduce_bench.analysis.series import sweeps
+from allreduce_bench.cases.fusion import Fusion
+from allreduce_bench.cases.models import model_tensors
+from allreduce_bench.results.reading import read_results
+from benchmarks.harness import Figures, Targets, bench, interleave, launch, table, times
+
+PACKINGS = {"unfused": ("", Fusion()), "fused": ("--fuse", Fusion("all"))}
+
+
+def prediction(targets: Targets, launches: int) -> None:
+    def sweep() -> Figures:
+        launch(bench(f"--backend mpi,cpu --csv {saved}"))
+        return {}
+
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "sweeps.csv")
+        runs = {
+            name: times(bench(f"--backend mpi,cpu --model ResNet50 {flag}"), "backend")
+            for name, (flag, _) in PACKINGS.items()
+        }
+        measured = interleave({"sweep": sweep, **runs}, launches)
+        models = {s.settings["backend"]: CostModel(s) for s in sweeps(read_results([saved]).rows)}
+    counts = model_tensors("ResNet50")[1]
+    us = {
+        f"{backend}, {name}": (model.fused_us(counts, 4, fusion), measured[name][backend])
+        for backend, model in models.items()
+        for name, (_, fusion) in PACKINGS.items()
+    }
+    table(
+        ["ResNet50", "predicted (ms)", "measured (ms)"],
+        ([case, predicted / 1e3, found / 1e3] for case, (predicted, found) in us.items()),
+    )
+    for case, (predicted, found) in us.items():
+        targets.hold(f"predicted / measured, {case}", predicted / found, 0.75, 1.25)

@@ -1,0 +1,101 @@
+"""Training on 2 workers."""
+
+import csv
+import statistics
+import tempfile
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import OPEN_MPI, Figures, Targets, interleave, rows_of, table
+from benchmarks.network import across, cluster_of
+
+RESNET = "--model ResNet50 --batch-size 4 --num-warmup-batches 2 --num-batches-per-iter 1"
+SMALL = "--batch-size 128 --num-warmup-batches 3 --num-batches-per-iter 4 --num-iters 5"
+# Servers are ranks too, so each of these launches has 2 workers.
+LAUNCHES_OF_RANKS = (
+    "-np 2 --strategy independent,allreduce,multi-worker,sma,pair-averaging",
+    "-np 3 --strategy ps-sync,ps-async",
+)
+LAUNCH_OF_TOWERS = "-np 1 --strategy towers,towers-ps"
+ASYNCHRONOUS = ("ps-async", "pair-averaging")
+SYNCHRONOUS = ("allreduce", "multi-worker", "sma", "ps-sync")
+
+
+def train(arguments: str) -> list[object]:
+    return [OPEN_MPI / "python", "-m", "model_bench", *arguments.split()]
+
+
+def img_sec(command: list[object]) -> Figures:
+    (row,), _ = rows_of(command)
+    return {"img/sec": float(row["img_sec"])}
+
+
+def training(targets: Targets, launches: int) -> None:
+    ways = {"independent": "--strategy independent"}
+    ways |= {name: f"--backend {name}" for name in ("cpu", "mpi", "horovod")}
+    horovodrun = [OPEN_MPI / "horovodrun", "-np", 2]
+    runs = {
+        name: partial(img_sec, [*horovodrun, *train(f"{RESNET} --num-iters 5 {flags}")])
+        for name, flags in ways.items()
+    }
+    rates = {name: found["img/sec"] for name, found in interleave(runs, launches).items()}
+    table(["ResNet50, batch 4", "img/sec per worker"], rates.items())
+    targets.hold("cpu / independent", rates["cpu"] / rates["independent"], 0.95)
+    targets.hold("cpu / horovod", rates["cpu"] / rates["horovod"], 1.25)
+
+
+def overlap(targets: Targets, launches: int) -> None:
+    with cluster_of(2) as cluster:
+        runs = {
+            way: partial(
+                img_sec, across(cluster, 2, train(f"{RESNET} --num-iters 3 --overlap {way}"))
+            )
+            for way in ("on", "off")
+        }
+        rates = {way: found["img/sec"] for way, found in interleave(runs, launches).items()}
+    table(["overlap, 2 hosts at 1 Gbit/s", "img/sec per worker"], rates.items())
+    targets.hold("overlap on / off", rates["on"] / rates["off"], 1)
+
+
+def strategies(targets: Targets, launches: int) -> None:
+    runs = {
+        (state, flags): partial(_strategy_rates, f"--model {model} {SMALL} {flags}")
+        for state, model, lists in (
+            ("healthy", "SmallCNN", (*LAUNCHES_OF_RANKS, LAUNCH_OF_TOWERS)),
+            ("slowed", "tests.support.models:slow_on_rank_1", LAUNCHES_OF_RANKS),
+        )
+        for flags in lists
+    }
+    rates = {
+        (name, state, whose): rate
+        for (state, _), figures in interleave(runs, launches).items()
+        for (name, whose), rate in figures.items()
+    }
+    columns = [(state, whose) for whose in ("total", "rank 0") for state in ("healthy", "slowed")]
+    table(
+        ["img/sec", *(f"{whose}, {state}" for state, whose in columns)],
+        (
+            [name, *(rates.get((name, *column)) for column in columns)]
+            for name in dict.fromkeys(name for name, _, _ in rates)
+        ),
+    )
+    for names, limits in ((ASYNCHRONOUS, {"least": 0.9}), (SYNCHRONOUS, {"most": 0.5})):
+        for name in names:
+            kept = rates[name, "slowed", "rank 0"] / rates[name, "healthy", "rank 0"]
+            targets.hold(f"{name}: rank 0's rate beside a slowed worker / healthy", kept, **limits)
+
+
+def _strategy_rates(arguments: str) -> Figures:
+    seconds = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        samples = Path(folder, "samples.csv")
+        rows, _ = rows_of(train(f"{arguments} --samples {samples}"))
+        for step in csv.DictReader(samples.read_text().splitlines()):
+            if step["rank"] == "0":
+                seconds[step["case"].split()[1]].append(float(step["time_us"]) / 1e6)
+    rates = {(row["strategy"], "total"): float(row["total_img_sec"]) for row in rows}
+    for row in rows if int(rows[0]["np"]) > 1 else ():
+        step_seconds = statistics.fmean(seconds[row["strategy"]])
+        rates[row["strategy"], "rank 0"] = int(row["batch_size"]) / step_seconds
+    return rates

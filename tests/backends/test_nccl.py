@@ -1,0 +1,59 @@
+import json
+import sys
+
+import pytest
+
+from tests.support.running import ROOT, STAND_IN_GPU, bench, hiding, run, train
+
+REAL_CUPY = {"PYTHONPATH": f"{sys.prefix}/real-cupy:{ROOT}"}
+QUICK = "--sizes 1K --steps 2"
+
+
+def test_the_stand_in_has_the_real_signatures():
+    stand_in = json.loads(run("python -m tests.programs.cupy_surface", STAND_IN_GPU).ok().out)
+    real = json.loads(run("python -m tests.programs.cupy_surface", REAL_CUPY).ok().out)
+    assert real.pop("version") and not stand_in.pop("version")
+    ours = {name: shape for name, shape in stand_in.items() if not name.startswith("codes.")}
+    assert len(ours) == 27
+    assert ours == {name: real.get(name) for name in ours}
+    assert real["codes.ours"] == real["codes.real"]
+
+
+@pytest.mark.parametrize(
+    ("env", "missing"),
+    [
+        (hiding("cupy"), "CuPy is not installed"),
+        (REAL_CUPY | {"CUDA_VISIBLE_DEVICES": "-1"}, "there is no GPU"),
+        (STAND_IN_GPU | {"STAND_IN_GPUS": "1"}, "ranks 0 and 1 share GPU 0000:00:00.0"),
+    ],
+)
+def test_it_says_what_is_missing_and_measures_nothing(env, missing):
+    finished = bench(f"--backend mpi,nccl {QUICK}", env=env)
+    assert missing in finished.error()
+    assert finished.rows == []
+
+
+def test_it_is_a_default_when_every_rank_has_a_gpu():
+    env = {**hiding("horovod")}
+    env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
+    finished = bench(QUICK, env=env).ok()
+    assert finished.column("backend") == ["mpi", "cpu", "nccl"]
+    assert finished.column("device") == ["cpu", "cpu", "gpu"]
+
+
+def test_a_size_beyond_the_gpu_is_skipped():
+    finished = bench("--backend nccl --sizes 1K,1G --steps 2", env=STAND_IN_GPU).ok()
+    assert finished.column("status") == ["ok", "skipped"]
+    assert "on a GPU with" in finished.rows[1]["note"]
+
+
+@pytest.mark.gpu
+def test_a_sweep_on_a_gpu(two_gpu_ranks):
+    finished = bench("--backend nccl,nccl+cpu --sizes 4:16M:x16", two_gpu_ranks).ok()
+    assert set(finished.column("status")) == {"ok"}
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu(two_gpu_ranks):
+    (row,) = train("--model SmallCNN --backend nccl --num-iters 2", two_gpu_ranks).ok().rows
+    assert (row["status"], row["replica_distance"]) == ("ok", "0")

@@ -1,0 +1,53 @@
+from itertools import combinations
+
+import pytest
+
+from allreduce_bench.measure.links import all_pairs_in_rounds, in_rounds
+from tests.support.running import bench
+
+
+def accused(finished):
+    return [line.split(" (")[0] for line in finished.out.splitlines() if line.startswith("SLOW")]
+
+
+def links(cluster, flags=""):
+    return bench(f"links --size 4M {cluster.flags(1, 1, 1, 1)} {flags}", cluster.on())
+
+
+def test_a_healthy_cluster_names_nobody_and_shows_its_true_rate(cluster, tmp_path):
+    finished = links(cluster, f"--plot {tmp_path}/map.png").ok()
+    assert accused(finished) == []
+    assert len({(row["src"], row["dst"]) for row in finished.rows}) == 12
+    assert all(float(rate) < 0.125 * 16 / 15 for rate in finished.column("gb_s"))
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_throttled_host_is_named(cluster):
+    with cluster.slow_host("node3", "400mbit"):
+        finished = links(cluster)
+    assert (finished.code, accused(finished)) == (1, ["SLOW NODE: node3"])
+    assert "again" in finished.out
+
+
+def test_a_throttled_link_is_named(cluster):
+    with cluster.slow_link("node2", "node4", "400mbit"):
+        finished = links(cluster)
+    assert (finished.code, accused(finished)) == (1, ["SLOW LINK: node2 node4"])
+
+
+def test_on_one_host_the_ranks_are_the_members():
+    finished = bench("links --size 64K").ok()
+    assert [name.rpartition(":")[2] for name in finished.column("src")] == ["0", "1"]
+
+
+@pytest.mark.parametrize("members", [2, 3, 4, 5, 8, 17, 1000])
+def test_every_pair_meets_once_in_at_most_n_rounds(members):
+    rounds = list(all_pairs_in_rounds(members))
+    assert len(rounds) <= members
+    assert all(len({m for pair in pairs for m in pair}) == 2 * len(pairs) for pairs in rounds)
+    met = sorted((min(pair), max(pair)) for pairs in rounds for pair in pairs)
+    assert met == list(combinations(range(members), 2))
+
+
+def test_suspects_are_measured_in_disjoint_rounds():
+    assert in_rounds([(0, 1), (0, 2), (2, 3), (1, 3)]) == [[(0, 1), (2, 3)], [(0, 2), (1, 3)]]

@@ -1,0 +1,107 @@
+import os
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from allreduce_bench.cluster import host
+from allreduce_bench.cluster.diagnosis import diagnose
+from allreduce_bench.cluster.facts import own_facts
+from allreduce_bench.cluster.launcher import detect_launcher
+from tests.support.running import STAND_IN_GPU, hiding, mpirun, run
+
+HEALTHY = replace(
+    own_facts("Open MPI 4.1.8"),
+    cores=frozenset(range(4)),
+    launcher_cores=frozenset(range(4)),
+    cpu_quota=float("inf"),
+    shared_memory=1 << 33,
+    interfaces=frozenset({"lo", "eth0"}),
+)
+OTHER_HOST = replace(HEALTHY, host="far", machine="far")
+
+
+def warnings(*facts):
+    return [text for text in diagnose(facts, wants_all_cores=True) if "shadows" not in text]
+
+
+def test_a_healthy_job_gets_no_warning():
+    assert warnings(HEALTHY, HEALTHY, OTHER_HOST) == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"versions": HEALTHY.versions | {"mpi": "MPICH 4"}}, "mpi differs.*rank 1 on far"),
+        ({"cpu_quota": 0.5}, "oversubscribed.* on far"),
+        ({"cores": frozenset({0})}, "3 of 4 cores on far idle.*--bind-to none"),
+        ({"shared_memory": 64 << 20}, "/dev/shm on far"),
+        ({"interfaces": frozenset({"lo", "docker0", "ib0"})}, "btl_tcp_if_include"),
+    ],
+)
+def test_each_trouble_is_named_with_its_host(changes, warning):
+    (found,) = warnings(HEALTHY, replace(OTHER_HOST, **changes))
+    assert re.search(warning, found)
+
+
+def test_horovodrun_with_open_mpi_5(tmp_path):
+    program = (
+        "from allreduce_bench.cluster import diagnosis, facts;"
+        "print(diagnosis.diagnose([facts.own_facts('Open MPI 5.0.8')], False))"
+    )
+    (tmp_path / "horovodrun").write_text(f"python -c {shlex.quote(program)}; true")
+    assert "--binding-args" in run(f"sh {tmp_path}/horovodrun").ok().out
+    assert "--binding-args" not in run(f"sh {tmp_path}/horovodrun --binding-args=x").ok().out
+
+
+def test_doctor_alone_tries_every_backend():
+    out = run("python -m allreduce_bench doctor", hiding("cupy")).ok().out
+    for name in ("mpi", "cpu", "tensorflow", "horovod"):
+        assert re.search(rf"^{name} +works", out, re.M), out
+    assert re.search(r"^nccl +cannot run: CuPy .*pip install", out, re.M)
+
+
+def test_doctor_under_a_launcher_compares_the_ranks(tmp_path):
+    (tmp_path / "mpirun").touch()
+    env = hiding("tensorflow") | {"STAND_IN_GPUS": "1"}
+    env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
+    settings = "NCCL_ALGO=a$OMPI_COMM_WORLD_RANK HOROVOD_SECRET_KEY=hunter$OMPI_COMM_WORLD_RANK"
+    rank = f"{settings} PATH=$PATH:{tmp_path} python -m allreduce_bench doctor"
+    out = run(f"{mpirun(2)} sh -c '{rank}'", env).ok().out
+    assert re.search(r"NCCL_ALGO differs: a0 for rank 0 .*; a1 for rank 1", out)
+    assert "HOROVOD_SECRET_KEY differs" in out and "hunter" not in out
+    assert "shadows the MPI of" in out
+    assert "ranks 0 and 1 share GPU" in out
+    assert "pip install tensorflow" in out
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({"SLURM_PROCID": "0"}, None),
+        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8"}, (3, 8)),
+        (
+            {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "5", "PMI_SIZE": "6"},
+            (5, 6),
+        ),
+    ],
+)
+def test_slurm(monkeypatch, variables, found):
+    monkeypatch.setattr(os, "environ", variables)
+    launcher = detect_launcher()
+    assert (launcher and (launcher.rank, launcher.size)) == found
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "5000", "memory.current": "3000", "memory.stat": "inactive_file 500"},
+        {"memory.limit_in_bytes": "5000", "memory.usage_in_bytes": "2500"},
+    ],
+)
+def test_a_cgroups_limit_bounds_the_memory(tmp_path, monkeypatch, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "_cgroup_folders", lambda controller: [tmp_path])
+    assert host.available_memory() == 2500

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.cluster import Cluster, why_no_namespaces
+from tests.support.running import ROOT, mpirun, run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Four hosts joined at 1 Gbit/s."""
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    with Cluster(tmp_path_factory.mktemp("cluster"), 4) as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="session")
+def real_logs():
+    """Other tools' real output, which is not ours to keep in the repository."""
+    folder = ROOT.parent / "shared" / "logs"
+    if not folder.is_dir():
+        pytest.skip("there is no folder of real logs beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def two_gpu_ranks():
+    """A launcher for two ranks on real GPUs. If there is only one, NCCL is told they are apart."""
+    probe = run('python -c "import cupy; print(cupy.cuda.runtime.getDeviceCount())"')
+    if probe.code:
+        pytest.skip("there is no GPU, or no CuPy")
+    if int(probe.out) > 1:
+        return mpirun(2)
+    apart = "NCCL_HOSTID=host$OMPI_COMM_WORLD_RANK NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo"
+    return f"""{mpirun(2)} sh -c '{apart} exec "$@"' rank"""

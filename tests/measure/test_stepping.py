@@ -1,0 +1,33 @@
+"""Step counts, on an operation with a made-up clock."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from allreduce_bench.measure import stepping
+
+
+def operation(seconds, noise=0.0):
+    random = np.random.default_rng(0)
+    return SimpleNamespace(
+        calls_per_step=1,
+        time=lambda steps: seconds * np.exp(random.normal(0, noise, steps)),
+        world=SimpleNamespace(reduce=lambda times, op: times),
+    )
+
+
+@pytest.mark.parametrize("steps", [1, 10, 12345])
+def test_a_fixed_count_is_kept(steps):
+    assert stepping.take_steps(operation(1e-6), steps).slowest.size == steps
+    assert stepping.warm_up(operation(1e-6), steps - 1).slowest.size == steps - 1
+
+
+def test_steady_steps_stop_early_and_noisy_ones_use_the_budget():
+    steady, noisy = (stepping.take_steps(operation(1e-3, n), None).slowest for n in (0.001, 0.5))
+    assert steady.sum() < 2 * stepping.MIN_SECONDS
+    assert stepping.BUDGET_SECONDS <= noisy.sum() < 1.2 * stepping.BUDGET_SECONDS
+
+
+def test_slow_steps_still_get_enough_for_a_median():
+    assert stepping.take_steps(operation(5.0), None).slowest.size == stepping.MIN_STEPS

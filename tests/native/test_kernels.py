@@ -1,0 +1,58 @@
+"""The C reductions against numpy's, bit for bit, on random bit patterns and on the edges."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from allreduce_bench.backends.buffers import address
+from allreduce_bench.cases.dtypes import DTYPES, OPS, divide, dtype_named
+from allreduce_bench.native import extension
+
+pytestmark = [
+    pytest.mark.parametrize("portable", [False, True]),
+    pytest.mark.parametrize("dtype", [*map(dtype_named, DTYPES)], ids=str),
+]
+
+
+def operands(dtype):
+    if dtype.kind == "i":
+        edges = np.array([0, 1, -1, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    else:
+        edges = np.array([0, -0.0, 1, np.inf, -np.inf, np.nan, 65504, 6e-8, 3e38, 1e308])
+        with np.errstate(all="ignore"):
+            edges = edges.astype(dtype)
+    random = np.random.default_rng(0)
+    a, b = (np.frombuffer(random.bytes(200_003 * dtype.itemsize), dtype) for _ in range(2))
+    # Twice, so that the edges meet both the vector loop and its tail.
+    left, right = np.repeat(edges, edges.size), np.tile(edges, edges.size)
+    return np.concatenate([left, a, left]), np.concatenate([right, b, right])
+
+
+def call(function, *words):
+    ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * len(words))(function)(*words)
+
+
+def assert_same(found, wanted):
+    """Any NaN equals any other, and numpy itself does not fix the sign of min(0, -0)."""
+    with np.errstate(all="ignore"):
+        assert ((found == wanted) | (found != found) & (wanted != wanted)).all()
+
+
+@pytest.mark.parametrize("op", ["sum", "prod", "min", "max"])
+def test_combining(dtype, portable, op):
+    a, b = operands(dtype)
+    with np.errstate(all="ignore"):
+        wanted = OPS[op](a, b)
+    call(extension.kernels(dtype.name, portable)[op], address(a), address(b), address(a), a.size)
+    assert_same(a, wanted)
+
+
+@pytest.mark.parametrize("ranks", [3, 1001])
+def test_dividing(dtype, portable, ranks):
+    values = operands(dtype)[0]
+    wanted = values.copy()
+    with np.errstate(all="ignore"):
+        divide(wanted, ranks)
+    call(extension.kernels(dtype.name, portable)["divide"], address(values), values.size, ranks)
+    assert_same(values, wanted)

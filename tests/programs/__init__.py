@@ -1,0 +1,14 @@
+"""Programs that the tests start under a launcher."""
+
+from contextlib import contextmanager
+
+from allreduce_bench.cluster import joining
+from allreduce_bench.cluster.launcher import detect_launcher
+from allreduce_bench.cluster.progress import Progress
+
+
+@contextmanager
+def joined():
+    world = joining.join_mpi(detect_launcher(), "multiple", Progress())
+    yield world
+    joining.leave(world)

@@ -1,0 +1,48 @@
+"""Holds the cpu backend's algorithms against numpy on seeded random cases, and prints as JSON
+how many cases each was right in, and those it was wrong in."""
+
+import json
+import random
+import sys
+
+import numpy as np
+
+from allreduce_bench.cases.algorithms import ALGORITHMS
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.measure.runner import running
+from tests.programs import joined
+from tests.programs.reference import agrees_with_numpy
+
+BEYOND_SCRATCH = (1 << 20) + 3  # of float64
+
+
+def cases(algorithm, ranks, count):
+    dice = random.Random(f"{algorithm} {ranks}")
+    yield Case((BEYOND_SCRATCH,), dtype=np.dtype("float64"), algorithm=algorithm)
+    for _ in range(count - 1):
+        sizes = [dice.randint(1, ranks), dice.randint(1, 300) | 1, int(2 ** dice.uniform(8, 17))]
+        yield Case(
+            tuple(dice.sample(sizes, dice.randint(1, 3))),
+            dtype=dtype_named(dice.choice(DTYPES)),
+            op=dice.choice(list(OPS)),
+            in_place=dice.random() < 0.5,
+            algorithm=algorithm,
+            buffers=dice.choice(["private", "resident"]),
+        )
+
+
+with joined() as world, running("cpu", world) as backend:
+    right, wrong = {}, []
+    for algorithm in (*ALGORITHMS, "tree:1K/shm:64K/ring"):
+        for case in cases(algorithm, world.size, int(sys.argv[1])):
+            if backend.unsupported(case, world):
+                continue
+            operation = backend.prepare(case, world)
+            if agrees_with_numpy(operation, 0) and agrees_with_numpy(operation, 1):
+                right[algorithm] = right.get(algorithm, 0) + 1
+            else:
+                wrong.append(repr(case))
+            operation.close()
+    if world.rank == 0:
+        print(json.dumps({"right": right, "wrong": wrong, "loop": operation.loop}))

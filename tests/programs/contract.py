@@ -1,0 +1,45 @@
+"""Puts backends through every collective, type and op, and prints how each case went as JSON."""
+
+import json
+import sys
+from itertools import product
+
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.measure.runner import require_backend, running
+from tests.programs import joined
+from tests.programs.reference import agrees_with_numpy
+
+
+def cases(ranks):
+    for collective, dtype, in_place in product(COLLECTIVES.values(), DTYPES, (False, True)):
+        counts = (16 * ranks, 1008 * ranks) if collective.has_shares else (1, 1001)
+        for op in OPS if collective.reduces else ["sum"]:
+            yield Case(counts, collective, dtype_named(dtype), op, in_place)
+
+
+def outcome(backend, case, world):
+    if reason := backend.unsupported(case, world):
+        return f"unsupported: {reason}"
+    operation = backend.prepare(case, world)
+    right = agrees_with_numpy(operation, 0)
+    seconds = operation.time(2)
+    right_again = agrees_with_numpy(operation, 1)
+    operation.close()
+    timed = all(world.allgather(seconds.shape == (2,) and seconds.min() > 0))
+    return f"ok: {operation.note}" if right and right_again and timed else "wrong"
+
+
+with joined() as world:
+    outcomes = {}
+    for name in sys.argv[1:]:
+        require_backend(name, world)
+        with running(name, world) as backend:
+            outcomes[name] = {
+                f"{case.collective.name} {case.dtype.name} {case.op}"
+                + " in-place" * case.in_place: outcome(backend, case, world)
+                for case in cases(world.size)
+            }
+    if world.rank == 0:
+        print(json.dumps(outcomes))

@@ -1,0 +1,14 @@
+"""Prints as JSON what only TensorFlow can tell, and saves a model to the path given."""
+
+import json
+import math
+import sys
+
+from allreduce_bench.cases.models import MODELS
+from model_bench.models import ModelMaker
+from tests.support.models import normalised
+
+normalised().save(sys.argv[1])
+names = [name for name in MODELS if name != "BERT-base"]
+variables = {name: ModelMaker(name.lower(), None)().trainable_variables for name in names}
+print(json.dumps({name: [math.prod(v.shape) for v in variables[name]] for name in names}))

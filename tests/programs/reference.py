@@ -1,0 +1,51 @@
+"""Holds an operation against numpy, on random data. Shares no code with the product's checker."""
+
+from functools import reduce
+
+import numpy as np
+
+OPS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def expected(case, terms, rank):
+    """What this rank must hold, given every rank's input; None if that is not defined."""
+    ranks, name = len(terms), case.collective.name
+    if name in ("allreduce", "reduce", "reduce_scatter"):
+        total = reduce(OPS[case.op], terms)
+        if case.op == "avg":
+            total = np.trunc(total / ranks) if case.dtype.kind == "i" else total / ranks
+        if name == "reduce":
+            return None if rank else total
+        return np.split(total, ranks)[rank] if name == "reduce_scatter" else total
+    if name == "alltoall":
+        return np.concatenate([np.split(term, ranks)[rank] for term in terms])
+    if name == "allgather":
+        return np.concatenate(terms)
+    return terms[0] if name == "broadcast" else terms[rank - 1]
+
+
+def agrees_with_numpy(operation, seed):
+    case, world = operation.case, operation.world
+    # Small enough for int8 and bfloat16 to hold every partial result on five ranks.
+    limit = 2 if case.op == "prod" else 25
+    random = np.random.default_rng(seed)
+    inputs = [random.integers(-limit, limit + 1, (world.size, a.size)) for a in operation.inputs]
+    for output in operation.outputs:
+        output[:] = 99
+    for values, terms in zip(operation.inputs, inputs, strict=True):
+        values[:] = terms[world.rank]
+    operation.write()
+    operation.run()
+    operation.read()
+    is_rounded = case.op == "avg" and case.dtype.kind != "i"
+    slack = (
+        25 * world.size * {2: 2.0**-8, 4: 2.0**-24, 8: 2.0**-53}[case.dtype.itemsize]
+        if is_rounded
+        else 0
+    )
+    right = all(
+        (wanted := expected(case, terms, world.rank)) is None
+        or np.allclose(found.astype(np.float64), wanted, rtol=0, atol=slack)
+        for found, terms in zip(operation.outputs, inputs, strict=True)
+    )
+    return all(world.allgather(right))

@@ -1,0 +1,78 @@
+"""Backends with one fault each, for `--backend module:Class`."""
+
+import time
+
+from allreduce_bench import Backend, Operation
+
+
+class Faulty(Backend):
+    def prepare(self, case, world):
+        backend = self
+
+        class Step(Operation):
+            def run(self):
+                backend.step(self, world)
+
+        return Step(case, world)
+
+    def step(self, operation, world):
+        for source, result in zip(operation.inputs, operation.outputs, strict=True):
+            world.comm.Allreduce(source.copy(), result)
+
+
+class OneWrongElement(Faulty):
+    def step(self, operation, world):
+        super().step(operation, world)
+        if world.rank == 1:
+            operation.outputs[-1][-1] += 1
+
+
+class Cached(Faulty):
+    """Right the first time, and the same ever after."""
+
+    def step(self, operation, world):
+        if not hasattr(operation, "answer"):
+            super().step(operation, world)
+            operation.answer = operation.outputs[0].copy()
+        operation.outputs[0][:] = operation.answer
+
+
+class RunsOnce(Faulty):
+    def step(self, operation, world):
+        if not hasattr(operation, "has_run"):
+            operation.has_run = True
+            super().step(operation, world)
+
+
+class Shifted(Faulty):
+    def step(self, operation, world):
+        super().step(operation, world)
+        operation.outputs[0][:] = operation.outputs[0][::-1].copy()
+
+
+class RaisesOnRank1(Faulty):
+    def step(self, operation, world):
+        if world.rank == 1:
+            raise OSError("the cable is on fire")
+        super().step(operation, world)
+
+
+class StuckOnRank1(Faulty):
+    def step(self, operation, world):
+        if world.rank == 1:
+            time.sleep(600)
+        super().step(operation, world)
+
+
+class SlowOnRank1(Faulty):
+    """Rank 1 takes 20 ms more, and rank 0 does not wait for it."""
+
+    def step(self, operation, world):
+        super().step(operation, world)
+        time.sleep(0.02 * world.rank)
+
+
+class FailsOnThreeRanks(Faulty):
+    def start(self, world):
+        if world.size == 3:
+            raise OSError("no third rank")

@@ -1,0 +1,34 @@
+"""Models for `--model module:function`."""
+
+import os
+import time
+
+from model_bench.framework import keras, tf
+from model_bench.models import ModelMaker
+
+DELAY_SECONDS = 0.15
+
+
+class Delay(keras.layers.Layer):
+    def call(self, images):
+        done = tf.numpy_function(lambda: time.sleep(DELAY_SECONDS) is None, [], tf.bool)
+        with tf.control_dependencies([done]):
+            return tf.identity(images)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def slow_on_rank_1():
+    """SmallCNN, with a sleep in every step of one rank."""
+    model = ModelMaker("SmallCNN", None)()
+    if os.environ["OMPI_COMM_WORLD_RANK"] != "1":
+        return model
+    return keras.Sequential([keras.Input(model.input_shape[1:]), Delay(), *model.layers])
+
+
+def normalised():
+    layers = keras.layers
+    return keras.Sequential(
+        [keras.Input((6,)), layers.Dense(5), layers.BatchNormalization(), layers.Dense(3)]
+    )

@@ -1,0 +1,162 @@
+"""Running the commands as users do."""
+
+import contextlib
+import csv
+import io
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from allreduce_bench.cli.main import main
+
+ROOT = Path(__file__).resolve().parents[2]
+SUPPORT = ROOT / "tests" / "support"
+PROGRAMS = Path(sys.executable).parent
+STAND_IN_GPU = {"PYTHONPATH": f"{ROOT}:{SUPPORT / 'stand_in'}"}
+
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
+    "PYTHONPATH": str(ROOT),
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    # Spares each launch a second's search for network hardware.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",
+}
+ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+    rows: list = field(default_factory=list)
+
+    def __repr__(self):
+        return f"exit {self.code}\n--- stdout\n{self.out}\n--- stderr\n{self.err}"
+
+    def ok(self):
+        assert self.code == 0, repr(self)
+        return self
+
+    def column(self, name):
+        return [row[name] for row in self.rows]
+
+    def error(self, code=2):
+        """The one message that the run ended with."""
+        errors = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert (self.code, len(errors)) == (code, 1), repr(self)
+        assert "Traceback" not in self.out + self.err, repr(self)
+        return errors[0]
+
+
+def hiding(*modules):
+    return {"PYTHONPATH": f"{ROOT}:{SUPPORT / 'hiding'}", "HIDDEN_MODULES": " ".join(modules)}
+
+
+NO_EXTENSION = hiding("allreduce_bench.native._native")
+
+
+def words(command):
+    return shlex.split(command) if isinstance(command, str) else list(map(str, command))
+
+
+def mpirun(ranks):
+    return f"mpirun -np {ranks} --oversubscribe --bind-to none"
+
+
+def read_rows(path):
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+@contextlib.contextmanager
+def started(command, env=None, cwd=ROOT):
+    """Whatever happens in the block, the command and its children are gone after it."""
+    with subprocess.Popen(
+        words(command),
+        env=ENVIRONMENT | (env or {}),
+        cwd=cwd,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        member.kill()
+                process.kill()
+
+
+def finish(process, seconds=240):
+    out, err = process.communicate(timeout=seconds)
+    return Finished(process.returncode, out, err)
+
+
+def run(command, env=None, cwd=ROOT):
+    with started(command, env, cwd) as process:
+        return finish(process)
+
+
+def run_for_rows(command, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.csv")
+        finished = run([*words(command), "--csv", path], env)
+        finished.rows = read_rows(path)
+    return finished
+
+
+def bench(arguments, launcher="", env=None):
+    return run_for_rows(f"{launcher} python -m allreduce_bench {arguments}", env)
+
+
+def train(arguments, launcher="", env=None):
+    return run_for_rows(f"{launcher} python -m model_bench {arguments}", env)
+
+
+def in_process(*arguments, entry=main):
+    """For commands that start no ranks."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = entry(list(map(str, arguments)))
+    return Finished(code, out.getvalue(), err.getvalue())
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+def ranks_of(process):
+    """The processes of a job that we started, by rank."""
+    found = {}
+    for member in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if rank := member.environ().get("OMPI_COMM_WORLD_RANK"):
+                found[int(rank)] = member
+    return found
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
