@@ -19,9 +19,10 @@ NCCL_2017 = """\
 # Using devices
 #   Rank  0 on        box device  0 [0x04] P100
 #   Rank  1 on        box device  1 [0x05] P100
-#                                     out-of-place                    in-place
-#      bytes        N    type      op     time  algbw  busbw      res     time  algbw  busbw      res
-    10000000  2500000   float     sum    2.000   5.00   5.00    0e+00    2.500   4.00   4.00    0e+00
+#   Rank  2 on        box device  2 [0x06] P100
+#                                  out-of-place               in-place
+#    bytes        N   type   op    time  algbw  busbw    res    time  algbw  busbw    res
+  10000000  2500000  float  sum   2.000   5.00   6.67  0e+00   2.500   4.00   5.33  0e+00
 """
 OSU = "# OSU MPI Allgather Latency Test v7.4\n# Size  Avg Latency(us)\n8  2.00\n1024  4.00\n"
 HOROVOD = """\
