@@ -1,0 +1,48 @@
+"""The manual's commands and examples, run as they are written."""
+
+import re
+
+import pytest
+
+from allreduce_bench.results.rows import ROW_TYPES
+from tests.support.running import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_commands(tmp_path):
+    installing, using = blocks("README.md", "sh")
+    for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
+        run(f"make --dry-run {target}").ok()
+    (tmp_path / "hostfiles").symlink_to(ROOT / "hostfiles")
+    for command in using.splitlines():
+        assert run(command, cwd=tmp_path).ok().out
+    assert (tmp_path / "sweep.png").exists()
+    assert "trains SmallCNN" in (tmp_path / "report.html").read_text()
+
+
+def test_the_python_examples(tmp_path):
+    for code in blocks("docs/backends.md", "python"):
+        (tmp_path / code.split()[1]).write_text(code)
+    *_, own_backend, function = blocks("docs/backends.md", "sh")
+    assert len(re.findall(r"^mine:Mine .* ok$", run(own_backend, cwd=tmp_path).ok().out, re.M)) == 2
+    assert run(function, cwd=tmp_path).ok().out.count("ok") == 2
+
+
+def test_every_column_is_in_the_reference():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/csv.md").read_text()))
+    assert {column for kind in ROW_TYPES.values() for column in kind.columns()} <= documented
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-").lower() for t in titles]
