@@ -71,7 +71,10 @@ def test_killing_the_launcher_leaves_no_rank(job):
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_cut_link_names_the_host(cluster, job, is_ours):
     long = LONG.replace("--steps 100000", "--steps 2000")
-    ours, theirs = f"{cluster.on()} {long} {cluster.flags(1, 1, 1)}", f"{cluster.mpirun(1, 1, 1)} {long}"
+    ours, theirs = (
+        f"{cluster.on()} {long} {cluster.flags(1, 1, 1)}",
+        f"{cluster.mpirun(1, 1, 1)} {long}",
+    )
     with job(ours if is_ours else theirs) as (process, _), cluster.unplugged("node3"):
         message = finish(process).error(3)
     assert "rank 2 on node3 did not arrive" in message
