@@ -22,6 +22,9 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BUILD_TOOLS = ("setuptools<80", "wheel", "cmake<4", "packaging")
 # Serves only the opt-in XLA GPU ops, and includes headers that TensorFlow has dropped.
 _XLA_OPS = "horovod/tensorflow/xla_mpi_ops.cc"
+# horovodrun imports TensorFlow to see what was built, and mutes Python's stderr but not C++'s.
+_BUILD_CHECK = "horovod/common/util.py"
+_MUTE_PYTHON = "sys.stderr = open(os.devnull, 'w')"
 _PERCENT_BUILT = re.compile(r"\[\s*(\d+)%\]")
 
 
@@ -61,7 +64,7 @@ def build_and_install(with_nccl: bool, report: Callable[[str], None]) -> None:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(work)
         source = work / f"horovod-{VERSION}"
-        (source / _XLA_OPS).write_text("")
+        _patch(source)
 
         report("Compiling, which takes a few minutes")
         _pip(["wheel", "-v", *from_source, "-w", folder, str(source)], environment, report)
@@ -69,6 +72,13 @@ def build_and_install(with_nccl: bool, report: Callable[[str], None]) -> None:
         wheel = str(next(work.glob("horovod-*.whl")))
         _pip(["install", "--force-reinstall", "--no-deps", wheel], os.environ, report)
         _pip(["install", wheel], os.environ, report)
+
+
+def _patch(source: Path) -> None:
+    (source / _XLA_OPS).write_text("")
+    check = source / _BUILD_CHECK
+    mute_all = f"{_MUTE_PYTHON}; os.dup2(sys.stderr.fileno(), 2)"
+    check.write_text(check.read_text().replace(_MUTE_PYTHON, mute_all))
 
 
 def _build_environment(tools: Path, with_nccl: bool) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """Which launcher started this process, as its environment tells."""
 
 import os
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +23,12 @@ _VARIABLES = (
     (HYDRA, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
 )
+_MPIRUN_NAMES = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun")
+_END_IF_STILL_THERE = """
+import psutil, sys
+for mpirun in psutil.wait_procs([psutil.Process(int(sys.argv[1]))], timeout=8)[1]:
+    mpirun.kill()
+"""
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,19 @@ def yield_if_oversubscribed(launcher: Launcher) -> None:
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
 
 
+def make_sure_mpirun_ends() -> None:
+    """With its ranks gone, mpirun still waits for ever for a host that it cannot reach."""
+    with suppress(OSError, psutil.Error, StopIteration):
+        mpirun = next(p for p in psutil.Process().parents() if p.name() in _MPIRUN_NAMES)
+        subprocess.Popen(
+            [sys.executable, "-c", _END_IF_STILL_THERE, str(mpirun.pid)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # mpirun kills this rank's process group
+        )
+
+
 def shows_on_terminal(launcher: Launcher) -> bool:
     """Whether this rank's stderr reaches a terminal untagged. A rank's own isatty cannot tell."""
     if launcher is NO_LAUNCHER:
@@ -67,7 +89,7 @@ def shows_on_terminal(launcher: Launcher) -> bool:
         parent = psutil.Process().parent()
         return bool(
             parent
-            and parent.name() in ("mpirun", "mpiexec", "orterun", "prterun")
+            and parent.name() in _MPIRUN_NAMES
             and not any("tag" in word or "timestamp" in word for word in parent.cmdline())
             and str(Path(f"/proc/{parent.pid}/fd/2").readlink()).startswith("/dev/pts/")
         )

@@ -1,7 +1,11 @@
 """Where a rank is in its work, and the naming of ranks that fell behind."""
 
+import statistics
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ClusterShell.RangeSet import RangeSet
@@ -15,6 +19,7 @@ class Position(NamedTuple):
     arrivals: int
     idle_seconds: float
     where: str
+    line: str  # of Python that the main thread is in
 
 
 class Progress:
@@ -55,7 +60,9 @@ class Progress:
         return f"{self.phase} of {self.case}" if self.case else self.phase
 
     def position(self) -> Position:
-        return Position(self._arrivals, time.monotonic() - self._last_beat, self.where)
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+        return Position(self._arrivals, time.monotonic() - self._last_beat, self.where, line)
 
 
 def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
@@ -75,6 +82,8 @@ def describe_hang(positions: Mapping[int, Position], hosts: Sequence[str | None]
     front = max(positions.values())
     silent = [rank for rank in range(len(hosts)) if rank not in positions]
     late = [rank for rank, position in positions.items() if position.arrivals < front.arrivals]
+    usual_line = statistics.mode(positions[rank].line for rank in sorted(positions))
+    astray = sorted(rank for rank, position in positions.items() if position.line != usual_line)
     if silent:
         cause = (
             f"{name_ranks(silent, hosts)} did not arrive, and did not answer. Look there for a "
@@ -84,6 +93,12 @@ def describe_hang(positions: Mapping[int, Position], hosts: Sequence[str | None]
         cause = (
             f"{name_ranks(sorted(late), hosts)} did not arrive, and is still in "
             f"{positions[late[0]].where}. If it is only slow, raise --timeout"
+        )
+    elif astray:
+        cause = (
+            f"every rank began the step, but {name_ranks(astray, hosts)} is at "
+            f"{positions[astray[0]].line} and the rest are at {usual_line}. If the step is only "
+            "slow, raise --timeout"
         )
     else:
         cause = (

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from allreduce_bench.cluster.events import Voice
+from allreduce_bench.cluster.launcher import make_sure_mpirun_ends
 from allreduce_bench.cluster.progress import (
     SLOW_PHASE_SECONDS,
     STARTING,
@@ -86,7 +87,7 @@ class Watchdog(threading.Thread):
         else:
             self._voice.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
             self._roll_call.close()
-            exit_now(EXIT_JOB_FAILED)
+            self._end_job()
 
     def _hold_off(self) -> None:
         self._quiet_until = time.monotonic() + 3 * ANSWER_SECONDS + len(self._hosts) / 200
@@ -109,6 +110,11 @@ class Watchdog(threading.Thread):
                 EXIT_JOB_FAILED,
             )
         time.sleep(ANSWER_SECONDS)  # the first rank to leave takes the others with it
+        self._end_job()
+
+    def _end_job(self) -> NoReturn:
+        if not self._voice.supervised:
+            make_sure_mpirun_ends()
         exit_now(EXIT_JOB_FAILED)
 
 

@@ -15,6 +15,7 @@ def test_the_stand_in_has_the_real_signatures():
     assert real.pop("version") and not stand_in.pop("version")
     ours = {name: shape for name, shape in stand_in.items() if not name.startswith("codes.")}
     assert len(ours) == 27
+    assert real["comm"][:3] == ours.pop("comm")  # newer releases add an optional fourth
     assert ours == {name: real.get(name) for name in ours}
     assert real["codes.ours"] == real["codes.real"]
 

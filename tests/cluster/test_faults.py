@@ -1,5 +1,6 @@
 """Each fault is caused for real, from outside the job."""
 
+import re
 import signal
 from contextlib import contextmanager
 
@@ -76,7 +77,8 @@ def test_a_cut_link_names_the_host(cluster, job, is_ours):
         f"{cluster.mpirun(1, 1, 1)} {long}",
     )
     with job(ours if is_ours else theirs) as (process, _), cluster.unplugged("node3"):
-        message = finish(process).error(3)
+        # Another's mpirun would wait for the host for ever, so it is killed.
+        message = finish(process).error(3 if is_ours else -signal.SIGKILL)
     assert "rank 2 on node3 did not arrive" in message
     wait_until(lambda: not any(map(cluster.pids, cluster.hosts)), 30)
 
@@ -99,7 +101,7 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
 
 def test_a_rank_that_is_alive_but_stuck_is_named():
     flags = "-np 3 --backend tests.support.backends:StuckOnRank1 --sizes 4 --timeout 1"
-    assert "rank 1 on " in bench(flags).error(3)
+    assert re.search(r"but rank 1 on \S+ is at backends.py:\d+ and", bench(flags).error(3))
 
 
 def test_slow_but_steady_progress_outlasts_the_timeout():

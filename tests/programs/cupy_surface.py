@@ -26,7 +26,7 @@ surface = {"version": getattr(cupy, "__version__", None)}
 for prefix, owner in (("runtime", runtime), ("nccl", nccl), ("comm", nccl.NcclCommunicator)):
     for name in dir(owner):
         found = getattr(owner, name)
-        is_imported = inspect.isfunction(found) and not found.__module__.startswith("cupy")
+        is_imported = not (getattr(found, "__module__", None) or "cupy").startswith("cupy")
         if isinstance(found, int) and not name.startswith("_"):
             surface[f"{prefix}.{name}"] = found
         elif inspect.isroutine(found) and not name.startswith("_") and not is_imported:
