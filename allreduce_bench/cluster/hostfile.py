@@ -81,7 +81,7 @@ def _collect(entries: Iterable[tuple[str, str]], source: str) -> list[Host]:
     for place, line in entries:
         line = line.strip()
         try:
-            for host in _parse_line(line.removeprefix("^")) if line else ():
+            for host in _parse_line(line.removeprefix("^") or line) if line else ():
                 key = host.name.lower()
                 if line.startswith("^"):
                     excluded.add(key)

@@ -23,11 +23,11 @@ _VARIABLES = (
     (HYDRA, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
 )
-_MPIRUN_NAMES = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun")
 _END_IF_STILL_THERE = """
 import psutil, sys
 for mpirun in psutil.wait_procs([psutil.Process(int(sys.argv[1]))], timeout=8)[1]:
-    mpirun.kill()
+    for process in [*mpirun.children(), mpirun]:
+        process.kill()
 """
 
 
@@ -68,10 +68,15 @@ def yield_if_oversubscribed(launcher: Launcher) -> None:
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
 
 
+def _is_mpirun(process: psutil.Process) -> bool:
+    """By the start of its name: there are mpiexec.hydra and orterun_wrapper too."""
+    return process.name().startswith(("mpirun", "mpiexec", "orterun", "prterun"))
+
+
 def make_sure_mpirun_ends() -> None:
     """With its ranks gone, mpirun still waits for ever for a host that it cannot reach."""
     with suppress(OSError, psutil.Error, StopIteration):
-        mpirun = next(p for p in psutil.Process().parents() if p.name() in _MPIRUN_NAMES)
+        mpirun = next(p for p in psutil.Process().parents() if _is_mpirun(p))
         subprocess.Popen(
             [sys.executable, "-c", _END_IF_STILL_THERE, str(mpirun.pid)],
             stdin=subprocess.DEVNULL,
@@ -89,7 +94,7 @@ def shows_on_terminal(launcher: Launcher) -> bool:
         parent = psutil.Process().parent()
         return bool(
             parent
-            and parent.name() in _MPIRUN_NAMES
+            and _is_mpirun(parent)
             and not any("tag" in word or "timestamp" in word for word in parent.cmdline())
             and str(Path(f"/proc/{parent.pid}/fd/2").readlink()).startswith("/dev/pts/")
         )
