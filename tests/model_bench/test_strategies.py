@@ -42,7 +42,8 @@ def test_a_folder_of_images_and_an_unreadable_one(tmp_path):
         for index in range(10):
             imsave(tmp_path / name / f"{index}.png", np.full((9 + index, 12, 3), level))
     flags = f"--model SmallCNN --image-size 8 --data-dir {tmp_path} --batch-size 4 --seed 0"
-    finished = train(f"{flags} --kf-optimizer sma --num-passes 8 --optimizer adam").ok()
+    flags += " --optimizer adam --learning-rate 0.01"
+    finished = train(f"{flags} --kf-optimizer sma --num-passes 12").ok()
     assert (finished.rows[-1]["strategy"], finished.rows[-1]["accuracy"]) == ("sma", "1")
     assert "training samples 18, test samples 2" in finished.out
     (tmp_path / "dark" / "3.png").write_text("not an image")
