@@ -5,7 +5,9 @@ import pytest
 
 from tests.support.running import STAND_IN_GPU, mpirun, run, run_for_rows, train
 
-COMMON = "--model SmallCNN --optimizer momentum --learning-rate 0.05 --seed 3 --num-warmup-batches 1"
+COMMON = (
+    "--model SmallCNN --optimizer momentum --learning-rate 0.05 --seed 3 --num-warmup-batches 1"
+)
 
 
 def trained(folder, data, flags, passes=2, launcher=""):
