@@ -66,9 +66,12 @@ class Checker:
         self._operation.write()
 
     def load_fixed_point(self) -> None:
-        """Inputs that repeated steps in place leave as they are, and so keep finite."""
+        """Inputs that stay finite however often a step in place is repeated."""
+        case = self._case
+        if not case.collective.reduces or case.op not in ("sum", "prod"):
+            return  # they already do, and some processors move zeros faster than other data
         for values in self._operation.inputs:
-            values[:] = 1 if self._case.op == "prod" else 0
+            values[:] = case.op == "prod"
         self._operation.write()
 
     def first_error(self) -> str | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench import native
@@ -185,13 +184,13 @@ class CpuOperation(PlannedOperation):
         if not isinstance(self._team, NativeTeam):
             return
         for source in self.inputs:
-            source[:] = 0  # untouched pages are all one page, and would flatter the cache
-        steps = 3 if self.case.size_bytes > 8 << 20 else 9
+            source[:] = 1  # some processors stream zeros faster than any other data
+        steps = 4 if self.case.size_bytes > 8 << 20 else 24
         seconds = []
         for streaming in (False, True):
             self._team.stream(streaming)
-            times = self._plan.time(self._barrier, 1, steps)
-            seconds.append(np.median(self.world.reduce(times, "max")[1:]))
+            times = self.world.reduce(self._plan.time(self._barrier, 1, steps), "max")
+            seconds.append(times[steps // 2 :].min())  # a cache takes several passes to fill
         self._team.stream(bool(seconds[1] < seconds[0]))
         if seconds[1] < seconds[0]:
             self._notes.append("streaming stores")
