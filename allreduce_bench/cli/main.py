@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns refusals into one message and an exit code."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -35,6 +36,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no µ
     try:
         exit_code = command(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

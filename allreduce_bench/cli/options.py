@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from allreduce_bench.cluster.mpi_library import THREAD_LEVELS
 from allreduce_bench.errors import BadInput
 from allreduce_bench.version import VERSION
 
@@ -73,7 +74,7 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
     )
     add(
         "--thread-level",
-        choices=("single", "funneled", "serialized", "multiple"),
+        choices=THREAD_LEVELS,
         help="MPI's thread level (default: single, or multiple where it is needed)",
     )
     add("--supervised", help=argparse.SUPPRESS)

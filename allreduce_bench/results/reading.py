@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results import cells
+from allreduce_bench.results.header import column_name, find_header, is_header
 from allreduce_bench.results.metadata import read_metadata
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
@@ -24,7 +25,7 @@ from allreduce_bench.results.rows import (
 )
 from allreduce_bench.results.text import read_text
 
-_HEADER_SEARCH_LINES = 100
+_KEY_COLUMNS = {"schema", "run_id"}
 _CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}
 _LOWER_CASE = {*_CHOICES, "device", "dtype", "op", "timing", "buffers", "fusion", "strategy"}
 _POSITIVE = {
@@ -88,12 +89,8 @@ class _Reader:
                 yield row
 
     def _find_header(self) -> tuple[int, str]:
-        for index, line in enumerate(
-            self._text.split("\n", _HEADER_SEARCH_LINES)[:-1] or [self._text]
-        ):
-            for delimiter in ",;\t|":
-                if _is_header(line.replace('"', "").split(delimiter)):
-                    return index, delimiter
+        if found := find_header(self._text, _KEY_COLUMNS):
+            return found
         raise BadInput(
             f"{self._path} is not a results file: it has no header with `schema` and `run_id` "
             "columns. Give a file written by --csv; for another tool's log, use `import` first"
@@ -111,7 +108,9 @@ class _Reader:
                 number, row = self._start + reader.line_num, [cell.strip() for cell in raw]
                 if not any(row):
                     continue
-                if "/" not in row[header.get("schema", 0) % len(row)] and _is_header(row):
+                if "/" not in row[header.get("schema", 0) % len(row)] and is_header(
+                    row, _KEY_COLUMNS
+                ):
                     header, width = self._read_header(row, number), len(row)
                 else:
                     yield _Line(number, header, width, row)
@@ -120,7 +119,7 @@ class _Reader:
             raise BadInput(f"{self._path}, line {line}: {error}. Look for a stray quote") from None
 
     def _read_header(self, row: list[str], number: int) -> dict[str, int]:
-        names = [_column_name(cell) for cell in row]
+        names = [column_name(cell) for cell in row]
         ours = {column for row_type in ROW_TYPES.values() for column in row_type.columns()}
         for name in ours:
             if names.count(name) > 1:
@@ -166,7 +165,9 @@ class _Reader:
                 try:
                     values[name] = convert(found[index])
                 except ValueError as error:
-                    raise BadInput(f"{place}: {column} {found[index][:40]!r} {error}") from None
+                    raise BadInput(
+                        f"{place}: {column} {found[index][:40]!r} {error}. Correct that cell"
+                    ) from None
             elif required:
                 raise BadInput(f"{place} has no {column}. Restore that column or cell")
         row = ROW_TYPES[schema](**values)
@@ -196,7 +197,12 @@ def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
         if kind is bool:
             return cells.parse_bool(cell)
         if kind is str:
-            text = cell.lower() if name in _LOWER_CASE else cells.parse_text(cell)
+            is_built_in_backend = name == "backend" and ":" not in cell
+            text = (
+                cell.lower()
+                if name in _LOWER_CASE or is_built_in_backend
+                else cells.parse_text(cell)
+            )
             if name in _CHOICES and text not in _CHOICES[name]:
                 raise ValueError(f"is not one of {', '.join(_CHOICES[name])}")
             return text
@@ -214,11 +220,3 @@ def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
         )
         for column in fields(row_type)
     ]
-
-
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
-
-
-def _is_header(row: list[str]) -> bool:
-    return {"schema", "run_id"} <= set(map(_column_name, row))

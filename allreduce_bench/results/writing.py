@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.results.header import column_name
 from allreduce_bench.results.rows import Row
 
 # A spreadsheet runs a cell that starts with one of these as a formula, unless it has the guard.
@@ -65,7 +66,7 @@ class CsvFile:
 
     def append(self, rows: Iterable[Row]) -> None:
         header = self._read_header()
-        known = [_column_name(cell) for cell in header]
+        known = [column_name(cell) for cell in header]
         missing = [column for column in self._row_type.columns() if column not in known]
         if header and missing:
             self._add_columns(missing)
@@ -82,7 +83,7 @@ class CsvFile:
             return []
         with self.path.open(encoding="utf-8-sig", errors="replace") as file:
             header, first = (_split(file.readline(_LONGEST_LINE)) for _ in range(2))
-        names = [_column_name(cell) for cell in header]
+        names = [column_name(cell) for cell in header]
         wanted = self._row_type.SCHEMA
         if "schema" in names and "run_id" in names:
             found = dict(zip(names, first, strict=False)).get("schema") if first else None
@@ -128,10 +129,6 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _column_name(cell: str) -> str:
-    return cell.strip().lower()
 
 
 def _split(line: str) -> list[str]:

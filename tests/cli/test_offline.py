@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support.results import noisy_launches, save
+from tests.support.results import noisy_launches, save, sweep
 from tests.support.running import ROOT, hiding, run
 
 BARE_MACHINE = hiding("mpi4py", "tensorflow", "horovod", "cupy", "allreduce_bench.native._native")
@@ -21,6 +21,12 @@ def test_help_and_reading_results_need_no_mpi_or_tensorflow(tmp_path):
     ):
         assert run(f"python -m {command}", BARE_MACHINE, tmp_path).ok().out
     assert (tmp_path / "p.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_an_ascii_locale_shows_other_characters_escaped(tmp_path):
+    save(tmp_path / "r.csv", sweep(label="Zoë"))
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert r"[Zo\xeb]" in run("python -m allreduce_bench fit r.csv", locale, tmp_path).ok().out
 
 
 def test_measuring_with_no_mpi_library_names_the_cure():

@@ -44,6 +44,7 @@ SPREADSHEETS = {
     "thousands": cells(lambda c: f"{int(c):,}" if c.isdecimal() else c),
     "tabs": cells(str, "\t"),
     "TRUE": cells(lambda c: c.upper() if c in ("true", "false") else c),
+    "keywords in capitals": cells(lambda c: c.upper() if c in ("mpi", "cpu", "ok", "sum") else c),
     "byte-order mark and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "Windows-1252": lambda text: text.encode("cp1252"),

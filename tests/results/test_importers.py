@@ -171,3 +171,10 @@ def test_real_osu_logs(imported, real_logs, name, rows, last):
 def test_a_real_horovod_log(imported, real_logs):
     (row,) = imported(real_logs / "horovod_synthetic.log").ok().rows
     assert (row["img_sec"], row["img_sec_1p96sd"], row["total_img_sec"]) == ("15.8", "3.2", "31.6")
+
+
+def test_a_table_of_pairs_from_a_spreadsheet(imported):
+    table = 'Rack 1\n"Test"; G;NODES;avg_bus_bw_GBs\nsendrecv_perf;4;"gpu[1,3]";13,468\n'
+    links = [(row["src"], row["dst"], row["gb_s"]) for row in imported(table).ok().rows]
+    assert links == [("gpu1", "gpu3", "13.468"), ("gpu3", "gpu1", "13.468")]
+    assert "line 3 needs" in imported(table.replace("13,468", "NaN")).error()
