@@ -13,11 +13,13 @@ from benchmarks.harness import (
     OPEN_MPI,
     ROOT,
     Figures,
+    Median,
     Targets,
     bench,
     interleave,
     launch,
     printed,
+    ratio,
     rows_of,
     table,
     times,
@@ -37,26 +39,27 @@ def sweep(targets: Targets, launches: int) -> None:
             binary = Path(folder, name)
             launch([programs / "mpicc", "-O2", ROOT / "benchmarks/plain_loop.c", "-o", binary])
             command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *SIZES]
-            plain[f"{name} in C"] = printed(command)
+            plain[name] = printed(command)
         add_pass = [OPEN_MPI / "mpirun", "-np", 2, OPEN_MPI / "python", "-m", "benchmarks.add_pass"]
         everything, large = "--sizes 4:256M --backend", "--sizes 1M:256M --backend"
         contestants = {
-            "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
+            "Open MPI in C": plain["Open MPI"],
             "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
+            "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
             "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
-            **plain,
+            "MPICH in C": plain["MPICH"],
             "tuned Open MPI": times(bench(f"{large} mpi"), "size_bytes", **TUNED_MALLOC),
             "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
             "add pass": printed([*add_pass, *LARGE]),
         }
         us = interleave(contestants, launches)
-    lead = {size: min(us["Open MPI"][size], us["MPICH"][size]) / us["cpu"][size] for size in SIZES}
+    lead = {size: min(ratio(us[name][size], us["cpu"][size]) for name in plain) for size in SIZES}
     table(
         ["size", *(f"{name} (us)" for name in us), "best MPI / cpu"],
         ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in SIZES),
     )
     for name in ("Open MPI", "MPICH"):
-        ratios = [us[name][size] / us[f"{name} in C"][size] for size in SIZES]
+        ratios = [ratio(us[name][size], us[f"{name} in C"][size]) for size in SIZES]
         what = f"mpi / plain C on {name}"
         targets.hold(f"{what}, geometric mean", statistics.geometric_mean(ratios), 0.95, 1.05)
         to_64m = ratios[: SIZES.index(64 * MIB) + 1]
@@ -67,13 +70,15 @@ def sweep(targets: Targets, launches: int) -> None:
         targets.hold(f"{what}, to 64 MiB, highest", max(to_64m), 0.75, 1.33)
     for size in (64 * KIB, MIB, 16 * MIB):
         targets.hold(
-            f"Open MPI / cpu at {format_bytes(size)}", us["Open MPI"][size] / us["cpu"][size], 1.5
+            f"Open MPI / cpu at {format_bytes(size)}",
+            ratio(us["Open MPI"][size], us["cpu"][size]),
+            1.5,
         )
     targets.hold("best MPI / cpu, lowest at any size", min(lead.values()), 1)
     targets.hold(
         "best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2
     )
-    over_limit = max(us["cpu resident"][size] / us["add pass"][size] for size in LARGE)
+    over_limit = max(ratio(us["cpu resident"][size], us["add pass"][size]) for size in LARGE)
     targets.hold("cpu resident / add pass, highest from 1 MiB", over_limit, most=1.2)
 
 
@@ -84,16 +89,16 @@ def gradients(targets: Targets, launches: int) -> None:
         unpinned = [*bench(f"{model} tensorflow,horovod"), "--mpi-args=--bind-to none"]
         gloo = bench(f"{model} benchmarks.gloo_backend:Gloo --in-place", MPICH)
         contestants |= {
+            f"{packing} MPICH": times(bench(f"{model} mpi {PINNED}", MPICH), "backend"),
             f"{packing} ours": times(bench(f"{model} mpi,cpu"), "backend"),
             f"{packing} resident": times(bench(f"{model} cpu --buffers resident"), "backend"),
             f"{packing} tuned": times(bench(f"{model} mpi"), "backend", **TUNED_MALLOC),
-            f"{packing} MPICH": times(bench(f"{model} mpi {PINNED}", MPICH), "backend"),
             f"{packing} graph": times(unpinned, "backend"),
             f"{packing} Gloo": times(gloo, "backend"),
         }
     medians = interleave(contestants, launches)
 
-    def figures(packing: str) -> Figures:
+    def figures(packing: str) -> dict[str, Median]:
         return {
             "cpu": medians[f"{packing} ours"]["cpu"],
             "cpu resident": medians[f"{packing} resident"]["cpu"],
@@ -111,12 +116,16 @@ def gradients(targets: Targets, launches: int) -> None:
         ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused),
     )
     peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow")
-    best_fused, best_unfused = (min(us[name] for name in peers) for us in (fused, unfused))
-    targets.hold("fused, Open MPI / cpu", fused["Open MPI"] / fused["cpu"], 3)
-    targets.hold("fused, Open MPI / cpu resident", fused["Open MPI"] / fused["cpu resident"], 5)
-    targets.hold("fused, best peer / cpu", best_fused / fused["cpu"], 3.5)
-    targets.hold("fused, best peer / cpu resident", best_fused / fused["cpu resident"], 6)
-    targets.hold("unfused, best peer / cpu resident", best_unfused / unfused["cpu resident"], 1.8)
+    for packing, us, rivals, ours, least in (
+        ("fused", fused, ["Open MPI"], "cpu", 3),
+        ("fused", fused, ["Open MPI"], "cpu resident", 5),
+        ("fused", fused, peers, "cpu", 3.5),
+        ("fused", fused, peers, "cpu resident", 6),
+        ("unfused", unfused, peers, "cpu resident", 1.8),
+    ):
+        lead, best = min((ratio(us[name], us[ours]), name) for name in rivals)
+        rival = f"best peer ({best})" if rivals is peers else best
+        targets.hold(f"{packing}, {rival} / {ours}", lead, least)
 
 
 def halves(targets: Targets, launches: int) -> None:
@@ -124,7 +133,7 @@ def halves(targets: Targets, launches: int) -> None:
     command = bench("--backend cpu --dtype float32,float16,bfloat16 --sizes 4:64M:x16")
     us = interleave({"cpu": times(command, "dtype", "size_bytes")}, launches)["cpu"]
     ratios = {
-        dtype: [us[dtype, size] / us["float32", size] for size in sizes]
+        dtype: [ratio(us[dtype, size], us["float32", size]) for size in sizes]
         for dtype in ("float16", "bfloat16")
     }
     table(
@@ -160,7 +169,7 @@ def growth(targets: Targets, launches: int) -> None:
     for small, large in (("64 MiB", "640 MiB"), ("1,000 tensors", "10,000 tensors")):
         for kind in cost[small]:
             targets.hold(
-                f"{kind}, {large} / {small}", cost[large][kind] / cost[small][kind], most=10
+                f"{kind}, {large} / {small}", ratio(cost[large][kind], cost[small][kind]), most=10
             )
     for name, size in (("64 MiB", 64 * MIB), ("640 MiB", 640 * MIB), ("mpi, 64 MiB", 64 * MIB)):
         allowance = 2 * size * 1.25 / 1e6 + 150

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -88,16 +87,36 @@ def printed(command: Sequence[object]) -> Contestant:
     }
 
 
-def interleave(contestants: Mapping[Any, Contestant], launches: int) -> dict[Any, Figures]:
-    """Each contestant's median figures, over rounds in which every one runs once."""
+class Median(float):
+    """A figure's median over rounds, which remembers each round's."""
+
+    rounds: list[float]
+
+    @classmethod
+    def of(cls, rounds: list[float]) -> "Median":
+        median = cls(statistics.median(rounds))
+        median.rounds = rounds
+        return median
+
+
+def ratio(a: Median, b: Median) -> float:
+    """Taken within each round, since a virtual machine's speed shifts from minute to minute."""
+    return statistics.median(x / y for x, y in zip(a.rounds, b.rounds, strict=True))
+
+
+def interleave(
+    contestants: Mapping[Any, Contestant], launches: int
+) -> dict[Any, dict[Any, Median]]:
+    """Rounds in which every contestant runs once. List those to be compared side by side."""
     seen: dict[str, dict[Any, list[float]]] = {name: defaultdict(list) for name in contestants}
     for round_ in range(launches):
         print(f"round {round_ + 1} of {launches}", file=sys.stderr)
-        for name in random.sample(list(contestants), len(contestants)):
+        # Backwards every other round, so that going first favours nobody.
+        for name in list(contestants)[:: -1 if round_ % 2 else 1]:
             for key, figure in contestants[name]().items():
                 seen[name][key].append(figure)
     return {
-        name: {key: statistics.median(figures) for key, figures in by_key.items()}
+        name: {key: Median.of(figures) for key, figures in by_key.items()}
         for name, by_key in seen.items()
     }
 
@@ -111,9 +130,9 @@ class Targets:
     def __init__(self) -> None:
         self.missed: list[str] = []
 
-    def hold(self, what: str, ratio: float, least: float = 0, most: float = float("inf")) -> None:
+    def hold(self, what: str, found: float, least: float = 0, most: float = float("inf")) -> None:
         wanted = f"{least} or more" if most == float("inf") else f"{least} to {most}"
-        met = least <= ratio <= most
-        print(f"{'met   ' if met else 'MISSED'} {what}: {ratio:.3f} (target {wanted})", flush=True)
+        met = least <= found <= most
+        print(f"{'met   ' if met else 'MISSED'} {what}: {found:.3f} (target {wanted})", flush=True)
         if not met:
             self.missed.append(what)

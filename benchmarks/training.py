@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import OPEN_MPI, Figures, Targets, interleave, rows_of, table
+from benchmarks.harness import OPEN_MPI, Figures, Targets, interleave, ratio, rows_of, table
 from benchmarks.network import across, cluster_of
 
 RESNET = "--model ResNet50 --batch-size 4 --num-warmup-batches 2 --num-batches-per-iter 1"
@@ -33,7 +33,7 @@ def img_sec(command: list[object]) -> Figures:
 
 def training(targets: Targets, launches: int) -> None:
     ways = {"independent": "--strategy independent"}
-    ways |= {name: f"--backend {name}" for name in ("cpu", "mpi", "horovod")}
+    ways |= {name: f"--backend {name}" for name in ("cpu", "horovod", "mpi")}
     horovodrun = [OPEN_MPI / "horovodrun", "-np", 2]
     runs = {
         name: partial(img_sec, [*horovodrun, *train(f"{RESNET} --num-iters 5 {flags}")])
@@ -41,8 +41,8 @@ def training(targets: Targets, launches: int) -> None:
     }
     rates = {name: found["img/sec"] for name, found in interleave(runs, launches).items()}
     table(["ResNet50, batch 4", "img/sec per worker"], rates.items())
-    targets.hold("cpu / independent", rates["cpu"] / rates["independent"], 0.95)
-    targets.hold("cpu / horovod", rates["cpu"] / rates["horovod"], 1.25)
+    targets.hold("cpu / independent", ratio(rates["cpu"], rates["independent"]), 0.95)
+    targets.hold("cpu / horovod", ratio(rates["cpu"], rates["horovod"]), 1.25)
 
 
 def overlap(targets: Targets, launches: int) -> None:
@@ -55,7 +55,7 @@ def overlap(targets: Targets, launches: int) -> None:
         }
         rates = {way: found["img/sec"] for way, found in interleave(runs, launches).items()}
     table(["overlap, 2 hosts at 1 Gbit/s", "img/sec per worker"], rates.items())
-    targets.hold("overlap on / off", rates["on"] / rates["off"], 1)
+    targets.hold("overlap on / off", ratio(rates["on"], rates["off"]), 1)
 
 
 def strategies(targets: Targets, launches: int) -> None:
@@ -82,7 +82,7 @@ def strategies(targets: Targets, launches: int) -> None:
     )
     for names, limits in ((ASYNCHRONOUS, {"least": 0.9}), (SYNCHRONOUS, {"most": 0.5})):
         for name in names:
-            kept = rates[name, "slowed", "rank 0"] / rates[name, "healthy", "rank 0"]
+            kept = ratio(rates[name, "slowed", "rank 0"], rates[name, "healthy", "rank 0"])
             targets.hold(f"{name}: rank 0's rate beside a slowed worker / healthy", kept, **limits)
 
 

@@ -18,6 +18,8 @@ from allreduce_bench.results.console import aligned, number
 from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import format_bytes
 
+_INTERVAL = "95% interval"
+
 
 class Table(NamedTuple):
     title: str
@@ -33,8 +35,9 @@ def summary_tables(rows: Sequence[Row]) -> list[Table]:
 
 
 def summary_lines(rows: Sequence[Row]) -> list[str]:
-    lines = [line for table in summary_tables(rows) for line in table.lines()]
-    if lines:
+    tables = summary_tables(rows)
+    lines = [line for table in tables for line in table.lines()]
+    if any(row[table.header.index(_INTERVAL)] == "-" for table in tables for row in table.rows):
         lines.append(
             f"# An interval needs {MIN_LAUNCHES_FOR_INTERVAL} launches or more (--repeats)"
         )
@@ -86,7 +89,7 @@ def _collectives(rows: Sequence[Row]) -> Table | None:
         return None
     return Table(
         f"Medians over launches: {shared_description(series)}",
-        ["case", "size", "launches", "time(us)", "95% interval", "busbw(GB/s)", "equiv(GiB/s)"],
+        ["case", "size", "launches", "time(us)", _INTERVAL, "busbw(GB/s)", "equiv(GiB/s)"],
         [
             [
                 one.name,
@@ -125,7 +128,7 @@ def _training(rows: Sequence[Row]) -> Table | None:
             "workers",
             "launches",
             "total img/sec",
-            "95% interval",
+            _INTERVAL,
             "per worker",
             "scaling efficiency",
         ],
