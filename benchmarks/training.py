@@ -55,7 +55,7 @@ def overlap(targets: Targets, launches: int) -> None:
         }
         rates = {way: found["img/sec"] for way, found in interleave(runs, launches).items()}
     table(["overlap, 2 hosts at 1 Gbit/s", "img/sec per worker"], rates.items())
-    targets.hold("overlap on / off", ratio(rates["on"], rates["off"]), 1)
+    targets.hold("overlap on / off", ratio(rates["on"], rates["off"]), 1.1)
 
 
 def strategies(targets: Targets, launches: int) -> None:

@@ -44,11 +44,8 @@ class Train(Job):
 
     def check_ranks(self, ranks: int) -> None:
         options.check_ranks(self._settings, ranks)
-        if (
-            problem := horovod_missing()
-            if self._settings.backend == "horovod"
-            else tensorflow_missing()
-        ):
+        needs_horovod = self._settings.backend == "horovod"
+        if problem := (horovod_missing() if needs_horovod else tensorflow_missing()):
             raise BadInput(problem)
 
     def check_outputs(self) -> None:
@@ -72,7 +69,7 @@ class Train(Job):
             load_tensorflow()
             from model_bench.resources import set_threads
 
-            set_threads(threads)
+            set_threads(threads, overlaps=launcher.local_size < launcher.size)
 
     def run(self, run: Run) -> int:
         settings, world = self._settings, run.world

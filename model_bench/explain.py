@@ -77,7 +77,7 @@ def _bare_allreduce_ms(trial: Trial) -> float:
             tf.add_n([tf.cast(tf.reshape(total, [-1])[0], tf.float32) for total in sums])
         )
 
-    step = exchange.make_step(lambda given: (given, ()), consume)
+    step = exchange.make_step(lambda given, offer: offer(given), consume)
     seconds = []
     for _ in range(_BARE_STEPS):
         world.barrier()

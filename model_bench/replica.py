@@ -13,6 +13,7 @@ from model_bench.models import Model, Shape, gives_logits
 from model_bench.settings import Settings
 
 T = TypeVar("T")
+Offer = Callable[[list[Tensor]], None]
 
 
 class Outcome(NamedTuple):
@@ -56,9 +57,16 @@ class Replica:
         return function if self._eager else compiled
 
     def gradients(self, batch: Batch) -> tuple[list[Tensor], Outcome]:
+        gradients: list[Tensor] = []
+        return gradients, self.offer_gradients(batch, gradients.extend)
+
+    def offer_gradients(self, batch: Batch, offer: Offer) -> Outcome:
         loss, gradients = self._differentiate(batch)
+        # Stateful ops run in the order they are made, so one made after the timestamp would
+        # wait for the whole backward pass.
+        offer(gradients)
         with tf.control_dependencies(gradients):
-            return gradients, Outcome(loss, tf.timestamp())
+            return Outcome(loss, tf.timestamp())
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
         self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))

@@ -23,9 +23,10 @@ def own_cores(facts: Sequence[RankFacts], rank: int) -> int:
     return max(1, int(share * allowed + 1e-6))
 
 
-def set_threads(cores: int, towers: int = 0) -> None:
+def set_threads(cores: int, overlaps: bool, towers: int = 0) -> None:
+    """With only one op at a time, TensorFlow leaves all sending until after the backward pass."""
     tf.config.threading.set_intra_op_parallelism_threads(cores)
-    tf.config.threading.set_inter_op_parallelism_threads(max(towers, min(cores, 2)))
+    tf.config.threading.set_inter_op_parallelism_threads(max(towers, min(cores, 2), 2 * overlaps))
 
 
 def configure(settings: Settings, world: World) -> tuple[str, int]:
@@ -36,7 +37,8 @@ def configure(settings: Settings, world: World) -> tuple[str, int]:
         else 0
     )
     if world.comm is not None:
-        set_threads(own_cores(world.facts, world.rank), towers)
+        overlaps = world.host_count > 1 or settings.overlap == "on"
+        set_threads(own_cores(world.facts, world.rank), overlaps, towers)
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     gpus = len(tf.config.get_visible_devices("GPU"))
     has_gpu = world.allgather(gpus > 0)

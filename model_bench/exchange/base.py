@@ -8,11 +8,11 @@ from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
 from allreduce_bench.cluster.world import World
 from model_bench.framework import Tensor
-from model_bench.replica import Replica, flatten, unflatten
+from model_bench.replica import Offer, Replica, flatten, unflatten
 
-# Gives a tensor per variable to be summed, and whatever else the step returns.
-Produce = Callable[[Any], tuple[list[Tensor], Any]]
-# Takes the sums, and that something else.
+# Calls its second argument with a tensor per variable to be summed, and returns the step's result.
+Produce = Callable[[Any, Offer], Any]
+# Takes the sums, and that result.
 Consume = Callable[[list[Tensor], Any], None]
 
 
@@ -56,8 +56,9 @@ class BetweenGraphs(GradientExchange):
 
     def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
         def first_half(argument: Any) -> tuple[list[Tensor], Any]:
-            tensors, rest = produce(argument)
-            return self.hand_over(self.pack(tensors)), rest
+            handed: list[Tensor] = []
+            rest = produce(argument, lambda parts: handed.extend(self.hand_over(self.pack(parts))))
+            return handed, rest
 
         before = self.replica.compile(first_half)
         after = self.replica.compile(lambda sums, rest: consume(self.unpack(sums), rest))

@@ -47,7 +47,9 @@ def make_exchange(
         return HorovodExchange(replica, dtype, Fusion("buckets", size) if size else Fusion())
     if name == "nccl" and device == "GPU":
         return DeviceExchange(replica, dtype, Fusion("buckets", size or _BUCKET_BYTES))
-    overlaps = settings.overlap == "on" or (settings.overlap == "auto" and world.host_count > 1)
+    # Only a graph yields its gradients one by one.
+    pays = world.host_count > 1 and settings.execution == "graph"
+    overlaps = settings.overlap == "on" or (settings.overlap == "auto" and pays)
     if overlaps and name != "nccl":
         from allreduce_bench.backends.cpu.backend import CpuBackend
 

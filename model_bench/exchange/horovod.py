@@ -8,6 +8,7 @@ from allreduce_bench.backends.horovod import HorovodBackend
 from allreduce_bench.cluster.frameworks import load_horovod
 from allreduce_bench.cluster.world import World
 from model_bench.exchange.base import Consume, GradientExchange, Produce
+from model_bench.framework import Tensor
 
 
 class HorovodExchange(GradientExchange):
@@ -25,7 +26,8 @@ class HorovodExchange(GradientExchange):
         compression = hvd.Compression.fp16 if self.dtype.name == "float16" else hvd.Compression.none
 
         def step(argument: Any) -> Any:
-            tensors, rest = produce(argument)
+            tensors: list[Tensor] = []
+            rest = produce(argument, tensors.extend)
             # Horovod's DistributedGradientTape does this too, but fails on Keras 3 variables.
             sums = [
                 hvd.allreduce(tensor, op=hvd.Sum, compression=compression, name=f"gradient_{index}")

@@ -17,7 +17,9 @@ class AllReduce(Strategy):
         self.backend = str(self.settings.backend)
         replica = self.replica = context.make_replica()
         self.exchange = make_exchange(self.settings, replica, self.world, context.device)
-        self._step = self.exchange.make_step(replica.gradients, lambda sums, _: replica.apply(sums))
+        self._step = self.exchange.make_step(
+            replica.offer_gradients, lambda sums, _: replica.apply(sums)
+        )
         self.join(self.world)
 
     def join(self, world: World) -> None:

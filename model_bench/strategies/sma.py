@@ -3,7 +3,7 @@
 from model_bench.exchange.choice import make_exchange
 from model_bench.feeds import Batch
 from model_bench.framework import Tensor, tf
-from model_bench.replica import Outcome
+from model_bench.replica import Offer, Outcome
 from model_bench.strategies.base import Context, Strategy
 
 PULL = 0.1
@@ -18,9 +18,9 @@ class ModelAveraging(Strategy):
         self.exchange.connect(self.world)
         self._step = self.exchange.make_step(self._offer_weights, self._pull_and_apply)
 
-    def _offer_weights(self, batch: Batch) -> tuple[list[Tensor], tuple[list[Tensor], Outcome]]:
-        weights = [tf.convert_to_tensor(variable) for variable in self.replica.variables]
-        return weights, self.replica.gradients(batch)
+    def _offer_weights(self, batch: Batch, offer: Offer) -> tuple[list[Tensor], Outcome]:
+        offer([tf.convert_to_tensor(variable) for variable in self.replica.variables])
+        return self.replica.gradients(batch)
 
     def _pull_and_apply(self, sums: list[Tensor], local: tuple[list[Tensor], Outcome]) -> None:
         for variable, total in zip(self.replica.variables, sums, strict=True):

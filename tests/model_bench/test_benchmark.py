@@ -12,6 +12,7 @@ from tests.support.running import (
     finish,
     hiding,
     in_process,
+    mpirun,
     ranks_of,
     read_rows,
     run,
@@ -97,6 +98,11 @@ def test_pinning_profiles_and_a_keras_application(tmp_path):
     assert "--bind-to none" in finished.err
     assert "1 thread a rank" in finished.out and "cumulative" in finished.out
     assert list(tmp_path.glob("allreduce-rank0/**/*.xplane.pb"))
+
+
+def test_a_bucket_is_sent_before_the_backward_pass_ends():
+    flags = f"--model __main__:gated {QUICK} --num-iters 1 --overlap on --fusion-size 16"
+    assert "overlapped" in run(f"{mpirun(2)} python -m tests.programs.overlap {flags}").ok().out
 
 
 def test_a_stopped_rank_is_named_in_training_too():

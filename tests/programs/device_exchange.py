@@ -23,7 +23,7 @@ with joined() as world:
     ]
     sums = []
     step = exchange.make_step(
-        lambda scale: ([tf.constant(scale * ramp) for ramp in ramps], ()),
+        lambda scale, offer: offer([tf.constant(scale * ramp) for ramp in ramps]),
         lambda totals, _: sums.append([total.numpy().copy() for total in totals]),
     )
     step(world.rank + 1)
