@@ -8,6 +8,7 @@ from benchmarks.harness import Targets
 
 # Name: module, and the launches that its medians are taken over.
 SECTIONS = {
+    "plain_c": ("collectives", 21),
     "sweep": ("collectives", 21),
     "gradients": ("collectives", 21),
     "halves": ("collectives", 21),

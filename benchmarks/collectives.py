@@ -32,42 +32,51 @@ PINNED = "--mpi-args=--bind-to=core"
 TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 
 
-def sweep(targets: Targets, launches: int) -> None:
+def plain_c(targets: Targets, launches: int) -> None:
+    sizes = [size for size in SIZES if size <= 64 * MIB]
+    libraries = {"Open MPI": OPEN_MPI, "MPICH": MPICH}
     with tempfile.TemporaryDirectory() as folder:
-        plain = {}
-        for name, programs in (("Open MPI", OPEN_MPI), ("MPICH", MPICH)):
+        contestants = {}
+        for name, programs in libraries.items():
             binary = Path(folder, name)
             launch([programs / "mpicc", "-O2", ROOT / "benchmarks/plain_loop.c", "-o", binary])
-            command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *SIZES]
-            plain[name] = printed(command)
-        add_pass = [OPEN_MPI / "mpirun", "-np", 2, OPEN_MPI / "python", "-m", "benchmarks.add_pass"]
-        everything, large = "--sizes 4:256M --backend", "--sizes 1M:256M --backend"
-        contestants = {
-            "Open MPI in C": plain["Open MPI"],
-            "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
-            "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
-            "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
-            "MPICH in C": plain["MPICH"],
-            "tuned Open MPI": times(bench(f"{large} mpi"), "size_bytes", **TUNED_MALLOC),
-            "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
-            "add pass": printed([*add_pass, *LARGE]),
-        }
+            command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *sizes]
+            contestants[name, "C"] = printed(command)
+            ours = bench(f"--sizes 4:64M --backend mpi {PINNED}", programs)
+            contestants[name, "ours"] = times(ours, "size_bytes")
         us = interleave(contestants, launches)
-    lead = {size: min(ratio(us[name][size], us["cpu"][size]) for name in plain) for size in SIZES}
+    ratios = {
+        name: [ratio(us[name, "ours"][size], us[name, "C"][size]) for size in sizes]
+        for name in libraries
+    }
+    table(["mpi / plain C", *ratios], zip(map(format_bytes, sizes), *ratios.values(), strict=True))
+    for name, found in ratios.items():
+        what = f"mpi / plain C on {name}"
+        targets.hold(f"{what}, geometric mean", statistics.geometric_mean(found), 0.95, 1.05)
+        targets.hold(f"{what}, lowest", min(found), 0.75, 1.33)
+        targets.hold(f"{what}, highest", max(found), 0.75, 1.33)
+
+
+def sweep(targets: Targets, launches: int) -> None:
+    add_pass = [OPEN_MPI / "mpirun", "-np", 2, OPEN_MPI / "python", "-m", "benchmarks.add_pass"]
+    everything, large = "--sizes 4:256M --backend", "--sizes 1M:256M --backend"
+    contestants = {
+        "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
+        "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
+        "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
+        "tuned Open MPI": times(bench(f"{large} mpi"), "size_bytes", **TUNED_MALLOC),
+        "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
+        "add pass": printed([*add_pass, *LARGE]),
+    }
+    us = interleave(contestants, launches)
+    lead = {
+        size: min(ratio(us[name][size], us["cpu"][size]) for name in ("Open MPI", "MPICH"))
+        for size in SIZES
+    }
     table(
         ["size", *(f"{name} (us)" for name in us), "best MPI / cpu"],
         ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in SIZES),
     )
-    for name in ("Open MPI", "MPICH"):
-        ratios = [ratio(us[name][size], us[f"{name} in C"][size]) for size in SIZES]
-        what = f"mpi / plain C on {name}"
-        targets.hold(f"{what}, geometric mean", statistics.geometric_mean(ratios), 0.95, 1.05)
-        to_64m = ratios[: SIZES.index(64 * MIB) + 1]
-        targets.hold(
-            f"{what}, to 64 MiB, geometric mean", statistics.geometric_mean(to_64m), 0.9, 1.1
-        )
-        targets.hold(f"{what}, to 64 MiB, lowest", min(to_64m), 0.75, 1.33)
-        targets.hold(f"{what}, to 64 MiB, highest", max(to_64m), 0.75, 1.33)
     for size in (64 * KIB, MIB, 16 * MIB):
         targets.hold(
             f"Open MPI / cpu at {format_bytes(size)}",

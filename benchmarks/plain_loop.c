@@ -4,6 +4,7 @@
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 enum { MAX_STEPS = 20000, MIN_STEPS = 7 };
@@ -17,6 +18,13 @@ static double now_us(void) {
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Not malloc: sharing a heap with Open MPI's scratch buffer makes single sizes up to 2 times slower. */
+static float *fresh_pages(long size) {
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) MPI_Abort(MPI_COMM_WORLD, 1);
+    return pages;
 }
 
 static double median_step(const float *in, float *out, int count, int steps) {
@@ -39,16 +47,14 @@ int main(int argc, char **argv) {
     for (int argument = 1; argument < argc; argument++) {
         long size = atol(argv[argument]);
         int count = size / sizeof(float);
-        float *in, *out;
-        if (posix_memalign((void **)&in, 4096, size) || posix_memalign((void **)&out, 4096, size))
-            MPI_Abort(MPI_COMM_WORLD, 1);
+        float *in = fresh_pages(size), *out = fresh_pages(size);
         for (int i = 0; i < count; i++) in[i] = rank + i % 100, out[i] = 0;
         double steps = BUDGET_US / median_step(in, out, count, size < 65536 ? 200 : 3);
         steps = steps < MIN_STEPS ? MIN_STEPS : steps > MAX_STEPS ? MAX_STEPS : steps;
         double median = median_step(in, out, count, steps);
         if (rank == 0) printf("%ld %g\n", size, median);
-        free(in);
-        free(out);
+        munmap(in, size);
+        munmap(out, size);
     }
     return MPI_Finalize();
 }
