@@ -27,7 +27,7 @@ from benchmarks.harness import (
 
 SIZES = [4 << shift for shift in range(27)]
 LARGE = [size for size in SIZES if size >= MIB]
-PINNED = "--mpi-args=--bind-to=core"
+PINNED = "'--mpi-args=--bind-to core'"
 # Keeps Open MPI's scratch buffer mapped between calls, instead of faulting it in on each.
 TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 

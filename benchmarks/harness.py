@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def rows_of(command: Sequence[object], **environment: str) -> tuple[list[dict[st
 
 
 def bench(arguments: str, programs: Path = OPEN_MPI) -> list[object]:
-    return [programs / "python", "-m", "allreduce_bench", *arguments.split()]
+    return [programs / "python", "-m", "allreduce_bench", *shlex.split(arguments)]
 
 
 def times(command: Sequence[object], *key: str, **environment: str) -> Contestant:

@@ -1,5 +1,6 @@
 """Importing TensorFlow and Horovod safely and quietly."""
 
+import gc
 import logging
 import os
 import sys
@@ -41,7 +42,7 @@ def load_tensorflow() -> Any:
     if _QUIET:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    with quietly():
+    with quietly(), _uncollected():
         try:
             tf = import_module("tensorflow")
         except ImportError as error:
@@ -80,6 +81,19 @@ def pin_gpu(local_rank: int) -> bool:
             tf.config.set_visible_devices(own, "GPU")
             tf.config.experimental.set_memory_growth(own, True)
     return bool(gpus)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """An import makes millions of lasting objects. Scanning them slows start-up, steps and exit."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -19,12 +19,15 @@ from allreduce_bench.cli.main import main
 ROOT = Path(__file__).resolve().parents[2]
 SUPPORT = ROOT / "tests" / "support"
 PROGRAMS = Path(sys.executable).parent
-STAND_IN_GPU = {"PYTHONPATH": f"{ROOT}:{SUPPORT / 'stand_in'}"}
+_PYTHONPATH = f"{ROOT}:{SUPPORT / 'hiding'}"
+STAND_IN_GPU = {"PYTHONPATH": f"{_PYTHONPATH}:{SUPPORT / 'stand_in'}"}
 
 ENVIRONMENT = {
     **os.environ,
     "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": _PYTHONPATH,
+    # Only the tests need scikit-learn, and Keras would spend seconds of each launch importing it.
+    "HIDDEN_MODULES": "sklearn",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     # Spares each launch a second's search for network hardware.
@@ -60,7 +63,7 @@ class Finished:
 
 
 def hiding(*modules):
-    return {"PYTHONPATH": f"{ROOT}:{SUPPORT / 'hiding'}", "HIDDEN_MODULES": " ".join(modules)}
+    return {"PYTHONPATH": _PYTHONPATH, "HIDDEN_MODULES": " ".join(["sklearn", *modules])}
 
 
 NO_EXTENSION = hiding("allreduce_bench.native._native")

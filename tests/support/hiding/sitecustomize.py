@@ -3,4 +3,4 @@
 import os
 import sys
 
-sys.modules.update(dict.fromkeys(os.environ["HIDDEN_MODULES"].split()))
+sys.modules.update(dict.fromkeys(os.environ.get("HIDDEN_MODULES", "").split()))
