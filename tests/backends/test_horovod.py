@@ -30,7 +30,7 @@ def test_under_gloo_mpi_is_explained():
 
 def test_all_backends_on_a_model_run_in_one_order_whatever_was_asked():
     flags = "--model MobileNetV2 --max-count 9 --steps 2 --backend horovod,tensorflow,cpu,mpi"
-    finished = bench(flags, "horovodrun -np 2").ok()
+    finished = bench(flags).ok()
     assert finished.column("backend") == ["mpi", "cpu", "tensorflow", "horovod"]
     assert set(finished.column("status")) == {"ok"}
     assert finished.err == ""

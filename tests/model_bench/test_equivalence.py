@@ -33,7 +33,7 @@ def alone(tmp_path_factory, few_digits):
         ("--backend cpu -np 3 --batch-size 4", ""),
         ("--backend cpu --overlap on --fusion-size 4K --xla --batch-size 6", ""),
         ("--backend mpi --eager --batch-size 6", mpirun(2)),
-        ("--backend horovod --batch-size 6", "horovodrun -np 2"),
+        ("--backend horovod --batch-size 6", mpirun(2)),
         ("--backend nccl --batch-size 6", ""),
         ("--strategy multi-worker --batch-size 6", ""),
         ("--strategy towers --num-towers 3 --batch-size 4", ""),
