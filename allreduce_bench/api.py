@@ -11,13 +11,13 @@ import numpy as np
 from allreduce_bench.backends.registry import needs_threads, parse_backends
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.dtypes import DTYPES, dtype_named
-from allreduce_bench.cluster import joining
-from allreduce_bench.cluster.launcher import GLOO, NO_LAUNCHER, detect_launcher
-from allreduce_bench.cluster.progress import Progress
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput, choose
 from allreduce_bench.measure.runner import Runner, require_backend, running
 from allreduce_bench.results.rows import CollectiveRow, new_run_id
+from allreduce_bench.world import joining
+from allreduce_bench.world.base import World
+from allreduce_bench.world.launchers import GLOO, NO_LAUNCHER, detect_launcher
+from allreduce_bench.world.progress import Progress
 
 
 def all_reduce_benchmark(

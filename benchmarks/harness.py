@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from allreduce_bench.cluster.mpi_library import path_with_interpreter_first
+from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
 from allreduce_bench.results.console import aligned, number
 
 ROOT = Path(__file__).resolve().parent.parent

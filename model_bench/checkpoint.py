@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from allreduce_bench.cluster.frameworks import first_line
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import first_line
 from allreduce_bench.results.writing import replace_file
 from model_bench.replica import Replica
 

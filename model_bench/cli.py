@@ -6,17 +6,17 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 
-from allreduce_bench.cli.job import Job, Run
-from allreduce_bench.cli.launching import run_job
 from allreduce_bench.cli.main import guarded
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.cluster.frameworks import horovod_missing, load_tensorflow, tensorflow_missing
-from allreduce_bench.cluster.host import cpu_quota
-from allreduce_bench.cluster.launcher import GLOO, Launcher
-from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import horovod_missing, load_tensorflow, tensorflow_missing
+from allreduce_bench.host.limits import cpu_quota
+from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.launching import run_job
 from allreduce_bench.measure.runner import require_backend
 from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world.launchers import GLOO, Launcher
 from model_bench import options
 from model_bench.strategies.catalog import STRATEGIES
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.frameworks import first_line
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import first_line
 from model_bench.framework import Tensor, tf
 from model_bench.models import Shape
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.agreement import disagreement
 from model_bench.sizing import Poll, Schedule
 from model_bench.strategies.allreduce import AllReduce

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.frameworks import load_tensorflow, quietly
+from allreduce_bench.frameworks.loading import load_tensorflow, quietly
 
 tf: Any = load_tensorflow()
 with quietly():

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.backends.registry import import_named
-from allreduce_bench.cluster.frameworks import first_line
 from allreduce_bench.errors import BadInput, choose
+from allreduce_bench.frameworks.loading import first_line
 from model_bench.framework import keras
 
 Model = Any

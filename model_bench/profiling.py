@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from allreduce_bench.cli.job import Run
+from allreduce_bench.job.base import Run
 from model_bench.framework import tf
 from model_bench.timing import Countdown, run_stretch
 from model_bench.trial import Trial

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import psutil
 
-from allreduce_bench.cluster.facts import RankFacts, usable_cores
-from allreduce_bench.cluster.frameworks import pin_gpu
-from allreduce_bench.cluster.host import available_memory
-from allreduce_bench.cluster.world import SharedRefusal, World
+from allreduce_bench.frameworks.loading import pin_gpu
+from allreduce_bench.host.facts import RankFacts, usable_cores
+from allreduce_bench.host.limits import available_memory
+from allreduce_bench.world.base import SharedRefusal, World
 from model_bench.framework import tf
 from model_bench.settings import Settings
 from model_bench.strategies.catalog import STRATEGIES

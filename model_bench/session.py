@@ -4,11 +4,11 @@ import secrets
 from dataclasses import replace
 
 from allreduce_bench.analysis.summary import strategy_table
-from allreduce_bench.cli.job import Run
-from allreduce_bench.cluster.tensorflow_cluster import multi_worker_strategy
-from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.job.base import Run
 from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 from model_bench import checkpoint, resources
 from model_bench.datasets import open_dataset
 from model_bench.elastic import train_elastically

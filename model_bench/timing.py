@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from allreduce_bench.cli.job import Run
+from allreduce_bench.job.base import Run
 from model_bench.feeds import Step
 from model_bench.framework import wait_for_devices
 from model_bench.strategies.base import Strategy

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from allreduce_bench.cli.job import Run
+from allreduce_bench.job.base import Run
 from allreduce_bench.results.console import result_line
 from allreduce_bench.results.rows import TrainingRow, now
 from allreduce_bench.units import format_bytes

@@ -9,7 +9,7 @@ import numpy as np
 from allreduce_bench.backends.buffers import allocate, block_bytes, lay_out
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 
 PIPELINED_CALLS = 20  # as nccl-tests
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from allreduce_bench.backends.base import Backend, Operation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cluster.frameworks import load_tensorflow
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.loading import load_tensorflow
+from allreduce_bench.world.base import World
 
 
 class GraphBackend(Backend):

@@ -8,9 +8,9 @@ from allreduce_bench.backends.graph import GraphBackend, GraphOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import REDUCE, REDUCE_SCATTER, ROOT, SENDRECV
 from allreduce_bench.cases.dtypes import is_integer
-from allreduce_bench.cluster.frameworks import horovod_missing, load_horovod, pin_gpu
-from allreduce_bench.cluster.mpi_library import thread_level_in_force
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.loading import horovod_missing, load_horovod, pin_gpu
+from allreduce_bench.frameworks.mpi_library import thread_level_in_force
+from allreduce_bench.world.base import World
 
 _OPS = {"sum": "Sum", "avg": "Average", "min": "Min", "max": "Max", "prod": "Product"}
 

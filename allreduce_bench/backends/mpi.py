@@ -18,7 +18,7 @@ from allreduce_bench.cases.collectives import (
     SHARE_ALIGNMENT_BYTES,
 )
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 
 COUNT_LIMIT = 1 << 31  # counts are C ints
 

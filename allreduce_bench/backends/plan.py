@@ -15,8 +15,8 @@ from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, Array, divide
-from allreduce_bench.cluster.mpi_library import function_address
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.mpi_library import function_address
+from allreduce_bench.world.base import World
 
 _mpi_address = cache(function_address)
 _WORD_MASK = (1 << 64) - 1

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from allreduce_bench.backends.base import Backend
-from allreduce_bench.cluster.frameworks import first_line, horovod_missing
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput, choose
+from allreduce_bench.frameworks.loading import first_line, horovod_missing
+from allreduce_bench.world.base import World
 
 
 class _Entry(NamedTuple):

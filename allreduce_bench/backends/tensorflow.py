@@ -7,9 +7,9 @@ from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.graph import GraphBackend, GraphOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, ROOT
-from allreduce_bench.cluster.frameworks import load_tensorflow, tensorflow_missing
-from allreduce_bench.cluster.tensorflow_cluster import multi_worker_strategy
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.loading import load_tensorflow, tensorflow_missing
+from allreduce_bench.world.base import World
+from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 
 _MERGE_OPS = {"sum": "Add", "avg": "Add", "prod": "Mul", "min": "Min", "max": "Max"}
 # Far from the keys that TensorFlow hands out to its strategies.

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from allreduce_bench import native
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cli.job import Job, Run
-from allreduce_bench.cli.launching import run_job
 from allreduce_bench.cli.options import Parser, add_launch_options
-from allreduce_bench.cluster import frameworks
-from allreduce_bench.cluster.diagnosis import diagnose
-from allreduce_bench.cluster.launcher import detect_launcher
-from allreduce_bench.cluster.mpi_library import library_name, library_path
-from allreduce_bench.cluster.mpirun import Mpirun
-from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.frameworks import loading as frameworks
+from allreduce_bench.frameworks.mpi_library import library_name, library_path
+from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.job.launching import run_job
+from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world.launchers import detect_launcher
 
 _NO_EXTENSION = (
     "the C extension is not built, so times include Python and `cpu` is slower. Install a C "

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.cluster.hostfile import DIALECTS, format_hostfile, read_hostfile
 from allreduce_bench.errors import EXIT_OK, choose
+from allreduce_bench.job.hostfile import DIALECTS, format_hostfile, read_hostfile
 
 
 def main(argv: Sequence[str]) -> int:

@@ -7,13 +7,13 @@ from functools import partial
 from importlib.util import find_spec
 
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.cluster.horovod_build import VERSION, build_and_install, check_prerequisites
 from allreduce_bench.errors import EXIT_OK, BadInput
+from allreduce_bench.frameworks.horovod_build import VERSION, build_and_install, check_prerequisites
 
 _CHECK = ("-m", "allreduce_bench", "-np", "2", "--backend", "horovod", "--sizes", "1K")
 _HAS_NCCL = (
     "-c",
-    "from allreduce_bench.cluster import frameworks; assert frameworks.load_horovod().nccl_built()",
+    "from allreduce_bench.frameworks import loading; assert loading.load_horovod().nccl_built()",
 )
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, LinkMatrix, Verdict, matrices
-from allreduce_bench.cli.job import Job, Run
-from allreduce_bench.cli.launching import run_job
 from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
 from allreduce_bench.cli.saved import load
-from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.launching import run_job
 from allreduce_bench.measure.links import LinkMeter, Pair, all_pairs_in_rounds, in_rounds
 from allreduce_bench.results.rows import LinkRow
 from allreduce_bench.units import GIB, format_bytes, parse_bytes
+from allreduce_bench.world.base import SharedRefusal
 
 _SECOND_LOOKS = 2
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import SWEEP, Case
-from allreduce_bench.cli.job import Job, Run
-from allreduce_bench.cli.launching import run_job
 from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.cli.options import (
     Parser,
@@ -16,15 +14,17 @@ from allreduce_bench.cli.options import (
     whole_number,
 )
 from allreduce_bench.cli.workload import Workload, add_workload_options
-from allreduce_bench.cluster.mpi_library import thread_level_in_force
-from allreduce_bench.cluster.world import SharedRefusal
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.frameworks.mpi_library import thread_level_in_force
+from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.launching import run_job
 from allreduce_bench.measure.runner import Measurement, Runner, require_backend, running
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_time
 from allreduce_bench.version import VERSION
+from allreduce_bench.world.base import SharedRefusal
 
 
 class Measure(Job):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from allreduce_bench.cluster.mpi_library import THREAD_LEVELS
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.version import VERSION
 
 

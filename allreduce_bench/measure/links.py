@@ -7,7 +7,7 @@ import numpy as np
 
 from allreduce_bench.backends.buffers import allocate
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 
 Pair = tuple[int, int]
 Reading = tuple[int, int, float, float]  # source, destination, latency in us, GB/s

@@ -10,11 +10,11 @@ from allreduce_bench.backends.base import Backend, NoRoom, Operation
 from allreduce_bench.backends.registry import make_backend, why_missing
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
-from allreduce_bench.cluster.world import SharedRefusal, World
 from allreduce_bench.measure.checking import Checker
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import CollectiveRow, now
+from allreduce_bench.world.base import SharedRefusal, World
 
 
 @dataclass(frozen=True)

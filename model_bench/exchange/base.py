@@ -6,7 +6,7 @@ from typing import Any
 
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.framework import Tensor
 from model_bench.replica import Offer, Replica, flatten, unflatten
 

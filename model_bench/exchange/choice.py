@@ -4,11 +4,11 @@ import os
 
 from allreduce_bench.backends.registry import make_backend
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.cluster.frameworks import load_horovod
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import load_horovod
 from allreduce_bench.measure.runner import require_backend
 from allreduce_bench.units import MIB
+from allreduce_bench.world.base import World
 from model_bench.exchange.base import GradientExchange
 from model_bench.exchange.device import DeviceExchange
 from model_bench.exchange.horovod import HorovodExchange

@@ -3,7 +3,7 @@
 import ctypes
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.exchange.base import BetweenGraphs
 from model_bench.framework import Tensor, tf, wait_for_devices
 

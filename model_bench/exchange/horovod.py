@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from allreduce_bench.backends.horovod import HorovodBackend
-from allreduce_bench.cluster.frameworks import load_horovod
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.loading import load_horovod
+from allreduce_bench.world.base import World
 from model_bench.exchange.base import Consume, GradientExchange, Produce
 from model_bench.framework import Tensor
 

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.exchange.host import HostExchange, run_on
 from model_bench.framework import Tensor, tf
 

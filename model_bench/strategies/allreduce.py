@@ -1,6 +1,6 @@
 """Every worker applies the average of all gradients."""
 
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.exchange.base import GradientExchange
 from model_bench.exchange.choice import make_exchange
 from model_bench.feeds import Batch

@@ -8,7 +8,7 @@ from importlib import import_module
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 from model_bench.exchange.base import GradientExchange
 from model_bench.feeds import Batch, Share
 from model_bench.replica import Outcome, Replica

@@ -1,6 +1,6 @@
 """A replica on each rank: TensorFlow's MultiWorkerMirroredStrategy."""
 
-from allreduce_bench.cluster.tensorflow_cluster import multi_worker_strategy
+from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 from model_bench.strategies.base import Context
 from model_bench.strategies.mirrored import Mirrored
 

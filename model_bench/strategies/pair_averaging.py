@@ -5,7 +5,7 @@ import threading
 import numpy as np
 from mpi4py import MPI
 
-from allreduce_bench.cluster.mpi_world import wait_asleep
+from allreduce_bench.world.mpi import wait_asleep
 from model_bench.feeds import Batch
 from model_bench.framework import Tensor, flat_view, tf
 from model_bench.replica import Outcome, flatten, unflatten

@@ -7,8 +7,8 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.mpi_world import wait_asleep
-from allreduce_bench.cluster.world import SharedRefusal
+from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world.mpi import wait_asleep
 from model_bench.feeds import Batch
 from model_bench.framework import Tensor, flat_view, keras, tf
 from model_bench.replica import Outcome, flatten, make_optimizer, slots_of

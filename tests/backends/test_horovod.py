@@ -53,5 +53,5 @@ def test_install_refuses_an_archive_with_another_hash(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("allreduce_bench.cluster.horovod_build._BUILD_TOOLS", ["--help"])
+    monkeypatch.setattr("allreduce_bench.frameworks.horovod_build._BUILD_TOOLS", ["--help"])
     assert "HASHES" in in_process("install-horovod", "--force").error()

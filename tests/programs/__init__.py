@@ -2,9 +2,9 @@
 
 from contextlib import contextmanager
 
-from allreduce_bench.cluster import joining
-from allreduce_bench.cluster.launcher import detect_launcher
-from allreduce_bench.cluster.progress import Progress
+from allreduce_bench.world import joining
+from allreduce_bench.world.launchers import detect_launcher
+from allreduce_bench.world.progress import Progress
 
 
 @contextmanager

@@ -20,8 +20,8 @@ from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
 from allreduce_bench.units import KIB
+from allreduce_bench.world.base import World
 
 # Below this per hop of a ring, latency rules, and MPI's logarithmic algorithms win.
 _TINY_BYTES_PER_HOP = 16 * KIB

@@ -6,7 +6,7 @@ from allreduce_bench.backends.cpu.schedule import split
 from allreduce_bench.backends.cpu.window import Window
 from allreduce_bench.backends.plan import Plan
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 
 _PIECE_BYTES = 512 << 10
 

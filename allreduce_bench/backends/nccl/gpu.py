@@ -9,9 +9,9 @@ from typing import Any
 
 from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.frameworks import first_line
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import first_line
+from allreduce_bench.world.base import World
 
 _INSTALL = "From the checkout, run: pip install '.[cuda12]' (or cuda13)"
 _CUDA_NOT_READY = 600

@@ -9,7 +9,7 @@ from allreduce_bench.backends.nccl.gpu import Gpu, nccl_host
 from allreduce_bench.backends.plan import Plan
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
-from allreduce_bench.cluster.world import World
+from allreduce_bench.world.base import World
 
 
 class NcclCpuBackend(NcclBackend):

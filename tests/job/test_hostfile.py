@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_bench.cluster.hostfile import (
+from allreduce_bench.errors import BadInput
+from allreduce_bench.job.hostfile import (
     DIALECTS,
     Host,
     format_hostfile,
@@ -10,7 +11,6 @@ from allreduce_bench.cluster.hostfile import (
     parse_hostfile,
     read_hostfile,
 )
-from allreduce_bench.errors import BadInput
 from tests.support.running import ROOT, bench, in_process
 
 

@@ -12,8 +12,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from allreduce_bench.cluster.mpi_library import load_mpi
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import load_mpi
 
 INSTALL_HOROVOD = "Run: python -m allreduce_bench install-horovod"
 # Setting TensorFlow's own variable is how a user asks to see its messages.

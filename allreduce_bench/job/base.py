@@ -7,15 +7,15 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.cluster.events import Voice
-from allreduce_bench.cluster.facts import describe_environment
-from allreduce_bench.cluster.launcher import Launcher
-from allreduce_bench.cluster.mpi_library import thread_level_in_force
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import thread_level_in_force
+from allreduce_bench.host.facts import describe_environment
+from allreduce_bench.job.console import Voice
 from allreduce_bench.results.metadata import append_metadata, metadata_path
 from allreduce_bench.results.rows import BenchmarkRow, Row, SampleRow, new_run_id, now
 from allreduce_bench.results.writing import CsvFile, check_picture, check_writable
+from allreduce_bench.world.base import World
+from allreduce_bench.world.launchers import Launcher
 
 
 class Job(ABC):

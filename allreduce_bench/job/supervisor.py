@@ -17,14 +17,14 @@ from typing import Any
 
 import psutil
 
-from allreduce_bench.cluster.events import Voice, parse_event
-from allreduce_bench.cluster.hostfile import Host
-from allreduce_bench.cluster.mpi_library import path_with_interpreter_first
-from allreduce_bench.cluster.mpirun import Mpirun
-from allreduce_bench.cluster.progress import STARTING, Position, describe_hang, name_ranks
-from allreduce_bench.cluster.roll_call import ANSWER_SECONDS
-from allreduce_bench.cluster.watchdog import HEARTBEAT_SECONDS
 from allreduce_bench.errors import EXIT_JOB_FAILED
+from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
+from allreduce_bench.job.console import Voice, parse_event
+from allreduce_bench.job.hostfile import Host
+from allreduce_bench.job.mpirun import Mpirun
+from allreduce_bench.job.roll_call import ANSWER_SECONDS
+from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
+from allreduce_bench.world.progress import STARTING, Position, describe_hang, name_ranks
 
 _PR_SET_PDEATHSIG = 1
 _LINGER_SECONDS = 8.0

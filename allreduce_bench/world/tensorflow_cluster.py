@@ -4,9 +4,9 @@ import socket
 from functools import cache
 from typing import Any
 
-from allreduce_bench.cluster.frameworks import first_line, load_tensorflow, pin_gpu, quietly
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import first_line, load_tensorflow, pin_gpu, quietly
+from allreduce_bench.world.base import World
 
 
 @cache

@@ -7,10 +7,10 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.facts import RankFacts
-from allreduce_bench.cluster.progress import Progress
-from allreduce_bench.cluster.world import World
+from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.units import GIB
+from allreduce_bench.world.base import World
+from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")
 

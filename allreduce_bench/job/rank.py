@@ -12,16 +12,6 @@ from uuid import uuid4
 
 import numpy as np
 
-from allreduce_bench.cli.job import Job, Run
-from allreduce_bench.cluster import joining, mpi_library
-from allreduce_bench.cluster.diagnosis import diagnose
-from allreduce_bench.cluster.events import Voice
-from allreduce_bench.cluster.frameworks import first_line
-from allreduce_bench.cluster.launcher import GLOO, Launcher, shows_on_terminal
-from allreduce_bench.cluster.progress import STARTING, Progress
-from allreduce_bench.cluster.roll_call import LocalRollCall, MpiRollCall, RollCall
-from allreduce_bench.cluster.watchdog import Watchdog, exit_now
-from allreduce_bench.cluster.world import SharedRefusal, World
 from allreduce_bench.errors import (
     EXIT_BAD_INPUT,
     EXIT_INTERRUPTED,
@@ -29,7 +19,18 @@ from allreduce_bench.errors import (
     EXIT_OK,
     BadInput,
 )
+from allreduce_bench.frameworks import mpi_library
+from allreduce_bench.frameworks.loading import first_line
+from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.console import Voice
+from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.job.roll_call import LocalRollCall, MpiRollCall, RollCall
+from allreduce_bench.job.watchdog import Watchdog, exit_now
 from allreduce_bench.results.rows import Row
+from allreduce_bench.world import joining
+from allreduce_bench.world.base import SharedRefusal, World
+from allreduce_bench.world.launchers import GLOO, Launcher, shows_on_terminal
+from allreduce_bench.world.progress import STARTING, Progress
 
 
 class Rank:

@@ -6,10 +6,10 @@ from typing import TypeVar
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster.facts import RankFacts
-from allreduce_bench.cluster.frameworks import load_horovod, load_tensorflow, pin_gpu
-from allreduce_bench.cluster.progress import Progress
-from allreduce_bench.cluster.world import World
+from allreduce_bench.frameworks.loading import load_horovod, load_tensorflow, pin_gpu
+from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.world.base import World
+from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")
 

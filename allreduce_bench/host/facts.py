@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from allreduce_bench.cluster import host
-from allreduce_bench.cluster.launcher import launcher_cores
+from allreduce_bench.host import limits as host
 from allreduce_bench.version import VERSION
+from allreduce_bench.world.launchers import launcher_cores
 
 COMPARED_PREFIXES = ("NCCL_", "HOROVOD_", "OMPI_MCA_")
 # Only these have their values saved or shown. Of the rest, a digest tells whether they differ.

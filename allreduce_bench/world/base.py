@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cluster import host
-from allreduce_bench.cluster.facts import RankFacts, is_oversubscribed
-from allreduce_bench.cluster.progress import Progress
 from allreduce_bench.errors import BadInput
+from allreduce_bench.host import limits as host
+from allreduce_bench.host.facts import RankFacts, is_oversubscribed
 from allreduce_bench.units import format_bytes
+from allreduce_bench.world.progress import Progress
 
 if TYPE_CHECKING:
     from mpi4py import MPI

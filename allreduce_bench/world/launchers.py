@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from allreduce_bench.cluster.host import cpu_quota
+from allreduce_bench.host.limits import cpu_quota
 
 GLOO = "horovodrun --gloo"
 OPEN_MPI = "Open MPI's mpirun"

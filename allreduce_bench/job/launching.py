@@ -6,17 +6,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from allreduce_bench.cli.campaign import Campaign
-from allreduce_bench.cli.job import Job
-from allreduce_bench.cli.rank import Rank, finish_with_plot
-from allreduce_bench.cluster.events import Voice
-from allreduce_bench.cluster.hostfile import Host, parse_host_list, read_hostfile
-from allreduce_bench.cluster.launcher import detect_launcher
-from allreduce_bench.cluster.mpirun import Mpirun
-from allreduce_bench.cluster.supervisor import Supervisor
-from allreduce_bench.cluster.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
+from allreduce_bench.job.base import Job
+from allreduce_bench.job.campaign import Campaign
+from allreduce_bench.job.console import Voice
+from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile
+from allreduce_bench.job.mpirun import Mpirun
+from allreduce_bench.job.rank import Rank, finish_with_plot
+from allreduce_bench.job.supervisor import Supervisor
+from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.results.rows import new_run_id
+from allreduce_bench.world.launchers import detect_launcher
 
 
 def run_job(job_type: type[Job], argv: Sequence[str]) -> int:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from allreduce_bench.cluster.mpi_library import (
+from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import (
     INSTALL_MPI,
     find_program,
     path_with_interpreter_first,
 )
-from allreduce_bench.errors import BadInput
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from allreduce_bench.cluster.progress import Position, Progress
+from allreduce_bench.world.progress import Position, Progress
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -1,11 +1,11 @@
 """Becoming a rank of the job that a launcher started."""
 
-from allreduce_bench.cluster import mpi_library
-from allreduce_bench.cluster.facts import own_facts
-from allreduce_bench.cluster.launcher import GLOO, Launcher, yield_if_oversubscribed
-from allreduce_bench.cluster.progress import Progress
-from allreduce_bench.cluster.world import World
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks import mpi_library
+from allreduce_bench.host.facts import own_facts
+from allreduce_bench.world.base import World
+from allreduce_bench.world.launchers import GLOO, Launcher, yield_if_oversubscribed
+from allreduce_bench.world.progress import Progress
 
 
 def default_thread_level(launcher: Launcher, needs_threads: bool, supervised: bool) -> str:
@@ -31,13 +31,13 @@ def join_mpi(launcher: Launcher, thread_level: str, progress: Progress) -> World
             "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
             "MPI4PY_LIBMPI"
         )
-    from allreduce_bench.cluster.mpi_world import MpiWorld
+    from allreduce_bench.world.mpi import MpiWorld
 
     return MpiWorld(comm.Dup(), facts, progress)
 
 
 def join_gloo(progress: Progress) -> World:
-    from allreduce_bench.cluster.horovod_world import HorovodWorld
+    from allreduce_bench.world.horovod import HorovodWorld
 
     return HorovodWorld(own_facts(GLOO), progress)
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.cluster import host
-from allreduce_bench.cluster.diagnosis import diagnose
-from allreduce_bench.cluster.facts import own_facts
-from allreduce_bench.cluster.launcher import detect_launcher
+from allreduce_bench.host import limits as host
+from allreduce_bench.host.facts import own_facts
+from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.world.launchers import detect_launcher
 from tests.support.running import STAND_IN_GPU, hiding, mpirun, run
 
 HEALTHY = replace(
@@ -47,7 +47,7 @@ def test_each_trouble_is_named_with_its_host(changes, warning):
 
 def test_horovodrun_with_open_mpi_5(tmp_path):
     program = (
-        "from allreduce_bench.cluster import diagnosis, facts;"
+        "from allreduce_bench.job import diagnosis; from allreduce_bench.host import facts;"
         "print(diagnosis.diagnose([facts.own_facts('Open MPI 5.0.8')], False))"
     )
     (tmp_path / "horovodrun").write_text(f"python -c {shlex.quote(program)}; true")

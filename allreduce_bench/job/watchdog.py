@@ -9,16 +9,16 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from allreduce_bench.cluster.events import Voice
-from allreduce_bench.cluster.launcher import make_sure_mpirun_ends
-from allreduce_bench.cluster.progress import (
+from allreduce_bench.errors import EXIT_JOB_FAILED
+from allreduce_bench.job.console import Voice
+from allreduce_bench.job.roll_call import ANSWER_SECONDS, RollCall
+from allreduce_bench.world.launchers import make_sure_mpirun_ends
+from allreduce_bench.world.progress import (
     SLOW_PHASE_SECONDS,
     STARTING,
     Progress,
     describe_hang,
 )
-from allreduce_bench.cluster.roll_call import ANSWER_SECONDS, RollCall
-from allreduce_bench.errors import EXIT_JOB_FAILED
 
 DEFAULT_TIMEOUT = 300.0
 HEARTBEAT_SECONDS = 5.0

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from allreduce_bench.cluster.facts import RankFacts, by_machine, usable_cores
-from allreduce_bench.cluster.progress import name_ranks
+from allreduce_bench.host.facts import RankFacts, by_machine, usable_cores
 from allreduce_bench.units import MIB, format_bytes
+from allreduce_bench.world.progress import name_ranks
 
 SMALL_SHARED_MEMORY = 256 * MIB
 _LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")

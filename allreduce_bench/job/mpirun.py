@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from allreduce_bench.cluster.hostfile import Host, format_hostfile
-from allreduce_bench.cluster.mpi_library import INSTALL_MPI, find_program
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, find_program
+from allreduce_bench.job.hostfile import Host, format_hostfile
 
 # Open MPI passes only its own variables to other hosts unless told.
 _FORWARDED = ("NCCL_", "HOROVOD_", "UCX_", "FI_", "TF_", "MPI4PY_", "MALLOC_", "PYTHONPATH")

@@ -1,1 +1,0 @@
-"""Who runs it: launchers, hostfiles, the World, the watchdog and host facts."""

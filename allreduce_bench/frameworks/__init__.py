@@ -1,0 +1,1 @@
+"""Loading MPI, TensorFlow and Horovod, and building Horovod."""

@@ -1,0 +1,1 @@
+"""This machine: its facts, its limits, and the variables that matter."""

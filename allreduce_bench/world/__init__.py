@@ -1,0 +1,1 @@
+"""The ranks of a running job, and the launchers that start them."""
