@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from model_bench.strategies.base import Strategy
+from model_bench.keras.strategies.base import Strategy
 
 
 def disagreement(strategy: Strategy) -> str | None:

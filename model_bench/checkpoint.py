@@ -11,7 +11,7 @@ import numpy as np
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import first_line
 from allreduce_bench.results.writing import replace_file
-from model_bench.replica import Replica
+from model_bench.keras.replica import Replica
 
 _NAME = "checkpoint.npz"
 _FORMAT = "checkpoint/1"

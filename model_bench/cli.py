@@ -18,7 +18,7 @@ from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world.base import SharedRefusal
 from allreduce_bench.world.launchers import GLOO, Launcher
 from model_bench import options
-from model_bench.strategies.catalog import STRATEGIES
+from model_bench.catalog import STRATEGIES
 
 
 class Train(Job):
@@ -67,7 +67,7 @@ class Train(Job):
             cores = min(len(os.sched_getaffinity(0)), cpu_quota())
             threads = max(1, int(cores // launcher.local_size))
             load_tensorflow()
-            from model_bench.resources import set_threads
+            from model_bench.keras.resources import set_threads
 
             set_threads(threads, overlaps=launcher.local_size < launcher.size)
 

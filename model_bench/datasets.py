@@ -10,8 +10,8 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import first_line
-from model_bench.framework import Tensor, tf
-from model_bench.models import Shape
+from model_bench.keras.framework import Tensor, tf
+from model_bench.keras.models import Shape
 
 _ARRAY_NAMES = (
     ("x_train", "y_train"),

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from allreduce_bench.world.base import World
 from model_bench.agreement import disagreement
+from model_bench.keras.strategies.allreduce import AllReduce
 from model_bench.sizing import Poll, Schedule
-from model_bench.strategies.allreduce import AllReduce
 from model_bench.timing import Countdown, run_stretch
 from model_bench.trial import Trial
 

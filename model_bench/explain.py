@@ -7,8 +7,8 @@ from dataclasses import replace
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.units import format_bytes
 from model_bench.figures import fill_figures
-from model_bench.framework import tf, wait_for_devices
-from model_bench.strategies.independent import Independent
+from model_bench.keras.framework import tf, wait_for_devices
+from model_bench.keras.strategies.independent import Independent
 from model_bench.trial import Trial
 
 _BARE_STEPS = 7

@@ -15,8 +15,8 @@ from allreduce_bench.cli.options import (
 )
 from allreduce_bench.errors import BadInput, choose, choose_many
 from allreduce_bench.units import parse_bytes
+from model_bench.catalog import KUNGFU_NAMES, STRATEGIES
 from model_bench.settings import Settings
-from model_bench.strategies.catalog import KUNGFU_NAMES, STRATEGIES
 
 BACKENDS = ("horovod", "cpu", "mpi", "nccl")
 OPTIMIZERS = ("sgd", "momentum", "adam")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from model_bench import feeds
+from model_bench.keras import feeds
 from model_bench.timing import run_stretch
 from model_bench.trial import Trial
 

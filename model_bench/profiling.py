@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from allreduce_bench.job.base import Run
-from model_bench.framework import tf
+from model_bench.keras.framework import tf
 from model_bench.timing import Countdown, run_stretch
 from model_bench.trial import Trial
 

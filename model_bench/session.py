@@ -9,19 +9,20 @@ from allreduce_bench.job.base import Run
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world.base import SharedRefusal
 from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
-from model_bench import checkpoint, resources
+from model_bench import checkpoint
+from model_bench.catalog import STRATEGIES
 from model_bench.datasets import open_dataset
 from model_bench.elastic import train_elastically
-from model_bench.exchange.choice import default_backend
 from model_bench.explain import explain
-from model_bench.framework import keras, tf
-from model_bench.models import ModelMaker, least_memory
+from model_bench.keras import resources
+from model_bench.keras.exchange.choice import default_backend
+from model_bench.keras.framework import keras, tf
+from model_bench.keras.models import ModelMaker, least_memory
+from model_bench.keras.replica import Replica
+from model_bench.keras.strategies.base import Context
 from model_bench.passes import train_passes
 from model_bench.profiling import python_profile, trace
-from model_bench.replica import Replica
 from model_bench.settings import Settings
-from model_bench.strategies.base import Context
-from model_bench.strategies.catalog import STRATEGIES
 from model_bench.trial import Trial
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from allreduce_bench.job.base import Run
-from model_bench.feeds import Step
-from model_bench.framework import wait_for_devices
-from model_bench.strategies.base import Strategy
+from model_bench.keras.feeds import Step
+from model_bench.keras.framework import wait_for_devices
+from model_bench.keras.strategies.base import Strategy
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BETWEEN_LINES = 30.0

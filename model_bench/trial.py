@@ -9,12 +9,13 @@ from allreduce_bench.job.base import Run
 from allreduce_bench.results.console import result_line
 from allreduce_bench.results.rows import TrainingRow, now
 from allreduce_bench.units import format_bytes
-from model_bench import checkpoint, feeds
+from model_bench import checkpoint
 from model_bench.agreement import disagreement, replica_distance
+from model_bench.catalog import STRATEGIES
 from model_bench.datasets import Dataset
 from model_bench.figures import fill_figures, mean_loss, slow_ranks
-from model_bench.strategies.base import Context, Strategy, make_strategy
-from model_bench.strategies.catalog import STRATEGIES
+from model_bench.keras import feeds
+from model_bench.keras.strategies.base import Context, Strategy, make_strategy
 from model_bench.timing import Countdown, Stretch, run_stretch
 
 

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader
 
 from allreduce_bench.analysis.advice import Advice, Question
 from allreduce_bench.analysis.environment import facts_of
-from allreduce_bench.analysis.findings import faults, findings
+from allreduce_bench.analysis.highlights import faults, findings
 from allreduce_bench.analysis.plots import Panel, panels, render
 from allreduce_bench.analysis.summary import summary_tables
 from allreduce_bench.results.reading import Results

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.image import imsave
 
-from model_bench.strategies.sharding import place
+from model_bench.keras.strategies.sharding import place
 from tests.support.running import train
 
 

@@ -4,9 +4,9 @@ import numpy as np
 from cupy.cuda import runtime
 
 from allreduce_bench.cases.fusion import Fusion
-from model_bench.exchange.device import DeviceExchange
-from model_bench.framework import tf
-from model_bench.replica import Replica
+from model_bench.keras.exchange.device import DeviceExchange
+from model_bench.keras.framework import tf
+from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
 from tests.programs import joined
 from tests.support.models import normalised

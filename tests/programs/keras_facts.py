@@ -5,7 +5,7 @@ import math
 import sys
 
 from allreduce_bench.cases.models import MODELS
-from model_bench.models import ModelMaker
+from model_bench.keras.models import ModelMaker
 from tests.support.models import normalised
 
 normalised().save(sys.argv[1])

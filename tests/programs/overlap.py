@@ -14,8 +14,8 @@ def wait_for_a_bucket(gradient):
 
 
 def gated():
-    from model_bench.exchange import overlapped
-    from model_bench.framework import keras, tf
+    from model_bench.keras.exchange import overlapped
+    from model_bench.keras.framework import keras, tf
 
     run_on = overlapped.run_on
     overlapped.run_on = lambda *arguments: (SENT.set(), run_on(*arguments))

@@ -8,8 +8,8 @@ FAULT, run = sys.argv.pop(1), Train.run
 
 
 def broken_run(job, launch):
-    from model_bench.exchange.host import HostExchange
-    from model_bench.strategies.base import Strategy
+    from model_bench.keras.exchange.host import HostExchange
+    from model_bench.keras.strategies.base import Strategy
 
     if FAULT == "no-broadcast":
         Strategy.synchronise = lambda strategy: None

@@ -3,8 +3,8 @@
 import os
 import time
 
-from model_bench.framework import keras, tf
-from model_bench.models import ModelMaker
+from model_bench.keras.framework import keras, tf
+from model_bench.keras.models import ModelMaker
 
 DELAY_SECONDS = 0.15
 

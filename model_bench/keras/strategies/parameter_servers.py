@@ -9,11 +9,11 @@ from mpi4py import MPI
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world.base import SharedRefusal
 from allreduce_bench.world.mpi import wait_asleep
-from model_bench.feeds import Batch
-from model_bench.framework import Tensor, flat_view, keras, tf
-from model_bench.replica import Outcome, flatten, make_optimizer, slots_of
-from model_bench.strategies.base import Context, Strategy
-from model_bench.strategies.sharding import place
+from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import Tensor, flat_view, keras, tf
+from model_bench.keras.replica import Outcome, flatten, make_optimizer, slots_of
+from model_bench.keras.strategies.base import Context, Strategy
+from model_bench.keras.strategies.sharding import place
 
 # A small notice goes before each large message, so the receiver can sleep until then.
 _NOTICE, _DATA = range(2)

@@ -1,8 +1,8 @@
 """A replica on each rank: TensorFlow's MultiWorkerMirroredStrategy."""
 
 from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
-from model_bench.strategies.base import Context
-from model_bench.strategies.mirrored import Mirrored
+from model_bench.keras.strategies.base import Context
+from model_bench.keras.strategies.mirrored import Mirrored
 
 
 class MultiWorker(Mirrored):

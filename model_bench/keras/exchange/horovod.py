@@ -7,8 +7,8 @@ from typing import Any
 from allreduce_bench.backends.horovod import HorovodBackend
 from allreduce_bench.frameworks.loading import load_horovod
 from allreduce_bench.world.base import World
-from model_bench.exchange.base import Consume, GradientExchange, Produce
-from model_bench.framework import Tensor
+from model_bench.keras.exchange.base import Consume, GradientExchange, Produce
+from model_bench.keras.framework import Tensor
 
 
 class HorovodExchange(GradientExchange):

@@ -3,10 +3,10 @@
 from typing import Any
 
 from allreduce_bench.cases.dtypes import Array
-from model_bench.feeds import Batch
-from model_bench.framework import tf
-from model_bench.replica import Outcome
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import tf
+from model_bench.keras.replica import Outcome
+from model_bench.keras.strategies.base import Context, Strategy
 
 
 class Mirrored(Strategy):

@@ -4,8 +4,8 @@ import ctypes
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
 from allreduce_bench.world.base import World
-from model_bench.exchange.base import BetweenGraphs
-from model_bench.framework import Tensor, tf, wait_for_devices
+from model_bench.keras.exchange.base import BetweenGraphs
+from model_bench.keras.framework import Tensor, tf, wait_for_devices
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

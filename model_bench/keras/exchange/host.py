@@ -4,9 +4,9 @@ from allreduce_bench.backends.base import Backend, NoRoom, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.world.base import SharedRefusal, World
-from model_bench.exchange.base import BetweenGraphs
-from model_bench.framework import Tensor, flat_view, tensor_on
-from model_bench.replica import Replica
+from model_bench.keras.exchange.base import BetweenGraphs
+from model_bench.keras.framework import Tensor, flat_view, tensor_on
+from model_bench.keras.replica import Replica
 
 
 class HostExchange(BetweenGraphs):

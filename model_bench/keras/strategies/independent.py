@@ -1,8 +1,8 @@
 """No communication: the ceiling for every other strategy."""
 
-from model_bench.feeds import Batch
-from model_bench.replica import Outcome
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.feeds import Batch
+from model_bench.keras.replica import Outcome
+from model_bench.keras.strategies.base import Context, Strategy
 
 
 class Independent(Strategy):

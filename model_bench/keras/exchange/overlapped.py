@@ -4,8 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from allreduce_bench.world.base import World
-from model_bench.exchange.host import HostExchange, run_on
-from model_bench.framework import Tensor, tf
+from model_bench.keras.exchange.host import HostExchange, run_on
+from model_bench.keras.framework import Tensor, tf
 
 
 class OverlappedExchange(HostExchange):

@@ -1,8 +1,8 @@
 """One process with a replica on each device: TensorFlow's MirroredStrategy."""
 
-from model_bench.framework import tf
-from model_bench.strategies.base import Context
-from model_bench.strategies.mirrored import Mirrored
+from model_bench.keras.framework import tf
+from model_bench.keras.strategies.base import Context
+from model_bench.keras.strategies.mirrored import Mirrored
 
 
 class Towers(Mirrored):

@@ -1,11 +1,11 @@
 """Every worker applies the average of all gradients."""
 
 from allreduce_bench.world.base import World
-from model_bench.exchange.base import GradientExchange
-from model_bench.exchange.choice import make_exchange
-from model_bench.feeds import Batch
-from model_bench.replica import Outcome
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.exchange.base import GradientExchange
+from model_bench.keras.exchange.choice import make_exchange
+from model_bench.keras.feeds import Batch
+from model_bench.keras.replica import Outcome
+from model_bench.keras.strategies.base import Context, Strategy
 
 
 class AllReduce(Strategy):

@@ -7,8 +7,8 @@ from typing import Any
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
 from allreduce_bench.world.base import World
-from model_bench.framework import Tensor
-from model_bench.replica import Offer, Replica, flatten, unflatten
+from model_bench.keras.framework import Tensor
+from model_bench.keras.replica import Offer, Replica, flatten, unflatten
 
 # Calls its second argument with a tensor per variable to be summed, and returns the step's result.
 Produce = Callable[[Any, Offer], Any]

@@ -11,7 +11,7 @@ import numpy as np
 from allreduce_bench.backends.registry import import_named
 from allreduce_bench.errors import BadInput, choose
 from allreduce_bench.frameworks.loading import first_line
-from model_bench.framework import keras
+from model_bench.keras.framework import keras
 
 Model = Any
 Shape = tuple[int, ...]

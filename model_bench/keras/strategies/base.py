@@ -9,11 +9,11 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world.base import World
-from model_bench.exchange.base import GradientExchange
-from model_bench.feeds import Batch, Share
-from model_bench.replica import Outcome, Replica
+from model_bench.catalog import STRATEGIES
+from model_bench.keras.exchange.base import GradientExchange
+from model_bench.keras.feeds import Batch, Share
+from model_bench.keras.replica import Outcome, Replica
 from model_bench.settings import Settings
-from model_bench.strategies.catalog import STRATEGIES
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Strategy(ABC):
 
 def make_strategy(name: str, context: Context) -> Strategy:
     module, _, class_name = STRATEGIES[name].path.partition(":")
-    strategy: Strategy = getattr(import_module(f"model_bench.strategies.{module}"), class_name)(
-        context
-    )
+    strategy: Strategy = getattr(
+        import_module(f"model_bench.keras.strategies.{module}"), class_name
+    )(context)
     return strategy

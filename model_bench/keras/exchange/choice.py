@@ -9,12 +9,12 @@ from allreduce_bench.frameworks.loading import load_horovod
 from allreduce_bench.measure.runner import require_backend
 from allreduce_bench.units import MIB
 from allreduce_bench.world.base import World
-from model_bench.exchange.base import GradientExchange
-from model_bench.exchange.device import DeviceExchange
-from model_bench.exchange.horovod import HorovodExchange
-from model_bench.exchange.host import HostExchange
-from model_bench.exchange.overlapped import OverlappedExchange
-from model_bench.replica import Replica
+from model_bench.keras.exchange.base import GradientExchange
+from model_bench.keras.exchange.device import DeviceExchange
+from model_bench.keras.exchange.horovod import HorovodExchange
+from model_bench.keras.exchange.host import HostExchange
+from model_bench.keras.exchange.overlapped import OverlappedExchange
+from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
 
 _BUCKET_BYTES = 64 * MIB  # Horovod's default too

@@ -1,10 +1,10 @@
 """KungFu's synchronous model averaging: local steps, each with a pull toward the mean model."""
 
-from model_bench.exchange.choice import make_exchange
-from model_bench.feeds import Batch
-from model_bench.framework import Tensor, tf
-from model_bench.replica import Offer, Outcome
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.exchange.choice import make_exchange
+from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import Tensor, tf
+from model_bench.keras.replica import Offer, Outcome
+from model_bench.keras.strategies.base import Context, Strategy
 
 PULL = 0.1
 

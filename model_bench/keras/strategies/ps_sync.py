@@ -1,7 +1,7 @@
 """Parameter servers that wait for every worker's gradient, and apply their sum."""
 
 from allreduce_bench.cases.dtypes import Array
-from model_bench.strategies.parameter_servers import ParameterServers
+from model_bench.keras.strategies.parameter_servers import ParameterServers
 
 
 class SyncParameterServers(ParameterServers):

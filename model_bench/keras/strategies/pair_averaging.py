@@ -6,10 +6,10 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.world.mpi import wait_asleep
-from model_bench.feeds import Batch
-from model_bench.framework import Tensor, flat_view, tf
-from model_bench.replica import Outcome, flatten, unflatten
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import Tensor, flat_view, tf
+from model_bench.keras.replica import Outcome, flatten, unflatten
+from model_bench.keras.strategies.base import Context, Strategy
 
 _ASK, _WEIGHTS = range(2)
 

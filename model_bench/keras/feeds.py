@@ -10,8 +10,8 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
 from model_bench.datasets import Dataset
-from model_bench.framework import Tensor, tf
-from model_bench.models import Shape
+from model_bench.keras.framework import Tensor, tf
+from model_bench.keras.models import Shape
 
 
 class Batch(NamedTuple):

@@ -10,9 +10,9 @@ from allreduce_bench.frameworks.loading import pin_gpu
 from allreduce_bench.host.facts import RankFacts, usable_cores
 from allreduce_bench.host.limits import available_memory
 from allreduce_bench.world.base import SharedRefusal, World
-from model_bench.framework import tf
+from model_bench.catalog import STRATEGIES
+from model_bench.keras.framework import tf
 from model_bench.settings import Settings
-from model_bench.strategies.catalog import STRATEGIES
 
 
 def own_cores(facts: Sequence[RankFacts], rank: int) -> int:

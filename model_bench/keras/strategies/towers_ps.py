@@ -1,9 +1,9 @@
 """One process with one copy of the variables, on the CPU, where the towers' gradients meet."""
 
-from model_bench.feeds import Batch
-from model_bench.framework import tf
-from model_bench.replica import Outcome
-from model_bench.strategies.base import Context, Strategy
+from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import tf
+from model_bench.keras.replica import Outcome
+from model_bench.keras.strategies.base import Context, Strategy
 
 _SERVER = "CPU:0"
 

@@ -3,7 +3,7 @@
 import statistics
 
 from allreduce_bench.cases.dtypes import Array
-from model_bench.strategies.parameter_servers import ParameterServers
+from model_bench.keras.strategies.parameter_servers import ParameterServers
 
 
 class AsyncParameterServers(ParameterServers):

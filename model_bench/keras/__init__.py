@@ -1,0 +1,1 @@
+"""Training with Keras on TensorFlow. Only this package may import them."""
