@@ -25,7 +25,7 @@ def all_reduce_benchmark(
 ) -> list[CollectiveRow]:
     """Measure and check the all-reduce of a group of tensors. Call it on every rank of a job.
 
-    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy or TensorFlow type.
+    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy or TensorFlow dtype.
     `method` is a backend, or several with commas between. Every rank gets a row per backend.
     Raises ValueError for bad arguments or a backend that cannot run.
     """

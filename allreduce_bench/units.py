@@ -1,4 +1,4 @@
-"""Byte counts and times, to and from text."""
+"""Byte counts, times and other counts, to and from text."""
 
 import re
 from decimal import Decimal
@@ -34,6 +34,10 @@ def format_bytes(size: float) -> str:
             break
         size, unit = size / 1024, f"{prefix}iB"
     return f"{size:.4g} {unit}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}" if count == 1 else f"{count:.12g} {noun}s"
 
 
 def format_time(microseconds: float) -> str:

@@ -18,7 +18,7 @@ _FORMAT = "checkpoint/1"
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class CheckpointPosition:
     model: str
     optimizer: str
     seed: int
@@ -26,26 +26,28 @@ class Bookmark:
     format: str = _FORMAT
 
 
-def save(folder: Path, bookmark: Bookmark, replica: Replica) -> None:
+def save(folder: Path, position: CheckpointPosition, replica: Replica) -> None:
     content = io.BytesIO()
-    np.savez(content, *replica.snapshot(), bookmark=json.dumps(asdict(bookmark)))
+    np.savez(content, *replica.snapshot(), bookmark=json.dumps(asdict(position)))
     replace_file(folder / _NAME, content.getvalue())
 
 
-def read_bookmark(folder: Path) -> Bookmark | None:
+def read_position(folder: Path) -> CheckpointPosition | None:
     if not (folder / _NAME).exists():
         return None
     try:
         with np.load(folder / _NAME) as archive:
-            bookmark = Bookmark(**json.loads(str(archive["bookmark"])))
+            position = CheckpointPosition(**json.loads(str(archive["bookmark"])))
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise _refusal(folder, f"cannot be read ({first_line(error)})") from None
-    if bookmark.format != _FORMAT:
+    if position.format != _FORMAT:
         raise _refusal(folder, "is from a later release")
-    return bookmark
+    return position
 
 
-def restore(folder: Path, saved: Bookmark, wanted: Bookmark, replica: Replica) -> None:
+def restore(
+    folder: Path, saved: CheckpointPosition, wanted: CheckpointPosition, replica: Replica
+) -> None:
     if (saved.model, saved.optimizer) != (wanted.model, wanted.optimizer):
         raise _refusal(folder, f"is of {saved.model} with {saved.optimizer}")
     try:

@@ -116,7 +116,8 @@ def _read_npz(path: Path) -> list[tuple[Array, Array]]:
         with np.load(path) as archive:
             names = {name.lower(): name for name in archive.files}
             pairs = [pair for pair in _ARRAY_NAMES if set(pair) <= names.keys()][:1]
-            pairs += [("x_test", "y_test")] * (bool(pairs) and {"x_test", "y_test"} <= names.keys())
+            if pairs and {"x_test", "y_test"} <= names.keys():
+                pairs.append(("x_test", "y_test"))
             parts = [(archive[names[x]], archive[names[y]]) for x, y in pairs]
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise BadInput(

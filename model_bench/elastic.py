@@ -3,11 +3,12 @@
 import time
 from dataclasses import replace
 
+from allreduce_bench.units import counted
 from allreduce_bench.world.base import World
 from model_bench.agreement import disagreement
 from model_bench.keras.strategies.allreduce import AllReduce
-from model_bench.sizing import Poll, Schedule
-from model_bench.timing import Countdown, run_stretch
+from model_bench.sizing import PolledSize, ScheduledSize
+from model_bench.timing import Countdown, run_interval
 from model_bench.trial import Trial
 
 
@@ -20,9 +21,9 @@ class _Elastic:
         settings = trial.settings
         assert isinstance(trial.strategy, AllReduce)
         self._trial, self._strategy, self._world = trial, trial.strategy, trial.run.world
-        self._sizer: Schedule | Poll = Schedule(settings.resize_schedule)
+        self._sizer: ScheduledSize | PolledSize = ScheduledSize(settings.resize_schedule)
         if settings.resize_from:
-            self._sizer = Poll(
+            self._sizer = PolledSize(
                 settings.resize_from, settings.num_iters, self._world.size, trial.run.warn
             )
         # Kept up by rank 0, which is in every group, and sent to the rest between phases.
@@ -38,7 +39,7 @@ class _Elastic:
         trial.run.say("Running benchmark...")
         group: World | None = world
         while True:
-            world.rest()
+            world.sleeping_barrier()
             self._done, self._size, trial.rows = world.broadcast(
                 (self._done, self._size, trial.rows)
             )
@@ -76,9 +77,7 @@ class _Elastic:
         trial, strategy = self._trial, self._strategy
         phase = len(trial.rows) + 1
         step = int(strategy.replica.optimizer.iterations)
-        trial.run.say(
-            f"Phase {phase}: {group.size} worker{'s' * (group.size > 1)}, from step {step}"
-        )
+        trial.run.say(f"Phase {phase}: {counted(group.size, 'worker')}, from step {step}")
         if problem := disagreement(strategy):
             trial.publish(
                 replace(
@@ -100,9 +99,9 @@ class _Elastic:
         group.progress.enter(f"phase {phase}", slow=not trial.settings.num_warmup_batches)
         left = self._sizer.iterations - self._done
         steps = trial.steps(strategy, left * trial.settings.num_batches_per_iter, first_pass=step)
-        stretch = run_stretch(
+        interval = run_interval(
             strategy, steps, trial.settings.num_batches_per_iter, left, countdown, go_on
         )
         trial.publish(
-            replace(trial.row_for(stretch, f"phase {phase}"), phase=phase, resize_ms=resize_ms)
+            replace(trial.row_for(interval, f"phase {phase}"), phase=phase, resize_ms=resize_ms)
         )

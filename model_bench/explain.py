@@ -49,18 +49,22 @@ def advice(row: TrainingRow, bare_ms: float) -> str:
     if row.efficiency >= _GOOD_EFFICIENCY:
         return "Communication costs little here: only faster compute would help."
     if bare_ms < row.exposed_comm_ms / 2:
-        cure = (
+        fix = (
             "start fewer ranks per host"
             if row.oversubscribed
             else "look for a slow or noisy rank, or raise --batch-size"
         )
         return (
-            f"Most of the loss is not moving bytes but waiting, for other ranks or a core: {cure}."
+            f"Most of the loss is not moving bytes but waiting, for other ranks or a core: {fix}."
         )
-    cures = ["a larger --batch-size", *["--fp16-allreduce"] * (row.compression == "none")]
-    cures += ["--backend cpu"] * (row.device == "cpu" and row.backend != "cpu")
-    cures += ["a faster network"] * ((row.hosts or 1) > 1)
-    return f"Moving the gradients is the main loss: try {', or '.join(cures)}."
+    fixes = ["a larger --batch-size"]
+    if row.compression == "none":
+        fixes.append("--fp16-allreduce")
+    if row.device == "cpu" and row.backend != "cpu":
+        fixes.append("--backend cpu")
+    if (row.hosts or 1) > 1:
+        fixes.append("a faster network")
+    return f"Moving the gradients is the main loss: try {', or '.join(fixes)}."
 
 
 def _bare_allreduce_ms(trial: Trial) -> float:

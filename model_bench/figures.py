@@ -1,4 +1,4 @@
-"""From every rank's stretch to the figures of one row."""
+"""From every rank's interval to the figures of one row."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,18 +7,18 @@ import numpy as np
 
 from allreduce_bench.results.rates import mean_interval, spread
 from allreduce_bench.results.rows import TrainingRow
-from model_bench.timing import Stretch
+from model_bench.timing import Interval
 
 _SLOW_FACTOR = 1.25
 _SLOW_MARGIN_SECONDS = 0.002
 _STEPS_TO_JUDGE = 3
 
 
-def fill_figures(row: TrainingRow, stretches: Sequence[Stretch], is_pass: bool = False) -> None:
+def fill_figures(row: TrainingRow, intervals: Sequence[Interval], is_pass: bool = False) -> None:
     """An iteration's total is the sum of the ranks' own rates."""
-    working = [stretch for stretch in stretches if stretch.workers]
-    workers = sum(stretch.workers for stretch in working)
-    totals = sum(np.divide(stretch.samples, stretch.seconds) for stretch in working)
+    working = [interval for interval in intervals if interval.workers]
+    workers = sum(interval.workers for interval in working)
+    totals = sum(np.divide(interval.samples, interval.seconds) for interval in working)
     rates = [float(total) / workers for total in np.asarray(totals)]
     row.iters, row.img_sec = len(rates), statistics.fmean(rates)
     if is_pass:
@@ -34,22 +34,22 @@ def fill_figures(row: TrainingRow, stretches: Sequence[Stretch], is_pass: bool =
         )
 
 
-def mean_loss(stretches: Sequence[Stretch], summed: bool) -> float:
+def mean_loss(intervals: Sequence[Interval], summed: bool) -> float:
     """Per sample. Where gradients are summed, each rank's loss is its part of the step's mean."""
     losses, samples = (
-        np.array([getattr(stretch, name) for stretch in stretches if stretch.workers])
+        np.array([getattr(interval, name) for interval in intervals if interval.workers])
         for name in ("losses", "step_samples")
     )
     weights = samples.sum(axis=0) if summed else samples
     return float((losses * weights).sum() / samples.sum())
 
 
-def slow_ranks(stretches: Sequence[Stretch], hosts: Sequence[str]) -> list[str]:
+def slow_ranks(intervals: Sequence[Interval], hosts: Sequence[str]) -> list[str]:
     """Judged by the time to compute gradients: in step, every rank has the slowest one's rate."""
     quartiles = {
-        rank: np.percentile(stretch.compute_seconds, [25, 50])
-        for rank, stretch in enumerate(stretches)
-        if len(stretch.compute_seconds) >= _STEPS_TO_JUDGE
+        rank: np.percentile(interval.compute_seconds, [25, 50])
+        for rank, interval in enumerate(intervals)
+        if len(interval.compute_seconds) >= _STEPS_TO_JUDGE
     }
     if not quartiles:
         return []

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from model_bench.keras import feeds
-from model_bench.timing import run_stretch
+from model_bench.timing import run_interval
 from model_bench.trial import Trial
 
 
 def train_passes(trial: Trial) -> None:
     settings, strategy, data, run = trial.settings, trial.strategy, trial.data, trial.run
     assert data and settings.num_passes
-    passes = range(trial.bookmark.passes + 1, settings.num_passes + 1)
+    passes = range(trial.position.passes + 1, settings.num_passes + 1)
     if not passes:
-        run.say(f"The checkpoint has {trial.bookmark.passes} passes. Raise --num-passes to go on")
+        run.say(f"The checkpoint has {trial.position.passes} passes. Raise --num-passes to go on")
         return
     stride = settings.batch_size * strategy.workers
     steps_per_pass = -(-data.train.size // stride)
@@ -22,8 +22,10 @@ def train_passes(trial: Trial) -> None:
     countdown = trial.warm_up(strategy, steps_per_pass * len(passes) + 1)
     if settings.num_warmup_batches and (short := data.train.size % stride):
         run.world.progress.enter("warm-up", slow=True)  # the last batch's shape compiles too
-        last = feeds.real_steps(data, data.train[:short], strategy.share, strategy.replica.shape)
-        run_stretch(strategy, last, 1, 1, countdown)
+        last = feeds.real_steps(
+            data, data.train[:short], strategy.assignment, strategy.replica.shape
+        )
+        run_interval(strategy, last, 1, 1, countdown)
     strategy.replica.restore(before)
     strategy.synchronise()
     run.say("Running benchmark...")
@@ -32,10 +34,12 @@ def train_passes(trial: Trial) -> None:
             f"pass {pass_}", slow=pass_ == passes[0] and not settings.num_warmup_batches
         )
         order = feeds.shuffled(data, trial.seed, pass_)
-        steps = feeds.real_steps(data, order, strategy.share, strategy.replica.shape)
+        steps = feeds.real_steps(data, order, strategy.assignment, strategy.replica.shape)
         iterations = -(-steps_per_pass // settings.num_batches_per_iter)
-        stretch = run_stretch(strategy, steps, settings.num_batches_per_iter, iterations, countdown)
-        row = replace(trial.row_for(stretch, f"pass {pass_}"), pass_=pass_)
+        interval = run_interval(
+            strategy, steps, settings.num_batches_per_iter, iterations, countdown
+        )
+        row = replace(trial.row_for(interval, f"pass {pass_}"), pass_=pass_)
         if row.status == "ok":
             row.accuracy = _test_accuracy(trial)
             loss = "not finite" if row.loss is None else f"{row.loss:.4f}"
@@ -43,7 +47,7 @@ def train_passes(trial: Trial) -> None:
         trial.publish(row)
         if row.status != "ok":
             return
-        trial.bookmark = replace(trial.bookmark, passes=pass_)
+        trial.position = replace(trial.position, passes=pass_)
         trial.save_checkpoint()
 
 
@@ -53,8 +57,8 @@ def _test_accuracy(trial: Trial) -> float:
     assert data
     strategy.world.progress.enter("testing", slow=True)
     correct = 0
-    for step in feeds.real_steps(data, data.test, strategy.share, strategy.replica.shape):
+    for step in feeds.real_steps(data, data.test, strategy.assignment, strategy.replica.shape):
         correct += sum(int(strategy.replica.count_correct(batch)) for batch in step.batches)
         strategy.world.progress.beat()
-    strategy.world.rest()
+    strategy.world.sleeping_barrier()
     return sum(strategy.world.allgather(correct)) / data.test.size

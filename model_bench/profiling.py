@@ -9,7 +9,7 @@ from pathlib import Path
 
 from allreduce_bench.job.base import Run
 from model_bench.keras.framework import tf
-from model_bench.timing import Countdown, run_stretch
+from model_bench.timing import Countdown, run_interval
 from model_bench.trial import Trial
 
 _TRACED_STEPS = 3
@@ -22,7 +22,7 @@ def trace(trial: Trial, folder: Path) -> None:
     run.world.progress.enter("tracing", slow=True)
     steps = trial.steps(strategy, _TRACED_STEPS)
     with tf.profiler.experimental.Profile(str(folder / f"{trial.name}-rank{run.world.rank}")):
-        run_stretch(strategy, steps, _TRACED_STEPS, 1, Countdown(run, _TRACED_STEPS))
+        run_interval(strategy, steps, _TRACED_STEPS, 1, Countdown(run, _TRACED_STEPS))
     run.say(f"Wrote a trace of {_TRACED_STEPS} steps per rank into {folder}")
 
 

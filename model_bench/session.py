@@ -34,7 +34,7 @@ class Session:
             multi_worker_strategy(world)  # it must come before any other TensorFlow work
         folder = settings.checkpoint_dir if world.rank == 0 else None
         self._saved = world.broadcast(
-            world.together(lambda: folder and checkpoint.read_bookmark(folder))
+            world.together(lambda: folder and checkpoint.read_position(folder))
         )
         fresh_seed = self._saved.seed if self._saved else world.broadcast(secrets.randbelow(10**6))
         backend = settings.backend

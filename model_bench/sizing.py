@@ -12,7 +12,7 @@ _SECONDS_TO_ANSWER = 2
 _LONGEST_ANSWER = 1 << 20
 
 
-class Schedule:
+class ScheduledSize:
     def __init__(self, phases: Sequence[tuple[int, int]]) -> None:
         self._phases = phases
         self.iterations = sum(iterations for iterations, _ in phases)
@@ -25,7 +25,7 @@ class Schedule:
         return present
 
 
-class Poll:
+class PolledSize:
     """Asks a file or a URL. A bad answer keeps the present size."""
 
     def __init__(

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 @dataclass
-class Stretch:
+class Interval:
     """What one rank did: samples and seconds per iteration, and the rest per step."""
 
     workers: int
@@ -53,38 +53,40 @@ class Countdown:
             progress.enter(progress.phase, remark=f"({left})")
             if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
                 self._printed = now
-                self._run.voice.aside(f"# {left}")
+                self._run.console.aside(f"# {left}")
 
 
-def run_stretch(
+def run_interval(
     strategy: Strategy,
     steps: Iterator[Step],
     steps_per_iteration: int,
     iterations: int,
     countdown: Countdown,
     after_iteration: Callable[[int, float], bool] = lambda index, rate: True,
-) -> Stretch:
+) -> Interval:
     """`after_iteration` gets the index and this rank's img/sec per worker; False ends early."""
-    stretch = Stretch(len(strategy.own_workers))
+    interval = Interval(len(strategy.own_workers))
     strategy.world.barrier()
-    for index in range(iterations if stretch.workers else 0):
-        first = len(stretch.step_seconds)
+    for index in range(iterations if interval.workers else 0):
+        first = len(interval.step_seconds)
         start = asked = time.perf_counter()
         for step in itertools.islice(steps, steps_per_iteration):
             given, wall_clock = time.perf_counter(), time.time()
             outcome = strategy.step(step.batches)
-            stretch.losses.append(float(outcome.loss))
-            stretch.compute_seconds.append(float(outcome.computed_at) - wall_clock)
-            stretch.input_seconds.append(given - asked)
-            stretch.step_samples.append(step.samples)
+            interval.losses.append(float(outcome.loss))
+            interval.compute_seconds.append(float(outcome.computed_at) - wall_clock)
+            interval.input_seconds.append(given - asked)
+            interval.step_samples.append(step.samples)
             now = time.perf_counter()
-            stretch.step_seconds.append(now - asked)
+            interval.step_seconds.append(now - asked)
             countdown.tick(now - asked)
             asked = now
         wait_for_devices()
-        stretch.seconds.append(time.perf_counter() - start)
-        stretch.samples.append(sum(stretch.step_samples[first:]))
-        if not after_iteration(index, stretch.samples[-1] / stretch.seconds[-1] / stretch.workers):
+        interval.seconds.append(time.perf_counter() - start)
+        interval.samples.append(sum(interval.step_samples[first:]))
+        if not after_iteration(
+            index, interval.samples[-1] / interval.seconds[-1] / interval.workers
+        ):
             break
     strategy.finish()
-    return stretch
+    return interval

@@ -8,7 +8,7 @@ from dataclasses import replace
 from allreduce_bench.job.base import Run
 from allreduce_bench.results.console import result_line
 from allreduce_bench.results.rows import TrainingRow, now
-from allreduce_bench.units import format_bytes
+from allreduce_bench.units import counted, format_bytes
 from model_bench import checkpoint
 from model_bench.agreement import disagreement, replica_distance
 from model_bench.catalog import STRATEGIES
@@ -16,7 +16,7 @@ from model_bench.datasets import Dataset
 from model_bench.figures import fill_figures, mean_loss, slow_ranks
 from model_bench.keras import feeds
 from model_bench.keras.strategies.base import Context, Strategy, make_strategy
-from model_bench.timing import Countdown, Stretch, run_stretch
+from model_bench.timing import Countdown, Interval, run_interval
 
 
 class Trial:
@@ -26,7 +26,9 @@ class Trial:
         self.name, self.context, self.run, self.data = name, context, run, data
         self.settings = context.settings
         self.seed = self.settings.seed or 0
-        self.bookmark = checkpoint.Bookmark(model, self.settings.optimizer, self.seed, passes=0)
+        self.position = checkpoint.CheckpointPosition(
+            model, self.settings.optimizer, self.seed, passes=0
+        )
         self.strategy = make_strategy(name, context)
         self.rows: list[TrainingRow] = []
         self._broadcast_ms: float | None = None
@@ -36,7 +38,7 @@ class Trial:
         say(f"Model: {row.model}")
         say(f"Batch size: {row.batch_size}")
         say(f"Number of {self.context.device}s: {row.workers}")
-        say(f"# {self.run.describe()}; {threads} thread{'s' * (threads > 1)} a rank")
+        say(f"# {self.run.describe()}; {counted(threads, 'thread')} a rank")
         in_force = {
             "strategy": self.name,
             "backend": row.backend,
@@ -56,18 +58,18 @@ class Trial:
         shown = [f"{key} {value}" for key, value in in_force.items() if value is not None]
         say("# " + ", ".join(filter(None, [*shown, row.note])))
 
-    def resume(self, saved: checkpoint.Bookmark) -> None:
+    def resume(self, saved: checkpoint.CheckpointPosition) -> None:
         world, folder = self.run.world, self.settings.checkpoint_dir
         assert folder
         replica = self.strategy.replica
         world.together(
             lambda: (
-                checkpoint.restore(folder, saved, self.bookmark, replica)
+                checkpoint.restore(folder, saved, self.position, replica)
                 if world.rank == 0
                 else None
             )
         )
-        self.bookmark = replace(self.bookmark, passes=saved.passes)
+        self.position = replace(self.position, passes=saved.passes)
         step = int(replica.optimizer.iterations)
         self.run.say(f"Resuming from {folder}, at step {step}, after pass {saved.passes}")
 
@@ -76,7 +78,7 @@ class Trial:
             self.run.world.progress.enter("the checkpoint")
             self.strategy.collect()
             if self.run.world.rank == 0:
-                checkpoint.save(self.settings.checkpoint_dir, self.bookmark, self.strategy.replica)
+                checkpoint.save(self.settings.checkpoint_dir, self.position, self.strategy.replica)
 
     def broadcast(self) -> bool:
         """Time the broadcast of rank 0's state, and say whether all weights are then equal."""
@@ -95,24 +97,24 @@ class Trial:
 
     def steps(self, strategy: Strategy, count: int, first_pass: int = 0) -> Iterator[feeds.Step]:
         """At least `count` full steps."""
-        replica, share = strategy.replica, strategy.share
+        replica, assignment = strategy.replica, strategy.assignment
         if self.data:
-            needed = max(1, count) * share.batch_size * share.workers
+            needed = max(1, count) * assignment.batch_size * assignment.workers
             samples = feeds.unbroken_passes(self.data, needed, self.seed, first_pass)
-            return feeds.real_steps(self.data, samples, share, replica.shape)
+            return feeds.real_steps(self.data, samples, assignment, replica.shape)
         return feeds.synthetic_steps(
-            strategy.share, replica.shape, replica.model.output_shape[1], self.seed
+            strategy.assignment, replica.shape, replica.model.output_shape[1], self.seed
         )
 
     def warm_up(self, strategy: Strategy, timed_steps: int) -> Countdown:
         count = self.settings.num_warmup_batches
         self.run.world.progress.enter("warm-up", slow=True)
         countdown = Countdown(self.run, count + timed_steps)
-        run_stretch(strategy, self.steps(strategy, count), count, int(count > 0), countdown)
+        run_interval(strategy, self.steps(strategy, count), count, int(count > 0), countdown)
         self.run.world.progress.enter("training", slow=count == 0)
         return countdown
 
-    def time_strategy(self, strategy: Strategy, say: Callable[[str], None]) -> Stretch:
+    def time_strategy(self, strategy: Strategy, say: Callable[[str], None]) -> Interval:
         """Horovod's benchmark: warm up, then time the iterations."""
         settings = self.settings
         timed_steps = settings.num_iters * settings.num_batches_per_iter
@@ -125,7 +127,7 @@ class Trial:
             say(self.iteration_line(index, rate))
             return True
 
-        return run_stretch(
+        return run_interval(
             strategy, steps, settings.num_batches_per_iter, settings.num_iters, countdown, report
         )
 
@@ -135,18 +137,18 @@ class Trial:
     def iteration_line(self, index: int, rate: float) -> str:
         return f"Iter #{index}: {rate:.1f} img/sec per {self.context.device}"
 
-    def row_for(self, stretch: Stretch, part: str = "") -> TrainingRow:
+    def row_for(self, interval: Interval, part: str = "") -> TrainingRow:
         """Check the weights, and work out the figures. Collective."""
         strategy, world, row = self.strategy, self.strategy.world, self.blank_row()
         world.progress.enter("checking")
         if strategy.sums_gradients and (problem := disagreement(strategy)):
             return replace(row, status="wrong", note=f"after training, {problem}")
-        stretches = world.allgather(stretch)
-        fill_figures(row, stretches, is_pass=bool(self.settings.num_passes))
+        intervals = world.allgather(interval)
+        fill_figures(row, intervals, is_pass=bool(self.settings.num_passes))
         row.replica_distance = 0.0 if strategy.sums_gradients else replica_distance(strategy)
         row.staleness = strategy.staleness()
-        notes = slow_ranks(stretches, world.hosts)
-        loss = mean_loss(stretches, strategy.sums_gradients)
+        notes = slow_ranks(intervals, world.hosts)
+        loss = mean_loss(intervals, strategy.sums_gradients)
         if math.isfinite(loss):
             row.loss = loss
         else:
@@ -159,7 +161,7 @@ class Trial:
             self.run.warn(note)
         row.note = "; ".join(filter(None, [row.note, *notes])) or None
         self.run.record_samples(
-            f"{row.model} {self.name} {row.backend} {part}".strip(), stretch.step_seconds, world
+            f"{row.model} {self.name} {row.backend} {part}".strip(), interval.step_seconds, world
         )
         return row
 
@@ -213,7 +215,7 @@ class Trial:
             oversubscribed=world.oversubscribed,
             status="ok",
             note="; ".join(note for note in notes if note) or None,
-            model=self.bookmark.model,
+            model=self.position.model,
             strategy=self.name,
             optimizer=settings.optimizer,
             workers=strategy.workers,

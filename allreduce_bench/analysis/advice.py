@@ -109,7 +109,7 @@ class Advice:
                     *map(format_time, times),
                     format_bytes(best.amount) if best.amount else "do not fuse",
                     f"HOROVOD_FUSION_THRESHOLD={best.amount}",
-                    f"extrapolated past {format_bytes(model.sizes[-1])}" * bool(beyond),
+                    f"extrapolated past {format_bytes(model.sizes[-1])}" if beyond else "",
                 ]
             )
         return Table(

@@ -18,7 +18,7 @@ from allreduce_bench.analysis.series import (
 from allreduce_bench.analysis.slow_links import Verdict, matrices
 from allreduce_bench.results.console import number
 from allreduce_bench.results.rows import BenchmarkRow, Row
-from allreduce_bench.units import format_bytes, format_time
+from allreduce_bench.units import counted, format_bytes, format_time
 
 _MOST_OF_A_KIND = 12
 
@@ -32,14 +32,16 @@ def faults(rows: Sequence[Row]) -> list[str]:
     return lines
 
 
-def findings(rows: Sequence[Row]) -> list[str]:
+def highlights(rows: Sequence[Row]) -> list[str]:
     kinds = (_sweeps, _models, _training, _healthy_links, _caveats)
     return [line for kind in kinds for line in _some(list(kind(rows)))]
 
 
 def _some(lines: list[str]) -> list[str]:
     more = len(lines) - _MOST_OF_A_KIND
-    return lines[:_MOST_OF_A_KIND] + [f"And {more} more like these."] * (more > 0)
+    if more > 0:
+        return [*lines[:_MOST_OF_A_KIND], f"And {more} more like these."]
+    return lines
 
 
 def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
@@ -78,8 +80,8 @@ def _training(rows: Sequence[Row]) -> Iterator[str]:
         scaled = f", {share:.0%} of ideal scaling from one" if share and workers > 1 else ""
         yield (
             f"{series.name} trains {series.settings['model']} at "
-            f"{number(median_of(widest, 'total_img_sec'))} img/sec on {workers} "
-            f"worker{'s' * (workers > 1)}{scaled}."
+            f"{number(median_of(widest, 'total_img_sec'))} img/sec on "
+            f"{counted(workers, 'worker')}{scaled}."
         )
 
 

@@ -57,9 +57,11 @@ def panels(rows: Sequence[Row]) -> Iterator[Panel]:
     ]
     for every, draw in kinds:
         if shown := every[:_MOST_SERIES]:
-            cut = f" (the first {len(shown)} of {len(every)} cases)" * (len(every) > len(shown))
+            title = shared_description(shown)
+            if len(every) > len(shown):
+                title += f" (the first {len(shown)} of {len(every)} cases)"
             inches = 1.6 + 0.35 * len(shown) if draw is _draw_models else 4.4 + 0.1 * len(shown)
-            yield Panel(shared_description(shown) + cut, inches, partial(draw, shown))
+            yield Panel(title, inches, partial(draw, shown))
     for run_id, matrix in list(matrices(rows).items())[-_MOST_HEAT_MAPS:]:
         yield Panel(f"Bandwidth between hosts, run {run_id}", 7, partial(_draw_links, matrix))
 
@@ -173,7 +175,10 @@ def _draw_scaling(every: list[Series], place: SubFigure) -> None:
     )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     names = [series.name for series in every]
-    _legend(place, handles + [ideal] * bool(ideal), names + ["ideal scaling"] * bool(ideal))
+    if ideal:
+        handles.append(ideal)
+        names.append("ideal scaling")
+    _legend(place, handles, names)
 
 
 def _total_error(point: list[Any]) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader
 
 from allreduce_bench.analysis.advice import Advice, Question
 from allreduce_bench.analysis.environment import facts_of
-from allreduce_bench.analysis.highlights import faults, findings
+from allreduce_bench.analysis.highlights import faults, highlights
 from allreduce_bench.analysis.plots import Panel, panels, render
 from allreduce_bench.analysis.summary import summary_tables
 from allreduce_bench.results.reading import Results
@@ -26,7 +26,7 @@ def report_html(results: Results, sources: Sequence[str], question: Question) ->
         version=VERSION,
         sources=sources,
         faults=faults(rows),
-        findings=findings(rows) + results.warnings[:10],
+        findings=highlights(rows) + results.warnings[:10],
         plots=[(panel.title, _as_svg(panel)) for panel in panels(rows)],
         advice=Advice(rows, question).tables(),
         tables=summary_tables(rows),

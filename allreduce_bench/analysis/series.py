@@ -106,7 +106,8 @@ def group(
     """Series over `axis`. The fields in `along` change with the axis, so do not part them."""
     if not rows:
         return []
-    every = ("source", *["label"] * labels, *CASE_FIELDS[type(rows[0])])
+    origin = ("source", "label") if labels else ("source",)
+    every = (*origin, *CASE_FIELDS[type(rows[0])])
     names = [name for name in every if name != axis and name not in along]
     key_of, found = attrgetter(*names), {}
     for row in rows:

@@ -40,7 +40,7 @@ def block_bytes(case: Case, ranks: int) -> int:
 
 
 def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array], list[Array]]:
-    """The inputs and the outputs, as views of `block`. In place, a share is the rank's own."""
+    """The inputs and the outputs, as views of `block`. In place, a chunk is the rank's own."""
     if not case.in_place:
         counts = case.input_counts(ranks)
         rest = block[_span(counts, case.dtype) :]
@@ -48,10 +48,10 @@ def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array
             rest, case.output_counts(ranks), case.dtype
         )
     wholes = _carve(block, case.counts, case.dtype)
-    shares = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
+    chunks = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
     return (
-        shares if case.collective.input_is_share else wholes,
-        shares if case.collective.output_is_share else list(wholes),
+        chunks if case.collective.input_is_chunk else wholes,
+        chunks if case.collective.output_is_chunk else list(wholes),
     )
 
 

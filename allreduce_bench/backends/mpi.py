@@ -13,9 +13,9 @@ from allreduce_bench.cases.collectives import (
     ALLGATHER,
     ALLTOALL,
     BROADCAST,
+    CHUNK_ALIGNMENT_BYTES,
     REDUCE_SCATTER,
     ROOT,
-    SHARE_ALIGNMENT_BYTES,
 )
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world.base import World
@@ -27,8 +27,8 @@ class MpiBackend(Backend):
     memory_factor = 1.5  # the library's scratch buffer
 
     def unsupported(self, case: Case, world: World) -> str | None:
-        share = max(case.counts) * case.dtype.itemsize // world.size
-        too_long = share // SHARE_ALIGNMENT_BYTES >= COUNT_LIMIT
+        chunk = max(case.counts) * case.dtype.itemsize // world.size
+        too_long = chunk // CHUNK_ALIGNMENT_BYTES >= COUNT_LIMIT
         if case.collective in (ALLGATHER, ALLTOALL) and too_long:
             return "MPI cannot count a share this large"
         return None
@@ -40,13 +40,13 @@ class MpiBackend(Backend):
 class MpiOperation(PlannedOperation):
     def __init__(self, case: Case, world: World) -> None:
         super().__init__(case, world)
-        self._type = mpi_types.datatype(case.dtype)
+        self._datatype = mpi_types.datatype(case.dtype)
         self._op = mpi_types.operation(case.dtype, case.op)
-        self._chunked = max(case.counts) >= COUNT_LIMIT
+        self._segmented = max(case.counts) >= COUNT_LIMIT
         if case.collective is BROADCAST and world.rank == ROOT:
             self.outputs = self.inputs
-        if case.collective is REDUCE_SCATTER and case.in_place and not self._chunked:
-            # MPI leaves the share at the start of the buffer.
+        if case.collective is REDUCE_SCATTER and case.in_place and not self._segmented:
+            # MPI leaves the chunk at the start of the buffer.
             self.outputs = [whole[: whole.size // world.size] for whole in self.inputs]
         self.note = "; ".join(self._departures()) or None
         self.replan()
@@ -59,59 +59,61 @@ class MpiOperation(PlannedOperation):
             yield "avg emulated as a sum, then a division"
         if case.collective is BROADCAST and not case.in_place:
             yield "MPI_Bcast has one buffer, so the root copies nothing"
-        if self._chunked and case.collective not in (ALLGATHER, ALLTOALL):
+        if self._segmented and case.collective not in (ALLGATHER, ALLTOALL):
             yield "sent in chunks, as MPI counts are 32-bit"
 
     def build(self, plan: Plan) -> None:
         add_calls = getattr(self, f"_{self.case.collective.name}")
         for source, result in zip(self.inputs, self.outputs, strict=True):
-            if self.case.collective.has_shares:
+            if self.case.collective.has_chunks:
                 add_calls(plan, source, result)
             else:
-                for chunk in chunks(source, result):
-                    add_calls(plan, *chunk)
+                for segment in segments(source, result):
+                    add_calls(plan, *segment)
 
     def _sent(self, source: Array) -> object:
         return MPI.IN_PLACE if self.case.in_place else source
 
     def _allreduce(self, plan: Plan, source: Array, result: Array) -> None:
-        reduction = (result.size, self._type, self._op)
+        reduction = (result.size, self._datatype, self._op)
         plan.mpi("MPI_Allreduce", self._sent(source), result, *reduction, self.world.comm)
         plan.average(result, self.world.size)
 
     def _broadcast(self, plan: Plan, source: Array, result: Array) -> None:
-        plan.mpi("MPI_Bcast", result, result.size, self._type, ROOT, self.world.comm)
+        plan.mpi("MPI_Bcast", result, result.size, self._datatype, ROOT, self.world.comm)
 
     def _reduce(self, plan: Plan, source: Array, result: Array, root: int = ROOT) -> None:
         is_root = self.world.rank == root
         buffers = (self._sent(source), result) if is_root else (source, None)
-        plan.mpi("MPI_Reduce", *buffers, source.size, self._type, self._op, root, self.world.comm)
+        plan.mpi(
+            "MPI_Reduce", *buffers, source.size, self._datatype, self._op, root, self.world.comm
+        )
         if is_root:
             plan.average(result, self.world.size)
 
     def _reduce_scatter(self, plan: Plan, source: Array, result: Array) -> None:
-        if self._chunked:
-            for root, share in enumerate(source.reshape(self.world.size, -1)):
-                for chunk in chunks(share, result):
-                    self._reduce(plan, *chunk, root)
+        if self._segmented:
+            for root, chunk in enumerate(source.reshape(self.world.size, -1)):
+                for segment in segments(chunk, result):
+                    self._reduce(plan, *segment, root)
             return
-        reduction = (result.size, self._type, self._op)
+        reduction = (result.size, self._datatype, self._op)
         plan.mpi(
             "MPI_Reduce_scatter_block", self._sent(source), result, *reduction, self.world.comm
         )
         plan.average(result, self.world.size)
 
     def _allgather(self, plan: Plan, source: Array, result: Array) -> None:
-        share = self._share(result)
-        plan.mpi("MPI_Allgather", self._sent(source), *share, result, *share, self.world.comm)
+        chunk = self._chunk(result)
+        plan.mpi("MPI_Allgather", self._sent(source), *chunk, result, *chunk, self.world.comm)
 
     def _alltoall(self, plan: Plan, source: Array, result: Array) -> None:
-        share = self._share(result)
-        plan.mpi("MPI_Alltoall", self._sent(source), *share, result, *share, self.world.comm)
+        chunk = self._chunk(result)
+        plan.mpi("MPI_Alltoall", self._sent(source), *chunk, result, *chunk, self.world.comm)
 
     def _sendrecv(self, plan: Plan, source: Array, result: Array) -> None:
         rank, size, comm = self.world.rank, self.world.size, self.world.comm
-        message = (source.size, self._type)
+        message = (source.size, self._datatype)
         to, from_ = ((rank + 1) % size, 0), ((rank - 1) % size, 0)
         if self.case.in_place:
             plan.mpi_with_status("MPI_Sendrecv_replace", result, *message, *to, *from_, comm)
@@ -120,18 +122,18 @@ class MpiOperation(PlannedOperation):
                 "MPI_Sendrecv", source, *message, *to, result, *message, *from_, comm
             )
 
-    def _share(self, whole: Array) -> tuple[int, MPI.Datatype]:
-        if self._chunked:
-            return whole.nbytes // self.world.size // SHARE_ALIGNMENT_BYTES, _wide_type()
-        return whole.size // self.world.size, self._type
+    def _chunk(self, whole: Array) -> tuple[int, MPI.Datatype]:
+        if self._segmented:
+            return whole.nbytes // self.world.size // CHUNK_ALIGNMENT_BYTES, _wide_datatype()
+        return whole.size // self.world.size, self._datatype
 
 
-def chunks(source: Array, result: Array) -> Iterator[tuple[Array, Array]]:
+def segments(source: Array, result: Array) -> Iterator[tuple[Array, Array]]:
     length = source.size if source.size < COUNT_LIMIT else COUNT_LIMIT // 2
     for start in range(0, source.size, length):
         yield source[start : start + length], result[start : start + length]
 
 
 @cache
-def _wide_type() -> MPI.Datatype:
-    return MPI.BYTE.Create_contiguous(SHARE_ALIGNMENT_BYTES).Commit()
+def _wide_datatype() -> MPI.Datatype:
+    return MPI.BYTE.Create_contiguous(CHUNK_ALIGNMENT_BYTES).Commit()

@@ -54,8 +54,8 @@ class TensorFlowBackend(GraphBackend):
             if case.collective is ALLGATHER:
                 return ops.CollectiveGatherV2(input=tensor, ordering_token=[], **group)
             if case.collective is ALLTOALL:
-                shares = ops.Reshape(tensor=tensor, shape=[world.size, -1])
-                swapped = ops.CollectiveAllToAllV2(input=shares, ordering_token=[], **group)
+                chunks = ops.Reshape(tensor=tensor, shape=[world.size, -1])
+                swapped = ops.CollectiveAllToAllV2(input=chunks, ordering_token=[], **group)
                 return ops.Reshape(tensor=swapped, shape=[-1])
             if world.rank == ROOT:
                 return ops.CollectiveBcastSendV2(input=tensor, **group)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ROOT = 0
-# nccl-tests rounds each rank's share down to this, and equal sizes keep the two comparable.
-SHARE_ALIGNMENT_BYTES = 16
+# nccl-tests rounds each rank's chunk down to this, and equal sizes keep the two comparable.
+CHUNK_ALIGNMENT_BYTES = 16
 
 
 class Segment(NamedTuple):
-    """A stretch of one rank's output: the inputs of `ranks` from `source` on, reduced."""
+    """A part of one rank's output: the inputs of `ranks` from `source` on, reduced."""
 
     start: int
     length: int
@@ -26,27 +26,27 @@ class Collective:
     bus_factor: Callable[[int], float]
     expected: Callable[[int, int, int], list[Segment]]  # (count, rank, ranks)
     reduces: bool = False
-    has_shares: bool = False
-    input_is_share: bool = False
-    output_is_share: bool = False
+    has_chunks: bool = False
+    input_is_chunk: bool = False
+    output_is_chunk: bool = False
 
     def size_unit(self, itemsize: int, ranks: int) -> int:
         """S is rounded down to a multiple of this many bytes."""
-        return ranks * SHARE_ALIGNMENT_BYTES if self.has_shares else itemsize
+        return ranks * CHUNK_ALIGNMENT_BYTES if self.has_chunks else itemsize
 
     def input_count(self, count: int, ranks: int) -> int:
-        return count // ranks if self.input_is_share else count
+        return count // ranks if self.input_is_chunk else count
 
     def output_count(self, count: int, ranks: int) -> int:
-        return count // ranks if self.output_is_share else count
+        return count // ranks if self.output_is_chunk else count
 
 
-def _all_but_own_share(ranks: int) -> float:
+def _all_but_own_chunk(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
-def _share_from_each(share: int, ranks: int, source: int) -> list[Segment]:
-    return [Segment(peer * share, share, (peer,), source) for peer in range(ranks)]
+def _chunk_from_each(chunk: int, ranks: int, source: int) -> list[Segment]:
+    return [Segment(peer * chunk, chunk, (peer,), source) for peer in range(ranks)]
 
 
 ALLREDUCE = Collective(
@@ -68,24 +68,24 @@ REDUCE = Collective(
 )
 ALLGATHER = Collective(
     "allgather",
-    bus_factor=_all_but_own_share,
-    expected=lambda count, rank, n: _share_from_each(count // n, n, 0),
-    has_shares=True,
-    input_is_share=True,
+    bus_factor=_all_but_own_chunk,
+    expected=lambda count, rank, n: _chunk_from_each(count // n, n, 0),
+    has_chunks=True,
+    input_is_chunk=True,
 )
 REDUCE_SCATTER = Collective(
     "reduce_scatter",
-    bus_factor=_all_but_own_share,
+    bus_factor=_all_but_own_chunk,
     expected=lambda count, rank, n: [Segment(0, count // n, range(n), rank * (count // n))],
     reduces=True,
-    has_shares=True,
-    output_is_share=True,
+    has_chunks=True,
+    output_is_chunk=True,
 )
 ALLTOALL = Collective(
     "alltoall",
-    bus_factor=_all_but_own_share,
-    expected=lambda count, rank, n: _share_from_each(count // n, n, rank * (count // n)),
-    has_shares=True,
+    bus_factor=_all_but_own_chunk,
+    expected=lambda count, rank, n: _chunk_from_each(count // n, n, rank * (count // n)),
+    has_chunks=True,
 )
 SENDRECV = Collective(
     "sendrecv",

@@ -35,7 +35,7 @@ def is_integer(dtype: DType) -> bool:
 
 
 def exact_limit(dtype: DType) -> int:
-    """The type holds every whole number of this magnitude or less."""
+    """The dtype holds every whole number of this magnitude or less."""
     if is_integer(dtype):
         return int(np.iinfo(dtype).max)
     return 1 << SIGNIFICANT_BITS[dtype.name]
@@ -47,7 +47,7 @@ def divide(values: Array, divisor: int) -> None:
         wide = np.int64(divisor)
         values[:] = (values - np.fmod(values, wide)) // wide
     elif values.itemsize == 2:
-        # A half type cannot hold every rank count.
+        # A half dtype cannot hold every rank count.
         values[:] = values.astype(np.float32) / np.float32(divisor)
     else:
         values /= divisor

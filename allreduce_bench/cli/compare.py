@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("new", type=Path, metavar="NEW")
     parser.add_argument(
         "--threshold",
-        type=_share,
+        type=_fraction,
         default=0.1,
         help="the slowdown that fails, as 10%%, 10 or 0.1 (default: 10%%)",
     )
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
     return EXIT_FAULT_FOUND if comparison.failed else EXIT_OK
 
 
-def _share(text: str) -> float:
+def _fraction(text: str) -> float:
     try:
         value = float(text.removesuffix("%"))
     except ValueError:
@@ -69,7 +69,7 @@ def _cells(change: Change, comparison: Comparison) -> list[str]:
         f"{len(change.old)} v {len(change.new)}",
         f"{change.ratio:.3f}",
         "{:.3g} to {:.3g}".format(*change.interval) if change.interval else "-",
-        change.verdict + ": REGRESSION" * comparison.is_regression(change),
+        f"{change.verdict}: REGRESSION" if comparison.is_regression(change) else change.verdict,
     ]
 
 
@@ -86,9 +86,9 @@ def _conclusion(comparison: Comparison) -> str:
     advice = f"A verdict needs {MIN_LAUNCHES} launches a side, and 7 are better: use --repeats 7"
     if unjudged == len(comparison.changes):
         return f"Too few launches to say. {advice}"
-    return f"No regression beyond {limit}" + f", but {unjudged} are not judged. {advice}" * bool(
-        unjudged
-    )
+    if unjudged:
+        return f"No regression beyond {limit}, but {unjudged} are not judged. {advice}"
+    return f"No regression beyond {limit}"
 
 
 def _plain(conclusion: str, table: list[list[str]], lists: dict[str, list[str]]) -> list[str]:

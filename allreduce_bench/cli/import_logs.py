@@ -55,6 +55,6 @@ def main(argv: Sequence[str]) -> int:
     output.append(rows)
     for failure in failures:
         warn(f"not imported: {failure}")
-    already = f"; {len(present)} runs were there already" * bool(present)
+    already = f"; {len(present)} runs were there already" if present else ""
     print(f"Imported {len(rows)} rows of {len(runs) - len(present)} runs into {args.csv}{already}")
     return EXIT_FAULT_FOUND if failures else EXIT_OK

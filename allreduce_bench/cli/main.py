@@ -16,7 +16,7 @@ COMMANDS = {
     "fit": ("fit", "fit a cost model: best backend by size, fusion size, projections"),
     "import": ("import_logs", "turn logs of nccl-tests, OSU, Horovod and KungFu into CSV"),
     "hostfile": ("hostfile", "check a hostfile, and print it in a launcher's dialect"),
-    "doctor": ("doctor", "say what works here, and how to mend what does not"),
+    "doctor": ("doctor", "say what works here, and how to fix what does not"),
     "links": ("links", "measure every pair of hosts, and name a slow node or link"),
     "install-horovod": ("install_horovod", "build Horovod against the installed TensorFlow"),
 }

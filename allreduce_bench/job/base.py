@@ -10,7 +10,7 @@ from allreduce_bench.cli.options import Parser
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import thread_level_in_force
 from allreduce_bench.host.facts import describe_environment
-from allreduce_bench.job.console import Voice
+from allreduce_bench.job.console import Console
 from allreduce_bench.results.metadata import append_metadata, metadata_path
 from allreduce_bench.results.rows import BenchmarkRow, Row, SampleRow, new_run_id, now
 from allreduce_bench.results.writing import CsvFile, check_picture, check_writable
@@ -68,20 +68,20 @@ class Job(ABC):
 class Run:
     """One launch, as a rank sees it. Only rank 0's output is shown or saved."""
 
-    def __init__(self, job: Job, world: World, voice: Voice) -> None:
+    def __init__(self, job: Job, world: World, console: Console) -> None:
         self.world = world
-        self.voice = voice
+        self.console = console
         self.rows: list[Row] = []
         self._job = job
         self.id: str = world.broadcast(job.args.supervised or new_run_id())
 
     def say(self, line: str = "") -> None:
         if self.world.rank == 0:
-            self.voice.say(line)
+            self.console.say(line)
 
     def warn(self, message: str) -> None:
         if self.world.rank == 0:
-            self.voice.warn(message)
+            self.console.warn(message)
 
     def describe(self) -> str:
         world, names = self.world, list(dict.fromkeys(self.world.hosts))
@@ -105,7 +105,7 @@ class Run:
             CsvFile(args.csv, self._job.row_type).append(rows)
         self.rows += rows
         for row in rows if args.repeats or args.plot or len(args.np or ()) > 1 else ():
-            self.voice.event("row", row=asdict(row))
+            self.console.event("row", row=asdict(row))
 
     def record_samples(self, case: str, seconds: Iterable[float], world: World) -> None:
         """Save the step times of every rank of `world`. Collective."""

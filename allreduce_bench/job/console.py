@@ -21,7 +21,7 @@ def parse_event(line: str) -> dict[str, Any] | None:
     return event
 
 
-class Voice:
+class Console:
     """Writes whole lines, each in one piece, so that a launcher's tags do not split them."""
 
     def __init__(self, supervised: bool = False, terminal: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Things about a job's set-up that would make its numbers mislead, each with its cure."""
+"""Things about a job's set-up that would make its numbers mislead, each with its fix."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from allreduce_bench.host.facts import RankFacts, by_machine, usable_cores
-from allreduce_bench.units import MIB, format_bytes
+from allreduce_bench.units import MIB, counted, format_bytes
 from allreduce_bench.world.progress import name_ranks
 
 SMALL_SHARED_MEMORY = 256 * MIB
@@ -60,10 +60,10 @@ def _oversubscription(facts: Sequence[RankFacts]) -> Iterator[str]:
         cores = usable_cores(ranks)
         if len(ranks) > cores:
             is_binding = cores < len(ranks) <= min(len(ranks[0].launcher_cores), ranks[0].cpu_quota)
-            cure = "Start mpirun with --bind-to none" if is_binding else "Start fewer ranks there"
+            fix = "Start mpirun with --bind-to none" if is_binding else "Start fewer ranks there"
             yield (
-                f"oversubscribed: {len(ranks)} ranks share {cores:g} core{'s' * (cores != 1)} on "
-                f"{ranks[0].host}, so the times include waiting for a core. {cure}"
+                f"oversubscribed: {len(ranks)} ranks share {counted(cores, 'core')} on "
+                f"{ranks[0].host}, so the times include waiting for a core. {fix}"
             )
             return
 

@@ -191,22 +191,28 @@ def _openmpi_line(host: Host) -> str:
 
 
 def _mpich_line(host: Host) -> str:
-    _refuse(host, "MPICH", "a port" if host.port else "an IPv6 address" * (":" in host.name))
+    _check_fits(host, "MPICH", takes_user=True)
     return f"{host.name}:{host.slots}" + (f" user={host.user}" if host.user else "")
 
 
 def _horovod_line(host: Host) -> str:
-    detail = "a port" if host.port else "a user" if host.user else ""
-    _refuse(host, "Horovod", detail or "an IPv6 address" * (":" in host.name))
+    _check_fits(host, "Horovod", takes_user=False)
     return f"{host.name} slots={host.slots}"
 
 
-def _refuse(host: Host, dialect: str, detail: str) -> None:
-    if detail:
-        raise BadInput(
-            f"{host.name} has {detail}, which {dialect}'s hostfiles cannot hold. Move it to a "
-            "Host entry in ~/.ssh/config"
-        )
+def _check_fits(host: Host, dialect: str, takes_user: bool) -> None:
+    if host.port:
+        detail = "a port"
+    elif host.user and not takes_user:
+        detail = "a user"
+    elif ":" in host.name:
+        detail = "an IPv6 address"
+    else:
+        return
+    raise BadInput(
+        f"{host.name} has {detail}, which {dialect}'s hostfiles cannot hold. Move it to a "
+        "Host entry in ~/.ssh/config"
+    )
 
 
 DIALECTS: dict[str, Callable[[Host], str]] = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.job.base import Job
 from allreduce_bench.job.campaign import Campaign
-from allreduce_bench.job.console import Voice
+from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.job.rank import Rank, finish_with_plot
@@ -50,16 +50,16 @@ def _hosts(args: Namespace) -> list[Host]:
 
 
 def _launch_all(job: Job, argv: Sequence[str], mpirun: Mpirun, rank_counts: list[int]) -> int:
-    args, voice = job.args, Voice(terminal=sys.stderr.isatty())
+    args, console = job.args, Console(terminal=sys.stderr.isatty())
     campaign = Campaign([*job.command, *argv], rank_counts, args.repeats or 1, args.csv)
     if campaign.finished:
-        voice.aside(f"Resuming: {len(campaign.finished)} of {campaign.total} launches are done")
+        console.aside(f"Resuming: {len(campaign.finished)} of {campaign.total} launches are done")
     rows, exit_codes = campaign.earlier_rows(), campaign.earlier_exit_codes()
     for index, ranks in campaign.remaining():
         if campaign.total > 1:
-            voice.say(f"# Launch {index + 1} of {campaign.total}")
+            console.say(f"# Launch {index + 1} of {campaign.total}")
         run_id = new_run_id()
-        supervisor = Supervisor(mpirun, ranks, args.timeout or DEFAULT_TIMEOUT, voice)
+        supervisor = Supervisor(mpirun, ranks, args.timeout or DEFAULT_TIMEOUT, console)
         program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
         exit_codes.append(supervisor.run(program))
         rows += [job.row_type(**row) for row in supervisor.rows]
@@ -71,11 +71,11 @@ def _launch_all(job: Job, argv: Sequence[str], mpirun: Mpirun, rank_counts: list
         from allreduce_bench.analysis.summary import summary_lines
 
         for line in ["", *summary_lines(rows)]:
-            voice.say(line)
+            console.say(line)
         if failed := exit_codes.count(EXIT_JOB_FAILED):
-            voice.warn(
+            console.warn(
                 f"{failed} of {campaign.total} launches failed; their finished rows are kept"
             )
     if args.plot and rows:
-        return finish_with_plot(job, rows, voice, max(exit_codes))
+        return finish_with_plot(job, rows, console, max(exit_codes))
     return max(exit_codes)

@@ -22,7 +22,7 @@ from allreduce_bench.errors import (
 from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.frameworks.loading import first_line
 from allreduce_bench.job.base import Job, Run
-from allreduce_bench.job.console import Voice
+from allreduce_bench.job.console import Console
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.job.roll_call import LocalRollCall, MpiRollCall, RollCall
 from allreduce_bench.job.watchdog import Watchdog, exit_now
@@ -40,13 +40,13 @@ class Rank:
         self._launcher = launcher
         supervised = "--supervised" in argv
         terminal = launcher.rank == 0 and not supervised and shows_on_terminal(launcher)
-        self._voice = Voice(supervised, terminal)
+        self._console = Console(supervised, terminal)
         self._progress = Progress(self._announce)
         self._world: World | None = None
         self._roll_call: RollCall | None = None
 
     def main(self) -> int:
-        self._voice.event(
+        self._console.event(
             "started", rank=self._launcher.rank, host=socket.gethostname(), pid=os.getpid()
         )
         np.seterr(over="ignore", invalid="ignore")
@@ -73,7 +73,7 @@ class Rank:
         except BadInput as error:
             refusal = str(error)
         watchdog = Watchdog(
-            self._launcher.rank, job.args.timeout if job else None, self._progress, self._voice
+            self._launcher.rank, job.args.timeout if job else None, self._progress, self._console
         )
         watchdog.start()
         try:
@@ -84,7 +84,7 @@ class Rank:
         try:
             self._agree(world, refusal)
             assert job
-            run = Run(job, world, self._voice)
+            run = Run(job, world, self._console)
             if world.rank == 0 and job.warns_at_start:
                 for finding in diagnose(world.facts, job.wants_all_cores):
                     run.warn(finding)
@@ -94,19 +94,19 @@ class Rank:
         except SharedRefusal as error:
             exit_code, run = EXIT_BAD_INPUT, None
             if world.rank == 0:
-                self._voice.error(str(error), exit_code)
+                self._console.error(str(error), exit_code)
         if world.rank == 0:
-            self._voice.status("")
-            self._voice.event("exit", code=exit_code, message=None)
+            self._console.status("")
+            self._console.event("exit", code=exit_code, message=None)
         watchdog.connect(None)
         if self._roll_call:
             self._roll_call.close()
         joining.leave(world)
         watchdog.stop()
-        if self._voice.supervised or world.rank != 0:
+        if self._console.supervised or world.rank != 0:
             return EXIT_OK  # one failing rank is enough, and mpirun would kill the rest for it
         if job and run and job.args.plot:
-            return finish_with_plot(job, run.rows, self._voice, exit_code)
+            return finish_with_plot(job, run.rows, self._console, exit_code)
         return exit_code
 
     def _make_job(self) -> Job:
@@ -135,7 +135,7 @@ class Rank:
             world = joining.join_gloo(progress)
         else:
             level = (job and job.args.thread_level) or joining.default_thread_level(
-                launcher, bool(job and job.needs_threads), self._voice.supervised
+                launcher, bool(job and job.needs_threads), self._console.supervised
             )
             world = joining.join_mpi(launcher, level, progress)
         self._world = world
@@ -166,19 +166,19 @@ class Rank:
     def _announce(self, progress: Progress) -> None:
         if self._launcher.rank == 0:
             status = f"{progress.where} {progress.remark}"
-            self._voice.status(status)
-            self._voice.event("phase", where=progress.where, status=status)
+            self._console.status(status)
+            self._console.event("phase", where=progress.where, status=status)
 
     def _fail(self, message: str, exit_code: int) -> NoReturn:
         """End the job from this rank alone; the others may be waiting anywhere."""
         if self._roll_call:
             is_first = self._roll_call.is_first_to_fail()
         else:
-            is_first = self._launcher.rank == 0 or self._voice.supervised
+            is_first = self._launcher.rank == 0 or self._console.supervised
         if not is_first:
             time.sleep(8)  # time for a lower rank with the same fault to speak and end the job
         if is_first or not self._roll_call:
-            self._voice.error(message, exit_code)
+            self._console.error(message, exit_code)
         if self._roll_call:
             self._roll_call.close()
         # MPI_Abort also ends the other ranks where a launcher would not, as srun.
@@ -186,10 +186,10 @@ class Rank:
         exit_now(exit_code, abort_mpi=in_mpi)
 
 
-def finish_with_plot(job: Job, rows: Sequence[Row], voice: Voice, exit_code: int) -> int:
+def finish_with_plot(job: Job, rows: Sequence[Row], console: Console, exit_code: int) -> int:
     """Draw --plot. Having nothing to draw does not hide how the run ended."""
     try:
         job.draw(rows)
     except BadInput as error:
-        voice.warn(f"no plot: {error}")
+        console.warn(f"no plot: {error}")
     return exit_code

@@ -19,7 +19,7 @@ import psutil
 
 from allreduce_bench.errors import EXIT_JOB_FAILED
 from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
-from allreduce_bench.job.console import Voice, parse_event
+from allreduce_bench.job.console import Console, parse_event
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
@@ -35,11 +35,11 @@ _SIGNAL = re.compile(r"signal (\d+)")
 
 
 class Supervisor:
-    def __init__(self, mpirun: Mpirun, ranks: int, timeout: float, voice: Voice) -> None:
+    def __init__(self, mpirun: Mpirun, ranks: int, timeout: float, console: Console) -> None:
         self.rows: list[dict[str, Any]] = []
         self._mpirun = mpirun
         self._timeout = timeout
-        self._voice = voice
+        self._console = console
         self._hosts: list[str | None] = [None] * ranks
         self._pids: dict[int, int] = {}
         self._waiting: dict[int, tuple[float, Position]] = {}  # when each last said so, and where
@@ -54,9 +54,9 @@ class Supervisor:
     def run(self, program: Sequence[str]) -> int:
         with _started(self._mpirun, len(self._hosts), program) as process:
             timed_out = not self._relay(process)
-        self._voice.status("")
+        self._console.status("")
         if self._exit_code is None:
-            self._voice.error(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
+            self._console.error(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
             return EXIT_JOB_FAILED
         if self._exit_code == 0:
             self._show_reports()
@@ -95,9 +95,9 @@ class Supervisor:
         elif (self._in_report and not is_stdout) or line.startswith("=   "):
             self._reports.append(line)
         elif is_stdout and not self._reports_failure():
-            self._voice.say(line)
+            self._console.say(line)
         elif not self._exit_code:
-            self._voice.aside(line)
+            self._console.aside(line)
 
     def _reports_failure(self) -> bool:
         return bool(self._reports) and any("BAD TERMINATION" in line for line in self._reports)
@@ -109,7 +109,7 @@ class Supervisor:
             self._pids[event["pid"]] = event["rank"]
         elif kind == "phase":
             self._where = event["where"]
-            self._voice.status(event["status"])
+            self._console.status(event["status"])
         elif kind == "row":
             self.rows.append(event["row"])
         elif kind == "waiting":
@@ -120,7 +120,7 @@ class Supervisor:
             self._exit_code = event["code"]
             self._deadline = time.monotonic() + _LINGER_SECONDS
             if event["message"]:
-                self._voice.error(event["message"], event["code"])
+                self._console.error(event["message"], event["code"])
         if self._exit_code is None:
             # The ranks' watchdogs act first. This is for when all of them are frozen.
             patience = self._timeout + 4 * HEARTBEAT_SECONDS
@@ -156,7 +156,7 @@ class Supervisor:
 
     def _show_reports(self) -> None:
         for line in self._reports:
-            self._voice.aside(line)
+            self._console.aside(line)
 
     def _unreachable_hosts(self) -> str:
         """One unreachable host keeps every rank from starting, so try each host alone."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from allreduce_bench.errors import EXIT_JOB_FAILED
-from allreduce_bench.job.console import Voice
+from allreduce_bench.job.console import Console
 from allreduce_bench.job.roll_call import ANSWER_SECONDS, RollCall
 from allreduce_bench.world.launchers import make_sure_mpirun_ends
 from allreduce_bench.world.progress import (
@@ -29,12 +29,14 @@ _GAPS_BEFORE_TIMEOUT = 10
 class Watchdog(threading.Thread):
     """A thread on every rank, asleep but for two looks a second."""
 
-    def __init__(self, rank: int, timeout: float | None, progress: Progress, voice: Voice) -> None:
+    def __init__(
+        self, rank: int, timeout: float | None, progress: Progress, console: Console
+    ) -> None:
         super().__init__(daemon=True)
         self._rank = rank
         self._timeout = timeout
         self._progress = progress
-        self._voice = voice
+        self._console = console
         self._roll_call: RollCall | None = None
         self._hosts: Sequence[str] = ()
         self._stopping = threading.Event()
@@ -54,7 +56,7 @@ class Watchdog(threading.Thread):
         last_heartbeat = time.monotonic()
         while not self._stopping.wait(_POLL_SECONDS):
             if self._rank < 2 and time.monotonic() - last_heartbeat > HEARTBEAT_SECONDS:
-                self._voice.event("alive")
+                self._console.event("alive")
                 last_heartbeat = time.monotonic()
             with self._roll_call_lock:
                 self._look()
@@ -85,7 +87,7 @@ class Watchdog(threading.Thread):
             # Others are still working: this rank is a spare, or has finished early.
             self._quiet_until = time.monotonic() + min(limit, ANSWER_SECONDS * 10) / 2
         else:
-            self._voice.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
+            self._console.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
             self._roll_call.close()
             self._end_job()
 
@@ -94,16 +96,16 @@ class Watchdog(threading.Thread):
 
     def _report_waiting(self, expired: bool) -> None:
         position = self._progress.position()
-        self._voice.event("waiting", rank=self._rank, position=position, expired=expired)
+        self._console.event("waiting", rank=self._rank, position=position, expired=expired)
 
     def _give_up_alone(self) -> NoReturn:
         """With no way to ask the others, every waiting rank says where it is."""
         position = self._progress.position()
-        if self._voice.supervised:
+        if self._console.supervised:
             self._report_waiting(expired=True)
         else:
             clue = "never started" if position.where == STARTING else "did not arrive"
-            self._voice.error(
+            self._console.error(
                 f"no progress for {position.idle_seconds:.0f} s during {position.where}: rank "
                 f"{self._rank} on {socket.gethostname()} is waiting at call {position.arrivals}. "
                 f"A rank with no such line, or an earlier call, {clue}",
@@ -113,7 +115,7 @@ class Watchdog(threading.Thread):
         self._end_job()
 
     def _end_job(self) -> NoReturn:
-        if not self._voice.supervised:
+        if not self._console.supervised:
             make_sure_mpirun_ends()
         exit_now(EXIT_JOB_FAILED)
 

@@ -14,8 +14,8 @@ from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, SIGNIFICANT_BITS, Array, exact_limit, is_integer
 
 PERIOD = 4093
-_PERIODS_PER_CHUNK = 32
-_POISON_BYTE = 0xFF  # NaN in every floating-point type; -1, which no answer is, in the others
+_PERIODS_PER_BLOCK = 32
+_POISON_BYTE = 0xFF  # NaN in every floating-point dtype; -1, which no answer is, in the others
 
 
 def pattern(case: Case, rank: int, ranks: int, round_: int) -> Array:
@@ -23,7 +23,7 @@ def pattern(case: Case, rank: int, ranks: int, round_: int) -> Array:
     random = np.random.default_rng([round_, rank])
     limit = min(exact_limit(case.dtype), 1 << 62)
     op = case.op if case.collective.reduces else "copy"
-    # Where the type has too little room for every rank, they take turns by position.
+    # Where the dtype has too little room for every rank, they take turns by position.
     turn = (np.arange(PERIOD) + rank) % ranks
     if op == "prod":
         factors = np.where(turn < int(np.log(limit) / np.log(3)), random.integers(2, 4, PERIOD), 1)
@@ -61,8 +61,8 @@ class Checker:
             pattern(self._case, self._rank, self._ranks, round_).astype(self._case.dtype)
         )
         for values, offset in zip(self._operation.inputs, self._offsets, strict=False):
-            for _, chunk, wanted in _chunks(values, tiled, offset):
-                chunk[:] = wanted
+            for _, block, wanted in _blocks(values, tiled, offset):
+                block[:] = wanted
         self._operation.write()
 
     def load_fixed_point(self) -> None:
@@ -84,15 +84,15 @@ class Checker:
                 if segment.ranks != known:
                     known, tiled = segment.ranks, _tiled(self._answer(segment.ranks, bound))
                 part = output[segment.start : segment.start + segment.length]
-                for start, chunk, wanted in _chunks(
+                for start, block, wanted in _blocks(
                     part, tiled, self._offsets[index] + segment.source
                 ):
-                    right = _matches(chunk, wanted, bound)
+                    right = _matches(block, wanted, bound)
                     if not right.all():
                         at = int(right.argmin())
                         tensor = f" of tensor {index}" if len(case.counts) > 1 else ""
                         return (
-                            f"element {segment.start + start + at}{tensor} is {chunk[at]}, "
+                            f"element {segment.start + start + at}{tensor} is {block[at]}, "
                             f"not {wanted[at]}"
                         )
         return None
@@ -109,15 +109,15 @@ class Checker:
 
 
 def _tiled(period: Array) -> Array:
-    return np.tile(period, _PERIODS_PER_CHUNK + 1)
+    return np.tile(period, _PERIODS_PER_BLOCK + 1)
 
 
-def _chunks(values: Array, tiled: Array, offset: int) -> Iterator[tuple[int, Array, Array]]:
+def _blocks(values: Array, tiled: Array, offset: int) -> Iterator[tuple[int, Array, Array]]:
     """Stretches of `values` beside the matching stretch of pattern. Small, to bound memory."""
-    length, phase = PERIOD * _PERIODS_PER_CHUNK, offset % PERIOD
+    length, phase = PERIOD * _PERIODS_PER_BLOCK, offset % PERIOD
     for start in range(0, values.size, length):
-        chunk = values[start : start + length]
-        yield start, chunk, tiled[phase : phase + chunk.size]
+        block = values[start : start + length]
+        yield start, block, tiled[phase : phase + block.size]
 
 
 def _matches(found: Array, wanted: Array, bound: float) -> Array:

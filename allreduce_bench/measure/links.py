@@ -23,7 +23,9 @@ def all_pairs_in_rounds(members: int) -> Iterator[list[Pair]]:
         pairs = [
             ((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1)
         ]
-        yield pairs + [(turn, circle)] * (members % 2 == 0)
+        if members % 2 == 0:
+            pairs.append((turn, circle))
+        yield pairs
 
 
 def in_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
@@ -63,7 +65,7 @@ class LinkMeter:
                         )
                     else:
                         self._follow(self._ranks[source])
-        self._world.rest()
+        self._world.sleeping_barrier()
         return readings
 
     def _lead(self, peer: int) -> tuple[float, float]:

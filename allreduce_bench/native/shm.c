@@ -85,8 +85,8 @@ static void finish_delivery(const Reduction *how) {
 #endif
 }
 
-/* Where rank `rank`'s share of `bytes` starts. Shares are whole cache lines, but for the last. */
-static size_t share_start(const Team *team, size_t rank, size_t bytes) {
+/* Where rank `rank`'s chunk of `bytes` starts. Chunks are whole cache lines, but for the last. */
+static size_t chunk_start(const Team *team, size_t rank, size_t bytes) {
     return smaller(bytes, (bytes + team->size * LINE - 1) / (team->size * LINE) * LINE * rank);
 }
 
@@ -110,16 +110,16 @@ static void exchange(Team *team, const Reduction *how, const char *in, char *out
     if (out && how->divide) how->divide(out, count, team->size);
 }
 
-/* One piece of a large message: hand each rank its share, sum one's own, collect the others. */
+/* One piece of a large message: hand each rank its chunk, sum one's own, collect the others. */
 static void reduce_piece(Team *team, const Reduction *how, const char *in, char *out, size_t bytes) {
     size_t me = team->rank, size = team->size;
     team->pieces++;
     for (size_t step = 1; step < size; step++) {
-        size_t peer = (me + step) % size, start = share_start(team, peer, bytes);
-        memcpy(slot(team, me, peer), in + start, share_start(team, peer + 1, bytes) - start);
+        size_t peer = (me + step) % size, start = chunk_start(team, peer, bytes);
+        memcpy(slot(team, me, peer), in + start, chunk_start(team, peer + 1, bytes) - start);
     }
     barrier(team);
-    size_t start = share_start(team, me, bytes), length = share_start(team, me + 1, bytes) - start;
+    size_t start = chunk_start(team, me, bytes), length = chunk_start(team, me + 1, bytes) - start;
     char *sums = slot(team, (me + 1) % size, me);
     for (size_t at = 0; at < length; at += BLOCK_BYTES) {
         size_t block = smaller(BLOCK_BYTES, length - at), count = block / how->itemsize;
@@ -131,9 +131,9 @@ static void reduce_piece(Team *team, const Reduction *how, const char *in, char 
     }
     barrier(team);
     for (size_t step = 1; out && step < size; step++) {
-        size_t peer = (me + step) % size, start = share_start(team, peer, bytes);
+        size_t peer = (me + step) % size, start = chunk_start(team, peer, bytes);
         deliver(how, out + start, slot(team, (peer + 1) % size, peer),
-                share_start(team, peer + 1, bytes) - start);
+                chunk_start(team, peer + 1, bytes) - start);
     }
 }
 
@@ -157,9 +157,9 @@ int shm_allreduce_resident(Team *team, const Reduction *how, const char *first_i
     if (bytes <= BLOCK_BYTES)
         return shm_allreduce(team, how, first_in + me * stride, first_out + me * stride, bytes);
     _Alignas(LINE) char sums[BLOCK_BYTES];
-    size_t end = share_start(team, me + 1, bytes);
+    size_t end = chunk_start(team, me + 1, bytes);
     barrier(team);
-    for (size_t at = share_start(team, me, bytes); at < end; at += BLOCK_BYTES) {
+    for (size_t at = chunk_start(team, me, bytes); at < end; at += BLOCK_BYTES) {
         size_t block = smaller(BLOCK_BYTES, end - at), count = block / how->itemsize;
         /* The processor's own prefetcher stops at the end of each page. */
         for (size_t rank = 0; how->streaming && rank < size; rank++)

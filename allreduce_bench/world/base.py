@@ -43,7 +43,7 @@ class World(ABC):
     @abstractmethod
     def barrier(self) -> None: ...
 
-    def rest(self) -> None:
+    def sleeping_barrier(self) -> None:
         """A barrier for long waits, which leaves the core to others."""
         self.barrier()
 

@@ -35,7 +35,7 @@ class MpiWorld(World):
         self.arrive()
         self.comm.Barrier()
 
-    def rest(self) -> None:
+    def sleeping_barrier(self) -> None:
         self.arrive()
         wait_asleep(self.comm.Ibarrier())
 

@@ -70,11 +70,13 @@ def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
     for rank in ranks:
         by_host.setdefault(hosts[rank], []).append(rank)
     names = [
-        f"rank{'s' * (len(group) > 1)} {RangeSet.fromlist(map(str, group))}"
+        f"{'ranks' if len(group) > 1 else 'rank'} {RangeSet.fromlist(map(str, group))}"
         + (f" on {host}" if host else "")
         for host, group in by_host.items()
     ]
-    return ", ".join(names[:8]) + (f" and ranks on {len(names) - 8} more hosts" * (len(names) > 8))
+    if len(names) > 8:
+        return f"{', '.join(names[:8])} and ranks on {len(names) - 8} more hosts"
+    return ", ".join(names)
 
 
 def describe_hang(positions: Mapping[int, Position], hosts: Sequence[str | None]) -> str:

@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
+class Assignment:
     """Which workers this process runs, and whether their gradients are summed with the rest."""
 
     own: Sequence[int]
@@ -37,37 +37,43 @@ class Share:
     batch_size: int
 
 
-def synthetic_steps(share: Share, shape: Shape, classes: int, seed: int) -> Iterator[Step]:
+def synthetic_steps(
+    assignment: Assignment, shape: Shape, classes: int, seed: int
+) -> Iterator[Step]:
     """The same batch for ever. Samples are numbered across workers, as in one large batch."""
-    size, batches = share.batch_size, []
-    for worker in share.own:
+    size, batches = assignment.batch_size, []
+    for worker in assignment.own:
         randoms = [np.random.default_rng([seed, worker * size + i]) for i in range(size)]
         images = np.stack([random.random(shape, np.float32) for random in randoms])
         labels = np.array([random.integers(classes) for random in randoms], np.int32)
-        weights = np.full(size, 1 / (size * (share.workers if share.summed else 1)), np.float32)
+        weights = np.full(
+            size, 1 / (size * (assignment.workers if assignment.summed else 1)), np.float32
+        )
         batches.append(Batch(*(tf.identity(part) for part in (images, labels, weights))))
-    return itertools.repeat(Step(batches, size * len(share.own)))
+    return itertools.repeat(Step(batches, size * len(assignment.own)))
 
 
-def deal(samples: Array, share: Share, worker: int) -> list[tuple[Array, Array]]:
+def deal(samples: Array, assignment: Assignment, worker: int) -> list[tuple[Array, Array]]:
     """One worker's samples and their weights, for every step.
 
     All workers take the same number of steps. The last batch is split as evenly as it can be,
     and a worker left without a sample gets one of weight 0.
     """
-    steps, stride = [], share.batch_size * share.workers
+    steps, stride = [], assignment.batch_size * assignment.workers
     for start in range(0, samples.size, stride):
         whole = samples[start : start + stride]
-        own = whole[worker :: share.workers]
-        weight = 1 / (whole.size if share.summed else own.size) if own.size else 0
+        own = whole[worker :: assignment.workers]
+        weight = 1 / (whole.size if assignment.summed else own.size) if own.size else 0
         own = own if own.size else whole[:1]
         steps.append((own, np.full(own.size, weight, np.float32)))
     return steps
 
 
-def real_steps(data: Dataset, samples: Array, share: Share, shape: Shape) -> Iterator[Step]:
+def real_steps(
+    data: Dataset, samples: Array, assignment: Assignment, shape: Shape
+) -> Iterator[Step]:
     """One pass over `samples`, in their order. The pipelines are built now, not when timed."""
-    dealt = [deal(samples, share, worker) for worker in share.own]
+    dealt = [deal(samples, assignment, worker) for worker in assignment.own]
     pipelines = [iter(_pipeline(data, steps, shape)) for steps in dealt]
 
     def next_step(*parts: tuple[Array, Array]) -> Step:

@@ -29,7 +29,7 @@ def test_an_ascii_locale_shows_other_characters_escaped(tmp_path):
     assert r"[Zo\xeb]" in run("python -m allreduce_bench fit r.csv", locale, tmp_path).ok().out
 
 
-def test_measuring_with_no_mpi_library_names_the_cure():
+def test_measuring_with_no_mpi_library_names_the_fix():
     for command in ("", "doctor"):
         finished = run(f"python -m allreduce_bench {command}", {"MPI4PY_LIBMPI": "/no/libmpi.so"})
         assert finished.code == 2

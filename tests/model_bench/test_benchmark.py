@@ -127,14 +127,14 @@ def test_refusals_that_need_tensorflow(flags, message):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "flags", "cure"),
+    ("hidden", "flags", "fix"),
     [
         ("tensorflow", "", "pip install tensorflow"),
         ("horovod", "--backend horovod", "install-horovod"),
     ],
 )
-def test_a_missing_package(hidden, flags, cure):
-    assert cure in train(flags, env=hiding(hidden)).error()
+def test_a_missing_package(hidden, flags, fix):
+    assert fix in train(flags, env=hiding(hidden)).error()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from model_bench.sizing import Poll
+from model_bench.sizing import PolledSize
 from tests.support.running import finish, mpirun, ranks_of, read_rows, started, train
 
 QUICK = "--batch-size 4 --num-warmup-batches 1 --num-batches-per-iter 2 --optimizer adam"
@@ -53,7 +53,7 @@ def test_a_url_and_its_bad_answers(tmp_path, answer, size):
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
     ) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        poll = Poll(f"http://127.0.0.1:{server.server_port}/size", 10, 4, warnings.append)
+        poll = PolledSize(f"http://127.0.0.1:{server.server_port}/size", 10, 4, warnings.append)
         sizes = [poll.wanted(iteration, 2) for iteration in range(2)]
         server.shutdown()
     assert (sizes, len(warnings)) == ([size] * 2, int(size == 2))

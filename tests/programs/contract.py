@@ -14,7 +14,7 @@ from tests.programs.reference import agrees_with_numpy
 
 def cases(ranks):
     for collective, dtype, in_place in product(COLLECTIVES.values(), DTYPES, (False, True)):
-        counts = (16 * ranks, 1008 * ranks) if collective.has_shares else (1, 1001)
+        counts = (16 * ranks, 1008 * ranks) if collective.has_chunks else (1, 1001)
         for op in OPS if collective.reduces else ["sum"]:
             yield Case(counts, collective, dtype_named(dtype), op, in_place)
 

@@ -18,7 +18,7 @@ RING_PIECES_IN_FLIGHT = 16
 
 
 def ring(s: Schedule, source: Array, result: Array) -> None:
-    """Shares go once round the ring being summed, then once more being copied.
+    """Chunks go once round the ring being summed, then once more being copied.
 
     They travel in pieces, several at a time, so the link stays busy while a piece is summed.
     """

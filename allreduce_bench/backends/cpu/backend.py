@@ -14,7 +14,7 @@ from allreduce_bench.backends.cpu.schedule import Schedule, Workspace
 from allreduce_bench.backends.cpu.shm_native import NativeTeam
 from allreduce_bench.backends.cpu.shm_numpy import NumpyTeam
 from allreduce_bench.backends.cpu.window import Window
-from allreduce_bench.backends.mpi import chunks
+from allreduce_bench.backends.mpi import segments
 from allreduce_bench.backends.plan import Plan, PlannedOperation
 from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
 from allreduce_bench.cases.case import Case
@@ -174,7 +174,7 @@ class CpuOperation(PlannedOperation):
     def _hand_to_mpi(self, plan: Plan, source: Array, result: Array) -> None:
         dtype = self.case.dtype
         how = (mpi_types.datatype(dtype), mpi_types.operation(dtype, self.case.op))
-        for part, total in chunks(source, result):
+        for part, total in segments(source, result):
             sent = MPI.IN_PLACE if address(part) == address(total) else part
             plan.mpi("MPI_Allreduce", sent, total, total.size, *how, self._topology.everyone)
         plan.average(result, self.world.size)

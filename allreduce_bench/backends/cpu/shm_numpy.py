@@ -12,7 +12,7 @@ _PIECE_BYTES = 512 << 10
 
 
 class NumpyTeam:
-    """The ranks of one host. Each posts a piece of its input, and sums one share of all posts."""
+    """The ranks of one host. Each posts a piece of its input, and sums one chunk of all posts."""
 
     def __init__(self, world: World, node: MPI.Intracomm) -> None:
         self._rank, self._size = node.rank, node.size
@@ -25,16 +25,16 @@ class NumpyTeam:
         length = _PIECE_BYTES // source.itemsize
         for start in range(0, source.size, length):
             piece = source[start : start + length]
-            shares = split(piece, self._size)
+            chunks = split(piece, self._size)
             posts = [
                 split(post.view(piece.dtype)[: piece.size], self._size) for post in self._posts
             ]
             sums = self._sums.view(piece.dtype)[: piece.size]
             for peer in self._peers():
-                plan.copy(shares[peer], posts[self._rank][peer])
+                plan.copy(chunks[peer], posts[self._rank][peer])
             plan.python(self.window.barrier)
             terms = [posts[peer][self._rank] for peer in self._peers()]
-            self._sum(plan, shares[self._rank], terms, split(sums, self._size)[self._rank], average)
+            self._sum(plan, chunks[self._rank], terms, split(sums, self._size)[self._rank], average)
             plan.python(self.window.barrier)
             if result is not None:
                 plan.copy(sums, result[start : start + length])

@@ -32,7 +32,7 @@ def attributes_of(result: re.Match[str]) -> dict[str, Any]:
         if any(int(attributes.get(key, 1)) < 1 for key in ("np", "bs")):
             raise ValueError
     except (ValueError, TypeError):
-        raise BadInput(f"cannot read the line {result[0]!r}. Mend or delete it") from None
+        raise BadInput(f"cannot read the line {result[0]!r}. Fix or delete it") from None
     return attributes
 
 

@@ -11,7 +11,7 @@ from allreduce_bench.results.importers.common import NUMBER, Given, ImportedRun,
 from allreduce_bench.results.rates import fill_rates
 from allreduce_bench.results.rows import CollectiveRow, Row
 
-_TYPES = {
+_DTYPES = {
     "char": ("int8", 1),
     "int": ("int32", 4),
     "half": ("float16", 2),
@@ -22,7 +22,7 @@ _TYPES = {
     **{f"{u}int{bits}": (f"{u}int{bits}", bits // 8) for u in ("", "u") for bits in (8, 32, 64)},
 }
 _FIGURES = rf"\s+({NUMBER})\s+({NUMBER})\s+({NUMBER})\s+(N/A|{NUMBER})"
-_ROW_START = rf"[#\s]*(\d+)\s+(\d+)\s+({'|'.join(_TYPES)})\b"
+_ROW_START = rf"[#\s]*(\d+)\s+(\d+)\s+({'|'.join(_DTYPES)})\b"
 _ROW = re.compile(
     rf"{_ROW_START}(?:\s+([a-z]+|N/A))?(?:\s+(-?\d+))??{_FIGURES}{_FIGURES}(?:\s+\d{{4}}-.*)?\s*"
 )
@@ -37,7 +37,7 @@ _OPENINGS = ("nccl-tests version", "test starting", "nThread ", "Using devices",
 class _Timing(NamedTuple):
     size: int
     elements: int
-    type: str
+    dtype: str
     op: str | None
     root: int | None
     in_place: bool
@@ -89,13 +89,13 @@ def _timings(run: str) -> Iterator[_Timing]:
     lines = run.rstrip().split("\n")
     for line in lines:
         if match := _ROW.fullmatch(line):
-            size, count, type_, op, root, *figures = match.groups()
-            settings = (int(size), int(count), type_, op, None if root is None else int(root))
+            size, count, dtype, op, root, *figures = match.groups()
+            settings = (int(size), int(count), dtype, op, None if root is None else int(root))
             for in_place, part in ((False, figures[:4]), (True, figures[4:])):
                 if int(size) and float(part[0]):
                     yield _Timing(*settings, in_place, *part)
         elif re.match(_ROW_START, line) and line is not lines[-1] and not _FAILURE.search(run):
-            raise BadInput(f"cannot read the row {' '.join(line.split())!r}. Mend or delete it")
+            raise BadInput(f"cannot read the row {' '.join(line.split())!r}. Fix or delete it")
 
 
 def _half_unit(printed: str) -> float:
@@ -110,15 +110,15 @@ class _Reading:
     collective: Collective
     ranks: int
     unit_us: float
-    size_is_share: bool
+    size_is_chunk: bool
 
     def size(self, timing: _Timing) -> int:
-        return timing.size * (self.ranks if self.size_is_share else 1)
+        return timing.size * (self.ranks if self.size_is_chunk else 1)
 
     def fits(self, timing: _Timing) -> bool:
         collective, name = self.collective, self.collective.name
-        shares = self.ranks if collective.has_shares else 1
-        if self.size(timing) != timing.elements * _TYPES[timing.type][1] * shares:
+        chunks = self.ranks if collective.has_chunks else 1
+        if self.size(timing) != timing.elements * _DTYPES[timing.dtype][1] * chunks:
             return False
         if collective.reduces and timing.op in (None, "none", "N/A"):
             return False
@@ -161,7 +161,7 @@ class _Run:
                 collective=reading.collective.name,
                 tensors=1,
                 size_bytes=reading.size(timing),
-                dtype=_TYPES[timing.type][0],
+                dtype=_DTYPES[timing.dtype][0],
                 op=timing.op if reading.collective.reduces else None,
                 in_place=timing.in_place,
                 timing="pipelined",
@@ -177,14 +177,14 @@ class _Run:
 
     def _reading(self) -> _Reading:
         names = self._possible_collectives()
-        # Before 2019 the header said `bytes`, times were milliseconds, and a size could be a share.
+        # Before 2019 the header said `bytes`, times were milliseconds, and a size could be a chunk.
         is_old = re.search(r"\bbytes\s+N\s+type", self._text)
         units = [1e3] if is_old else [1.0] if "(us)" in self._text else [1.0, 1e3]
         readings = [
-            _Reading(COLLECTIVES[name], self._ranks, unit, is_share)
+            _Reading(COLLECTIVES[name], self._ranks, unit, is_chunk)
             for name in names
             for unit in units
-            for is_share in {False, COLLECTIVES[name].has_shares and self._ranks > 1}
+            for is_chunk in {False, COLLECTIVES[name].has_chunks and self._ranks > 1}
         ]
         fitting = [reading for reading in readings if all(map(reading.fits, self._timings))]
         if not fitting:

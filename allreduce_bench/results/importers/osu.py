@@ -22,7 +22,7 @@ _TESTS = {
     "Reduce_scatter Latency": "reduce_scatter",
     "All-to-All Personalized Exchange Latency": "alltoall",
 }
-_TYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
+_DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
 
 
 def read(text: str, given: Given) -> Iterator[ImportedRun]:
@@ -48,10 +48,10 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
 def _rows(run: str, name: str, ranks: int, device: str) -> Iterator[Row]:
     collective, dtype = COLLECTIVES[name], None
     # OSU's size for these is what one rank sends to one other.
-    shares = ranks if name in ("allgather", "alltoall") else 1
+    chunks = ranks if name in ("allgather", "alltoall") else 1
     for line in run.split("\n"):
         if datatype := re.search(r"Datatype: (\w+)", line):
-            dtype = _TYPES.get(datatype[1], datatype[1].lower())
+            dtype = _DTYPES.get(datatype[1], datatype[1].lower())
         match = _ROW.fullmatch(line)
         if not match or not int(match[1]) or not float(match[2]):
             continue
@@ -67,7 +67,7 @@ def _rows(run: str, name: str, ranks: int, device: str) -> Iterator[Row]:
             status={"Pass": "ok", "Fail": "wrong", None: "unchecked"}[check],
             collective=name,
             tensors=1,
-            size_bytes=int(size) * shares,
+            size_bytes=int(size) * chunks,
             dtype=dtype,
             op="sum" if collective.reduces else None,
             timing="isolated",

@@ -34,7 +34,7 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             a, b = NodeSet(line["nodes"])
         except (ValueError, NodeSetException):
             raise BadInput(
-                f"line {start + table.line_num} needs two nodes and a number. Mend or delete it"
+                f"line {start + table.line_num} needs two nodes and a number. Fix or delete it"
             ) from None
         runs.setdefault(f"{test}-G{line['g'].strip()}", []).extend(
             LinkRow(run_id="", src=src, dst=dst, gb_s=rate) for src, dst in ((a, b), (b, a))

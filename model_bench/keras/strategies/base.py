@@ -11,7 +11,7 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world.base import World
 from model_bench.catalog import STRATEGIES
 from model_bench.keras.exchange.base import GradientExchange
-from model_bench.keras.feeds import Batch, Share
+from model_bench.keras.feeds import Assignment, Batch
 from model_bench.keras.replica import Outcome, Replica
 from model_bench.settings import Settings
 
@@ -27,7 +27,7 @@ class Context:
 class Strategy(ABC):
     """Every method but `step` is called on all ranks together.
 
-    Steps come in stretches: the workers each take the same number, with no other collective
+    Steps come in intervals: the workers each take the same number, with no other collective
     between them, and then every rank calls `finish`.
     """
 
@@ -43,8 +43,10 @@ class Strategy(ABC):
         self.own_workers: Sequence[int] = [self.world.rank]
 
     @property
-    def share(self) -> Share:
-        return Share(self.own_workers, self.workers, self.sums_gradients, self.settings.batch_size)
+    def assignment(self) -> Assignment:
+        return Assignment(
+            self.own_workers, self.workers, self.sums_gradients, self.settings.batch_size
+        )
 
     def synchronise(self) -> None:
         """Give every rank the variables and optimizer state of rank 0."""
@@ -57,7 +59,7 @@ class Strategy(ABC):
     def step(self, batches: list[Batch]) -> Outcome: ...
 
     def finish(self) -> None:  # noqa: B027
-        """End a stretch, leaving in each worker's replica the weights that it should have."""
+        """End an interval, leaving in each worker's replica the weights that it should have."""
 
     def collect(self) -> None:  # noqa: B027
         """Bring optimizer state that is held elsewhere into rank 0's replica."""
@@ -69,7 +71,7 @@ class Strategy(ABC):
         )
 
     def staleness(self) -> float | None:
-        """The mean number of updates made between a pull and its push, in the last stretch."""
+        """The mean number of updates made between a pull and its push, in the last interval."""
         return None
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class PairAveraging(Strategy):
         return outcome
 
     def finish(self) -> None:
-        self.world.rest()
+        self.world.sleeping_barrier()
 
     def close(self) -> None:
         self.world.barrier()

@@ -123,7 +123,7 @@ class ParameterServers(Strategy):
         self.reply(range(self.workers))
 
     def _push_and_pull(self, gradients: list[Array] | None) -> None:
-        """With no gradients, say that the stretch is over, and pull the final weights."""
+        """With no gradients, say that the interval is over, and pull the final weights."""
         comm = self._comm
         notices = np.array(
             [[self.world.rank, v if gradients else _DONE] for (v,) in self._versions]
