@@ -8,16 +8,13 @@ from functools import cache
 
 import numpy as np
 
-from allreduce_bench.backends.registry import needs_threads, parse_backends
+from allreduce_bench.backends.registry import needs_threads, parse_backends, require_backend
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.dtypes import DTYPES, dtype_named
 from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput, choose
-from allreduce_bench.measure.runner import Runner, require_backend, running
+from allreduce_bench.measure.runner import Runner, running
 from allreduce_bench.results.rows import CollectiveRow, new_run_id
-from allreduce_bench.world import joining
-from allreduce_bench.world.base import World
-from allreduce_bench.world.launchers import GLOO, NO_LAUNCHER, detect_launcher
-from allreduce_bench.world.progress import Progress
+from allreduce_bench.world import NO_LAUNCHER, World, detect_launcher, join
 
 
 def all_reduce_benchmark(
@@ -62,21 +59,15 @@ def _counts(sizes: Iterable[int]) -> tuple[int, ...]:
 
 @cache
 def _world() -> World:
-    launcher = detect_launcher() or NO_LAUNCHER
-    if launcher.name == GLOO:
-        return joining.join_gloo(Progress())
-    level = "multiple" if needs_threads(None) else "single"
-    world = joining.join_mpi(launcher, level, Progress())
-    atexit.register(_finalize)
+    level = "multiple" if needs_threads(None) else None
+    world = join(detect_launcher() or NO_LAUNCHER, thread_level=level)
+    atexit.register(_leave, world)
     return world
 
 
-def _finalize() -> None:
-    from mpi4py import MPI
-
-    if MPI.Is_finalized():
-        return
+def _leave(world: World) -> None:
     if hasattr(sys, "last_value"):
         # An uncaught exception is ending this rank, and the others would wait for it for ever.
-        MPI.COMM_WORLD.Abort(EXIT_JOB_FAILED)
-    MPI.Finalize()
+        world.abort(EXIT_JOB_FAILED)
+    else:
+        world.leave()

@@ -29,3 +29,7 @@ def choose_many(kind: str, names: str, choices: Iterable[str]) -> list[str]:
     """`choose` for a comma-separated list, without repeats."""
     valid = list(choices)
     return list(dict.fromkeys(choose(kind, name, valid) for name in names.split(",")))
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -9,7 +9,7 @@ import numpy as np
 from allreduce_bench.backends.buffers import allocate, block_bytes, lay_out
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 PIPELINED_CALLS = 20  # as nccl-tests
 
@@ -62,8 +62,11 @@ class Operation(ABC):
 
     def time(self, steps: int) -> Array:
         """This rank's seconds for each of `steps` steps. An untimed barrier comes before each."""
-        seconds = np.empty(steps)
-        calls, clock = self.calls_per_step, time.perf_counter
+        return self.time_calls(self.calls_per_step, steps)
+
+    def time_calls(self, calls: int, steps: int) -> Array:
+        """Seconds per call, for `steps` steps of `calls` calls."""
+        seconds, clock = np.empty(steps), time.perf_counter
         run = self.run if calls == 1 else lambda: self.run_back_to_back(calls)
         for step in range(steps):
             self.world.barrier()

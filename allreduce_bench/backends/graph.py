@@ -6,7 +6,7 @@ from typing import Any
 from allreduce_bench.backends.base import Backend, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.frameworks.loading import load_tensorflow
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 
 class GraphBackend(Backend):

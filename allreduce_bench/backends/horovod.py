@@ -8,27 +8,22 @@ from allreduce_bench.backends.graph import GraphBackend, GraphOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import REDUCE, REDUCE_SCATTER, ROOT, SENDRECV
 from allreduce_bench.cases.dtypes import is_integer
-from allreduce_bench.frameworks.loading import horovod_missing, load_horovod, pin_gpu
-from allreduce_bench.frameworks.mpi_library import thread_level_in_force
-from allreduce_bench.world.base import World
+from allreduce_bench.frameworks.loading import load_horovod, pin_gpu
+from allreduce_bench.world import World
 
 _OPS = {"sum": "Sum", "avg": "Average", "min": "Min", "max": "Max", "prod": "Product"}
 
 
 class HorovodBackend(GraphBackend):
-    def missing(self, world: World) -> str | None:
-        if world.comm is not None and thread_level_in_force() != "multiple":
-            return "it calls MPI from a thread of its own. Use --thread-level multiple"
-        return horovod_missing()
-
     def start(self, world: World) -> None:
         self._hvd = world.together(load_horovod)
         # Without NCCL, Horovod would move GPU tensors through the host.
         on_gpu = pin_gpu(world.local_rank) and self._hvd.nccl_built()
         self.device = "gpu" if all(world.allgather(on_gpu)) else "cpu"
-        self._is_ours = world.comm is not None  # under --gloo, the World keeps Horovod running
-        if self._is_ours:
-            self._hvd.init(world.comm)
+        # Under --gloo the World itself runs on Horovod, and keeps it running.
+        self._is_over_mpi = world.launcher.transport != "horovod"
+        if self._is_over_mpi:
+            self._hvd.init(world.require_mpi("Horovod under this launcher"))
 
     def unsupported(self, case: Case, world: World) -> str | None:
         collective, dtype = case.collective, case.dtype
@@ -40,7 +35,7 @@ class HorovodBackend(GraphBackend):
             return "Horovod's reduce_scatter has only sum and avg, and no int8"
         if collective.reduces and case.op == "avg" and is_integer(dtype):
             return "Horovod averages by a floating-point factor, which is not exact for integers"
-        over_mpi = self.device == "cpu" and world.comm is not None
+        over_mpi = self.device == "cpu" and self._is_over_mpi
         if (
             collective.reduces
             and dtype.name == "float16"
@@ -65,5 +60,5 @@ class HorovodBackend(GraphBackend):
 
     def stop(self) -> None:
         # Left running, its polling thread would slow everything that follows.
-        if self._is_ours:
+        if self._is_over_mpi:
             self._hvd.shutdown()

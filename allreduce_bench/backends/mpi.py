@@ -7,7 +7,8 @@ from mpi4py import MPI
 
 from allreduce_bench.backends import mpi_types
 from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.plan import Plan, PlannedOperation
+from allreduce_bench.backends.plan import Plan
+from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import (
     ALLGATHER,
@@ -18,7 +19,7 @@ from allreduce_bench.cases.collectives import (
     ROOT,
 )
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 COUNT_LIMIT = 1 << 31  # counts are C ints
 

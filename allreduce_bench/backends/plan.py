@@ -2,48 +2,33 @@
 
 import ctypes
 import time
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 
 from allreduce_bench import native
-from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, Array, divide
 from allreduce_bench.frameworks.mpi_library import function_address
-from allreduce_bench.world.base import World
 
 _mpi_address = cache(function_address)
 _WORD_MASK = (1 << 64) - 1
 
 
-class Plan:
-    """Arguments are captured by address, so the caller keeps the arrays alive."""
+class Plan(ABC):
+    """Calls run in the order they were added. The caller keeps their arrays alive."""
 
     def __init__(self, case: Case) -> None:
         self._op = case.op
-        self._kernels = native.extension.kernels(case.dtype.name) if native.AVAILABLE else {}
-        self._c_calls: list[list[int]] = []
-        self._python_calls: list[Callable[[], object]] = []
-        self._table: Array | None = None
         self._status = np.zeros(8, np.int64)  # larger than any MPI_Status
 
+    @abstractmethod
     def c(self, function: int, *arguments: object) -> None:
-        words = [_word(argument) for argument in arguments]
-        if native.AVAILABLE:
-            padding = [0] * (native.extension.MAX_ARGUMENTS - len(words))
-            self._c_calls.append([function, *words, *padding])
-        else:
-            self.python(_bind(function, words))
-
-    def python(self, call: Callable[[], object]) -> None:
-        """Only for plans that run without the extension."""
-        self._python_calls.append(call)
+        """Add a call of the C function at this address. Arrays are passed by address."""
 
     def mpi(self, name: str, *arguments: object) -> None:
         self.c(_mpi_address(name), *arguments)
@@ -51,94 +36,114 @@ class Plan:
     def mpi_with_status(self, name: str, *arguments: object) -> None:
         self.mpi(name, *arguments, self._status)
 
-    def wait(self, request: Array, asleep: bool = False) -> None:
-        if not asleep:
-            self.mpi_with_status("MPI_Wait", request)
-        elif native.AVAILABLE:
-            self.c(native.extension.wait_asleep, _mpi_address("MPI_Test"), request, self._status)
-        else:
-            done = np.zeros(1, np.intc)
-            test = _bind(_mpi_address("MPI_Test"), [*map(address, (request, done, self._status))])
-            self.python(partial(_wait_asleep, test, done))
+    def wait(self, request: Array) -> None:
+        self.mpi_with_status("MPI_Wait", request)
 
-    def combine(self, a: Array, b: Array, out: Array) -> None:
-        if native.AVAILABLE:
-            self.c(self._kernels[self._op], a, b, out, out.size)
-        else:
-            self.python(partial(OPS[self._op], a, b, out))
+    @abstractmethod
+    def wait_asleep(self, request: Array) -> None: ...
+
+    @abstractmethod
+    def combine(self, a: Array, b: Array, out: Array) -> None: ...
 
     def copy(self, source: Array, target: Array) -> None:
-        if address(source) == address(target):
-            return
-        if native.AVAILABLE:
-            self.c(native.extension.copy_bytes, target, source, target.nbytes)
-        else:
-            self.python(partial(np.copyto, target, source))
+        if address(source) != address(target):
+            self._copy(source, target)
 
     def average(self, total: Array, ranks: int) -> None:
         """Turn a sum into the mean, if that is the case's op."""
-        if self._op != "avg":
-            return
-        if native.AVAILABLE:
-            self.c(self._kernels["divide"], total, total.size, ranks)
-        else:
-            for start in range(0, total.size, 1 << 18):  # bounds numpy's temporaries
-                self.python(partial(divide, total[start : start + (1 << 18)], ranks))
+        if self._op == "avg":
+            self._divide(total, ranks)
 
-    @property
-    def table(self) -> int:
-        if self._table is None:
-            self._table = np.array(self._c_calls, np.uint64)
-        return address(self._table)
+    @abstractmethod
+    def _copy(self, source: Array, target: Array) -> None: ...
+
+    @abstractmethod
+    def _divide(self, total: Array, ranks: int) -> None: ...
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+
+class NativePlan(Plan):
+    """A table that the extension runs and times. It has no place for a Python call."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self._kernels = native.extension.kernels(case.dtype.name)
+        self._calls: list[list[int]] = []
+        self._table = np.empty(0, np.uint64)
+        self._table_address = 0
+
+    def c(self, function: int, *arguments: object) -> None:
+        padding = [0] * (native.extension.MAX_ARGUMENTS - len(arguments))
+        self._calls.append([function, *map(_word, arguments), *padding])
+
+    def wait_asleep(self, request: Array) -> None:
+        self.c(native.extension.wait_asleep, _mpi_address("MPI_Test"), request, self._status)
+
+    def combine(self, a: Array, b: Array, out: Array) -> None:
+        self.c(self._kernels[self._op], a, b, out, out.size)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        self.c(native.extension.copy_bytes, target, source, target.nbytes)
+
+    def _divide(self, total: Array, ranks: int) -> None:
+        self.c(self._kernels["divide"], total, total.size, ranks)
 
     def run(self) -> None:
-        if native.AVAILABLE:
-            _check(native.extension.run(self.table, len(self._c_calls)))
-        for call in self._python_calls:
-            call()
+        _check(native.extension.run(self._packed(), len(self._calls)))
 
-    def time(self, barrier: "Plan", repeats: int, steps: int) -> Array:
+    def time(self, barrier: "NativePlan", repeats: int, steps: int) -> Array:
+        """Seconds per run, for `steps` steps of `repeats` runs. `barrier` is one untimed call."""
         seconds = np.empty(steps)
+        calls = (self._packed(), len(self._calls))
         _check(
-            native.extension.time_steps(
-                self.table, len(self._c_calls), barrier.table, repeats, steps, address(seconds)
-            )
+            native.extension.time_steps(*calls, barrier._packed(), repeats, steps, address(seconds))
         )
         return seconds
 
+    def _packed(self) -> int:
+        if len(self._table) != len(self._calls):
+            self._table = np.array(self._calls, np.uint64)
+            self._table_address = address(self._table)
+        return self._table_address
 
-class PlannedOperation(Operation):
-    """Subclasses call `replan` once they are set up."""
 
-    loop = "native" if native.AVAILABLE else "python"
+class PythonPlan(Plan):
+    """Callables over ctypes and numpy, for when the extension is not built."""
 
-    def __init__(self, case: Case, world: World, block: Array | None = None) -> None:
-        super().__init__(case, world, block)
-        self._barrier = Plan(case)
-        self._barrier.mpi("MPI_Barrier", world.comm)
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self._calls: list[Callable[[], object]] = []
 
-    @abstractmethod
-    def build(self, plan: Plan) -> None:
-        """Add one step's calls on `inputs` and `outputs`."""
+    def python(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
 
-    def replan(self) -> None:
-        self._plan = Plan(self.case)
-        self.build(self._plan)
+    def c(self, function: int, *arguments: object) -> None:
+        self.python(_bind(function, [*map(_word, arguments)]))
 
-    def use_inputs(self, arrays: Sequence[Array]) -> None:
-        moved = [*map(address, arrays)] != [*map(address, self.inputs)]
-        self.inputs = list(arrays)
-        if moved:
-            self.replan()
+    def wait_asleep(self, request: Array) -> None:
+        done = np.zeros(1, np.intc)
+        test = _bind(_mpi_address("MPI_Test"), [*map(address, (request, done, self._status))])
+        self.python(partial(_wait_asleep, test, done))
+
+    def combine(self, a: Array, b: Array, out: Array) -> None:
+        self.python(partial(OPS[self._op], a, b, out))
+
+    def _copy(self, source: Array, target: Array) -> None:
+        self.python(partial(np.copyto, target, source))
+
+    def _divide(self, total: Array, ranks: int) -> None:
+        for start in range(0, total.size, 1 << 18):  # bounds numpy's temporaries
+            self.python(partial(divide, total[start : start + (1 << 18)], ranks))
 
     def run(self) -> None:
-        self._plan.run()
+        for call in self._calls:
+            call()
 
-    def time(self, steps: int) -> Array:
-        if not native.AVAILABLE:
-            return super().time(steps)
-        self.world.arrive()
-        return self._plan.time(self._barrier, self.calls_per_step, steps)
+
+def new_plan(case: Case) -> Plan:
+    return NativePlan(case) if native.AVAILABLE else PythonPlan(case)
 
 
 def _word(argument: Any) -> int:
@@ -164,4 +169,6 @@ def _wait_asleep(test: Callable[[], None], done: Array) -> None:
 
 def _check(error: int) -> None:
     if error:
+        from mpi4py import MPI
+
         raise MPI.Exception(error)

@@ -1,71 +1,127 @@
 """Backends by name. Each is imported only when it is asked for."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
 
 from allreduce_bench.backends.base import Backend
-from allreduce_bench.errors import BadInput, choose
-from allreduce_bench.frameworks.loading import first_line, horovod_missing
-from allreduce_bench.world.base import World
+from allreduce_bench.errors import BadInput, choose, first_line
+from allreduce_bench.frameworks.loading import horovod_has_nccl, horovod_missing, tensorflow_missing
+from allreduce_bench.world import SharedRefusal, World
 
 
-class _Entry(NamedTuple):
-    path: str
-    needs_mpi: bool
+@dataclass(frozen=True)
+class BackendRecord:
+    """What is known of a backend before it is imported."""
+
+    path: str  # module:Class
+    needs_mpi: bool = False
+    needs_threads: bool = False  # it calls MPI from a thread of its own
+    slow_to_start: bool = True
+    has_algorithms: bool = False  # it takes --algorithm and --buffers
+    uses_shared_memory: bool = False  # inside a host, so that a call there costs very little
+    is_default: bool = False  # wherever it can run
+    why_not_installed: Callable[[], str | None] = lambda: None
 
 
 # In the order they run, whatever order they are asked for in: loading TensorFlow changes the
 # process under MPI, and TensorFlow's collectives must be set up before Horovod first uses it.
-_BUILT_IN = {
-    "mpi": _Entry("mpi:MpiBackend", True),
-    "cpu": _Entry("cpu.backend:CpuBackend", True),
-    "nccl": _Entry("nccl.backend:NcclBackend", False),
-    "nccl+cpu": _Entry("nccl.hierarchy:NcclCpuBackend", True),
-    "tensorflow": _Entry("tensorflow:TensorFlowBackend", True),
-    "horovod": _Entry("horovod:HorovodBackend", False),
+BACKENDS = {
+    "mpi": BackendRecord(
+        "allreduce_bench.backends.mpi:MpiBackend",
+        needs_mpi=True,
+        slow_to_start=False,
+        is_default=True,
+    ),
+    "cpu": BackendRecord(
+        "allreduce_bench.backends.cpu.backend:CpuBackend",
+        needs_mpi=True,
+        slow_to_start=False,
+        has_algorithms=True,
+        uses_shared_memory=True,
+        is_default=True,
+    ),
+    "nccl": BackendRecord("allreduce_bench.backends.nccl.backend:NcclBackend", is_default=True),
+    "nccl+cpu": BackendRecord(
+        "allreduce_bench.backends.nccl.hierarchy:NcclCpuBackend", needs_mpi=True
+    ),
+    "tensorflow": BackendRecord(
+        "allreduce_bench.backends.tensorflow:TensorFlowBackend",
+        needs_mpi=True,
+        why_not_installed=tensorflow_missing,
+    ),
+    "horovod": BackendRecord(
+        "allreduce_bench.backends.horovod:HorovodBackend",
+        needs_threads=True,
+        is_default=True,
+        why_not_installed=horovod_missing,
+    ),
 }
-BACKEND_NAMES = tuple(_BUILT_IN)
+_DEFAULTS = [name for name, record in BACKENDS.items() if record.is_default]
+
+
+def record_of(name: str) -> BackendRecord:
+    """A user's own backend is named by its path."""
+    return BACKENDS.get(name) or BackendRecord(name)
 
 
 def parse_backends(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     try:
-        built_in = {choose("backend", name, _BUILT_IN) for name in names if ":" not in name}
+        built_in = {choose("backend", name, BACKENDS) for name in names if ":" not in name}
     except BadInput as error:
         raise BadInput(f"{error}, or module:Class") from None
     own = dict.fromkeys(name for name in names if ":" in name)
-    return [*(name for name in _BUILT_IN if name in built_in), *own]
+    return [*(name for name in BACKENDS if name in built_in), *own]
 
 
 def default_backends(world: World) -> list[str]:
-    if world.comm is None:
-        return ["horovod"]
-    has_gpus = why_missing("nccl", world) is None
-    has_horovod = why_missing("horovod", world) is None
-    return ["mpi", "cpu", *["nccl"] * has_gpus, *["horovod"] * has_horovod]
+    """What to measure when nothing is asked for. Collective."""
+    if world.launcher.own_backend:
+        return [world.launcher.own_backend]
+    return [name for name in _DEFAULTS if why_missing(name, world) is None]
+
+
+def default_training_backend(world: World, on_gpu: bool) -> str:
+    """What sums gradients when nothing is asked for. Collective."""
+    if world.launcher.own_backend:
+        return world.launcher.own_backend
+    if not on_gpu:
+        return "cpu"
+    name = "horovod" if all(world.allgather(horovod_has_nccl())) else "nccl"
+    require_backend(name, world)
+    return name
 
 
 def needs_threads(names: Iterable[str] | None) -> bool:
-    """Horovod calls MPI from a thread of its own. None stands for the default backends."""
-    return horovod_missing() is None if names is None else "horovod" in names
+    """None stands for the default backends, of which only the installed ones count."""
+    if names is None:
+        names = [name for name in _DEFAULTS if not BACKENDS[name].why_not_installed()]
+    return any(record_of(name).needs_threads for name in names)
 
 
 def why_missing(name: str, world: World) -> str | None:
     """Why the backend cannot run in this job. The same answer on every rank."""
-    if world.comm is None and name in _BUILT_IN and _BUILT_IN[name].needs_mpi:
-        return (
-            "it needs MPI, and `horovodrun --gloo` starts no MPI world. Leave out --gloo, or use "
-            "--backend horovod"
-        )
-    return world.first_problem(world.together(lambda: make_backend(name)).missing(world))
+    record = record_of(name)
+    if record.needs_mpi and (problem := world.why_no_mpi("it")):
+        return f"{problem}, or use --backend {world.launcher.own_backend}"
+    problem = record.why_not_installed()
+    if not problem and record.needs_threads and world.thread_level not in (None, "multiple"):
+        problem = "it calls MPI from a thread of its own. Use --thread-level multiple"
+    return world.first_problem(problem) or world.first_problem(
+        world.together(lambda: make_backend(name)).missing(world)
+    )
+
+
+def require_backend(name: str, world: World) -> None:
+    if problem := why_missing(name, world):
+        raise SharedRefusal(f"the {name} backend cannot run: {problem}")
 
 
 def make_backend(name: str) -> Backend:
-    path = f"allreduce_bench.backends.{_BUILT_IN[name].path}" if name in _BUILT_IN else name
-    found = import_named(path)
+    found = import_named(record_of(name).path)
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise BadInput(f"{name} is not a backend. Make it a subclass of allreduce_bench.Backend")
     return found()

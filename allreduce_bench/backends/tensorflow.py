@@ -7,8 +7,8 @@ from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.graph import GraphBackend, GraphOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, ROOT
-from allreduce_bench.frameworks.loading import load_tensorflow, tensorflow_missing
-from allreduce_bench.world.base import World
+from allreduce_bench.frameworks.loading import load_tensorflow
+from allreduce_bench.world import World
 from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 
 _MERGE_OPS = {"sum": "Add", "avg": "Add", "prod": "Mul", "min": "Min", "max": "Max"}
@@ -19,9 +19,6 @@ _instance_keys = count(1 << 24)
 
 class TensorFlowBackend(GraphBackend):
     """Always on the CPU: on GPUs TensorFlow may swap NCCL for its ring without a word."""
-
-    def missing(self, world: World) -> str | None:
-        return tensorflow_missing()
 
     def start(self, world: World) -> None:
         multi_worker_strategy(world)

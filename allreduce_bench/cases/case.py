@@ -27,6 +27,7 @@ class Case:
     tensors: int = 1
     fusion: Fusion = field(default_factory=Fusion)
     asked_bytes: int | None = None
+    in_background: bool = False  # it runs beside other work, so its waits should sleep
 
     def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
         """This case on buffers of `sizes` bytes, each rounded down. It may be left with none."""

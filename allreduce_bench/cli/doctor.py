@@ -4,18 +4,15 @@ from collections.abc import Sequence
 
 from allreduce_bench import native
 from allreduce_bench.backends import registry
-from allreduce_bench.cases.case import Case
 from allreduce_bench.cli.options import Parser, add_launch_options
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, EXIT_OK, BadInput
-from allreduce_bench.frameworks import loading as frameworks
+from allreduce_bench.frameworks import loading
 from allreduce_bench.frameworks.mpi_library import library_name, library_path
-from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.job.diagnosis import diagnose
-from allreduce_bench.job.launching import run_job
 from allreduce_bench.job.mpirun import Mpirun
-from allreduce_bench.measure.runner import Runner, running
-from allreduce_bench.world.base import SharedRefusal
-from allreduce_bench.world.launchers import detect_launcher
+from allreduce_bench.measure.probe import probe
+from allreduce_bench.world import detect_launcher
 
 _NO_EXTENSION = (
     "the C extension is not built, so times include Python and `cpu` is slower. Install a C "
@@ -41,7 +38,7 @@ class Doctor(Job):
     def run(self, run: Run) -> int:
         world = run.world
         run.say(f"# doctor: {run.describe()}")
-        if world.comm is not None:
+        if world.thread_level:
             run.say(f"# MPI library: {library_path()}")
         versions = world.facts[0].versions
         run.say("# " + ", ".join(f"{name} {versions[name]}" for name in versions if name != "mpi"))
@@ -51,26 +48,18 @@ class Doctor(Job):
             run.say(f"warning: {finding}")
         if not findings:
             run.say("No warnings about the set-up")
-        outcomes = []
-        for name in registry.BACKEND_NAMES:
-            outcomes.append(self._try(run, name))
-            run.say(f"{name:11}{outcomes[-1]}")
-        return EXIT_FAULT_FOUND if any(text.startswith("wrong") for text in outcomes) else EXIT_OK
-
-    def _try(self, run: Run, name: str) -> str:
-        run.world.progress.enter("the trial", name, slow=True)
-        try:
-            if problem := registry.why_missing(name, run.world):
-                return f"cannot run: {problem}"
-            with running(name, run.world) as backend:
-                row = Runner(name, backend, run.world, run.id, 1, 0).measure(Case((1 << 16,))).row
-        except SharedRefusal as refusal:
-            return f"cannot run: {refusal}"
-        return (
-            f"works, on the {backend.device.upper()}"
-            if row.status == "ok"
-            else f"{row.status}: {row.note}"
-        )
+        exit_code = EXIT_OK
+        for name in registry.BACKENDS:
+            row, problem = probe(name, world, run.id)
+            if row is None:
+                run.say(f"{name:11}cannot run: {problem}")
+            elif row.status == "ok":
+                run.say(f"{name:11}works, on the {str(row.device).upper()}")
+            else:
+                run.say(f"{name:11}{row.status}: {row.note}")
+            if row and row.status == "wrong":
+                exit_code = EXIT_FAULT_FOUND
+        return exit_code
 
 
 def main(argv: Sequence[str]) -> int:
@@ -82,9 +71,7 @@ def main(argv: Sequence[str]) -> int:
         _ = Mpirun().program
     except BadInput as error:
         print(f"No backend can be tried: {error}")
-        for problem in dict.fromkeys(
-            [frameworks.tensorflow_missing(), frameworks.horovod_missing()]
-        ):
+        for problem in dict.fromkeys([loading.tensorflow_missing(), loading.horovod_missing()]):
             if problem:
                 print(f"Also: {problem}")
         return EXIT_BAD_INPUT

@@ -13,7 +13,7 @@ from allreduce_bench.frameworks.horovod_build import VERSION, build_and_install,
 _CHECK = ("-m", "allreduce_bench", "-np", "2", "--backend", "horovod", "--sizes", "1K")
 _HAS_NCCL = (
     "-c",
-    "from allreduce_bench.frameworks import loading; assert loading.load_horovod().nccl_built()",
+    "from allreduce_bench.frameworks import loading; assert loading.horovod_has_nccl()",
 )
 
 

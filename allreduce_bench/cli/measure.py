@@ -3,8 +3,9 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from allreduce_bench.analysis.gates import peak_busbw
 from allreduce_bench.backends import registry
-from allreduce_bench.cases.case import SWEEP, Case
+from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.cli.options import (
     Parser,
@@ -13,18 +14,16 @@ from allreduce_bench.cli.options import (
     positive_number,
     whole_number,
 )
-from allreduce_bench.cli.workload import Workload, add_workload_options
+from allreduce_bench.cli.workload import add_workload_options, workload_from
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
-from allreduce_bench.frameworks.mpi_library import thread_level_in_force
-from allreduce_bench.job.base import Job, Run
-from allreduce_bench.job.launching import run_job
-from allreduce_bench.measure.runner import Measurement, Runner, require_backend, running
+from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.measure.runner import Measurement, Runner, running
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_time
 from allreduce_bench.version import VERSION
-from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world import SharedRefusal
 
 
 class Measure(Job):
@@ -44,7 +43,7 @@ class Measure(Job):
             "--backend",
             "--method",
             metavar="LIST",
-            help=f"{', '.join(registry.BACKEND_NAMES)}, or module:Class (default: mpi,cpu, and "
+            help=f"{', '.join(registry.BACKENDS)}, or module:Class (default: mpi,cpu, and "
             "nccl and horovod where they can run)",
         )
         add(
@@ -65,17 +64,21 @@ class Measure(Job):
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
-        self._workload = Workload(args)
+        self._args = args
+        self._workload = workload_from(args)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
-        if self._asked and "cpu" not in self._asked and (args.algorithm or args.buffers):
+        if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
+            takers = [name for name, record in registry.BACKENDS.items() if record.has_algorithms]
             raise BadInput(
-                "--algorithm and --buffers apply to the cpu backend. Add it to --backend"
+                f"--algorithm and --buffers apply to the {' or '.join(takers)} backend. Add it to "
+                "--backend"
             )
         self.needs_threads = registry.needs_threads(self._asked)
 
     def run(self, run: Run) -> int:
         world = run.world
-        world.progress.enter("the search for backends", slow=self._asked not in (["mpi"], ["cpu"]))
+        records = map(registry.record_of, self._asked or registry.BACKENDS)
+        world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
         names = self._asked or registry.default_backends(world)
         for name in self._asked or ():
             require_backend(name, world)
@@ -89,32 +92,29 @@ class Measure(Job):
                 if self._asked:
                     raise
                 run.warn(f"{name} was left out: {refusal}")
-        for row in rows if self._workload.name != SWEEP else ():
+        for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
         return self._verdict(run, rows)
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
         rows = []
-        cases = self._workload.cases(name, run.world.size)
         with running(name, run.world) as backend:
-            runner = Runner(
-                name, backend, run.world, run.id, self.args.steps, self.args.warmup_steps
-            )
-            for index, case in enumerate(cases):
-                measurement = runner.measure(case, remark=f"[{index + 1}/{len(cases)}]")
-                self._publish(run, case, measurement)
+            steps = (self._args.steps, self._args.warmup_steps)
+            runner = Runner(name, backend, run.world, run.id, *steps)
+            for measurement in runner.measure_all(self._workload):
+                self._publish(run, measurement)
                 rows.append(measurement.row)
         return rows
 
-    def _publish(self, run: Run, case: Case, measurement: Measurement) -> None:
-        row = measurement.row
+    def _publish(self, run: Run, measurement: Measurement) -> None:
+        case, row = measurement.case, measurement.row
         run.record(row)
         if measurement.warmup and measurement.steps:
             settings = filter(None, (row.backend, row.algorithm_requested, row.buffers))
             label = f"{' '.join(settings)} {case} ({case.size_bytes} B)"
             run.record_samples(label, measurement.steps.own, run.world)
-            if self.args.verbose:
+            if self._args.verbose:
                 for title, steps in (
                     ("warmup step", measurement.warmup),
                     ("step", measurement.steps),
@@ -127,19 +127,19 @@ class Measure(Job):
         workload = self._workload
         lists = {"collective": workload.collectives, "dtype": workload.dtypes, "op": workload.ops}
         varying = [name for name, values in lists.items() if len(values) > 1]
-        return CollectiveTable(backends, varying, max(16, *map(len, workload.algorithms)))
+        algorithms = workload.algorithms if _has_algorithms(backends) else ()
+        return CollectiveTable(backends, varying, algorithms)
 
     def _print_header(self, run: Run, backends: list[str]) -> None:
-        workload, args = self._workload, self.args
+        workload, args = self._workload, self._args
         what = [",".join(workload.collectives), ",".join(workload.dtypes), ",".join(workload.ops)]
         what += ["in place" if args.in_place else "out of place", f"{args.timing.lower()} timing"]
         if workload.tensors:
-            what.append(
-                f"{workload.name}: {len(workload.tensors)} tensors, fusion {workload.fusion}"
-            )
+            model = workload.base
+            what.append(f"{model.workload}: {model.tensors} tensors, fusion {model.fusion}")
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
-        if "mpi" in backends and thread_level_in_force() != "single":
+        if "mpi" in backends and run.world.thread_level != "single":
             run.say(
                 "# MPI takes locks at this thread level, which adds up to a microsecond or so to "
                 "a call; to avoid it use --thread-level single, without horovod"
@@ -157,21 +157,20 @@ class Measure(Job):
             raise SharedRefusal(
                 f"nothing could be measured: {reason}. Change the backend or the case"
             )
-        if not self.args.min_busbw:
+        if not self._args.min_busbw:
             return EXIT_OK
-        peaks: dict[str, float] = {}
-        for row in rows:
-            if row.status != "unsupported":
-                parts = (row.backend, row.algorithm_requested, row.collective, row.dtype, row.op)
-                series = " ".join(filter(None, parts))
-                peaks[series] = max(peaks.get(series, 0), row.busbw_gb_s or 0)
+        peaks = peak_busbw(rows)
         for series, peak in peaks.items():
-            verdict = "PASS" if peak >= self.args.min_busbw else "FAIL"
+            verdict = "PASS" if peak >= self._args.min_busbw else "FAIL"
             run.say(
                 f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; "
-                f"the minimum is {self.args.min_busbw:g}"
+                f"the minimum is {self._args.min_busbw:g}"
             )
-        return EXIT_OK if min(peaks.values()) >= self.args.min_busbw else EXIT_FAULT_FOUND
+        return EXIT_OK if min(peaks.values()) >= self._args.min_busbw else EXIT_FAULT_FOUND
+
+
+def _has_algorithms(backends: Sequence[str]) -> bool:
+    return any(registry.record_of(name).has_algorithms for name in backends)
 
 
 def _step_text(row: CollectiveRow, time_us: float) -> str:

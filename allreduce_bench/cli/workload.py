@@ -1,17 +1,15 @@
-"""The flags that say what to measure, and the cases that they add up to."""
+"""The flags that say what to measure."""
 
 from argparse import Namespace
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import product
 
 from allreduce_bench.cases.algorithms import ALGORITHMS, AUTO, parse_algorithms
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.cases.dtypes import DTYPES, OPS
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.models import MODELS, model_tensors
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
+from allreduce_bench.cases.workload import Workload
 from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.errors import BadInput, choose, choose_many
 from allreduce_bench.units import parse_bytes
@@ -40,62 +38,35 @@ def add_workload_options(parser: Parser) -> None:
     add("--timing", default="isolated", metavar="KIND", help="isolated (the default) or pipelined")
 
 
-class Workload:
-    def __init__(self, args: Namespace) -> None:
-        self.collectives = choose_many("collective", args.collective, COLLECTIVES)
-        self.dtypes = choose_many("dtype", args.dtype, DTYPES)
-        self.ops = choose_many("op", args.op, OPS)
-        self.algorithms = parse_algorithms(AUTO if args.algorithm is None else args.algorithm)
-        self._buffers = choose(
-            "kind of buffers", args.buffers or "private", ("private", "resident")
-        )
-        self.fusion = _fusion(args)
-        self.name, self.tensors, self._sizes = SWEEP, [], _sizes(args)
-        if args.model is not None:
-            if self._sizes:
-                raise BadInput("--model takes the place of --sizes, -b, -e and -f. Give only one")
-            self.name, tensors = model_tensors(args.model)
-            self.tensors = tensors[: args.max_count or None]  # 0 is no limit, as in KungFu
-        elif self.fusion != Fusion() or args.max_count:
-            raise BadInput("fusion and --max-count apply to a model's tensors. Add --model")
-        self._base = Case(
-            in_place=args.in_place,
-            timing=choose("timing", args.timing, ("isolated", "pipelined")),
-            workload=self.name,
-            tensors=len(self.tensors) or 1,
-            fusion=self.fusion,
-        )
-
-    def cases(self, backend: str, ranks: int) -> list[Case]:
-        # Sizes that round to the same count, and ops that a collective ignores, run once.
-        unique = {
-            (replace(case, asked_bytes=None) if case.counts else case): case
-            for case in self._all_cases(backend, ranks)
-        }
-        return list(unique.values())
-
-    def _all_cases(self, backend: str, ranks: int) -> Iterator[Case]:
-        base = replace(self._base, buffers=self._buffers) if backend == "cpu" else self._base
-        algorithms = self.algorithms if backend == "cpu" else [AUTO]
-        for name, dtype, op, algorithm in product(
-            self.collectives, self.dtypes, self.ops, algorithms
-        ):
-            collective, itemsize = COLLECTIVES[name], dtype_named(dtype).itemsize
-            case = replace(
-                base,
-                collective=collective,
-                dtype=dtype_named(dtype),
-                op=op if collective.reduces else "sum",
-                algorithm=algorithm,
-            )
-            if self.tensors:
-                yield case.sized(
-                    [n * itemsize for n in self.fusion.apply(self.tensors, itemsize)], ranks
-                )
-            else:
-                yield from (
-                    case.sized([size], ranks) for size in self._sizes or parse_sizes(DEFAULT_SIZES)
-                )
+def workload_from(args: Namespace) -> Workload:
+    name, sizes, fusion = SWEEP, _sizes(args), _fusion(args)
+    tensors: list[int] = []
+    if args.model is not None:
+        if sizes:
+            raise BadInput("--model takes the place of --sizes, -b, -e and -f. Give only one")
+        name, tensors = model_tensors(args.model)
+        tensors = tensors[: args.max_count or None]  # 0 is no limit, as in KungFu
+    elif fusion != Fusion() or args.max_count:
+        raise BadInput("fusion and --max-count apply to a model's tensors. Add --model")
+    elif not sizes:
+        sizes = parse_sizes(DEFAULT_SIZES)
+    base = Case(
+        in_place=args.in_place,
+        timing=choose("timing", args.timing, ("isolated", "pipelined")),
+        workload=name,
+        tensors=len(tensors) or 1,
+        fusion=fusion,
+    )
+    return Workload(
+        base,
+        sizes,
+        tensors,
+        collectives=choose_many("collective", args.collective, COLLECTIVES),
+        dtypes=choose_many("dtype", args.dtype, DTYPES),
+        ops=choose_many("op", args.op, OPS),
+        algorithms=parse_algorithms(AUTO if args.algorithm is None else args.algorithm),
+        buffers=choose("kind of buffers", args.buffers or "private", ("private", "resident")),
+    )
 
 
 def _sizes(args: Namespace) -> list[int]:

@@ -12,7 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from allreduce_bench.errors import BadInput
+from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.frameworks.mpi_library import load_mpi
 
 INSTALL_HOROVOD = "Run: python -m allreduce_bench install-horovod"
@@ -71,6 +71,13 @@ def load_horovod() -> Any:
     return hvd
 
 
+def horovod_has_nccl() -> bool:
+    try:
+        return bool(load_horovod().nccl_built())
+    except BadInput:
+        return False
+
+
 def pin_gpu(local_rank: int) -> bool:
     """Leave TensorFlow only this rank's GPU, before it first runs. Says whether there is one."""
     tf = load_tensorflow()
@@ -114,7 +121,3 @@ def quietly() -> Iterator[None]:
         os.dup2(saved, 2)
         os.close(saved)
         os.close(null)
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -49,6 +49,15 @@ def cpu_quota() -> float:
     return min(quotas)
 
 
+def launcher_cores() -> set[int]:
+    """The cores that the launcher could use here, before it bound this rank to some."""
+    own = os.sched_getaffinity(0)
+    try:
+        return own | os.sched_getaffinity(os.getppid())
+    except OSError:
+        return own
+
+
 def machine_id() -> str:
     """The same for containers on one machine, which share its cores and memory."""
     return _read(Path("/proc/sys/kernel/random/boot_id")) or platform.node()

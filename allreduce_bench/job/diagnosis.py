@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from allreduce_bench.host.facts import RankFacts, by_machine, usable_cores
+from allreduce_bench.host.cores import bound_cores, by_machine, usable_cores
+from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.units import MIB, counted, format_bytes
 from allreduce_bench.world.progress import name_ranks
 
@@ -70,7 +71,7 @@ def _oversubscription(facts: Sequence[RankFacts]) -> Iterator[str]:
 
 def _idle_cores(facts: Sequence[RankFacts]) -> Iterator[str]:
     for ranks in by_machine(facts):
-        used = frozenset().union(*(rank.cores for rank in ranks))
+        used = bound_cores(ranks)
         offered = frozenset().union(*(rank.launcher_cores for rank in ranks))
         if len(used) < min(len(offered), ranks[0].cpu_quota):
             yield (
@@ -90,7 +91,7 @@ def _small_shared_memory(facts: Sequence[RankFacts]) -> Iterator[str]:
 
 
 def _interfaces(facts: Sequence[RankFacts]) -> Iterator[str]:
-    if len({rank.host for rank in facts}) == 1:
+    if len({rank.host_id for rank in facts}) == 1:
         return
     shared = frozenset.intersection(*(rank.interfaces for rank in facts))
     if all(name.startswith(_LOCAL_INTERFACES) for name in shared):

@@ -1,19 +1,28 @@
-"""The mpirun command that starts a job."""
+"""The mpirun that starts a job: its command line, and its process."""
 
+import ctypes
 import os
+import signal
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import psutil
+
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, find_program
+from allreduce_bench.frameworks.mpi_library import (
+    INSTALL_MPI,
+    find_program,
+    path_with_interpreter_first,
+)
+from allreduce_bench.host import variables
 from allreduce_bench.job.hostfile import Host, format_hostfile
 
-# Open MPI passes only its own variables to other hosts unless told.
-_FORWARDED = ("NCCL_", "HOROVOD_", "UCX_", "FI_", "TF_", "MPI4PY_", "MALLOC_", "PYTHONPATH")
-_FORWARDED_PATHS = ("PATH", "LD_LIBRARY_PATH")
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,27 @@ class Mpirun:
             words += self._open_mpi_arguments(ranks)
         return [*words, *self.extra_arguments, *program]
 
+    @contextmanager
+    def started(self, ranks: int, program: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
+        """Start mpirun, and leave none of its processes behind."""
+        prctl = ctypes.CDLL(None).prctl
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            subprocess.Popen(
+                self.command(ranks, program, Path(folder)),
+                env={**os.environ, "PATH": path_with_interpreter_first()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # If we are killed outright, mpirun is still told to end the job.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+            ) as process,
+        ):
+            try:
+                yield process
+            finally:
+                _end(process)
+
     def _open_mpi_arguments(self, ranks: int) -> list[str]:
         words = ["--allow-run-as-root"] if os.geteuid() == 0 else []
         given = " ".join(self.extra_arguments)
@@ -67,7 +97,23 @@ class Mpirun:
         is_confined = not self.hosts and (cores < (os.cpu_count() or 1) or ranks > cores)
         if "bind-to" not in given and (is_confined or not self.bind):
             words += ["--bind-to", "none"]
-        for name in sorted(os.environ):
-            if name.startswith(_FORWARDED) or name in _FORWARDED_PATHS:
-                words += ["-x", name]
+        for name in variables.forwarded(os.environ):
+            words += ["-x", name]
         return words
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(0.3)
+        return
+    family: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        family = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()  # lets mpirun end the ranks on other hosts
+    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        process.wait(4)
+    process.kill()
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()

@@ -8,7 +8,6 @@ import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
-from uuid import uuid4
 
 import numpy as np
 
@@ -18,19 +17,21 @@ from allreduce_bench.errors import (
     EXIT_JOB_FAILED,
     EXIT_OK,
     BadInput,
+    first_line,
 )
-from allreduce_bench.frameworks import mpi_library
-from allreduce_bench.frameworks.loading import first_line
-from allreduce_bench.job.base import Job, Run
+from allreduce_bench.job.base import Job, LaunchOptions
+from allreduce_bench.job.closing import draw_plot
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.diagnosis import diagnose
-from allreduce_bench.job.roll_call import LocalRollCall, MpiRollCall, RollCall
+from allreduce_bench.job.events import EventSender
+from allreduce_bench.job.outer_mpirun import shows_on_terminal
+from allreduce_bench.job.roll_call import RollCall, open_roll_call
+from allreduce_bench.job.run import Run
 from allreduce_bench.job.watchdog import Watchdog, exit_now
-from allreduce_bench.results.rows import Row
-from allreduce_bench.world import joining
-from allreduce_bench.world.base import SharedRefusal, World
-from allreduce_bench.world.launchers import GLOO, Launcher, shows_on_terminal
-from allreduce_bench.world.progress import STARTING, Progress
+from allreduce_bench.results.recording import ResultFiles
+from allreduce_bench.results.rows import new_run_id
+from allreduce_bench.world import Launcher, SharedRefusal, World, join
+from allreduce_bench.world.progress import Progress
 
 
 class Rank:
@@ -38,9 +39,10 @@ class Rank:
         self._job_type = job_type
         self._argv = list(argv)
         self._launcher = launcher
-        supervised = "--supervised" in argv
-        terminal = launcher.rank == 0 and not supervised and shows_on_terminal(launcher)
-        self._console = Console(supervised, terminal)
+        self._events = EventSender() if "--supervised" in argv else None
+        self._files: ResultFiles | None = None  # rank 0's, under another launcher
+        terminal = launcher.rank == 0 and not self._events and shows_on_terminal()
+        self._console = Console(self._events, terminal)
         self._progress = Progress(self._announce)
         self._world: World | None = None
         self._roll_call: RollCall | None = None
@@ -72,41 +74,45 @@ class Rank:
             job = self._make_job()
         except BadInput as error:
             refusal = str(error)
-        watchdog = Watchdog(
-            self._launcher.rank, job.args.timeout if job else None, self._progress, self._console
-        )
+        timeout = job.launch.timeout if job else None
+        watchdog = Watchdog(self._launcher.rank, timeout, self._progress, self._console)
         watchdog.start()
         try:
             world = self._join(job, watchdog)
         except BadInput as error:
             raise BadInput(refusal or str(error)) from None
-        run = None
         try:
             self._agree(world, refusal)
             assert job
-            run = Run(job, world, self._console)
-            if world.rank == 0 and job.warns_at_start:
-                for finding in diagnose(world.facts, job.wants_all_cores):
-                    run.warn(finding)
-            exit_code = job.run(run)
-            self._progress.enter("shutdown", "")
-            world.barrier()
+            exit_code = self._work(job, world)
         except SharedRefusal as error:
-            exit_code, run = EXIT_BAD_INPUT, None
+            exit_code = EXIT_BAD_INPUT
             if world.rank == 0:
                 self._console.error(str(error), exit_code)
-        if world.rank == 0:
-            self._console.status("")
-            self._console.event("exit", code=exit_code, message=None)
+        self._console.status("")
+        if self._events and world.rank == 0:
+            self._events.send_exit(exit_code)
         watchdog.connect(None)
         if self._roll_call:
             self._roll_call.close()
-        joining.leave(world)
+        world.leave()
         watchdog.stop()
-        if self._console.supervised or world.rank != 0:
+        if self._events or world.rank != 0:
             return EXIT_OK  # one failing rank is enough, and mpirun would kill the rest for it
-        if job and run and job.args.plot:
-            return finish_with_plot(job, run.rows, self._console, exit_code)
+        if self._files:
+            draw_plot(self._files, self._console)
+        return exit_code
+
+    def _work(self, job: Job, world: World) -> int:
+        run_id = world.broadcast(job.launch.supervised or new_run_id())
+        recorder = (self._events or self._files) if world.rank == 0 else None
+        run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
+        if world.rank == 0 and job.warns_at_start:
+            for warning in diagnose(world.facts, job.wants_all_cores):
+                run.warn(warning)
+        exit_code = job.run(run)
+        self._progress.enter("shutdown", "")
+        world.barrier()
         return exit_code
 
     def _make_job(self) -> Job:
@@ -115,39 +121,30 @@ class Rank:
             contextlib.redirect_stdout(io.StringIO()) if launcher.rank else contextlib.nullcontext()
         ):
             args = self._job_type.parser().parse_args(self._argv)
-        launches = args.hostfile or args.hosts or args.mpi_args or (args.repeats or 1) > 1
-        if not args.supervised and (launches or args.np not in (None, [launcher.size])):
+        asked = LaunchOptions.from_args(args)
+        launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
+        if not asked.supervised and (launches or asked.np not in (None, [launcher.size])):
             raise BadInput(
                 f"{launcher.name} has already started {launcher.size} ranks, so -np, --hostfile, "
                 "-H, --mpi-args and --repeats cannot apply. Drop them, or drop the launcher"
             )
         job = self._job_type(args)
         job.check_ranks(launcher.size)
-        if launcher.rank == 0:
-            job.check_outputs()
+        if launcher.rank == 0 and not self._events:
+            self._files = ResultFiles(job.outputs, job.row_type)
         job.before_joining(launcher)
         return job
 
     def _join(self, job: Job | None, watchdog: Watchdog) -> World:
-        launcher, progress = self._launcher, self._progress
-        if launcher.name == GLOO:
-            progress.enter(STARTING, slow=True)
-            world = joining.join_gloo(progress)
-        else:
-            level = (job and job.args.thread_level) or joining.default_thread_level(
-                launcher, bool(job and job.needs_threads), self._console.supervised
-            )
-            world = joining.join_mpi(launcher, level, progress)
-        self._world = world
-        progress.enter("set-up")
-        if world.host_count == 1:
-            secret = world.broadcast(uuid4().hex)
-            self._roll_call = LocalRollCall(world.rank, world.size, progress, secret)
+        level = None
+        if job:
+            level = job.launch.thread_level or ("multiple" if job.needs_threads else None)
+        needs_roll_call = self._launcher.spans_hosts and not self._events
+        world = self._world = join(self._launcher, self._progress, level, needs_roll_call)
+        self._progress.enter("set-up")
+        self._roll_call = open_roll_call(world)
+        if self._roll_call and self._roll_call.works_from_a_thread:
             watchdog.connect(self._roll_call, world.hosts)
-        elif world.comm is not None:
-            self._roll_call = MpiRollCall(world.comm, progress)
-            if all(world.allgather(mpi_library.thread_level_in_force() == "multiple")):
-                watchdog.connect(self._roll_call, world.hosts)
         return world
 
     def _agree(self, world: World, refusal: str | None) -> None:
@@ -181,15 +178,4 @@ class Rank:
             self._console.error(message, exit_code)
         if self._roll_call:
             self._roll_call.close()
-        # MPI_Abort also ends the other ranks where a launcher would not, as srun.
-        in_mpi = self._world is not None and self._world.comm is not None
-        exit_now(exit_code, abort_mpi=in_mpi)
-
-
-def finish_with_plot(job: Job, rows: Sequence[Row], console: Console, exit_code: int) -> int:
-    """Draw --plot. Having nothing to draw does not hide how the run ended."""
-    try:
-        job.draw(rows)
-    except BadInput as error:
-        console.warn(f"no plot: {error}")
-    return exit_code
+        exit_now(exit_code, self._world)

@@ -3,12 +3,13 @@
 import json
 import shutil
 import tempfile
-import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
+from allreduce_bench.world import World
 from allreduce_bench.world.progress import Position, Progress
 
 if TYPE_CHECKING:
@@ -19,7 +20,16 @@ ANSWER_SECONDS = 3.0
 _FAILURE_NEIGHBOURS = 8
 
 
+def open_roll_call(world: World) -> "RollCall | None":
+    """The best way that this job has, if any. Collective."""
+    if world.host_count == 1:
+        return LocalRollCall(world.rank, world.size, world.progress, world.broadcast(uuid4().hex))
+    return None if world.why_no_mpi("a roll call") else MpiRollCall(world)
+
+
 class RollCall(ABC):
+    works_from_a_thread = True
+
     def __init__(self, rank: int, size: int, progress: Progress) -> None:
         self.rank, self.size = rank, size
         self._progress = progress
@@ -47,12 +57,12 @@ class RollCall(ABC):
         for peer in range(self.size):
             if peer != self.rank:
                 self._send(self.rank, peer, _CALL)
-        deadline = time.monotonic() + ANSWER_SECONDS + self.size / 200
-        while len(positions) < self.size and time.monotonic() < deadline:
+        deadline = self._progress.clock.now() + ANSWER_SECONDS + self.size / 200
+        while len(positions) < self.size and self._progress.clock.now() < deadline:
             if any(caller < self.rank for caller in self.answer()):
                 return None
             positions |= {rank: Position(*position) for rank, position in self._receive(_ANSWER)}
-            time.sleep(0.01)
+            self._progress.clock.sleep(0.01)
         return positions
 
     def is_first_to_fail(self) -> bool:
@@ -62,16 +72,17 @@ class RollCall(ABC):
         for _ in range(50):
             if self._receive(_FAILING):
                 return False
-            time.sleep(0.01)
+            self._progress.clock.sleep(0.01)
         return True
 
 
 class MpiRollCall(RollCall):
     """Reaches any host, but a watchdog may use it only at thread level `multiple`."""
 
-    def __init__(self, comm: "MPI.Intracomm", progress: Progress) -> None:
-        super().__init__(comm.rank, comm.size, progress)
-        self._comm = comm.Dup()
+    def __init__(self, world: World) -> None:
+        super().__init__(world.rank, world.size, world.progress)
+        self._comm = world.require_mpi("a roll call").Dup()
+        self.works_from_a_thread = all(world.allgather(world.thread_level == "multiple"))
         self._sends: list[MPI.Request] = []  # a request keeps its message alive
 
     def _send(self, message: object, peer: int, tag: int) -> None:

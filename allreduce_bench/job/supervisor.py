@@ -1,32 +1,25 @@
 """Runs one mpirun to its end: passes its output on, and gives every ending one message."""
 
-import ctypes
 import os
 import re
 import selectors
-import signal
 import subprocess
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
-
 from allreduce_bench.errors import EXIT_JOB_FAILED
-from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
-from allreduce_bench.job.console import Console, parse_event
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.events import RecordReceiver, parse_event
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
 from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
+from allreduce_bench.results.recording import Recorder
 from allreduce_bench.world.progress import STARTING, Position, describe_hang, name_ranks
 
-_PR_SET_PDEATHSIG = 1
 _LINGER_SECONDS = 8.0
 _PROBE_SECONDS = 10.0
 _RULE = re.compile(r"-{50,}|={50,}")
@@ -35,8 +28,10 @@ _SIGNAL = re.compile(r"signal (\d+)")
 
 
 class Supervisor:
-    def __init__(self, mpirun: Mpirun, ranks: int, timeout: float, console: Console) -> None:
-        self.rows: list[dict[str, Any]] = []
+    def __init__(
+        self, mpirun: Mpirun, ranks: int, timeout: float, console: Console, recorder: Recorder
+    ) -> None:
+        self._records = RecordReceiver(recorder)
         self._mpirun = mpirun
         self._timeout = timeout
         self._console = console
@@ -52,11 +47,21 @@ class Supervisor:
         self._in_report = False
 
     def run(self, program: Sequence[str]) -> int:
-        with _started(self._mpirun, len(self._hosts), program) as process:
-            timed_out = not self._relay(process)
+        try:
+            with self._mpirun.started(len(self._hosts), program) as process:
+                timed_out = not self._relay(process)
+        finally:
+            self._records.finish()
         self._console.status("")
         if self._exit_code is None:
             self._console.error(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
+            return EXIT_JOB_FAILED
+        if self._records.has_lost_records:
+            self._console.error(
+                "some results were lost or garbled on their way through mpirun, and are not saved. "
+                "Drop any --mpi-args that filter or reformat the ranks' output",
+                EXIT_JOB_FAILED,
+            )
             return EXIT_JOB_FAILED
         if self._exit_code == 0:
             self._show_reports()
@@ -110,14 +115,15 @@ class Supervisor:
         elif kind == "phase":
             self._where = event["where"]
             self._console.status(event["status"])
-        elif kind == "row":
-            self.rows.append(event["row"])
+        elif kind == "piece":
+            self._records.take(event["text"], event["is_last"])
         elif kind == "waiting":
             self._waiting[event["rank"]] = (time.monotonic(), Position(*event["position"]))
             if event["expired"] and not self._expired_at:
                 self._expired_at = time.monotonic()
         elif kind == "exit" and self._exit_code is None:
             self._exit_code = event["code"]
+            self._records.expect(event["pieces"])
             self._deadline = time.monotonic() + _LINGER_SECONDS
             if event["message"]:
                 self._console.error(event["message"], event["code"])
@@ -170,50 +176,9 @@ class Supervisor:
         return f", and nothing ran on {names}" if names else ""
 
     def _answers(self, host: Host) -> bool:
-        with _started(replace(self._mpirun, hosts=[host]), 1, ["true"]) as process:
+        with replace(self._mpirun, hosts=[host]).started(1, ["true"]) as process:
             try:
                 process.communicate(timeout=min(self._timeout, _PROBE_SECONDS))
             except subprocess.TimeoutExpired:
                 return False
             return process.returncode == 0
-
-
-@contextmanager
-def _started(
-    mpirun: Mpirun, ranks: int, program: Sequence[str]
-) -> Iterator["subprocess.Popen[bytes]"]:
-    """Start mpirun, and leave none of its processes behind."""
-    prctl = ctypes.CDLL(None).prctl
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            mpirun.command(ranks, program, Path(folder)),
-            env={**os.environ, "PATH": path_with_interpreter_first()},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            # If we are killed outright, mpirun is still told to end the job.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
-        ) as process,
-    ):
-        try:
-            yield process
-        finally:
-            _end(process)
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(0.3)
-        return
-    family: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        family = psutil.Process(process.pid).children(recursive=True)
-    process.terminate()  # lets mpirun end the ranks on other hosts
-    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-        process.wait(4)
-    process.kill()
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()
-    process.wait()

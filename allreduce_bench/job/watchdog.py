@@ -11,8 +11,9 @@ from typing import NoReturn
 
 from allreduce_bench.errors import EXIT_JOB_FAILED
 from allreduce_bench.job.console import Console
+from allreduce_bench.job.outer_mpirun import make_sure_mpirun_ends
 from allreduce_bench.job.roll_call import ANSWER_SECONDS, RollCall
-from allreduce_bench.world.launchers import make_sure_mpirun_ends
+from allreduce_bench.world import World
 from allreduce_bench.world.progress import (
     SLOW_PHASE_SECONDS,
     STARTING,
@@ -27,7 +28,7 @@ _GAPS_BEFORE_TIMEOUT = 10
 
 
 class Watchdog(threading.Thread):
-    """A thread on every rank, asleep but for two looks a second."""
+    """A thread on every rank, asleep but for two looks a second. It keeps `progress`'s clock."""
 
     def __init__(
         self, rank: int, timeout: float | None, progress: Progress, console: Console
@@ -36,6 +37,7 @@ class Watchdog(threading.Thread):
         self._rank = rank
         self._timeout = timeout
         self._progress = progress
+        self._clock = progress.clock
         self._console = console
         self._roll_call: RollCall | None = None
         self._hosts: Sequence[str] = ()
@@ -53,13 +55,13 @@ class Watchdog(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        last_heartbeat = time.monotonic()
+        last_heartbeat = self._clock.now()
         while not self._stopping.wait(_POLL_SECONDS):
-            if self._rank < 2 and time.monotonic() - last_heartbeat > HEARTBEAT_SECONDS:
+            if self._rank < 2 and self._clock.now() - last_heartbeat > HEARTBEAT_SECONDS:
                 self._console.event("alive")
-                last_heartbeat = time.monotonic()
+                last_heartbeat = self._clock.now()
             with self._roll_call_lock:
-                self._look()
+                self.look()
 
     def _limit(self) -> float:
         limit = self._timeout or max(
@@ -67,8 +69,8 @@ class Watchdog(threading.Thread):
         )
         return max(limit, SLOW_PHASE_SECONDS) if self._progress.is_slow_phase else limit
 
-    def _look(self) -> None:
-        idle, limit = self._progress.position().idle_seconds, self._limit()
+    def look(self) -> None:
+        idle, limit = self._progress.idle_seconds, self._limit()
         if not self._roll_call:
             if idle > limit / 2:
                 self._report_waiting(expired=False)
@@ -78,21 +80,21 @@ class Watchdog(threading.Thread):
         if self._roll_call.answer():
             self._hold_off()
         # Low ranks call first, so that a large job does not call from every rank at once.
-        if idle < limit + math.log2(self._rank + 1) or time.monotonic() < self._quiet_until:
+        if idle < limit + math.log2(self._rank + 1) or self._clock.now() < self._quiet_until:
             return
         positions = self._roll_call.call()
-        if positions is None or self._progress.position().idle_seconds < limit:
+        if positions is None or self._progress.idle_seconds < limit:
             self._hold_off()
         elif min(position.idle_seconds for position in positions.values()) < limit:
             # Others are still working: this rank is a spare, or has finished early.
-            self._quiet_until = time.monotonic() + min(limit, ANSWER_SECONDS * 10) / 2
+            self._quiet_until = self._clock.now() + min(limit, ANSWER_SECONDS * 10) / 2
         else:
             self._console.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
             self._roll_call.close()
-            self._end_job()
+            self.end_job()
 
     def _hold_off(self) -> None:
-        self._quiet_until = time.monotonic() + 3 * ANSWER_SECONDS + len(self._hosts) / 200
+        self._quiet_until = self._clock.now() + 3 * ANSWER_SECONDS + len(self._hosts) / 200
 
     def _report_waiting(self, expired: bool) -> None:
         position = self._progress.position()
@@ -111,24 +113,22 @@ class Watchdog(threading.Thread):
                 f"A rank with no such line, or an earlier call, {clue}",
                 EXIT_JOB_FAILED,
             )
-        time.sleep(ANSWER_SECONDS)  # the first rank to leave takes the others with it
-        self._end_job()
+        self._clock.sleep(ANSWER_SECONDS)  # the first rank to leave takes the others with it
+        self.end_job()
 
-    def _end_job(self) -> NoReturn:
+    def end_job(self) -> NoReturn:
         if not self._console.supervised:
             make_sure_mpirun_ends()
         exit_now(EXIT_JOB_FAILED)
 
 
-def exit_now(exit_code: int, abort_mpi: bool = False) -> NoReturn:
-    """End this rank at once, without waiting for the others as MPI_Finalize would."""
+def exit_now(exit_code: int, world: World | None = None) -> NoReturn:
+    """End this rank at once, without waiting for the others; with `world`, end them too."""
     sys.stdout.flush()
     time.sleep(0.2)  # some launchers drop what they have not yet passed on
-    if abort_mpi:
-        from mpi4py import MPI
-
+    if world:
         backstop = threading.Timer(5, os._exit, [exit_code])
         backstop.daemon = True
         backstop.start()
-        MPI.COMM_WORLD.Abort(exit_code)
+        world.abort(exit_code)
     os._exit(exit_code)

@@ -7,7 +7,7 @@ import numpy as np
 
 from allreduce_bench.backends.buffers import allocate
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 Pair = tuple[int, int]
 Reading = tuple[int, int, float, float]  # source, destination, latency in us, GB/s
@@ -46,8 +46,7 @@ class LinkMeter:
     """`ranks[i]` is the rank that stands for member i."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
-        assert world.comm is not None
-        self._world, self._comm, self._ranks = world, world.comm, ranks
+        self._world, self._comm, self._ranks = world, world.require_mpi("links"), ranks
         self._member = ranks.index(world.rank) if world.rank in ranks else None
         self._payload = allocate(1 if self._member is None else size_bytes)
         self._payload[:] = 1

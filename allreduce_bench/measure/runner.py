@@ -7,26 +7,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from allreduce_bench.backends.base import Backend, NoRoom, Operation
-from allreduce_bench.backends.registry import make_backend, why_missing
+from allreduce_bench.backends.registry import make_backend, record_of
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cases.workload import Workload
 from allreduce_bench.measure.checking import Checker
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import CollectiveRow, now
-from allreduce_bench.world.base import SharedRefusal, World
+from allreduce_bench.world import World
 
 
 @dataclass(frozen=True)
 class Measurement:
+    case: Case
     row: CollectiveRow
     warmup: Steps | None = None
     steps: Steps | None = None
-
-
-def require_backend(name: str, world: World) -> None:
-    if problem := why_missing(name, world):
-        raise SharedRefusal(f"the {name} backend cannot run: {problem}")
 
 
 @dataclass(frozen=True)
@@ -44,15 +41,15 @@ class Runner:
         if not case.counts:
             unit = case.collective.size_unit(case.dtype.itemsize, world.size)
             row.status, row.note = "skipped", f"the smallest size here is {unit} B"
-            return Measurement(row)
+            return Measurement(case, row)
         if reason := world.first_problem(self.backend.unsupported(case, world)):
             row.status, row.note = "unsupported", reason
-            return Measurement(row)
+            return Measurement(case, row)
         try:
             operation = self._prepare(case)
         except NoRoom as shortfall:
             row.status, row.note = "skipped", str(shortfall)
-            return Measurement(row)
+            return Measurement(case, row)
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
         row.loop, row.note = operation.loop, operation.note
         warmup, steps, error = self._time_and_check(operation, remark)
@@ -60,9 +57,14 @@ class Runner:
         if error:
             # The speed of a wrong answer is no result, so the row gets no figures.
             row.status, row.note = "wrong", error
-            return Measurement(row)
+            return Measurement(case, row)
         self._fill_figures(row, steps)
-        return Measurement(row, warmup, steps)
+        return Measurement(case, row, warmup, steps)
+
+    def measure_all(self, workload: Workload) -> Iterator[Measurement]:
+        cases = workload.cases(self.world.size, record_of(self.name).has_algorithms)
+        for index, case in enumerate(cases, 1):
+            yield self.measure(case, remark=f"[{index}/{len(cases)}]")
 
     def _prepare(self, case: Case) -> Operation:
         world = self.world
@@ -91,7 +93,7 @@ class Runner:
         return warmup, steps, self.world.first_problem(next(filter(None, errors), None))
 
     def _blank_row(self, case: Case) -> CollectiveRow:
-        is_cpu = self.name == "cpu"
+        has_algorithms = record_of(self.name).has_algorithms
         return CollectiveRow(
             run_id=self.run_id,
             timestamp=now(),
@@ -103,8 +105,8 @@ class Runner:
             oversubscribed=self.world.oversubscribed,
             status="ok",
             collective=case.collective.name,
-            algorithm_requested=case.algorithm if is_cpu else None,
-            buffers=case.buffers if is_cpu else None,
+            algorithm_requested=case.algorithm if has_algorithms else None,
+            buffers=case.buffers if has_algorithms else None,
             workload=case.workload,
             tensors=case.tensors,
             size_bytes=case.size_bytes or case.asked_bytes,
@@ -131,7 +133,7 @@ class Runner:
 @contextmanager
 def running(name: str, world: World) -> Iterator[Backend]:
     """Start a backend for its own cases only. After a fault it is left for the abort to end."""
-    world.progress.enter("start-up", f"the {name} backend", slow=name not in ("mpi", "cpu"))
+    world.progress.enter("start-up", f"the {name} backend", slow=record_of(name).slow_to_start)
     backend = make_backend(name)
     backend.start(world)
     world.barrier()

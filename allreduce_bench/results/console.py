@@ -73,20 +73,21 @@ class CollectiveTable:
     """Printed row by row, so the widths are fixed beforehand."""
 
     def __init__(
-        self, backends: Sequence[str], varying: Sequence[str], algorithm_width: int
+        self, backends: Sequence[str], varying: Sequence[str], algorithms: Sequence[str]
     ) -> None:
         settings = {
             "collective": _Column("collective", -14, lambda row: row.collective),
             "dtype": _Column("dtype", -8, lambda row: row.dtype),
             "op": _Column("op", -4, lambda row: row.op),
         }
-        cpu_columns = [
+        algorithm_width = max(map(len, [*algorithms, "halving-doubling"]))
+        algorithm_columns = [
             _Column("algorithm", -algorithm_width, lambda row: row.algorithm),
             _Column("buffers", -8, lambda row: row.buffers),
         ]
         self._columns = [
             _Column("backend", -max(7, *map(len, backends)), lambda row: row.backend),
-            *(cpu_columns if "cpu" in backends else []),
+            *(algorithm_columns if algorithms else []),
             *(settings[name] for name in varying),
             _Column("size", 9, lambda row: format_bytes(row.size_bytes or 0)),
             _Column("time(us)", 9, lambda row: number(row.time_us)),

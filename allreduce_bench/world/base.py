@@ -8,9 +8,11 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
-from allreduce_bench.host import limits as host
-from allreduce_bench.host.facts import RankFacts, is_oversubscribed
+from allreduce_bench.host import limits
+from allreduce_bench.host.cores import is_oversubscribed, neighbours_of
+from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.units import format_bytes
+from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 if TYPE_CHECKING:
@@ -21,24 +23,52 @@ _USABLE_MEMORY_SHARE = 0.9
 
 
 class World(ABC):
-    """Every method is collective: all ranks call it, in the same order."""
+    """Every method that talks is collective: all ranks call it, in the same order."""
 
     comm: "MPI.Intracomm | None" = None
 
     def __init__(
-        self, rank: int, size: int, facts: RankFacts, progress: Progress, whole_job: bool = True
+        self,
+        rank: int,
+        size: int,
+        launcher: Launcher,
+        facts: RankFacts,
+        progress: Progress,
+        whole_job: bool = True,
     ) -> None:
         self.rank = rank
         self.size = size
+        self.launcher = launcher
         self.progress = progress
         # Only calls that every rank of the job makes can tell the watchdog who is behind.
         self.arrive = progress.arrive if whole_job else progress.beat
         self.facts = self.allgather(facts)
         self.hosts = [rank_facts.host for rank_facts in self.facts]
-        self.host_count = len(set(self.hosts))
-        self.local_rank = self.hosts[:rank].count(facts.host)
-        self.local_size = self.hosts.count(facts.host)
+        by_host: dict[str, list[int]] = {}
+        for member, member_facts in enumerate(self.facts):
+            by_host.setdefault(member_facts.host_id, []).append(member)
+        self.local_ranks = by_host[facts.host_id]
+        self.leaders = [ranks[0] for ranks in by_host.values()]  # each host's first rank
+        self.host_count = len(self.leaders)
+        self.local_rank = self.local_ranks.index(rank)
+        self.local_size = len(self.local_ranks)
         self.oversubscribed = is_oversubscribed(self.facts)
+
+    @property
+    def thread_level(self) -> str | None:
+        """MPI's, or None without MPI."""
+        return None
+
+    def why_no_mpi(self, what: str) -> str | None:
+        if self.comm is not None:
+            return None
+        launcher = self.launcher
+        return f"{what} needs MPI, and `{launcher.name}` starts no MPI world. {launcher.to_get_mpi}"
+
+    def require_mpi(self, what: str) -> "MPI.Intracomm":
+        if self.comm is None:
+            raise SharedRefusal(self.why_no_mpi(what))
+        return self.comm
 
     @abstractmethod
     def barrier(self) -> None: ...
@@ -51,9 +81,15 @@ class World(ABC):
     def allgather(self, value: T) -> list[T]:
         """Every rank's small, picklable value, in rank order."""
 
-    @abstractmethod
     def split(self, color: int | None) -> "World | None":
         """The world of the ranks that give the same color, or None for a rank that gives None."""
+        raise SharedRefusal(self.why_no_mpi("splitting the job"))
+
+    def split_by_host(self) -> "tuple[World, World | None]":
+        """The world of this rank's host, and on each host's first rank, the world of those."""
+        host = self.split(self.local_ranks[0])
+        assert host
+        return host, self.split(0 if self.local_rank == 0 else None)
 
     def gather(self, value: T) -> list[T]:
         """Like `allgather`, but only rank 0 is sure to get the values."""
@@ -73,6 +109,13 @@ class World(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def leave(self) -> None:
+        """Close the whole job's world, and end the library under it."""
+        self.close()
+
+    def abort(self, exit_code: int) -> None:  # noqa: B027
+        """End every rank from this one, if the library can. Not all launchers do so."""
 
     def first_problem(self, problem: str | None) -> str | None:
         """The lowest rank's problem, if any has one, naming the rank unless all share it."""
@@ -95,10 +138,9 @@ class World(ABC):
 
     def memory_shortfall(self, bytes_per_rank: int) -> str | None:
         """Why some host could not give each of its ranks this much more, or None."""
-        machine = self.facts[self.rank].machine
-        needed = bytes_per_rank * sum(facts.machine == machine for facts in self.facts)
+        needed = bytes_per_rank * len(neighbours_of(self.facts, self.rank))
         self.barrier()  # every rank has freed what it held before
-        available = host.available_memory()
+        available = limits.available_memory()
         shortfalls = self.allgather(
             f"needs {format_bytes(needed)} of memory on {self.hosts[self.rank]}, which has "
             f"{format_bytes(available)} free"

@@ -9,17 +9,18 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.frameworks.loading import load_horovod, load_tensorflow, pin_gpu
 from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.world.base import World
+from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")
 
 
 class HorovodWorld(World):
-    def __init__(self, facts: RankFacts, progress: Progress) -> None:
+    def __init__(self, launcher: Launcher, facts: RankFacts, progress: Progress) -> None:
         self._tf, self._hvd = load_tensorflow(), load_horovod()
         self._hvd.init()
         pin_gpu(self._hvd.local_rank())
-        super().__init__(self._hvd.rank(), self._hvd.size(), facts, progress)
+        super().__init__(self._hvd.rank(), self._hvd.size(), launcher, facts, progress)
 
     def barrier(self) -> None:
         self.arrive()
@@ -38,9 +39,6 @@ class HorovodWorld(World):
         self.arrive()
         with self._tf.device("CPU"):
             values.view(np.uint8)[:] = self._hvd.broadcast(values.view(np.uint8), 0).numpy()
-
-    def split(self, color: int | None) -> World | None:
-        raise RuntimeError("a world without MPI cannot be split")
 
     def close(self) -> None:
         self._hvd.shutdown()

@@ -1,29 +1,34 @@
 """Becoming a rank of the job that a launcher started."""
 
+import os
+from dataclasses import replace
+
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
-from allreduce_bench.host.facts import own_facts
+from allreduce_bench.host.cores import is_oversubscribed
+from allreduce_bench.host.facts import RankFacts, own_facts
 from allreduce_bench.world.base import World
-from allreduce_bench.world.launchers import GLOO, Launcher, yield_if_oversubscribed
-from allreduce_bench.world.progress import Progress
+from allreduce_bench.world.launchers import Launcher
+from allreduce_bench.world.progress import STARTING, Progress
 
 
-def default_thread_level(launcher: Launcher, needs_threads: bool, supervised: bool) -> str:
-    """Any level above `single` puts locks in every MPI call, which shows at small sizes.
+def join(
+    launcher: Launcher,
+    progress: Progress | None = None,
+    thread_level: str | None = None,
+    needs_roll_call: bool = False,
+) -> World:
+    """`needs_roll_call` says that the watchdogs can reach each other only through the World."""
+    progress = progress or Progress()
+    if launcher.transport == "horovod":
+        from allreduce_bench.world.horovod import HorovodWorld
 
-    Across hosts under another launcher, only `multiple` lets the watchdog name a missing rank.
-    That is worth Open MPI's locks, but not MPICH's, which cost several times more.
-    """
-    needs_roll_call = not supervised and launcher.local_size < launcher.size
-    is_cheap = mpi_library.library_name().startswith("Open MPI")
-    return "multiple" if needs_threads or (needs_roll_call and is_cheap) else "single"
-
-
-def join_mpi(launcher: Launcher, thread_level: str, progress: Progress) -> World:
-    yield_if_oversubscribed(launcher)
+        progress.enter(STARTING, slow=True)
+        return HorovodWorld(launcher, own_facts(launcher.name), progress)
     library = mpi_library.library_name()
     facts = own_facts(library)
-    comm = mpi_library.start_mpi(thread_level)
+    _yield_if_oversubscribed(launcher, facts)
+    comm = mpi_library.start_mpi(thread_level or _default_thread_level(library, needs_roll_call))
     if comm.size < launcher.size:
         raise BadInput(
             f"{launcher.name} started {launcher.size} processes, but {library} sees {comm.size}: "
@@ -31,20 +36,23 @@ def join_mpi(launcher: Launcher, thread_level: str, progress: Progress) -> World
             "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
             "MPI4PY_LIBMPI"
         )
-    from allreduce_bench.world.mpi import MpiWorld
+    from allreduce_bench.world.mpi import MpiWorld, with_mpi_host
 
-    return MpiWorld(comm.Dup(), facts, progress)
-
-
-def join_gloo(progress: Progress) -> World:
-    from allreduce_bench.world.horovod import HorovodWorld
-
-    return HorovodWorld(own_facts(GLOO), progress)
+    return MpiWorld(comm.Dup(), launcher, with_mpi_host(facts, comm), progress)
 
 
-def leave(world: World) -> None:
-    world.close()
-    if world.comm is not None:
-        from mpi4py import MPI
+def _default_thread_level(library: str, needs_roll_call: bool) -> str:
+    """Any level above `single` puts locks in every MPI call, which shows at small sizes.
 
-        MPI.Finalize()
+    Only `multiple` lets a watchdog call MPI to name a missing rank. That is worth Open MPI's
+    locks, but not MPICH's, which cost several times more.
+    """
+    return "multiple" if needs_roll_call and library.startswith("Open MPI") else "single"
+
+
+def _yield_if_oversubscribed(launcher: Launcher, facts: RankFacts) -> None:
+    """Before MPI starts: with more ranks than cores, spinning makes a call take milliseconds."""
+    unbound = replace(facts, cores=facts.launcher_cores)
+    if is_oversubscribed([unbound] * launcher.local_size):
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")

@@ -1,15 +1,18 @@
 """A World over an MPI communicator."""
 
 import time
+from dataclasses import replace
 from typing import Literal, TypeVar
 
 import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.frameworks.mpi_library import thread_level_in_force
 from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.units import GIB
 from allreduce_bench.world.base import World
+from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")
@@ -22,14 +25,31 @@ def wait_asleep(request: MPI.Request) -> None:
         time.sleep(min(0.005, (time.monotonic() - start) / 20))
 
 
+def with_mpi_host(facts: RankFacts, comm: MPI.Intracomm) -> RankFacts:
+    """Containers of one name on one machine are still two hosts if MPI keeps them apart."""
+    shared = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+    first = shared.bcast(comm.rank)
+    shared.Free()
+    return replace(facts, host_id=f"{facts.host_id} {first}")
+
+
 class MpiWorld(World):
     comm: MPI.Intracomm
 
     def __init__(
-        self, comm: MPI.Intracomm, facts: RankFacts, progress: Progress, whole_job: bool = True
+        self,
+        comm: MPI.Intracomm,
+        launcher: Launcher,
+        facts: RankFacts,
+        progress: Progress,
+        whole_job: bool = True,
     ) -> None:
         self.comm = comm
-        super().__init__(comm.rank, comm.size, facts, progress, whole_job)
+        super().__init__(comm.rank, comm.size, launcher, facts, progress, whole_job)
+
+    @property
+    def thread_level(self) -> str:
+        return thread_level_in_force()
 
     def barrier(self) -> None:
         self.arrive()
@@ -69,7 +89,17 @@ class MpiWorld(World):
         comm = self.comm.Split(MPI.UNDEFINED if color is None else color, self.rank)
         if color is None:
             return None
-        return MpiWorld(MPI.Intracomm(comm), self.facts[self.rank], self.progress, whole_job=False)
+        facts = self.facts[self.rank]
+        return MpiWorld(MPI.Intracomm(comm), self.launcher, facts, self.progress, whole_job=False)
 
     def close(self) -> None:
         self.comm.Free()
+
+    def leave(self) -> None:
+        if not MPI.Is_finalized():
+            self.close()
+            MPI.Finalize()
+
+    def abort(self, exit_code: int) -> None:
+        if not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(exit_code)

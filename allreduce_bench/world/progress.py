@@ -15,6 +15,14 @@ STARTING = "start-up"
 SLOW_PHASE_SECONDS = 180.0
 
 
+class Clock(NamedTuple):
+    now: Callable[[], float] = time.monotonic
+    sleep: Callable[[float], None] = time.sleep
+
+
+REAL_CLOCK = Clock()
+
+
 class Position(NamedTuple):
     arrivals: int
     idle_seconds: float
@@ -25,18 +33,23 @@ class Position(NamedTuple):
 class Progress:
     """Written by the rank's main thread, outside timed regions, and read by the watchdog."""
 
-    def __init__(self, on_change: Callable[["Progress"], None] = lambda progress: None) -> None:
+    def __init__(
+        self,
+        on_change: Callable[["Progress"], None] = lambda progress: None,
+        clock: Clock = REAL_CLOCK,
+    ) -> None:
+        self.clock = clock
         self.phase = STARTING
         self.case = ""
         self.remark = ""
         self.is_slow_phase = False
         self.longest_gap = 0.0
         self._arrivals = 0
-        self._last_beat = time.monotonic()
+        self._last_beat = clock.now()
         self._on_change = on_change
 
     def beat(self) -> None:
-        now = time.monotonic()
+        now = self.clock.now()
         if not self.is_slow_phase:
             self.longest_gap = max(self.longest_gap, now - self._last_beat)
         self._last_beat = now
@@ -59,10 +72,14 @@ class Progress:
     def where(self) -> str:
         return f"{self.phase} of {self.case}" if self.case else self.phase
 
+    @property
+    def idle_seconds(self) -> float:
+        return self.clock.now() - self._last_beat
+
     def position(self) -> Position:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
-        return Position(self._arrivals, time.monotonic() - self._last_beat, self.where, line)
+        return Position(self._arrivals, self.idle_seconds, self.where, line)
 
 
 def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:

@@ -4,8 +4,8 @@ import socket
 from functools import cache
 from typing import Any
 
-from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import first_line, load_tensorflow, pin_gpu, quietly
+from allreduce_bench.errors import BadInput, first_line
+from allreduce_bench.frameworks.loading import load_tensorflow, pin_gpu, quietly
 from allreduce_bench.world.base import World
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.host import limits as host
+from allreduce_bench.host import limits
 from allreduce_bench.host.facts import own_facts
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.world.launchers import detect_launcher
@@ -103,5 +103,5 @@ def test_slurm(monkeypatch, variables, found):
 def test_a_cgroups_limit_bounds_the_memory(tmp_path, monkeypatch, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "_cgroup_folders", lambda controller: [tmp_path])
-    assert host.available_memory() == 2500
+    monkeypatch.setattr(limits, "_cgroup_folders", lambda controller: [tmp_path])
+    assert limits.available_memory() == 2500

@@ -2,13 +2,11 @@
 
 from contextlib import contextmanager
 
-from allreduce_bench.world import joining
-from allreduce_bench.world.launchers import detect_launcher
-from allreduce_bench.world.progress import Progress
+from allreduce_bench.world import detect_launcher, join
 
 
 @contextmanager
 def joined():
-    world = joining.join_mpi(detect_launcher(), "multiple", Progress())
+    world = join(detect_launcher(), thread_level="multiple")
     yield world
-    joining.leave(world)
+    world.leave()

@@ -4,10 +4,11 @@ import json
 import sys
 from itertools import product
 
+from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
-from allreduce_bench.measure.runner import require_backend, running
+from allreduce_bench.measure.runner import running
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 

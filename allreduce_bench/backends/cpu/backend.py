@@ -1,6 +1,5 @@
 """The cpu backend: picks an algorithm for each tensor, and plans it."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from mpi4py import MPI
@@ -15,13 +14,14 @@ from allreduce_bench.backends.cpu.shm_native import NativeTeam
 from allreduce_bench.backends.cpu.shm_numpy import NumpyTeam
 from allreduce_bench.backends.cpu.window import Window
 from allreduce_bench.backends.mpi import segments
-from allreduce_bench.backends.plan import Plan, PlannedOperation
+from allreduce_bench.backends.plan import Plan
+from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.units import KIB
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 # Below this per hop of a ring, latency rules, and MPI's logarithmic algorithms win.
 _TINY_BYTES_PER_HOP = 16 * KIB
@@ -29,25 +29,25 @@ _STREAMING_TRIAL_BYTES = 512 * KIB
 _SHARED_MEMORY_ALGORITHMS = ("shm", "hierarchical")
 
 
-@dataclass(frozen=True)
 class Topology:
-    everyone: MPI.Intracomm
-    node: MPI.Intracomm
-    leaders: MPI.Intracomm  # COMM_NULL on all but each host's first rank
-    hosts: int
+    """Communicators of our own, so that our messages cannot meet anyone else's."""
+
+    def __init__(self, world: World) -> None:
+        what = "the cpu backend"
+        self.everyone = world.require_mpi(what).Dup()
+        node, leaders = world.split_by_host()
+        self.node = node.require_mpi(what)
+        self.leaders = leaders.require_mpi(what) if leaders else None
+        self.hosts = world.host_count
+
+    def free(self) -> None:
+        for comm in filter(None, (self.everyone, self.node, self.leaders)):
+            comm.Free()
 
 
 class CpuBackend(Backend):
-    def __init__(self, background: bool = False) -> None:
-        """A `background` all-reduce sleeps while it waits for the network, to leave cores free."""
-        self._background = background
-
     def start(self, world: World) -> None:
-        assert world.comm is not None
-        node = MPI.Intracomm(world.comm.Split_type(MPI.COMM_TYPE_SHARED, world.rank))
-        leaders = world.comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, world.rank)
-        hosts = sum(world.allgather(node.rank == 0))
-        self._topology = Topology(world.comm.Dup(), node, MPI.Intracomm(leaders), hosts)
+        self._topology = Topology(world)
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.collective is not ALLREDUCE:
@@ -59,18 +59,15 @@ class CpuBackend(Backend):
         return None
 
     def prepare(self, case: Case, world: World) -> Operation:
-        return CpuOperation(case, world, self._topology, self._background)
+        return CpuOperation(case, world, self._topology)
 
     def stop(self) -> None:
-        for comm in (self._topology.everyone, self._topology.node, self._topology.leaders):
-            if comm != MPI.COMM_NULL:
-                comm.Free()
+        self._topology.free()
 
 
 class CpuOperation(PlannedOperation):
-    def __init__(self, case: Case, world: World, topology: Topology, background: bool) -> None:
+    def __init__(self, case: Case, world: World, topology: Topology) -> None:
         self._topology = topology
-        self._background = background
         self._notes: list[str] = []
         self._team: NativeTeam | NumpyTeam | None = None
         self._resident: Window | None = None
@@ -155,7 +152,7 @@ class CpuOperation(PlannedOperation):
                 plan.average(result, self.world.size)
 
     def _schedule(self, plan: Plan, comm: MPI.Intracomm) -> Schedule:
-        return Schedule(plan, comm, self._workspace, self._background)
+        return Schedule(plan, comm, self._workspace, self.case.in_background)
 
     def _hierarchical(self, plan: Plan, source: Array, result: Array) -> None:
         """Sum inside each host, run the ring between their first ranks, and copy back out."""
@@ -164,7 +161,7 @@ class CpuOperation(PlannedOperation):
         if node.size > 1:
             self._team.allreduce(plan, source, result if node.rank == 0 else None, average=False)
             held = result
-        if node.rank == 0:
+        if self._topology.leaders:
             if self._topology.hosts > 1:
                 ring(self._schedule(plan, self._topology.leaders), held, result)
             plan.average(result, self.world.size)
@@ -189,7 +186,7 @@ class CpuOperation(PlannedOperation):
         seconds = []
         for streaming in (False, True):
             self._team.stream(streaming)
-            times = self.world.reduce(self._plan.time(self._barrier, 1, steps), "max")
+            times = self.world.reduce(self.time_calls(1, steps), "max")
             seconds.append(times[steps // 2 :].min())  # a cache takes several passes to fill
         self._team.stream(bool(seconds[1] < seconds[0]))
         if seconds[1] < seconds[0]:

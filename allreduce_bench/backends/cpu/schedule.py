@@ -27,7 +27,7 @@ class Schedule:
         self._plan = plan
         self._comm = comm
         self._workspace = workspace
-        self._asleep = asleep
+        self._wait = plan.wait_asleep if asleep else plan.wait
         self._idle_requests = list(workspace.requests)
 
     def scratch(self, like: Array, offset: int = 0) -> Array:
@@ -42,7 +42,7 @@ class Schedule:
 
     def wait(self, *requests: Array) -> None:
         for request in requests:
-            self._plan.wait(request, self._asleep)
+            self._wait(request)
             self._idle_requests.append(request)
 
     def send(self, data: Array, peer: int) -> None:

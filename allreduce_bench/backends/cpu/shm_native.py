@@ -10,7 +10,7 @@ from allreduce_bench.backends.cpu.window import Window
 from allreduce_bench.backends.plan import Plan
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 # What a rank handles per round. With the buffers beside it, this stays within L2.
 _ROUND_BYTES = 256 << 10

@@ -4,9 +4,9 @@ from mpi4py import MPI
 
 from allreduce_bench.backends.cpu.schedule import split
 from allreduce_bench.backends.cpu.window import Window
-from allreduce_bench.backends.plan import Plan
+from allreduce_bench.backends.plan import Plan, PythonPlan
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 _PIECE_BYTES = 512 << 10
 
@@ -32,10 +32,10 @@ class NumpyTeam:
             sums = self._sums.view(piece.dtype)[: piece.size]
             for peer in self._peers():
                 plan.copy(chunks[peer], posts[self._rank][peer])
-            plan.python(self.window.barrier)
+            self._barrier(plan)
             terms = [posts[peer][self._rank] for peer in self._peers()]
             self._sum(plan, chunks[self._rank], terms, split(sums, self._size)[self._rank], average)
-            plan.python(self.window.barrier)
+            self._barrier(plan)
             if result is not None:
                 plan.copy(sums, result[start : start + length])
 
@@ -43,26 +43,30 @@ class NumpyTeam:
         """`sources` and `results` hold every rank's buffer."""
         pieces = self._size * -(-sources[0].nbytes // (self._size * _PIECE_BYTES // 2))
         inputs, outputs = ([split(a, pieces) for a in arrays] for arrays in (sources, results))
-        plan.python(self.window.barrier)
+        self._barrier(plan)
         for piece in range(self._rank, pieces, self._size):
             total = outputs[self._rank][piece]
             terms = [inputs[peer][piece] for peer in self._peers()]
             self._sum(plan, inputs[self._rank][piece], terms, total, average=True)
             for peer in self._peers():
                 plan.copy(total, outputs[peer][piece])
-        plan.python(self.window.barrier)
+        self._barrier(plan)
 
     def broadcast(self, plan: Plan, data: Array) -> None:
         length = _PIECE_BYTES // data.itemsize
         for start in range(0, data.size, length):
             piece = data[start : start + length]
             shared = self._sums.view(piece.dtype)[: piece.size]
-            plan.python(self.window.barrier)
+            self._barrier(plan)
             if self._rank == 0:
                 plan.copy(piece, shared)
-            plan.python(self.window.barrier)
+            self._barrier(plan)
             if self._rank != 0:
                 plan.copy(shared, piece)
+
+    def _barrier(self, plan: Plan) -> None:
+        assert isinstance(plan, PythonPlan)
+        plan.python(self.window.barrier)
 
     def _peers(self) -> list[int]:
         return [(self._rank + step) % self._size for step in range(1, self._size)]

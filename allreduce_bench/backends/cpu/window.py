@@ -12,7 +12,7 @@ from allreduce_bench.backends.buffers import address, round_up
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.host.limits import free_shared_memory
 from allreduce_bench.units import MIB, format_bytes
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 _MADV_POPULATE_WRITE = 23
 _LEFT_FOR_MPI_PER_RANK = 2 * MIB

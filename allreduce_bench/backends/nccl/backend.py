@@ -10,7 +10,7 @@ from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, ROOT, SENDRECV
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.units import MIB, format_bytes
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 # nccl.h's numbers. Older CuPy releases have no names for bfloat16 and avg, but pass them on.
 DATATYPES = {

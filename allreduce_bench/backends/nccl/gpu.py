@@ -9,9 +9,8 @@ from typing import Any
 
 from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import first_line
-from allreduce_bench.world.base import World
+from allreduce_bench.errors import BadInput, first_line
+from allreduce_bench.world import World
 
 _INSTALL = "From the checkout, run: pip install '.[cuda12]' (or cuda13)"
 _CUDA_NOT_READY = 600
@@ -34,7 +33,7 @@ def load_cupy() -> tuple[Any, Any]:
     return runtime, nccl
 
 
-def nccl_host() -> str:
+def _nccl_host() -> str:
     """NCCL takes ranks with different NCCL_HOSTID values to be on different hosts."""
     return os.environ.get("NCCL_HOSTID") or socket.gethostname()
 
@@ -56,7 +55,7 @@ def gpu_problem(world: World) -> str | None:
     try:
         runtime, _ = load_cupy()
         # By PCI id: with CUDA_VISIBLE_DEVICES, every rank's GPU may be number 0.
-        place = (nccl_host(), runtime.deviceGetPCIBusId(own_device(runtime, world)))
+        place = (_nccl_host(), runtime.deviceGetPCIBusId(own_device(runtime, world)))
     except BadInput as error:
         problem = str(error)
     if problem := world.first_problem(problem):

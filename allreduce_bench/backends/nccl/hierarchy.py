@@ -5,24 +5,20 @@ from dataclasses import replace
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.cpu.backend import CpuBackend
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, DeviceOperation, NcclBackend
-from allreduce_bench.backends.nccl.gpu import Gpu, nccl_host
-from allreduce_bench.backends.plan import Plan
+from allreduce_bench.backends.nccl.gpu import Gpu
+from allreduce_bench.backends.plan import new_plan
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 
 
 class NcclCpuBackend(NcclBackend):
     memory_factor = 1.5
 
     def start(self, world: World) -> None:
-        hosts = world.allgather(nccl_host())
-        node = world.split(hosts.index(nccl_host()))
-        assert node
-        self._node = node
-        self._leaders = world.split(0 if node.rank == 0 else None)
+        self._node, self._leaders = world.split_by_host()
         self.gpu = Gpu(world)
-        self.gpu.connect(node)
+        self.gpu.connect(self._node)
         self._cpu = CpuBackend()
         if self._leaders:
             self._cpu.start(self._leaders)
@@ -54,7 +50,7 @@ class _Hierarchy(DeviceOperation):
         if case.op == "avg":
             self.note = "avg emulated as a sum, then a division on the CPU"
         self._between_hosts: Operation | None = None
-        self._division = Plan(case)
+        self._division = new_plan(case)
         self._tensors = [
             (self.on_device(source), self.on_device(result), result.size)
             for source, result in zip(self.inputs, self.outputs, strict=True)

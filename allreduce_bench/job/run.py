@@ -1,0 +1,70 @@
+"""One launch, as a rank sees it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from allreduce_bench.host.facts import describe_environment
+from allreduce_bench.job.console import Console
+from allreduce_bench.results.recording import Recorder
+from allreduce_bench.results.rows import Row, now
+from allreduce_bench.units import counted
+from allreduce_bench.world import World
+
+_HOSTS_SHOWN = 4
+
+
+class Run:
+    """Only rank 0's output is shown or saved, so only it has a recorder."""
+
+    def __init__(
+        self,
+        run_id: str,
+        world: World,
+        console: Console,
+        recorder: Recorder | None,
+        keeps_samples: bool = False,
+    ) -> None:
+        self.id = run_id
+        self.world = world
+        self.console = console
+        self._recorder = recorder
+        self._keeps_samples = keeps_samples
+        self._has_recorded = False
+
+    def say(self, line: str = "") -> None:
+        if self.world.rank == 0:
+            self.console.say(line)
+
+    def warn(self, message: str) -> None:
+        if self.world.rank == 0:
+            self.console.warn(message)
+
+    def describe(self) -> str:
+        world = self.world
+        names = [world.hosts[leader] for leader in world.leaders]
+        if len(names) > _HOSTS_SHOWN:
+            names[_HOSTS_SHOWN:] = ["..."]
+        level = f", thread level {world.thread_level}" if world.thread_level else ""
+        return (
+            f"{counted(world.size, 'rank')} on {counted(world.host_count, 'host')} "
+            f"({', '.join(names)}), {world.facts[0].versions['mpi']}{level}"
+        )
+
+    def record(self, *rows: Row) -> None:
+        if not self._recorder:
+            return
+        if not self._has_recorded:
+            self._has_recorded = True
+            facts = {"timestamp": now(), "thread_level": self.world.thread_level}
+            self._recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
+        self._recorder.add_rows(rows)
+
+    def record_samples(self, case: str, seconds: Iterable[float], world: World) -> None:
+        """Save the step times of every rank of `world`. Collective."""
+        if not self._keeps_samples:
+            return
+        gathered = world.gather((self.world.rank, np.fromiter(seconds, np.float64)))
+        if self._recorder:
+            for rank, times in gathered:
+                self._recorder.add_samples(self.id, case, rank, times)
