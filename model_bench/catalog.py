@@ -1,4 +1,4 @@
-"""The strategies by name, with what must be known of each before TensorFlow loads."""
+"""The strategies by name, with what must be known of each before a framework loads."""
 
 from typing import NamedTuple
 

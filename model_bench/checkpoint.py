@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import first_line
+from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.results.writing import replace_file
-from model_bench.keras.replica import Replica
+from model_bench.trainer import Trainer
 
 _NAME = "checkpoint.npz"
 _FORMAT = "checkpoint/1"
@@ -26,9 +25,9 @@ class CheckpointPosition:
     format: str = _FORMAT
 
 
-def save(folder: Path, position: CheckpointPosition, replica: Replica) -> None:
+def save(folder: Path, position: CheckpointPosition, trainer: Trainer) -> None:
     content = io.BytesIO()
-    np.savez(content, *replica.snapshot(), bookmark=json.dumps(asdict(position)))
+    np.savez(content, *trainer.snapshot(), bookmark=json.dumps(asdict(position)))
     replace_file(folder / _NAME, content.getvalue())
 
 
@@ -46,7 +45,7 @@ def read_position(folder: Path) -> CheckpointPosition | None:
 
 
 def restore(
-    folder: Path, saved: CheckpointPosition, wanted: CheckpointPosition, replica: Replica
+    folder: Path, saved: CheckpointPosition, wanted: CheckpointPosition, trainer: Trainer
 ) -> None:
     if (saved.model, saved.optimizer) != (wanted.model, wanted.optimizer):
         raise _refusal(folder, f"is of {saved.model} with {saved.optimizer}")
@@ -55,9 +54,9 @@ def restore(
             values = [archive[f"arr_{index}"] for index in range(len(archive.files) - 1)]
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise _refusal(folder, f"cannot be read ({first_line(error)})") from None
-    if [value.shape for value in values] != [tuple(variable.shape) for variable in replica.state()]:
+    if [value.shape for value in values] != [value.shape for value in trainer.snapshot()]:
         raise _refusal(folder, "has variables of other shapes")
-    replica.restore(values)
+    trainer.restore(values)
 
 
 def _refusal(folder: Path, problem: str) -> BadInput:

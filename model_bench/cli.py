@@ -1,24 +1,22 @@
 """The `model-bench` command."""
 
-import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
+from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cli.main import guarded
 from allreduce_bench.cli.options import Parser
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import horovod_missing, load_tensorflow, tensorflow_missing
-from allreduce_bench.host.limits import cpu_quota
-from allreduce_bench.job.base import Job, Run
-from allreduce_bench.job.launching import run_job
-from allreduce_bench.measure.runner import require_backend
+from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.results.rows import TrainingRow
-from allreduce_bench.world.base import SharedRefusal
-from allreduce_bench.world.launchers import GLOO, Launcher
+from allreduce_bench.world import Launcher
 from model_bench import options
 from model_bench.catalog import STRATEGIES
+from model_bench.keras import loading
+from model_bench.session import Session
 
 
 class Train(Job):
@@ -44,48 +42,36 @@ class Train(Job):
 
     def check_ranks(self, ranks: int) -> None:
         options.check_ranks(self._settings, ranks)
-        needs_horovod = self._settings.backend == "horovod"
-        if problem := (horovod_missing() if needs_horovod else tensorflow_missing()):
+        if problem := loading.why_missing(self._settings):
             raise BadInput(problem)
 
-    def check_outputs(self) -> None:
-        super().check_outputs()
-        for folder in filter(None, (self._settings.checkpoint_dir, self._settings.profile)):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-            except OSError as error:
-                raise BadInput(
-                    f"cannot write into {folder}: {error.strerror}. Choose another folder"
-                ) from None
-
     def before_joining(self, launcher: Launcher) -> None:
-        if self._settings.no_cuda:
-            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        if launcher.name == GLOO:
-            # Joining runs TensorFlow, which fixes its threads before the ranks can compare notes.
-            cores = min(len(os.sched_getaffinity(0)), cpu_quota())
-            threads = max(1, int(cores // launcher.local_size))
-            load_tensorflow()
-            from model_bench.keras.resources import set_threads
-
-            set_threads(threads, overlaps=launcher.local_size < launcher.size)
+        if launcher.rank == 0:
+            for folder in filter(None, (self._settings.checkpoint_dir, self._settings.profile)):
+                _make_folder(folder)
+        loading.before_joining(self._settings, launcher)
 
     def run(self, run: Run) -> int:
         settings, world = self._settings, run.world
-        needing_mpi = [name for name in settings.strategies if STRATEGIES[name].needs_mpi]
-        if world.comm is None and (needing_mpi or settings.is_elastic):
-            what = needing_mpi[0] if needing_mpi else "resizing"
-            raise SharedRefusal(
-                f"{what} needs MPI, and `horovodrun --gloo` starts none. Leave out --gloo"
-            )
-        world.progress.enter("the loading of TensorFlow", slow=True)
+        for name in settings.strategies:
+            if STRATEGIES[name].needs_mpi:
+                world.require_mpi(name)
+        if settings.is_elastic:
+            world.require_mpi("resizing")
+        world.progress.enter(f"the loading of {loading.NAME}", slow=True)
         if settings.backend:
             require_backend(settings.backend, world)
-        world.together(load_tensorflow)
-        from model_bench.session import Session
+        return Session(settings, run, loading.load(settings, world)).train()
 
-        return Session(settings, run).train()
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BadInput(
+            f"cannot write into {folder}: {error.strerror}. Choose another folder"
+        ) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

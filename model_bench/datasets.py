@@ -2,16 +2,14 @@
 
 import math
 import zipfile
-from abc import ABC, abstractmethod
 from pathlib import Path
 
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import first_line
-from model_bench.keras.framework import Tensor, tf
-from model_bench.keras.models import Shape
+from allreduce_bench.errors import BadInput, first_line
+
+Shape = tuple[int, ...]
 
 _ARRAY_NAMES = (
     ("x_train", "y_train"),
@@ -24,7 +22,7 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif")
 _HELD_OUT_EVERY = 10
 
 
-class Dataset(ABC):
+class Dataset:
     """Samples are numbered; `train` and `test` hold the numbers of each part."""
 
     shape: Shape | None = None
@@ -40,14 +38,6 @@ class Dataset(ABC):
             raise BadInput(
                 "the data needs two classes or more, and samples to train on. Check --data-dir"
             )
-
-    @abstractmethod
-    def images(self, samples: Tensor, shape: Shape) -> Tensor:
-        """These samples, scaled to at most 1, in the model's input shape."""
-
-    def blame(self, samples: Array, shape: Shape) -> str | None:
-        """The file that keeps these samples from loading."""
-        return None
 
 
 def open_dataset(path: Path, needs_test: bool) -> Dataset:
@@ -78,29 +68,19 @@ class Arrays(Dataset):
         images = np.concatenate([images for images, _ in parts])
         labels = np.concatenate([_class_of(labels) for _, labels in parts])
         super().__init__(labels, len(parts[0][0]), needs_test)
-        self._scale = max(1.0, abs(float(images.max())), abs(float(images.min())))
+        self.scale = max(1.0, abs(float(images.max())), abs(float(images.min())))
         if not np.isfinite(float(images.max()) + float(images.min())):
             raise BadInput(f"{path} holds NaN or infinite pixels. Remove those samples")
         side = math.isqrt(images.shape[1])
         if images.ndim == 2 and side**2 == images.shape[1]:
             images = images.reshape(-1, side, side)
         self.shape = (*images.shape[1:], 1, 1)[:3]
-        with tf.device("CPU"):
-            # A variable, since a constant would be copied into every graph that reads it.
-            self._images = tf.Variable(images.reshape(-1, *self.shape), trainable=False)
+        self.images = images.reshape(-1, *self.shape)
 
-    def images(self, samples: Tensor, shape: Shape) -> Tensor:
-        batch = tf.cast(tf.gather(self._images, samples), tf.float32) / self._scale
-        assert self.shape
-        if len(shape) != 3 and math.prod(shape) == math.prod(self.shape):
-            return tf.reshape(batch, [-1, *shape])
-        if len(shape) != 3 or self.shape[2] not in (1, shape[2]):
-            raise BadInput(
-                f"the model takes {shape}, and the images are {self.shape}. Choose another model"
-            )
-        if shape[:2] != self.shape[:2]:
-            batch = tf.image.resize(batch, shape[:2])
-        return tf.tile(batch, [1, 1, 1, shape[2] // self.shape[2]])
+    def take_images(self) -> Array:
+        """Hand the pixels to a framework that copies them, so that they are not held twice."""
+        images, self.images = self.images, self.images[:0].copy()
+        return images
 
 
 def _class_of(labels: Array) -> Array:
@@ -136,36 +116,14 @@ class ImageFolder(Dataset):
         parts = {folder.name.lower(): folder for folder in _folders(path)}
         test = next((parts[name] for name in ("test", "val", "validation") if name in parts), None)
         train_files = _class_files(parts.get("train", path))
-        self._files = train_files + (_class_files(test) if test and "train" in parts else [])
+        files = train_files + (_class_files(test) if test and "train" in parts else [])
         if not train_files:
             raise BadInput(
                 f"{path} holds no images. Make a folder per class, with "
                 f"{', '.join(_IMAGE_SUFFIXES)} files in it, or give an .npz"
             )
-        super().__init__(np.array([name for name, _ in self._files]), len(train_files), needs_test)
-        self._paths = tf.constant([bytes(file) for _, file in self._files])
-
-    def images(self, samples: Tensor, shape: Shape) -> Tensor:
-        if len(shape) != 3 or shape[2] not in (1, 3):
-            raise BadInput(
-                f"the model takes {shape}, which is not an image. Choose another, or give an .npz"
-            )
-
-        def load(path: Tensor) -> Tensor:
-            image = tf.io.decode_image(tf.io.read_file(path), 3, expand_animations=False)
-            resized = tf.image.resize(image, shape[:2]) / 255
-            return resized if shape[2] == 3 else tf.image.rgb_to_grayscale(resized)
-
-        signature = tf.TensorSpec(shape, tf.float32)
-        return tf.map_fn(load, tf.gather(self._paths, samples), fn_output_signature=signature)
-
-    def blame(self, samples: Array, shape: Shape) -> str | None:
-        for sample in samples:
-            try:
-                self.images([sample], shape)
-            except tf.errors.OpError:
-                return str(self._files[sample][1])
-        return None
+        super().__init__(np.array([name for name, _ in files]), len(train_files), needs_test)
+        self.files = [file for _, file in files]
 
 
 def _folders(path: Path) -> list[Path]:

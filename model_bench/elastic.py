@@ -4,9 +4,8 @@ import time
 from dataclasses import replace
 
 from allreduce_bench.units import counted
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.agreement import disagreement
-from model_bench.keras.strategies.allreduce import AllReduce
 from model_bench.sizing import PolledSize, ScheduledSize
 from model_bench.timing import Countdown, run_interval
 from model_bench.trial import Trial
@@ -19,8 +18,7 @@ def train_elastically(trial: Trial) -> None:
 class _Elastic:
     def __init__(self, trial: Trial) -> None:
         settings = trial.settings
-        assert isinstance(trial.strategy, AllReduce)
-        self._trial, self._strategy, self._world = trial, trial.strategy, trial.run.world
+        self._trial, self._trainer, self._world = trial, trial.trainer, trial.run.world
         self._sizer: ScheduledSize | PolledSize = ScheduledSize(settings.resize_schedule)
         if settings.resize_from:
             self._sizer = PolledSize(
@@ -31,11 +29,11 @@ class _Elastic:
         self._size = self._sizer.wanted(0, self._world.size) if self._world.rank == 0 else 0
 
     def train(self) -> None:
-        trial, strategy, world = self._trial, self._strategy, self._world
+        trial, trainer, world = self._trial, self._trainer, self._world
         # Every rank warms up, so that one that joins later does not compile in a timed step.
         trial.run.say("Running warmup...")
         timed_steps = self._sizer.iterations * trial.settings.num_batches_per_iter
-        countdown = trial.warm_up(strategy, timed_steps)
+        countdown = trial.warm_up(trainer, timed_steps)
         trial.run.say("Running benchmark...")
         group: World | None = world
         while True:
@@ -59,26 +57,23 @@ class _Elastic:
                 world.progress.enter("a wait outside the group")
 
     def _regroup(self, old: World | None, size: int) -> World | None:
-        strategy, world = self._strategy, self._world
+        trainer, world = self._trainer, self._world
         world.progress.enter("resizing")
         if old:
-            strategy.close()
+            trainer.close()
             if old is not world:
                 old.close()
         group = world.split(0 if world.rank < size else None)
         if group:
-            strategy.join(group)
-            step = strategy.replica.optimizer.iterations
-            step.assign(max(group.allgather(int(step))))
-            strategy.synchronise()
+            trainer.regroup(group)
         return group
 
     def _phase(self, group: World, resize_ms: float, countdown: Countdown) -> None:
-        trial, strategy = self._trial, self._strategy
+        trial, trainer = self._trial, self._trainer
         phase = len(trial.rows) + 1
-        step = int(strategy.replica.optimizer.iterations)
+        step = trainer.steps_taken
         trial.run.say(f"Phase {phase}: {counted(group.size, 'worker')}, from step {step}")
-        if problem := disagreement(strategy):
+        if problem := disagreement(trainer):
             trial.publish(
                 replace(
                     trial.blank_row(),
@@ -98,9 +93,9 @@ class _Elastic:
 
         group.progress.enter(f"phase {phase}", slow=not trial.settings.num_warmup_batches)
         left = self._sizer.iterations - self._done
-        steps = trial.steps(strategy, left * trial.settings.num_batches_per_iter, first_pass=step)
+        steps = trial.steps(trainer, left * trial.settings.num_batches_per_iter, first_pass=step)
         interval = run_interval(
-            strategy, steps, trial.settings.num_batches_per_iter, left, countdown, go_on
+            trainer, steps, trial.settings.num_batches_per_iter, left, countdown, go_on
         )
         trial.publish(
             replace(trial.row_for(interval, f"phase {phase}"), phase=phase, resize_ms=resize_ms)

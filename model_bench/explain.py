@@ -7,8 +7,6 @@ from dataclasses import replace
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.units import format_bytes
 from model_bench.figures import fill_figures
-from model_bench.keras.framework import tf, wait_for_devices
-from model_bench.keras.strategies.independent import Independent
 from model_bench.trial import Trial
 
 _BARE_STEPS = 7
@@ -19,15 +17,10 @@ def explain(trial: Trial, row: TrainingRow) -> None:
     run, world = trial.run, trial.run.world
     run.say("Measuring the all-reduce alone, and training without it...")
     bare_ms = _bare_allreduce_ms(trial)
-    # Off meanwhile, or Horovod's polling thread would slow the yardstick too.
-    assert trial.strategy.exchange
-    trial.strategy.exchange.disconnect()
-    world.progress.enter("the building", "the run without communication", slow=True)
     ceiling = replace(row)
-    fill_figures(
-        ceiling, world.allgather(trial.time_strategy(Independent(trial.context), lambda line: None))
-    )
-    trial.strategy.exchange.connect(world)
+    world.progress.enter("the building", "the run without communication", slow=True)
+    with trial.trainer.without_communication() as alone:
+        fill_figures(ceiling, world.allgather(trial.time_trainer(alone, lambda line: None)))
     assert row.step_ms and ceiling.step_ms and row.img_sec and ceiling.img_sec
     row.compute_ms = ceiling.step_ms
     row.exposed_comm_ms = max(0.0, row.step_ms - ceiling.step_ms)
@@ -68,25 +61,13 @@ def advice(row: TrainingRow, bare_ms: float) -> str:
 
 
 def _bare_allreduce_ms(trial: Trial) -> float:
-    """The very exchange that trains, on tensors of the gradients' shapes."""
-    exchange, world = trial.strategy.exchange, trial.run.world
-    assert exchange
+    world = trial.run.world
     world.progress.enter("the all-reduce alone", slow=True)
-    tensors = [tf.random.uniform(v.shape, dtype=v.dtype) for v in trial.strategy.replica.variables]
-    witness = tf.Variable(0.0)
-
-    def consume(sums: list[object], _: object) -> None:
-        # A graph drops an all-reduce whose result nothing uses.
-        witness.assign(
-            tf.add_n([tf.cast(tf.reshape(total, [-1])[0], tf.float32) for total in sums])
-        )
-
-    step = exchange.make_step(lambda given, offer: offer(given), consume)
+    exchange = trial.trainer.bare_exchange()
     seconds = []
     for _ in range(_BARE_STEPS):
         world.barrier()
         start = time.perf_counter()
-        step(tensors)
-        wait_for_devices()
+        exchange()
         seconds.append(max(world.allgather(time.perf_counter() - start)))
     return 1e3 * statistics.median(seconds[2:])

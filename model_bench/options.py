@@ -53,7 +53,7 @@ def make_parser() -> Parser:
     add(
         "--overlap",
         choices=("auto", "on", "off"),
-        help="send during the backward pass (auto: across hosts)",
+        help="send during the backward pass (auto: across hosts, in graph mode)",
     )
     add("--explain", action="store_true", help="measure where a step's time goes")
     add("--num-ps", help="ranks that are parameter servers (default: 1)", **count)

@@ -2,42 +2,40 @@
 
 from dataclasses import replace
 
-from model_bench.keras import feeds
+from model_bench.sampling import shuffled
 from model_bench.timing import run_interval
 from model_bench.trial import Trial
 
 
 def train_passes(trial: Trial) -> None:
-    settings, strategy, data, run = trial.settings, trial.strategy, trial.data, trial.run
+    settings, trainer, data, run = trial.settings, trial.trainer, trial.data, trial.run
     assert data and settings.num_passes
     passes = range(trial.position.passes + 1, settings.num_passes + 1)
     if not passes:
         run.say(f"The checkpoint has {trial.position.passes} passes. Raise --num-passes to go on")
         return
-    stride = settings.batch_size * strategy.workers
+    stride = settings.batch_size * trainer.assignment.workers
     steps_per_pass = -(-data.train.size // stride)
     # The warm-up is undone, so that a pass trains on each sample exactly once.
-    before = strategy.replica.snapshot()
+    before = trainer.snapshot()
     run.say("Running warmup...")
-    countdown = trial.warm_up(strategy, steps_per_pass * len(passes) + 1)
+    countdown = trial.warm_up(trainer, steps_per_pass * len(passes) + 1)
     if settings.num_warmup_batches and (short := data.train.size % stride):
         run.world.progress.enter("warm-up", slow=True)  # the last batch's shape compiles too
-        last = feeds.real_steps(
-            data, data.train[:short], strategy.assignment, strategy.replica.shape
-        )
-        run_interval(strategy, last, 1, 1, countdown)
-    strategy.replica.restore(before)
-    strategy.synchronise()
+        last = trainer.real_steps(data.train[:short])
+        run_interval(trainer, last, 1, 1, countdown)
+    trainer.restore(before)
+    trainer.synchronise()
     run.say("Running benchmark...")
     for pass_ in passes:
         run.world.progress.enter(
             f"pass {pass_}", slow=pass_ == passes[0] and not settings.num_warmup_batches
         )
-        order = feeds.shuffled(data, trial.seed, pass_)
-        steps = feeds.real_steps(data, order, strategy.assignment, strategy.replica.shape)
+        order = shuffled(data, trial.seed, pass_)
+        steps = trainer.real_steps(order)
         iterations = -(-steps_per_pass // settings.num_batches_per_iter)
         interval = run_interval(
-            strategy, steps, settings.num_batches_per_iter, iterations, countdown
+            trainer, steps, settings.num_batches_per_iter, iterations, countdown
         )
         row = replace(trial.row_for(interval, f"pass {pass_}"), pass_=pass_)
         if row.status == "ok":
@@ -52,13 +50,13 @@ def train_passes(trial: Trial) -> None:
 
 
 def _test_accuracy(trial: Trial) -> float:
-    """Each worker tests its own replica on its own share."""
-    strategy, data = trial.strategy, trial.data
+    """Each worker tests its own replica on its own samples."""
+    trainer, data = trial.trainer, trial.data
     assert data
-    strategy.world.progress.enter("testing", slow=True)
+    trainer.world.progress.enter("testing", slow=True)
     correct = 0
-    for step in feeds.real_steps(data, data.test, strategy.assignment, strategy.replica.shape):
-        correct += sum(int(strategy.replica.count_correct(batch)) for batch in step.batches)
-        strategy.world.progress.beat()
-    strategy.world.sleeping_barrier()
-    return sum(strategy.world.allgather(correct)) / data.test.size
+    for step in trainer.real_steps(data.test):
+        correct += trainer.count_correct(step)
+        trainer.world.progress.beat()
+    trainer.world.sleeping_barrier()
+    return sum(trainer.world.allgather(correct)) / data.test.size

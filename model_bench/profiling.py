@@ -1,4 +1,4 @@
-"""TensorFlow traces and Python profiles."""
+"""The framework's traces, and Python profiles."""
 
 import cProfile
 import io
@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from allreduce_bench.job.base import Run
-from model_bench.keras.framework import tf
+from allreduce_bench.job import Run
 from model_bench.timing import Countdown, run_interval
 from model_bench.trial import Trial
 
@@ -18,11 +17,11 @@ _PROFILE_LINES = 25
 
 def trace(trial: Trial, folder: Path) -> None:
     """Extra steps after the timed ones, so that tracing does not slow what is reported."""
-    run, strategy = trial.run, trial.strategy
+    run, trainer = trial.run, trial.trainer
     run.world.progress.enter("tracing", slow=True)
-    steps = trial.steps(strategy, _TRACED_STEPS)
-    with tf.profiler.experimental.Profile(str(folder / f"{trial.name}-rank{run.world.rank}")):
-        run_interval(strategy, steps, _TRACED_STEPS, 1, Countdown(run, _TRACED_STEPS))
+    steps = trial.steps(trainer, _TRACED_STEPS)
+    with trainer.tracing(folder / f"{trial.strategy}-rank{run.world.rank}"):
+        run_interval(trainer, steps, _TRACED_STEPS, 1, Countdown(run, _TRACED_STEPS))
     run.say(f"Wrote a trace of {_TRACED_STEPS} steps per rank into {folder}")
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from model_bench.catalog import STRATEGIES
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -42,6 +44,19 @@ class Settings:
     @property
     def is_elastic(self) -> bool:
         return bool(self.resize_schedule or self.resize_from)
+
+    def overlaps(self, across_hosts: bool) -> bool:
+        """Whether gradients are sent during the backward pass."""
+        if self.overlap != "auto":
+            return self.overlap == "on"
+        # Only a graph yields its gradients one by one, and inside a host sending takes a core.
+        return across_hosts and self.execution == "graph"
+
+    @property
+    def towers(self) -> int:
+        """The devices that one process trains on; 0 if no strategy has towers."""
+        has_towers = any(STRATEGIES[name].has_towers for name in self.strategies)
+        return self.num_towers if has_towers else 0
 
     @property
     def rate(self) -> float:

@@ -6,7 +6,7 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from allreduce_bench.frameworks.loading import first_line
+from allreduce_bench.errors import first_line
 
 _SECONDS_TO_ANSWER = 2
 _LONGEST_ANSWER = 1 << 20

@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from allreduce_bench.job.base import Run
-from model_bench.keras.feeds import Step
-from model_bench.keras.framework import wait_for_devices
-from model_bench.keras.strategies.base import Strategy
+from allreduce_bench.job import Run
+from model_bench.trainer import Step, Trainer
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BETWEEN_LINES = 30.0
@@ -57,7 +55,7 @@ class Countdown:
 
 
 def run_interval(
-    strategy: Strategy,
+    trainer: Trainer,
     steps: Iterator[Step],
     steps_per_iteration: int,
     iterations: int,
@@ -65,28 +63,28 @@ def run_interval(
     after_iteration: Callable[[int, float], bool] = lambda index, rate: True,
 ) -> Interval:
     """`after_iteration` gets the index and this rank's img/sec per worker; False ends early."""
-    interval = Interval(len(strategy.own_workers))
-    strategy.world.barrier()
+    interval = Interval(len(trainer.assignment.own))
+    trainer.world.barrier()
     for index in range(iterations if interval.workers else 0):
         first = len(interval.step_seconds)
         start = asked = time.perf_counter()
         for step in itertools.islice(steps, steps_per_iteration):
             given, wall_clock = time.perf_counter(), time.time()
-            outcome = strategy.step(step.batches)
-            interval.losses.append(float(outcome.loss))
-            interval.compute_seconds.append(float(outcome.computed_at) - wall_clock)
+            result = trainer.step(step)
+            interval.losses.append(result.loss)
+            interval.compute_seconds.append(result.computed_at - wall_clock)
             interval.input_seconds.append(given - asked)
             interval.step_samples.append(step.samples)
             now = time.perf_counter()
             interval.step_seconds.append(now - asked)
             countdown.tick(now - asked)
             asked = now
-        wait_for_devices()
+        trainer.wait_for_devices()
         interval.seconds.append(time.perf_counter() - start)
         interval.samples.append(sum(interval.step_samples[first:]))
         if not after_iteration(
             index, interval.samples[-1] / interval.seconds[-1] / interval.workers
         ):
             break
-    strategy.finish()
+    trainer.finish_interval()
     return interval

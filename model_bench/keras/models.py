@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.backends.registry import import_named
-from allreduce_bench.errors import BadInput, choose
-from allreduce_bench.frameworks.loading import first_line
+from allreduce_bench.errors import BadInput, choose, first_line
+from model_bench.datasets import Shape
 from model_bench.keras.framework import keras
 
 Model = Any
-Shape = tuple[int, ...]
 
 _SMALL_SHAPE, _SMALL_CLASSES = (32, 32, 3), 10
 _IMAGENET_SIZE, _IMAGENET_CLASSES = 224, 1000

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
+from model_bench.datasets import Shape
 from model_bench.keras.feeds import Batch
 from model_bench.keras.framework import Tensor, keras, tf
-from model_bench.keras.models import Model, Shape, gives_logits
+from model_bench.keras.models import Model, gives_logits
 from model_bench.settings import Settings
 
 T = TypeVar("T")

@@ -1,44 +1,29 @@
-"""Giving TensorFlow this rank's share of the machine, before it first runs."""
+"""Giving TensorFlow this rank's part of the machine, before it first runs."""
 
 import resource
-from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 
 from allreduce_bench.frameworks.loading import pin_gpu
-from allreduce_bench.host.facts import RankFacts, usable_cores
-from allreduce_bench.host.limits import available_memory
-from allreduce_bench.world.base import SharedRefusal, World
-from model_bench.catalog import STRATEGIES
+from allreduce_bench.host import available_memory, cores_of, neighbours_of
+from allreduce_bench.world import SharedRefusal, World
 from model_bench.keras.framework import tf
 from model_bench.settings import Settings
 
 
-def own_cores(facts: Sequence[RankFacts], rank: int) -> int:
-    """The cores in this rank's affinity, each shared with the other ranks that may use it."""
-    neighbours = [other for other in facts if other.machine == facts[rank].machine]
-    share = sum(1 / sum(core in other.cores for other in neighbours) for core in facts[rank].cores)
-    allowed = usable_cores(neighbours) / len(frozenset().union(*(n.cores for n in neighbours)))
-    return max(1, int(share * allowed + 1e-6))
-
-
-def set_threads(cores: int, overlaps: bool, towers: int = 0) -> None:
-    """With only one op at a time, TensorFlow leaves all sending until after the backward pass."""
+def set_threads(settings: Settings, cores: int, across_hosts: bool) -> None:
+    # With only one op at a time, TensorFlow leaves all sending until after the backward pass.
+    ops_at_once = 2 if settings.overlaps(across_hosts) else min(cores, 2)
     tf.config.threading.set_intra_op_parallelism_threads(cores)
-    tf.config.threading.set_inter_op_parallelism_threads(max(towers, min(cores, 2), 2 * overlaps))
+    tf.config.threading.set_inter_op_parallelism_threads(max(settings.towers, ops_at_once))
 
 
 def configure(settings: Settings, world: World) -> tuple[str, int]:
     """Set threads and devices. Returns `CPU` or `GPU`, whichever trains, and the threads."""
-    towers = (
-        settings.num_towers
-        if any(STRATEGIES[name].has_towers for name in settings.strategies)
-        else 0
-    )
-    if world.comm is not None:
-        overlaps = world.host_count > 1 or settings.overlap == "on"
-        set_threads(own_cores(world.facts, world.rank), overlaps, towers)
+    towers = settings.towers
+    if not tf.config.threading.get_intra_op_parallelism_threads():  # else set before joining
+        set_threads(settings, cores_of(world.facts, world.rank), world.host_count > 1)
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     gpus = len(tf.config.get_visible_devices("GPU"))
     has_gpu = world.allgather(gpus > 0)
@@ -66,10 +51,9 @@ def configure(settings: Settings, world: World) -> tuple[str, int]:
 
 def _cap_memory(world: World) -> None:
     """Make an allocation fail, with a message, where the kernel would kill without one."""
-    machine = world.facts[world.rank].machine
-    share = available_memory() // sum(facts.machine == machine for facts in world.facts)
+    allowance = available_memory() // len(neighbours_of(world.facts, world.rank))
     untouched = 1 << 30  # thread stacks and the like count, though they take no memory
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        limit = psutil.Process().memory_info().data + share + untouched
+        limit = psutil.Process().memory_info().data + allowance + untouched
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -6,7 +6,7 @@ from typing import Any
 
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.keras.framework import Tensor
 from model_bench.keras.replica import Offer, Replica, flatten, unflatten
 

@@ -2,13 +2,10 @@
 
 import os
 
-from allreduce_bench.backends.registry import make_backend
+from allreduce_bench.backends.registry import make_backend, record_of
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.loading import load_horovod
-from allreduce_bench.measure.runner import require_backend
 from allreduce_bench.units import MIB
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.keras.exchange.base import GradientExchange
 from model_bench.keras.exchange.device import DeviceExchange
 from model_bench.keras.exchange.horovod import HorovodExchange
@@ -19,20 +16,6 @@ from model_bench.settings import Settings
 
 _BUCKET_BYTES = 64 * MIB  # Horovod's default too
 _OVERLAPPED_BUCKET_BYTES = 4 * MIB
-
-
-def default_backend(world: World, device: str) -> str:
-    if world.comm is None:
-        return "horovod"
-    if device == "CPU":
-        return "cpu"
-    try:
-        has_nccl = bool(load_horovod().nccl_built())
-    except BadInput:
-        has_nccl = False
-    name = "horovod" if all(world.allgather(has_nccl)) else "nccl"
-    require_backend(name, world)
-    return name
 
 
 def make_exchange(
@@ -47,17 +30,10 @@ def make_exchange(
         return HorovodExchange(replica, dtype, Fusion("buckets", size) if size else Fusion())
     if name == "nccl" and device == "GPU":
         return DeviceExchange(replica, dtype, Fusion("buckets", size or _BUCKET_BYTES))
-    # Only a graph yields its gradients one by one.
-    pays = world.host_count > 1 and settings.execution == "graph"
-    overlaps = settings.overlap == "on" or (settings.overlap == "auto" and pays)
-    if overlaps and name != "nccl":
-        from allreduce_bench.backends.cpu.backend import CpuBackend
-
-        backend = CpuBackend(background=True) if name == "cpu" else make_backend(name)
-        return OverlappedExchange(
-            replica, dtype, Fusion("buckets", size or _OVERLAPPED_BUCKET_BYTES), backend
-        )
+    if settings.overlaps(world.host_count > 1) and name != "nccl":
+        fusion = Fusion("buckets", size or _OVERLAPPED_BUCKET_BYTES)
+        return OverlappedExchange(replica, dtype, fusion, make_backend(name))
     # In shared memory a call costs less than copying a gradient into a bucket would.
-    is_unfused = name == "cpu" and world.host_count == 1 and not size
+    is_unfused = record_of(name).uses_shared_memory and world.host_count == 1 and not size
     fusion = Fusion() if is_unfused else Fusion("buckets", size or _BUCKET_BYTES)
     return HostExchange(replica, dtype, fusion, make_backend(name))

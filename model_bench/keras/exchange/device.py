@@ -3,7 +3,7 @@
 import ctypes
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.keras.exchange.base import BetweenGraphs
 from model_bench.keras.framework import Tensor, tf, wait_for_devices
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from allreduce_bench.backends.horovod import HorovodBackend
 from allreduce_bench.frameworks.loading import load_horovod
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.keras.exchange.base import Consume, GradientExchange, Produce
 from model_bench.keras.framework import Tensor
 

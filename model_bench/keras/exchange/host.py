@@ -3,7 +3,7 @@
 from allreduce_bench.backends.base import Backend, NoRoom, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.world.base import SharedRefusal, World
+from allreduce_bench.world import SharedRefusal, World
 from model_bench.keras.exchange.base import BetweenGraphs
 from model_bench.keras.framework import Tensor, flat_view, tensor_on
 from model_bench.keras.replica import Replica
@@ -16,17 +16,14 @@ class HostExchange(BetweenGraphs):
         super().__init__(replica, dtype, fusion)
         self._backend = backend
 
-    def groups(self) -> list[tuple[int, ...]]:
-        """The buckets' counts, as one operation takes them."""
-        return [tuple(self.counts)]
+    def cases(self) -> list[Case]:
+        """One for each operation, which together hold the buckets."""
+        return [Case(tuple(self.counts), dtype=self.dtype)]
 
     def connect(self, world: World) -> None:
         self._backend.start(world)
         try:
-            self.operations = [
-                self._backend.prepare(Case(counts, dtype=self.dtype), world)
-                for counts in self.groups()
-            ]
+            self.operations = [self._backend.prepare(case, world) for case in self.cases()]
         except NoRoom as shortfall:
             raise SharedRefusal(
                 f"the gradients' buffer {shortfall}. Choose a smaller model"

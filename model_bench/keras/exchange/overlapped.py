@@ -3,7 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from allreduce_bench.world.base import World
+from allreduce_bench.cases.case import Case
+from allreduce_bench.world import World
 from model_bench.keras.exchange.host import HostExchange, run_on
 from model_bench.keras.framework import Tensor, tf
 
@@ -11,8 +12,8 @@ from model_bench.keras.framework import Tensor, tf
 class OverlappedExchange(HostExchange):
     note = "overlapped"
 
-    def groups(self) -> list[tuple[int, ...]]:
-        return [(count,) for count in self.counts]
+    def cases(self) -> list[Case]:
+        return [Case((count,), dtype=self.dtype, in_background=True) for count in self.counts]
 
     def connect(self, world: World) -> None:
         super().connect(world)

@@ -1,6 +1,6 @@
 """Every worker applies the average of all gradients."""
 
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.keras.exchange.base import GradientExchange
 from model_bench.keras.exchange.choice import make_exchange
 from model_bench.keras.feeds import Batch

@@ -8,11 +8,12 @@ from importlib import import_module
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import World
+from allreduce_bench.world import World
 from model_bench.catalog import STRATEGIES
 from model_bench.keras.exchange.base import GradientExchange
-from model_bench.keras.feeds import Assignment, Batch
+from model_bench.keras.feeds import Batch
 from model_bench.keras.replica import Outcome, Replica
+from model_bench.sampling import Assignment
 from model_bench.settings import Settings
 
 
@@ -25,11 +26,7 @@ class Context:
 
 
 class Strategy(ABC):
-    """Every method but `step` is called on all ranks together.
-
-    Steps come in intervals: the workers each take the same number, with no other collective
-    between them, and then every rank calls `finish`.
-    """
+    """How updates are shared. KerasTrainer calls it, under the rules of Trainer."""
 
     backend: str
     replica: Replica

@@ -21,8 +21,7 @@ class PairAveraging(Strategy):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        assert self.world.comm is not None
-        self._comm = self.world.comm.Dup()
+        self._comm = self.world.require_mpi("pair-averaging").Dup()
         self.replica = context.make_replica()
         self._gradients = self.replica.compile(self.replica.gradients)
         self._update = self.replica.compile(self._average_and_apply)

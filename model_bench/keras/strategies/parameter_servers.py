@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.base import SharedRefusal
+from allreduce_bench.world import SharedRefusal
 from allreduce_bench.world.mpi import wait_asleep
 from model_bench.keras.feeds import Batch
 from model_bench.keras.framework import Tensor, flat_view, keras, tf
@@ -27,8 +27,7 @@ class ParameterServers(Strategy):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        assert self.world.comm is not None
-        self._comm = self.world.comm.Dup()
+        self._comm = self.world.require_mpi("a parameter server").Dup()
         self.replica = context.make_replica()
         self.workers = self.world.size - self.settings.num_ps
         self._servers = range(self.workers, self.world.size)

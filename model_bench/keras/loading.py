@@ -1,0 +1,33 @@
+"""The way into this package. Importing it does not yet load TensorFlow."""
+
+import os
+
+from allreduce_bench.frameworks.loading import horovod_missing, load_tensorflow, tensorflow_missing
+from allreduce_bench.host import cores_of, own_facts
+from allreduce_bench.world import Launcher, World
+from model_bench.settings import Settings
+from model_bench.trainer import Framework
+
+NAME = "TensorFlow"
+
+
+def why_missing(settings: Settings) -> str | None:
+    return horovod_missing() if settings.backend == "horovod" else tensorflow_missing()
+
+
+def before_joining(settings: Settings, launcher: Launcher) -> None:
+    if settings.no_cuda:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    if launcher.transport == "horovod":
+        # Joining runs TensorFlow, which fixes its threads before the ranks can compare notes.
+        from model_bench.keras.resources import set_threads
+
+        alike = [own_facts()] * launcher.local_size
+        set_threads(settings, cores_of(alike, 0), launcher.spans_hosts)
+
+
+def load(settings: Settings, world: World) -> Framework:
+    world.together(load_tensorflow)
+    from model_bench.keras.trainer import KerasFramework
+
+    return KerasFramework(settings, world)

@@ -1,0 +1,174 @@
+"""The Trainer and the Framework for Keras, over a Strategy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.world import World
+from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
+from model_bench.datasets import Dataset
+from model_bench.keras import feeds, resources
+from model_bench.keras.exchange.base import GradientExchange
+from model_bench.keras.framework import Tensor, keras, tf, wait_for_devices
+from model_bench.keras.images import Images, images_of
+from model_bench.keras.models import ModelMaker, least_memory
+from model_bench.keras.replica import Replica
+from model_bench.keras.strategies.allreduce import AllReduce
+from model_bench.keras.strategies.base import Context, make_strategy
+from model_bench.sampling import Assignment
+from model_bench.settings import Settings
+from model_bench.trainer import (
+    Configuration,
+    Framework,
+    MemoryShortfall,
+    Step,
+    StepResult,
+    Trainer,
+)
+
+
+class KerasFramework(Framework):
+    memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
+
+    def __init__(self, settings: Settings, world: World) -> None:
+        self._world = world
+        self.device, self.threads = resources.configure(settings, world)
+        if "multi-worker" in settings.strategies:
+            multi_worker_strategy(world)  # it must come before any other TensorFlow work
+
+    def find_model(self, settings: Settings, data: Dataset | None) -> str:
+        self._settings, self._data = settings, data
+        self._images = images_of(data) if data else None
+        real = (data.shape, data.classes) if data else ()
+        self._make_model = self._world.together(
+            lambda: ModelMaker(settings.model, settings.image_size, *real)
+        )
+        return self._make_model.name
+
+    def make_trainer(self, strategy: str) -> Trainer:
+        context = Context(self._settings, self._world, self.device, self._make_replica)
+        return KerasTrainer(strategy, context, self._images)
+
+    def _make_replica(self) -> Replica:
+        settings, world = self._settings, self._world
+        # Different on every rank, so that a missing broadcast cannot go unnoticed.
+        keras.utils.set_random_seed((settings.seed or 0) + world.rank)
+        model = world.together(self._make_model)
+        shape = world.together(lambda: self._make_model.input_shape(model))
+        if self.device == "CPU":
+            samples = settings.batch_size * (settings.towers or 1)
+            if self._data:
+                samples = min(samples, self._data.train.size)
+            if shortfall := world.memory_shortfall(least_memory(model, shape, samples)):
+                raise MemoryShortfall(shortfall)
+        return Replica(model, shape, settings)
+
+
+class KerasTrainer(Trainer):
+    def __init__(self, strategy: str, context: Context, images: Images | None) -> None:
+        self._context, self._images = context, images
+        self._strategy = make_strategy(strategy, context)
+        self._replica, exchange = self._strategy.replica, self._strategy.exchange
+        self.configuration = Configuration(
+            self._strategy.backend,
+            self._replica.shape,
+            self._replica.counts,
+            gradient_itemsize=exchange.dtype.itemsize if exchange else 4,
+            compression="fp16" if exchange and context.settings.fp16_allreduce else "none",
+            fusion=str(exchange.fusion) if exchange else None,
+            note=exchange.note if exchange else None,
+        )
+
+    @property
+    def world(self) -> World:
+        return self._strategy.world
+
+    @property
+    def assignment(self) -> Assignment:
+        return self._strategy.assignment
+
+    def synthetic_steps(self) -> Iterator[Step]:
+        classes, seed = self._replica.model.output_shape[1], self._context.settings.seed or 0
+        return feeds.synthetic_steps(self.assignment, self._replica.shape, classes, seed)
+
+    def real_steps(self, samples: Array) -> Iterator[Step]:
+        assert self._images
+        return feeds.real_steps(self._images, samples, self.assignment, self._replica.shape)
+
+    def step(self, step: Step) -> StepResult:
+        outcome = self._strategy.step(step.batches)
+        return StepResult(float(outcome.loss), float(outcome.computed_at))
+
+    def wait_for_devices(self) -> None:
+        wait_for_devices()
+
+    def finish_interval(self) -> None:
+        self._strategy.finish()
+
+    def staleness(self) -> float | None:
+        return self._strategy.staleness()
+
+    def count_correct(self, step: Step) -> int:
+        return sum(int(self._replica.count_correct(batch)) for batch in step.batches)
+
+    def synchronise(self) -> None:
+        self._strategy.synchronise()
+
+    def weights(self) -> list[list[Array]]:
+        return self._strategy.weights()
+
+    def collect(self) -> None:
+        self._strategy.collect()
+
+    def snapshot(self) -> list[Array]:
+        return self._replica.snapshot()
+
+    def restore(self, values: Sequence[Array]) -> None:
+        self._replica.restore(values)
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self._replica.optimizer.iterations)
+
+    def regroup(self, world: World) -> None:
+        assert isinstance(self._strategy, AllReduce)
+        self._strategy.join(world)
+        self._replica.optimizer.iterations.assign(max(world.allgather(self.steps_taken)))
+        self.synchronise()
+
+    def bare_exchange(self) -> Callable[[], None]:
+        tensors = [tf.random.uniform(v.shape, dtype=v.dtype) for v in self._replica.variables]
+        witness = tf.Variable(0.0)
+
+        def consume(sums: list[Tensor], _: object) -> None:
+            # A graph drops an all-reduce whose result nothing uses.
+            firsts = [tf.cast(tf.reshape(total, [-1])[0], tf.float32) for total in sums]
+            witness.assign(tf.add_n(firsts))
+
+        step = self._exchange.make_step(lambda given, offer: offer(given), consume)
+
+        def exchange() -> None:
+            step(tensors)
+            wait_for_devices()
+
+        return exchange
+
+    @contextmanager
+    def without_communication(self) -> Iterator[Trainer]:
+        # Off meanwhile, or Horovod's polling thread would slow the yardstick too.
+        self._exchange.disconnect()
+        yield KerasTrainer("independent", self._context, self._images)
+        self._exchange.connect(self.world)
+
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        profile: AbstractContextManager[object] = tf.profiler.experimental.Profile(str(folder))
+        return profile
+
+    def close(self) -> None:
+        self._strategy.close()
+
+    @property
+    def _exchange(self) -> GradientExchange:
+        assert self._strategy.exchange
+        return self._strategy.exchange

@@ -1,0 +1,141 @@
+"""What the timed loop needs of a framework. It sees steps and arrays, never the framework's own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.world import World
+from model_bench.datasets import Dataset, Shape
+from model_bench.sampling import Assignment
+from model_bench.settings import Settings
+
+
+class Step(NamedTuple):
+    batches: list[Any]  # one for each of this process's workers, in the framework's form
+    samples: int
+
+
+class StepResult(NamedTuple):
+    loss: float  # this process's weighted part
+    computed_at: float  # the wall clock when its gradients were ready
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """How a trainer ended up working, for the header and the row."""
+
+    backend: str
+    input_shape: Shape
+    parameter_counts: Sequence[int]
+    gradient_itemsize: int = 4
+    compression: str = "none"
+    fusion: str | None = None
+    note: str | None = None
+
+
+class Trainer(ABC):
+    """One model under one strategy. Every method but `step` is called on all ranks together.
+
+    Steps come in intervals: the workers each take the same number, with no other collective
+    between them, and then every rank calls `finish_interval`.
+    """
+
+    configuration: Configuration
+
+    @property
+    @abstractmethod
+    def world(self) -> World:
+        """The ranks that train together now."""
+
+    @property
+    @abstractmethod
+    def assignment(self) -> Assignment: ...
+
+    @abstractmethod
+    def synthetic_steps(self) -> Iterator[Step]:
+        """The same batch for ever."""
+
+    @abstractmethod
+    def real_steps(self, samples: Array) -> Iterator[Step]:
+        """One pass over these samples of the dataset, in their order."""
+
+    @abstractmethod
+    def step(self, step: Step) -> StepResult: ...
+
+    @abstractmethod
+    def wait_for_devices(self) -> None: ...
+
+    @abstractmethod
+    def finish_interval(self) -> None: ...
+
+    @abstractmethod
+    def staleness(self) -> float | None:
+        """The mean number of updates between a pull and its push, in the last interval."""
+
+    @abstractmethod
+    def count_correct(self, step: Step) -> int: ...
+
+    @abstractmethod
+    def synchronise(self) -> None:
+        """Give every rank the variables and optimizer state of rank 0."""
+
+    @abstractmethod
+    def weights(self) -> list[list[Array]]:
+        """The trainable weights of each copy that this process holds."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Bring state that is held elsewhere into rank 0's snapshot."""
+
+    @abstractmethod
+    def snapshot(self) -> list[Array]:
+        """This rank's variables and optimizer state. Not collective, nor is `restore`."""
+
+    @abstractmethod
+    def restore(self, values: Sequence[Array]) -> None: ...
+
+    @property
+    @abstractmethod
+    def steps_taken(self) -> int: ...
+
+    @abstractmethod
+    def regroup(self, world: World) -> None:
+        """After `close`, go on with these ranks, from their highest step and rank 0's state."""
+
+    @abstractmethod
+    def bare_exchange(self) -> Callable[[], None]:
+        """A call of the very exchange that trains, with no training around it."""
+
+    @abstractmethod
+    def without_communication(self) -> AbstractContextManager["Trainer"]:
+        """A trainer of the same model that sends nothing, while this one is paused."""
+
+    @abstractmethod
+    def tracing(self, folder: Path) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Framework(ABC):
+    """A loaded framework, with this rank's threads and devices set."""
+
+    device: str  # CPU or GPU
+    threads: int
+    memory_errors: tuple[type[Exception], ...]
+
+    @abstractmethod
+    def find_model(self, settings: Settings, data: Dataset | None) -> str:
+        """Take the run's final settings, and return the model's proper name. Collective."""
+
+    @abstractmethod
+    def make_trainer(self, strategy: str) -> Trainer:
+        """Raises MemoryShortfall on every rank if a step plainly cannot fit."""
+
+
+class MemoryShortfall(Exception):
+    """Says what is needed and what is free."""
