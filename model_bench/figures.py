@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from allreduce_bench.results.rates import mean_interval, spread
 from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.results.uncertainty import mean_interval, spread
 from model_bench.timing import Interval
 
 _SLOW_FACTOR = 1.25

@@ -1,12 +1,12 @@
 """How many workers an elastic run should have."""
 
 import http.client
-import json
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from allreduce_bench.errors import first_line
+from allreduce_bench.text import decode
 
 _SECONDS_TO_ANSWER = 2
 _LONGEST_ANSWER = 1 << 20
@@ -56,11 +56,7 @@ class PolledSize:
         else:
             with Path(self._source.removeprefix("file://")).open("rb") as file:
                 content = file.read(_LONGEST_ANSWER)
-        try:
-            size = json.loads(content)
-        except (ValueError, RecursionError):
-            size = None
-        if type(size) is not int or not 1 <= size <= self._largest:
-            shown = content[:20].decode(errors="replace").strip()
-            raise ValueError(f"{shown!r} is not a whole number from 1 to {self._largest}")
-        return size
+        answer = decode(content).strip()[:20]
+        if not (answer.isdecimal() and 1 <= int(answer) <= self._largest):
+            raise ValueError(f"{answer!r} is not a whole number from 1 to {self._largest}")
+        return int(answer)

@@ -142,12 +142,14 @@ class Advice:
         lines = []
         for hosts in PROJECTED_HOSTS:
             ms = network.allreduce_us(sizes, hosts) / 1e3
-            shares = (
+            fractions = (
                 [compute_ms / (compute_ms + ms), compute_ms / max(compute_ms, ms)]
                 if compute_ms
                 else []
             )
-            lines.append([str(hosts), number(ms), *([f"{share:.0%}" for share in shares] or "--")])
+            lines.append(
+                [str(hosts), number(ms), *([f"{fraction:.0%}" for fraction in fractions] or "--")]
+            )
         assumptions = [
             f"{number(network.gb_s)} GB/s each way per host and {number(network.hop_us)} us a hop"
             + ("" if question.link_gb_s and question.latency_us else f", from {model.series.name}"),

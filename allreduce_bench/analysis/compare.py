@@ -1,12 +1,13 @@
 """Judging new results against old ones. The launch is the unit. docs/analysis.md has the method."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.stats import ttest_ind
 
 from allreduce_bench.analysis.series import (
     Series,
@@ -22,6 +23,7 @@ from allreduce_bench.units import format_bytes
 
 MIN_LAUNCHES = 3
 _ALPHA = 0.05
+_LEAST_MARGIN = 1e-6  # files keep six digits
 SLOWER, FASTER, UNCLEAR, TOO_FEW = "slower", "faster", "no clear change", "too few launches to say"
 ALL_SIZES = "all sizes"
 
@@ -45,18 +47,6 @@ class Change:
         if self.interval is None:
             return TOO_FEW
         return SLOWER if self.interval[0] > 1 else FASTER if self.interval[1] < 1 else UNCLEAR
-
-    def bound(self, alpha: float) -> None:
-        """Welch's interval, which lets the two sides differ in noise."""
-        counts = np.array([len(self.old), len(self.new)])
-        if counts.min() < MIN_LAUNCHES:
-            return
-        parts = np.array([np.var(self.old, ddof=1), np.var(self.new, ddof=1)]) / counts
-        margin = 1e-6  # files keep six digits
-        if parts.sum() > margin**2:
-            freedom = parts.sum() ** 2 / (parts**2 / (counts - 1)).sum()
-            margin = min(float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(parts.sum()), 20)
-        self.interval = (self.ratio * math.exp(-margin), self.ratio * math.exp(margin))
 
 
 @dataclass
@@ -94,9 +84,26 @@ def compare(old: Sequence[Row], new: Sequence[Row], threshold: float = 0.1) -> C
     # Each family shares one 5%, so more sizes or backends do not bring more false alarms.
     for is_mean in (False, True):
         family = [change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean]
-        for change in family:
-            change.bound(_ALPHA / len(family))
+        _bound(family)
     return comparison
+
+
+def _bound(family: list[Change]) -> None:
+    """Give each change Welch's interval, which lets the two sides differ in noise."""
+    by_launches: dict[tuple[int, int], list[Change]] = {}
+    for change in family:
+        by_launches.setdefault((len(change.old), len(change.new)), []).append(change)
+    for launches, changes in by_launches.items():
+        if min(launches) < MIN_LAUNCHES:
+            continue
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # launches may be identical
+            sides = [change.new for change in changes], [change.old for change in changes]
+            test = ttest_ind(*sides, axis=1, equal_var=False)
+            low, high = test.confidence_interval(1 - _ALPHA / len(family))
+        margins = np.nan_to_num((high - low) / 2).clip(_LEAST_MARGIN, 20)
+        for change, margin in zip(changes, margins, strict=True):
+            change.interval = (change.ratio * math.exp(-margin), change.ratio * math.exp(margin))
 
 
 def wrong_result(row: BenchmarkRow) -> str:

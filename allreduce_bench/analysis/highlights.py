@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.analysis.compare import wrong_result
 from allreduce_bench.analysis.series import (
-    MIN_LAUNCHES_FOR_INTERVAL,
     describe,
     efficiency,
     estimate,
@@ -18,6 +17,7 @@ from allreduce_bench.analysis.series import (
 from allreduce_bench.analysis.slow_links import Verdict, matrices
 from allreduce_bench.results.console import number
 from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
 
 _MOST_OF_A_KIND = 12
@@ -76,8 +76,8 @@ def _models(rows: Sequence[Row]) -> Iterator[str]:
 def _training(rows: Sequence[Row]) -> Iterator[str]:
     for series in scaling(rows):
         widest = max(series.points.values(), key=workers_of)
-        share, workers = efficiency(series, widest), workers_of(widest)
-        scaled = f", {share:.0%} of ideal scaling from one" if share and workers > 1 else ""
+        fraction, workers = efficiency(series, widest), workers_of(widest)
+        scaled = f", {fraction:.0%} of ideal scaling from one" if fraction and workers > 1 else ""
         yield (
             f"{series.name} trains {series.settings['model']} at "
             f"{number(median_of(widest, 'total_img_sec'))} img/sec on "
@@ -102,8 +102,8 @@ def _caveats(rows: Sequence[Row]) -> Iterator[str]:
     points = [
         p for s in (*sweeps(rows), *model_runs(rows), *scaling(rows)) for p in s.points.values()
     ]
-    if any(len({row.run_id for row in point}) < MIN_LAUNCHES_FOR_INTERVAL for point in points):
+    if any(len({row.run_id for row in point}) < MIN_VALUES_FOR_MEDIAN_INTERVAL for point in points):
         yield (
-            f"Some cases have fewer than {MIN_LAUNCHES_FOR_INTERVAL} launches, so no interval. "
+            f"Some cases have fewer than {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches, so no interval. "
             "Launches can differ by 2 times: use --repeats 7 before trusting a small difference."
         )

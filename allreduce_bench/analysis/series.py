@@ -1,6 +1,5 @@
 """Grouping rows: launches of one case make a point, and points along a size axis a series."""
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from allreduce_bench.results.rows import (
     Row,
     TrainingRow,
 )
+from allreduce_bench.results.uncertainty import median_interval
 
 R = TypeVar("R", bound=BenchmarkRow)
 Settings = Mapping[str, Any]
@@ -47,7 +47,6 @@ _NAMED_WITH_KEY = {
     "pass_": "pass",
     "size_bytes": "bytes",
 }
-MIN_LAUNCHES_FOR_INTERVAL = 6
 
 
 class Estimate(NamedTuple):
@@ -81,18 +80,11 @@ def by_launch(rows: Iterable[R], figure: Callable[[R], float | None]) -> dict[st
 
 def estimate(rows: Iterable[Any], column: str) -> Estimate | None:
     """The median over launches, with the order statistics that hold it with 95% confidence."""
-    values = sorted(by_launch(rows, attrgetter(column)).values())
+    values = list(by_launch(rows, attrgetter(column)).values())
     if not values:
         return None
-    count, outside, tail = len(values), 0, 0.0
-    log_each = -count * math.log(2) + math.lgamma(count + 1)
-    while True:
-        tail += math.exp(log_each - math.lgamma(outside + 1) - math.lgamma(count - outside + 1))
-        if tail > 0.025:
-            break
-        outside += 1
-    low, high = (values[outside - 1], values[-outside]) if outside else (None, None)
-    return Estimate(statistics.median(values), low, high, count)
+    low, high = median_interval(values) or (None, None)
+    return Estimate(statistics.median(values), low, high, len(values))
 
 
 def median_of(rows: Iterable[Any], column: str) -> float:
@@ -190,7 +182,7 @@ def workers_of(point: Sequence[TrainingRow]) -> int:
 
 
 def efficiency(series: Series, point: Sequence[TrainingRow]) -> float | None:
-    """The total rate as a share of one worker's times the workers."""
+    """The total rate as a fraction of one worker's times the workers."""
     alone = next((rows for rows in series.points.values() if workers_of(rows) == 1), None)
     if alone is None:
         return None

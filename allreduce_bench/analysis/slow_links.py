@@ -88,9 +88,9 @@ class Verdict:
         # Worst first, and its pairs are then set aside: they say nothing of the other ends.
         while True:
             bad, pairs = slow.sum(axis=1), known.sum(axis=1)
-            shares = np.where(bad >= 2, bad / np.maximum(pairs, 1), 0)
+            fractions = np.where(bad >= 2, bad / np.maximum(pairs, 1), 0)
             node = int(shares.argmax())
-            if shares[node] <= 0.5:
+            if fractions[node] <= 0.5:
                 break
             evidence = self._evidence(node, np.flatnonzero(slow[node]))
             lines.append(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from allreduce_bench.analysis.series import (
-    MIN_LAUNCHES_FOR_INTERVAL,
     Estimate,
     efficiency,
     estimate,
@@ -16,6 +15,7 @@ from allreduce_bench.analysis.series import (
 )
 from allreduce_bench.results.console import aligned, number
 from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
+from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import format_bytes
 
 _INTERVAL = "95% interval"
@@ -39,7 +39,7 @@ def summary_lines(rows: Sequence[Row]) -> list[str]:
     lines = [line for table in tables for line in table.lines()]
     if any(row[table.header.index(_INTERVAL)] == "-" for table in tables for row in table.rows):
         lines.append(
-            f"# An interval needs {MIN_LAUNCHES_FOR_INTERVAL} launches or more (--repeats)"
+            f"# An interval needs {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches or more (--repeats)"
         )
     return lines
 
@@ -111,14 +111,14 @@ def _training(rows: Sequence[Row]) -> Table | None:
     lines = []
     for one in series:
         for point in one.points.values():
-            share = efficiency(one, point)
+            fraction = efficiency(one, point)
             lines.append(
                 [
                     one.name,
                     str(workers_of(point)),
                     *_with_interval(estimate(point, "total_img_sec")),
                     _median(estimate(point, "img_sec")),
-                    "-" if share is None else f"{share:.0%}",
+                    "-" if fraction is None else f"{fraction:.0%}",
                 ]
             )
     return Table(

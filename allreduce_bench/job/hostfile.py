@@ -1,6 +1,5 @@
 """Hostfiles in every launcher's dialect."""
 
-import codecs
 import ipaddress
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from ClusterShell.NodeSet import NodeSet, NodeSetException
 from ClusterShell.RangeSet import RangeSetException
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.text import read_text
 
 MAX_HOSTS = 100_000
 _MAX_FILE_BYTES = 64 << 20
@@ -43,23 +43,10 @@ class Host:
 
 
 def read_hostfile(path: Path) -> list[Host]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise BadInput(
-            f"cannot read the hostfile {path}: {error.strerror}. Check the path"
-        ) from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise BadInput(f"{path} is too large to be a hostfile. Give a file with one host a line")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    return parse_hostfile(text, str(path))
+    return parse_hostfile(read_text(path, _MAX_FILE_BYTES), str(path))
 
 
 def parse_hostfile(text: str, source: str) -> list[Host]:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-
     def blank(comment: re.Match[str]) -> str:
         if comment["open"] is not None:
             line = text.count("\n", 0, comment.start()) + 1

@@ -15,6 +15,7 @@ from allreduce_bench.measure.checking import Checker
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import CollectiveRow, now
+from allreduce_bench.results.uncertainty import spread
 from allreduce_bench.world import World
 
 
@@ -127,7 +128,7 @@ class Runner:
         if row.collective == ALLREDUCE.name and row.np > 1 and row.size_bytes:
             rates = equivalent_gib_s(row.size_bytes, row.np, 1.0) / times_us
             row.equivalent_mean_gib_s = float(rates.mean())
-            row.equivalent_1p96sd_gib_s = 1.96 * float(rates.std()) if rates.size > 1 else None
+            row.equivalent_1p96sd_gib_s = spread(rates)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """How many steps to take. Every rank decides from the same reduced times, so all agree."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.results.uncertainty import median_interval
 
 WARMUP_SECONDS = 0.01
 MIN_WARMUP_STEPS = 2
@@ -71,9 +71,7 @@ def take_steps(operation: Operation, steps: int | None) -> Steps:
 
 
 def _is_steady(times: Array) -> bool:
-    """Whether the order statistics that bracket the median with 95% confidence are close."""
-    if times.size < MIN_STEPS:
+    interval = median_interval(times) if times.size >= MIN_STEPS else None
+    if interval is None:
         return False
-    ordered = np.sort(times)
-    lower = max(0, int(times.size / 2 - 0.98 * math.sqrt(times.size)))
-    return bool(ordered[-1 - lower] - ordered[lower] <= 2 * STEADY_WITHIN * np.median(ordered))
+    return bool(interval[1] - interval[0] <= 2 * STEADY_WITHIN * np.median(times))

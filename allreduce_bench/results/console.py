@@ -18,15 +18,14 @@ def number(value: float | None) -> str:
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """A finished table. Columns that start with a digit in every row are set right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    numeric = [all(row[i][:1] in "0123456789-" for row in rows) for i in range(len(header))]
-    return [
-        "  ".join(
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(line, widths, numeric, strict=True)
-        ).rstrip()
-        for line in (header, *rows)
+    from tabulate import tabulate  # not at the top, where every rank would pay for it
+
+    sides = [
+        "right" if all(row[column][:1] in "0123456789-" for row in rows) else "left"
+        for column in range(len(header))
     ]
+    table = tabulate([header, *rows], tablefmt="plain", colalign=sides, disable_numparse=True)
+    return table.split("\n")
 
 
 def result_line(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from allreduce_bench.results.text import read_text
 from allreduce_bench.results.writing import append_text
+from allreduce_bench.text import read_text
 
 
 def metadata_path(csv_path: Path) -> Path:

@@ -23,7 +23,7 @@ from allreduce_bench.results.rows import (
     Row,
     TrainingRow,
 )
-from allreduce_bench.results.text import read_text
+from allreduce_bench.text import read_text
 
 _KEY_COLUMNS = {"schema", "run_id"}
 _CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}

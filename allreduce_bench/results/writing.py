@@ -11,6 +11,7 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.header import column_name
 from allreduce_bench.results.rows import Row
+from allreduce_bench.text import decode, encoding_of
 
 # A spreadsheet runs a cell that starts with one of these as a formula, unless it has the guard.
 TEXT_GUARD = "'"
@@ -61,46 +62,55 @@ class CsvFile:
     def __init__(self, path: Path, row_type: type[Row]) -> None:
         self.path = path
         self._row_type = row_type
+        self._is_up_to_date = False
         check_writable(path)
-        self._read_header()
+        self._columns = self._read_header()
 
     def append(self, rows: Iterable[Row]) -> None:
-        header = self._read_header()
-        known = [column_name(cell) for cell in header]
-        missing = [column for column in self._row_type.columns() if column not in known]
-        if header and missing:
-            self._add_columns(missing)
-        columns = known + missing
-        lines = [] if header else [columns]
+        lines = []
+        if not self._is_up_to_date:
+            self._columns = self._read_header()
+            if self._columns:
+                self._bring_up_to_date()
+            else:
+                self._columns = self._row_type.columns()
+                lines.append(self._columns)
+            self._is_up_to_date = True
         for row in rows:
             cells = row.cells()
-            lines.append([format_cell(cells.get(column)) for column in columns])
+            lines.append([format_cell(cells.get(column)) for column in self._columns])
         append_text(self.path, _as_csv(lines))
 
     def _read_header(self) -> list[str]:
-        """The file's header, or nothing for a new file. Any other kind of file is refused."""
+        """The file's columns, or none for a new file. Any other kind of file is refused."""
         if not self.path.exists() or self.path.stat().st_size == 0:
             return []
-        with self.path.open(encoding="utf-8-sig", errors="replace") as file:
-            header, first = (_split(file.readline(_LONGEST_LINE)) for _ in range(2))
+        with self.path.open("rb") as file:
+            start = io.StringIO(decode(file.read(_LONGEST_LINE)))
+        header, first = (next(csv.reader([start.readline()]), []) for _ in range(2))
         names = [column_name(cell) for cell in header]
         wanted = self._row_type.SCHEMA
         if "schema" in names and "run_id" in names:
             found = dict(zip(names, first, strict=False)).get("schema") if first else None
             if found == wanted or (not found and set(names) >= set(self._row_type.columns())):
-                return header
+                return names
             problem = f"holds {found or 'other'} rows, not {wanted}"
         else:
             problem = f"does not start with the comma-separated header of {wanted} results"
         raise BadInput(f"{self.path} {problem}, and was left as it is. Write to another file")
 
-    def _add_columns(self, missing: list[str]) -> None:
+    def _bring_up_to_date(self) -> None:
+        """Rewrite a file that lacks columns, or that was saved in another encoding than ours."""
         target = self.path.resolve()
-        with target.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            header, *rows = csv.reader(file)
+        content = target.read_bytes()
+        missing = [column for column in self._row_type.columns() if column not in self._columns]
+        if not missing and encoding_of(content) == "utf_8":
+            return
+        header, *rows = csv.reader(io.StringIO(decode(content)))
         # A row that was cut short stays short, so that readers still see that it is.
         widened = [row + [""] * len(missing) if len(row) >= len(header) else row for row in rows]
-        replace_file(target, _as_csv([header + missing, *widened]).encode(errors="surrogateescape"))
+        replace_file(target, _as_csv([header + missing, *widened]).encode())
+        self._columns += missing
 
 
 def append_text(path: Path, text: str) -> None:
@@ -129,10 +139,6 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _split(line: str) -> list[str]:
-    return next(csv.reader([line.replace("\0", "")]), [])
 
 
 def _as_csv(lines: Iterable[Sequence[str]]) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 T = TypeVar("T")
-_USABLE_MEMORY_SHARE = 0.9
+_USABLE_MEMORY_FRACTION = 0.9
 
 
 class World(ABC):
@@ -144,7 +144,7 @@ class World(ABC):
         shortfalls = self.allgather(
             f"needs {format_bytes(needed)} of memory on {self.hosts[self.rank]}, which has "
             f"{format_bytes(available)} free"
-            if needed > _USABLE_MEMORY_SHARE * available
+            if needed > _USABLE_MEMORY_FRACTION * available
             else None
         )
         return next(filter(None, shortfalls), None)

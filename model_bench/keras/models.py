@@ -17,7 +17,7 @@ Model = Any
 
 _SMALL_SHAPE, _SMALL_CLASSES = (32, 32, 3), 10
 _IMAGENET_SIZE, _IMAGENET_CLASSES = 224, 1000
-# The share of all layers' outputs that training keeps at its peak, at the least.
+# The fraction of all layers' outputs that training keeps at its peak, at the least.
 _KEPT_ACTIVATIONS = 0.4
 
 

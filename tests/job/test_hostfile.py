@@ -29,7 +29,6 @@ def slots(hosts):
         ("a\nb\na\nA:2", {"a": 4, "b": 1}),
         ("gpu[01-03,07]:2", {"gpu01": 2, "gpu02": 2, "gpu03": 2, "gpu07": 2}),
         ("# one\n\na // two\n/* b\nc */ d # e", {"a": 1, "d": 1}),
-        ("a slots=2\r\nb\r\n", {"a": 2, "b": 1}),
         ("10.0.0.1:3\nfe80::1 slots=2", {"10.0.0.1": 3, "fe80::1": 2}),
         ("n[1-3]\n^n2", {"n1": 1, "n3": 1}),
     ],
@@ -38,10 +37,11 @@ def test_dialects(text, wanted):
     assert slots(parse_hostfile(text, "hosts")) == wanted
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_byte_order_marks(tmp_path, encoding):
-    (tmp_path / "hosts").write_text("a slots=2\r\n", encoding)
-    assert read_hostfile(tmp_path / "hosts") == [Host("a", 2)]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(tmp_path, encoding, end):
+    (tmp_path / "hosts").write_text("a slots=2 # Zoë's\nb\n", encoding, newline=end)
+    assert read_hostfile(tmp_path / "hosts") == [Host("a", 2), Host("b")]
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,13 @@ def test_an_older_header_is_widened_and_keeps_the_users_columns(tmp_path):
     assert [row.run_id for row in rows_in(path)] == ["r0", "r1"]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_appending_to_a_file_in_another_encoding_garbles_no_label(clean, encoding):
+    clean.write_bytes(clean.read_text().encode(encoding))
+    save(clean, [collective_row(label="Zoë")])
+    assert {row.label for row in rows_in(clean)} == {"é, and; more", "Zoë"}
+
+
 def test_the_other_benchmarks_file_is_refused(clean):
     with pytest.raises(BadInput, match="holds collective/1 rows, not training/1"):
         CsvFile(clean, TrainingRow)

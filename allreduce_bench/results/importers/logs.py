@@ -7,7 +7,7 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.importers import kungfu, nccl_tests, osu, pairwise, training_logs
 from allreduce_bench.results.importers.common import Given, ImportedRun, without_launcher_marks
-from allreduce_bench.results.text import read_text
+from allreduce_bench.text import read_text
 
 _READERS = (nccl_tests.read, osu.read, training_logs.read, kungfu.read, pairwise.read)
 

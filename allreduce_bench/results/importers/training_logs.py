@@ -7,8 +7,8 @@ from typing import Any
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.importers.common import NUMBER, Given, ImportedRun, sections, settle
 from allreduce_bench.results.importers.kungfu import RESULT, attributes_of
-from allreduce_bench.results.rates import mean_interval
 from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.results.uncertainty import mean_interval
 
 _START = re.compile(r"\bModel: \S+\s+(?:.*\n){0,20}?\s*Batch size: ")
 _ITERATION = re.compile(rf"Iter #\d+: ({NUMBER}) img/sec")
