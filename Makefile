@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PACKAGING := pyproject.toml setup.py $(wildcard allreduce_bench/native/*.[ch])
 
-.PHONY: bench setup test lint peers installs
+.PHONY: bench setup quick test lint peers installs
 
 bench: $(VENV)/.core
 	@mkdir -p out
@@ -15,7 +15,10 @@ bench: $(VENV)/.core
 
 setup: $(VENV)/.horovod $(VENV)/.cupy
 
-test: setup
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -m 'not slow' $(TESTS)
+
+test: setup $(PEERS)/.mpich
 	$(BIN)/python -m pytest $(TESTS)
 
 lint: $(VENV)/.dev
@@ -24,7 +27,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-peers: $(VENV)/.horovod $(PEERS)/.installed
+peers: $(VENV)/.horovod $(PEERS)/.torch
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 installs:
@@ -38,10 +41,11 @@ $(VENV)/.core: $(PACKAGING) | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.core
-	$(BIN)/python $(PIP_INSTALL) -e '.[openmpi,tensorflow,dev]'
+	$(BIN)/python $(PIP_INSTALL) -e '.[openmpi,dev]'
 	@touch $@
 
 $(VENV)/.horovod: $(VENV)/.dev
+	$(BIN)/python $(PIP_INSTALL) -e '.[openmpi,tensorflow]'
 	$(BIN)/python -m allreduce_bench install-horovod
 	@touch $@
 
@@ -51,6 +55,10 @@ $(VENV)/.cupy: | $(VENV)/.dev
 	@touch $@
 
 # MPICH cannot share an environment with Open MPI.
-$(PEERS)/.installed: pyproject.toml | $(PEERS)/pyvenv.cfg
-	$(PEERS)/bin/python $(PIP_INSTALL) -e . mpich torch==2.13.0
+$(PEERS)/.mpich: pyproject.toml | $(PEERS)/pyvenv.cfg $(VENV)/.core
+	$(PEERS)/bin/python $(PIP_INSTALL) -e . mpich
+	@touch $@
+
+$(PEERS)/.torch: $(PEERS)/.mpich
+	$(PEERS)/bin/python $(PIP_INSTALL) torch==2.13.0
 	@touch $@

@@ -1,11 +1,17 @@
 import pytest
 from hypothesis import settings
 
+from tests.support import running
 from tests.support.cluster import Cluster, why_no_namespaces
 from tests.support.running import ROOT, mpirun, run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """Keeps `make quick` quick: a test that starts a command must say so."""
+    running.may_start = any(map(item.get_closest_marker, ("slow", "quick_launch")))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(tmp_path):
     installing, using = blocks("README.md", "sh")
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
@@ -25,6 +26,7 @@ def test_the_readmes_commands(tmp_path):
     assert "trains SmallCNN" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_python_examples(tmp_path):
     for code in blocks("docs/backends.md", "python"):
         (tmp_path / code.split()[1]).write_text(code)
@@ -33,9 +35,18 @@ def test_the_python_examples(tmp_path):
     assert run(function, cwd=tmp_path).ok().out.count("ok") == 2
 
 
-def test_every_column_is_in_the_reference():
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/csv.md").read_text()))
+def test_every_column_has_a_row_in_the_reference():
+    documented = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/csv.md").read_text(), re.M))
     assert {column for kind in ROW_TYPES.values() for column in kind.columns()} <= documented
+
+
+def test_the_architecture_page_shows_the_tree_as_it_is():
+    shown = set(
+        re.findall(r"^\| `([\w/]+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    )
+    packages = [path.parent for path in ROOT.glob("*_bench/**/__init__.py")]
+    assert {str(folder.relative_to(ROOT)) for folder in packages} <= shown
+    assert all((ROOT / folder).is_dir() for folder in shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

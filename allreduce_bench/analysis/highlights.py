@@ -104,6 +104,7 @@ def _caveats(rows: Sequence[Row]) -> Iterator[str]:
     ]
     if any(len({row.run_id for row in point}) < MIN_VALUES_FOR_MEDIAN_INTERVAL for point in points):
         yield (
-            f"Some cases have fewer than {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches, so no interval. "
-            "Launches can differ by 2 times: use --repeats 7 before trusting a small difference."
+            f"Some cases have fewer than {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches, so no "
+            "interval. Launches can differ by 2 times: use --repeats 7 before trusting a small "
+            "difference."
         )

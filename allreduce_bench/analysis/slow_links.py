@@ -89,7 +89,7 @@ class Verdict:
         while True:
             bad, pairs = slow.sum(axis=1), known.sum(axis=1)
             fractions = np.where(bad >= 2, bad / np.maximum(pairs, 1), 0)
-            node = int(shares.argmax())
+            node = int(fractions.argmax())
             if fractions[node] <= 0.5:
                 break
             evidence = self._evidence(node, np.flatnonzero(slow[node]))

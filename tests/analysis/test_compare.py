@@ -27,6 +27,7 @@ def command(tmp_path):
 
 
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1.0, 0, 0.05), (1.3, 0.95, 1)])
+@pytest.mark.slow
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, slowdown, least, most):
     alarms = [
         compare(noisy_launches(random), noisy_launches(random, slowdown=slowdown)).failed

@@ -49,6 +49,7 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is missing")
+@pytest.mark.slow
 def test_the_report_in_a_browser(files, tmp_path):
     in_process("report", *files, "-o", tmp_path / "report.html").ok()
     (tmp_path / "probe.html").write_text(PROBE)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.running import NO_EXTENSION, STAND_IN_GPU, mpirun, run
 
+pytestmark = pytest.mark.slow
+
 LAUNCHES = {
     "native": ("mpi cpu", None),
     "numpy": ("mpi cpu", NO_EXTENSION),

@@ -5,6 +5,8 @@ import pytest
 from allreduce_bench.cases.algorithms import ALGORITHMS
 from tests.support.running import NO_EXTENSION, bench, mpirun, run
 
+pytestmark = pytest.mark.slow
+
 CASES = 14
 
 
@@ -18,6 +20,7 @@ def test_every_algorithm_agrees_with_numpy(ranks, loop, env):
     found = trial(mpirun(ranks), env=env)
     assert found["wrong"] == []
     assert found["loop"] == loop
+    assert (found["streamed"] >= 2 * CASES) == (loop == "native" and ranks > 1)
     assert [found["right"][name] for name in ALGORITHMS] == [CASES] * len(ALGORITHMS)
 
 

@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.support.running import bench, hiding, in_process, run
+
+pytestmark = pytest.mark.slow
 
 QUICK = "--sizes 4,64K --steps 3"
 

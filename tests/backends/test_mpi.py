@@ -1,24 +1,23 @@
-import subprocess
-
 import psutil
 import pytest
 
-from tests.support.running import ENVIRONMENT, bench, mpirun
+from tests.support.running import bench, compiled, mpirun
+
+pytestmark = pytest.mark.slow
 
 PROFILER = """
 #include <mpi.h>
 #include <stdio.h>
+#include <unistd.h>
 int MPI_Allreduce(const void *in, void *out, int count, MPI_Datatype type, MPI_Op op, MPI_Comm c) {
-    if (count == 777) puts("profiled");
+    if (count == 777) puts("profiled"), usleep(5000);
     return PMPI_Allreduce(in, out, count, type, op, c);
 }
 """
 
 
 def test_a_preloaded_profiler_sees_exactly_the_calls_that_were_asked_for(tmp_path):
-    library = tmp_path / "profiler.so"
-    compile_ = ["mpicc", "-shared", "-fPIC", "-xc", "-", "-o", library]
-    subprocess.run(compile_, input=PROFILER, text=True, env=ENVIRONMENT, check=True)
+    library = compiled(PROFILER, tmp_path / "profiler.so")
     launcher = f"{mpirun(2)} -x LD_PRELOAD={library}"
     flags = f"--backend mpi --sizes {777 * 4} --steps 3 --warmup-steps 2 --timing"
     isolated, pipelined = (bench(f"{flags} {t}", launcher).ok() for t in ("isolated", "pipelined"))
@@ -26,6 +25,9 @@ def test_a_preloaded_profiler_sees_exactly_the_calls_that_were_asked_for(tmp_pat
     assert isolated.out.count("profiled") == 2 * (5 + 1)
     assert pipelined.out.count("profiled") == 2 * (5 * 20 + 1)
     assert isolated.column("loop") == ["native"]
+    # Each call sleeps for 5 ms, and a step is one call in either timing.
+    for finished in (isolated, pipelined):
+        assert 5000 <= float(finished.rows[0]["time_min_us"]) < 10_000
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 10 << 30, reason="needs 10 GiB of memory")

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.running import ROOT, STAND_IN_GPU, bench, hiding, run, train
 
+pytestmark = pytest.mark.slow
+
 REAL_CUPY = {"PYTHONPATH": f"{sys.prefix}/real-cupy:{ROOT}"}
 QUICK = "--sizes 1K --steps 2"
 

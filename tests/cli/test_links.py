@@ -14,14 +14,16 @@ def links(cluster, flags=""):
     return bench(f"links --size 4M {cluster.flags(1, 1, 1, 1)} {flags}", cluster.on())
 
 
+@pytest.mark.slow
 def test_a_healthy_cluster_names_nobody_and_shows_its_true_rate(cluster, tmp_path):
     finished = links(cluster, f"--plot {tmp_path}/map.png").ok()
     assert accused(finished) == []
     assert len({(row["src"], row["dst"]) for row in finished.rows}) == 12
-    assert all(float(rate) < 0.125 * 16 / 15 for rate in finished.column("gb_s"))
+    assert all(0.125 * 2 / 3 < float(rate) < 0.125 * 16 / 15 for rate in finished.column("gb_s"))
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_throttled_host_is_named(cluster):
     with cluster.slow_host("node3", "400mbit"):
         finished = links(cluster)
@@ -29,12 +31,14 @@ def test_a_throttled_host_is_named(cluster):
     assert "again" in finished.out
 
 
+@pytest.mark.slow
 def test_a_throttled_link_is_named(cluster):
     with cluster.slow_link("node2", "node4", "400mbit"):
         finished = links(cluster)
     assert (finished.code, accused(finished)) == (1, ["SLOW LINK: node2 node4"])
 
 
+@pytest.mark.slow
 def test_on_one_host_the_ranks_are_the_members():
     finished = bench("links --size 64K").ok()
     assert [name.rpartition(":")[2] for name in finished.column("src")] == ["0", "1"]

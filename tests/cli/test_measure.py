@@ -7,24 +7,41 @@ import subprocess
 
 import pytest
 
+from allreduce_bench.cli.measure import Measure
 from tests.support.running import (
     ENVIRONMENT,
     bench,
+    compiled,
     hiding,
     in_process,
     mpirun,
     read_rows,
     run,
 )
+from tests.support.threads import job_on_threads
 
 CORES = len(os.sched_getaffinity(0))
 QUICK = "--backend mpi --sizes 4 --steps 2"
+# Reports every time that the main thread gives up its core while it waits in an all-reduce.
+YIELD_COUNTER = """
+#include <mpi.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+static __thread int yields;
+int sched_yield(void) { yields++; return syscall(SYS_sched_yield); }
+int MPI_Allreduce(const void *in, void *out, int count, MPI_Datatype type, MPI_Op op, MPI_Comm c) {
+    int before = yields, error = PMPI_Allreduce(in, out, count, type, op, c);
+    if (yields > before) puts("yielded");
+    return error;
+}
+"""
 
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    outputs = "--csv r.csv --samples s.csv --plot p.svg --label '=cost $5 <b>'"
+    outputs = "--csv r.csv --samples s.csv --plot p.svg --label '=cost $5_{ <b> $'"
     env = hiding("tensorflow", "horovod", "cupy") | {"NCCL_ALGO": "Ring", "NCCL_TOKEN": "hunter2"}
     command = f"python -m allreduce_bench -np 3 -b 4 -e 1M -f 64 --steps 9 {outputs}"
     finished = run(command, env, folder).ok()
@@ -32,6 +49,7 @@ def sweep(tmp_path_factory):
     return folder, finished
 
 
+@pytest.mark.quick_launch
 def test_the_default_backends_give_a_checked_row_per_size(sweep):
     _, finished = sweep
     assert finished.column("backend") == ["mpi"] * 4 + ["cpu"] * 4
@@ -42,6 +60,7 @@ def test_the_default_backends_give_a_checked_row_per_size(sweep):
     }
 
 
+@pytest.mark.quick_launch
 def test_every_figure_follows_from_the_saved_steps(sweep):
     folder, finished = sweep
     samples = read_rows(folder / "s.csv")
@@ -64,6 +83,7 @@ def test_every_figure_follows_from_the_saved_steps(sweep):
         assert {name: float(row[name]) for name in wanted} == pytest.approx(wanted, rel=2e-3)
 
 
+@pytest.mark.quick_launch
 def test_rank_0_prints_a_header_and_an_aligned_table(sweep):
     lines = sweep[1].out.splitlines()
     assert re.match(r"# allreduce-bench .* 3 ranks on 1 host .*(Open MPI|MPICH) \d", lines[0])
@@ -73,6 +93,7 @@ def test_rank_0_prints_a_header_and_an_aligned_table(sweep):
     assert "\r" not in sweep[1].out + sweep[1].err
 
 
+@pytest.mark.quick_launch
 def test_the_metadata_holds_a_fixed_list_of_settings(sweep):
     folder, finished = sweep
     text = (folder / "r.csv.meta.jsonl").read_text()
@@ -82,18 +103,23 @@ def test_the_metadata_holds_a_fixed_list_of_settings(sweep):
     assert "hunter2" not in text and "NCCL_TOKEN" not in text and "PATH" not in text
 
 
+@pytest.mark.quick_launch
 def test_the_plot_and_the_label_stay_text(sweep):
     folder, finished = sweep
-    assert set(finished.column("label")) == {"'=cost $5 <b>"}
-    assert "mpi" in (folder / "p.svg").read_text()
+    assert set(finished.column("label")) == {"'=cost $5_{ <b> $"}
+    # Matplotlib draws letters as paths, each string after a comment that holds it. Read as a
+    # formula, this label would not parse.
+    assert "<!-- [=cost $5_{ &lt;b&gt; $] mpi -->" in (folder / "p.svg").read_text()
 
 
 def test_a_step_takes_as_long_as_its_slowest_rank():
-    (row,) = bench("--backend tests.support.backends:SlowOnRank1 --sizes 4 --steps 3").ok().rows
+    flags = "--backend tests.support.backends:SlowOnRank1 --sizes 4 --steps 3"
+    (row,) = job_on_threads(Measure, flags).ok().rows
     assert float(row["time_us"]) >= 20_000
     assert row["loop"] == "python"
 
 
+@pytest.mark.slow
 def test_kungfus_command_line():
     flags = "--method CPU --model ResNet50 --fuse --steps 10 --warmup-steps 5 --verbose"
     finished = bench(flags).ok()
@@ -108,6 +134,7 @@ def test_kungfus_command_line():
     assert len(re.findall(r"^step \d+, .* GiB/s$", finished.out, re.M)) == 10
 
 
+@pytest.mark.slow
 def test_the_products_own_checks_pass_on_every_collective():
     lists = "--collective allreduce,broadcast,reduce,allgather,reduce_scatter,alltoall,sendrecv"
     flags = f"-np 3 --backend mpi,cpu {lists} --dtype bfloat16,int64 --op avg,min --sizes 8,5000"
@@ -122,23 +149,30 @@ def test_the_products_own_checks_pass_on_every_collective():
 
 
 def test_one_rank_warns_and_has_no_rates():
-    finished = bench(f"-np 1 {QUICK}").ok()
+    finished = job_on_threads(Measure, "--sizes 4 --steps 2", ranks=1).ok()
     assert "one rank communicates nothing" in finished.err
     assert finished.rows[0]["busbw_gb_s"] == finished.rows[0]["equivalent_gib_s"] == ""
 
 
 @pytest.mark.skipif(CORES > 8, reason="would start too many ranks")
-def test_more_ranks_than_cores_are_flagged_and_do_not_spin():
-    finished = bench("--backend mpi,cpu --sizes 4", f"mpirun -np {2 * CORES} -H localhost:16").ok()
+@pytest.mark.slow
+def test_more_ranks_than_cores_are_flagged_and_do_not_spin(tmp_path):
+    counter = compiled(YIELD_COUNTER, tmp_path / "counter.so")
+    # With slots to spare, mpirun itself does not know that the ranks outnumber the cores.
+    launcher = f"mpirun -np {2 * CORES} -H localhost:16 -x LD_PRELOAD={counter}"
+    finished = bench("--backend mpi,cpu --sizes 4 --steps 20", launcher).ok()
+    assert finished.out.count("yielded") >= 20
     assert set(finished.column("oversubscribed")) == {"true"}
     assert finished.err.count("oversubscribed") == 1
 
 
+@pytest.mark.slow
 def test_the_example_hostfile_under_mpirun():
     finished = bench(QUICK, "mpirun -np 4 --hostfile hostfiles/localhost").ok()
     assert finished.column("np") == ["4"]
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress():
     ours, theirs = pty.openpty()
     command = f"python -m allreduce_bench {QUICK}".split()
@@ -146,21 +180,23 @@ def test_a_terminal_shows_progress():
     assert "timing of mpi allreduce 4 B float32 sum [1/1]" in os.read(ours, 1 << 16).decode()
 
 
+@pytest.mark.slow
 def test_a_size_beyond_memory_is_skipped_and_the_sweep_goes_on():
     finished = bench("--backend mpi,cpu --sizes 64T,4 --steps 2").ok()
     assert finished.column("status") == ["skipped", "ok"] * 2
     assert "of memory" in finished.rows[0]["note"]
 
 
+@pytest.mark.slow
 def test_nothing_that_can_run_is_exit_2():
     assert "only allreduce" in bench("--backend cpu --collective reduce --sizes 4").error()
 
 
 @pytest.mark.parametrize(("least", "code", "word"), [(1e-6, 0, "PASS"), (1e6, 1, "FAIL")])
 def test_the_acceptance_gate(least, code, word):
-    finished = bench(f"{QUICK} --min-busbw {least}")
+    finished = job_on_threads(Measure, f"--sizes 4K --steps 2 --min-busbw {least}")
     assert finished.code == code
-    assert finished.out.splitlines()[-1].startswith(f"{word}: mpi")
+    assert finished.out.splitlines()[-1].startswith(f"{word}: tests.support.backends:Honest")
 
 
 @pytest.mark.parametrize(
@@ -197,6 +233,7 @@ def test_bad_input_is_refused_before_any_launch(arguments, message):
         ("--backend no:Such", "cannot load"),
     ],
 )
+@pytest.mark.slow
 def test_under_a_launcher_a_refusal_is_said_once(arguments, message):
     assert message in bench(arguments, mpirun(3)).error()
 
@@ -207,6 +244,7 @@ def test_a_file_of_another_kind_is_left_as_it_was(tmp_path):
     assert (tmp_path / "notes.csv").read_text() == "a,b\n1,2\n"
 
 
+@pytest.mark.slow
 def test_the_python_function():
     program = (
         "import allreduce_bench, numpy\n"

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from tests.support.results import noisy_launches, save, sweep
 from tests.support.running import ROOT, hiding, run
+
+pytestmark = pytest.mark.slow
 
 BARE_MACHINE = hiding("mpi4py", "tensorflow", "horovod", "cupy", "allreduce_bench.native._native")
 

@@ -1,14 +1,11 @@
-import os
 import re
 import shlex
 from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.host import limits
 from allreduce_bench.host.facts import own_facts
 from allreduce_bench.job.diagnosis import diagnose
-from allreduce_bench.world.launchers import detect_launcher
 from tests.support.running import STAND_IN_GPU, hiding, mpirun, run
 
 HEALTHY = replace(
@@ -19,7 +16,7 @@ HEALTHY = replace(
     shared_memory=1 << 33,
     interfaces=frozenset({"lo", "eth0"}),
 )
-OTHER_HOST = replace(HEALTHY, host="far", machine="far")
+OTHER_HOST = replace(HEALTHY, host="far", host_id="far", machine="far")
 
 
 def warnings(*facts):
@@ -45,6 +42,7 @@ def test_each_trouble_is_named_with_its_host(changes, warning):
     assert re.search(warning, found)
 
 
+@pytest.mark.slow
 def test_horovodrun_with_open_mpi_5(tmp_path):
     program = (
         "from allreduce_bench.job import diagnosis; from allreduce_bench.host import facts;"
@@ -55,6 +53,7 @@ def test_horovodrun_with_open_mpi_5(tmp_path):
     assert "--binding-args" not in run(f"sh {tmp_path}/horovodrun --binding-args=x").ok().out
 
 
+@pytest.mark.slow
 def test_doctor_alone_tries_every_backend():
     out = run("python -m allreduce_bench doctor", hiding("cupy")).ok().out
     for name in ("mpi", "cpu", "tensorflow", "horovod"):
@@ -62,6 +61,7 @@ def test_doctor_alone_tries_every_backend():
     assert re.search(r"^nccl +cannot run: CuPy .*pip install", out, re.M)
 
 
+@pytest.mark.slow
 def test_doctor_under_a_launcher_compares_the_ranks(tmp_path):
     (tmp_path / "mpirun").touch()
     env = hiding("tensorflow") | {"STAND_IN_GPUS": "1"}
@@ -74,34 +74,3 @@ def test_doctor_under_a_launcher_compares_the_ranks(tmp_path):
     assert "shadows the MPI of" in out
     assert "ranks 0 and 1 share GPU" in out
     assert "pip install tensorflow" in out
-
-
-@pytest.mark.parametrize(
-    ("variables", "found"),
-    [
-        ({"SLURM_PROCID": "0"}, None),
-        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8"}, (3, 8)),
-        (
-            {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "5", "PMI_SIZE": "6"},
-            (5, 6),
-        ),
-    ],
-)
-def test_slurm(monkeypatch, variables, found):
-    monkeypatch.setattr(os, "environ", variables)
-    launcher = detect_launcher()
-    assert (launcher and (launcher.rank, launcher.size)) == found
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"memory.max": "5000", "memory.current": "3000", "memory.stat": "inactive_file 500"},
-        {"memory.limit_in_bytes": "5000", "memory.usage_in_bytes": "2500"},
-    ],
-)
-def test_a_cgroups_limit_bounds_the_memory(tmp_path, monkeypatch, files):
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(limits, "_cgroup_folders", lambda controller: [tmp_path])
-    assert limits.available_memory() == 2500

@@ -18,6 +18,8 @@ from tests.support.running import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 LONG = "python -m allreduce_bench --backend mpi --sizes 4,16M --steps 100000 --timeout 2"
 
 

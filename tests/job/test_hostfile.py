@@ -113,6 +113,7 @@ def test_each_example_is_in_the_dialect_that_it_is_named_for():
         assert in_process("hostfile", path, "--to", dialect).ok().out == content
 
 
+@pytest.mark.slow
 def test_any_dialect_launches_and_slots_can_be_exceeded_on_request(tmp_path):
     (tmp_path / "hosts").write_text("\ufefflocalhost:1\r\nlocalhost # again\r\n")
     flags = f"--hostfile {tmp_path}/hosts --backend mpi --sizes 4 --steps 2"

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.running import PROGRAMS, bench, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_mpirun_with_a_hostfile_on_uneven_hosts(cluster):
     finished = bench("--backend mpi,cpu --sizes 4,4M --steps 3", cluster.mpirun(2, 1)).ok()
@@ -11,6 +13,7 @@ def test_mpirun_with_a_hostfile_on_uneven_hosts(cluster):
     assert {(row["np"], row["hosts"], row["status"]) for row in finished.rows} == {("3", "2", "ok")}
     # Every byte must cross a link of 0.125 GB/s, whose bucket lets 256 KiB through at once.
     assert all(float(row["algbw_gb_s"]) < 0.125 * 16 / 15 for row in finished.rows)
+    assert float(finished.rows[-1]["algbw_gb_s"]) > 0.125 * 2 / 3  # cpu's ring, at 4 MiB
 
 
 def test_training_on_uneven_hosts_overlaps(cluster):

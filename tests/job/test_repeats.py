@@ -1,6 +1,12 @@
 import re
 import signal
+from dataclasses import replace
 
+import pytest
+
+from allreduce_bench.results.reading import read_results
+from tests.support.cluster import why_no_namespaces, write_script
+from tests.support.results import save
 from tests.support.running import (
     bench,
     finish,
@@ -10,6 +16,8 @@ from tests.support.running import (
     started,
     wait_until,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_interrupted_campaign_resumes_and_ends_with_intervals(tmp_path):
@@ -26,7 +34,51 @@ def test_an_interrupted_campaign_resumes_and_ends_with_intervals(tmp_path):
     for ranks in (2, 3):
         assert re.search(rf"mpi np={ranks} +1 KiB +6 +\S+ +\S+ to \S+", finished.out), finished
     assert sorted(file.name for file in tmp_path.iterdir()) == ["r.csv", "r.csv.meta.jsonl"]
-    assert "No regression" in in_process("compare", path, path).ok().out
+    # The two halves of the campaign are one experiment, with launches enough to judge.
+    rows = read_results([path]).rows
+    slowed = save(tmp_path / "slow.csv", [replace(row, time_us=1e4 * row.time_us) for row in rows])
+    compared = in_process("compare", path, slowed)
+    assert compared.code == 1
+    assert len(re.findall(r"[67] v [67] .* REGRESSION", compared.out)) == 2
+
+
+def test_a_campaign_resumes_from_a_node_that_shares_no_disk_with_rank_0(tmp_path):
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    folder, wrapper = tmp_path / "login", tmp_path / "compute-node"
+    folder.mkdir()
+    hide = f'mount -t tmpfs -o ro none {folder} && exec "$@"'
+    write_script(wrapper, f"""exec unshare --mount sh -c '{hide}' rank "$@" """)
+    outputs = f"--csv {folder}/r.csv --samples {folder}/s.csv --plot {folder}/p.png"
+    flags = f"--repeats 4 --backend mpi --sizes 1K --steps 5 {outputs} --mpi-args={wrapper}"
+    with started(f"python -m allreduce_bench {flags}") as process:
+        wait_until(lambda: list(folder.glob("*.resume")))
+        process.send_signal(signal.SIGINT)
+        assert finish(process).code == 130
+    finished = run(f"python -m allreduce_bench {flags}").ok()
+    assert re.search(r"Resuming: [123] of 4", finished.err)
+    assert re.search(r"^mpi +1 KiB +4 ", finished.out, re.M), finished
+    results = read_results([folder / "r.csv"])
+    assert {row.run_id for row in results.rows} == set(results.environments)
+    assert len(read_rows(folder / "s.csv")) >= 4 * 2 * 5
+    assert (folder / "p.png").exists()
+
+
+def test_results_get_through_tags_and_chatter_whole(tmp_path):
+    wrapper = tmp_path / "chatty"
+    chatter = "while kill -0 $$; do echo chatter; sleep 0.001; done >&2 &"
+    write_script(wrapper, f'[ "$OMPI_COMM_WORLD_RANK" = 1 ] && {chatter}\nexec "$@"')
+    flags = f"--backend mpi --sizes 4,8 --steps 20000 --samples {tmp_path}/s.csv"
+    finished = bench(f"{flags} '--mpi-args=--tag-output {wrapper}'").ok()
+    assert "chatter" in finished.err
+    assert (len(finished.rows), len(read_rows(tmp_path / "s.csv"))) == (2, 2 * 2 * 20000)
+
+
+def test_results_that_are_lost_on_the_way_fail_the_run(tmp_path):
+    wrapper = tmp_path / "filter"
+    write_script(wrapper, '{ "$@" 2>&1 >&3 | grep --line-buffered -v is_last >&2; } 3>&1')
+    finished = bench(f"--backend mpi --sizes 4 --mpi-args={wrapper}")
+    assert "results were lost" in finished.error(3)
 
 
 def test_a_failed_launch_does_not_end_the_campaign():

@@ -3,17 +3,18 @@ import pytest
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.cli.measure import Measure
 from allreduce_bench.measure.checking import pattern
-from tests.support.running import bench
+from tests.support.threads import job_on_threads
 
 FAULTS = "tests.support.backends"
 
 
 @pytest.mark.parametrize("place", ["", "--in-place"])
 def test_each_kind_of_wrong_answer_is_caught(place):
-    names = ["Faulty", "OneWrongElement", "Cached", "RunsOnce", "Shifted"]
+    names = ["Honest", "OneWrongElement", "Cached", "RunsOnce", "Shifted"]
     backends = ",".join(f"{FAULTS}:{name}" for name in names)
-    finished = bench(f"--backend {backends} --sizes 1M --steps 2 {place}")
+    finished = job_on_threads(Measure, f"--backend {backends} --sizes 1M --steps 2 {place}")
     assert finished.code == 1, finished
     assert finished.column("status") == ["ok"] + ["wrong"] * 4
     assert "rank 1" in finished.rows[1]["note"]
@@ -22,9 +23,9 @@ def test_each_kind_of_wrong_answer_is_caught(place):
 
 
 def test_in_place_data_stays_right_through_many_steps():
-    flags = "--dtype float16,int8 --op sum,prod,avg --sizes 1K --steps 200"
-    finished = bench(f"-np 3 --backend mpi,cpu --in-place {flags}").ok()
-    assert finished.column("status") == ["ok"] * 12
+    flags = "--dtype float16,float32 --op sum,prod,avg --sizes 1K --steps 200 --in-place"
+    finished = job_on_threads(Measure, f"--backend {FAULTS}:RefusesOverflow {flags}", 3).ok()
+    assert finished.column("status") == ["ok"] * 6
 
 
 @pytest.mark.parametrize("ranks", [2, 7, 300])

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
 
 
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     """Alpaydin and Kaynak's handwritten digits, as scikit-learn ships them."""
+    from sklearn.datasets import load_digits
+
     data, path = load_digits(), tmp_path_factory.mktemp("data") / "digits.npz"
     np.savez(path, images=data.images, labels=data.target)
     return path

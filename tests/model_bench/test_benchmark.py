@@ -18,6 +18,7 @@ from tests.support.running import (
     run,
     started,
     train,
+    train_together,
     wait_until,
 )
 
@@ -30,12 +31,14 @@ def keras_facts(tmp_path_factory):
     return path, json.loads(run(f"python -m tests.programs.keras_facts {path}").ok().out)
 
 
+@pytest.mark.slow
 def test_our_tensor_lists_are_those_of_keras(keras_facts):
     assert len(keras_facts[1]) == 5
     for name, counts in keras_facts[1].items():
         assert sorted(model_tensors(name)[1]) == sorted(counts)
 
 
+@pytest.mark.slow
 def test_horovods_lines_and_figures_with_a_slow_rank(tmp_path):
     flags = f"--model tests.support.models:slow_on_rank_1 {QUICK} --num-iters 4 --explain"
     finished = train(f"{flags} --samples {tmp_path}/s.csv").ok()
@@ -67,6 +70,7 @@ def test_horovods_lines_and_figures_with_a_slow_rank(tmp_path):
     assert "look for a slow or noisy rank" in finished.out or "fewer ranks" in finished.out
 
 
+@pytest.mark.slow
 def test_under_gloo_with_half_precision_and_one_iteration(keras_facts):
     flags = f"--model {keras_facts[0]} {QUICK} --num-iters 1 --fp16-allreduce --optimizer adam"
     finished = train(flags, "horovodrun --gloo -np 2").ok()
@@ -77,6 +81,7 @@ def test_under_gloo_with_half_precision_and_one_iteration(keras_facts):
     assert finished.err == ""
 
 
+@pytest.mark.slow
 def test_scaling_from_one_rank_without_horovod(tmp_path):
     flags = (
         f"-np 1,2 --model deepmlp {QUICK} --num-iters 2 --fp16-allreduce --plot {tmp_path}/p.png"
@@ -89,6 +94,7 @@ def test_scaling_from_one_rank_without_horovod(tmp_path):
     assert (tmp_path / "p.png").exists()
 
 
+@pytest.mark.slow
 def test_pinning_profiles_and_a_keras_application(tmp_path):
     flags = (
         f"--model mobilenet --image-size 32 {QUICK} --num-iters 1 --cprofile --profile {tmp_path}"
@@ -100,11 +106,37 @@ def test_pinning_profiles_and_a_keras_application(tmp_path):
     assert list(tmp_path.glob("allreduce-rank0/**/*.xplane.pb"))
 
 
-def test_a_bucket_is_sent_before_the_backward_pass_ends():
-    flags = f"--model __main__:gated {QUICK} --num-iters 1 --overlap on --fusion-size 16"
-    assert "overlapped" in run(f"{mpirun(2)} python -m tests.programs.overlap {flags}").ok().out
+@pytest.fixture(scope="module")
+def ends():
+    brief = f"--model SmallCNN {QUICK} --num-iters 1"
+    gated = f"{brief} --model tests.support.models:gated --overlap on --fusion-size 16"
+    runs = {
+        "gated": (gated, "noting_sends"),
+        "no broadcast": (brief, "no_broadcast"),
+        "no sum": (brief, "no_sum"),
+        "misspelt": "--model ResNet51",
+        "too large": "--model SmallCNN --batch-size 100000000",
+    }
+    return train_together(mpirun(2), runs)
 
 
+@pytest.mark.slow
+def test_a_bucket_is_sent_before_the_backward_pass_ends(ends):
+    assert "overlapped" in ends["gated"].ok().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "when"), [("no broadcast", "after the broadcast"), ("no sum", "after training")]
+)
+def test_weights_that_differ_are_caught(ends, fault, when):
+    finished = ends[fault]
+    (row,) = finished.rows
+    assert (finished.code, row["status"], row["img_sec"]) == (1, "wrong", "")
+    assert f"WRONG: {when}, the weights of rank 1" in finished.out
+
+
+@pytest.mark.slow
 def test_a_stopped_rank_is_named_in_training_too():
     flags = f"--model SmallCNN {QUICK} --num-iters 1000000 --timeout 2"
     with started(f"python -m model_bench {flags}") as process:
@@ -116,14 +148,12 @@ def test_a_stopped_rank_is_named_in_training_too():
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--model ResNet51", "Did you mean ResNet50"),
-        ("--model SmallCNN --batch-size 100000000", "Lower --batch-size"),
-    ],
+    ("name", "message"),
+    [("misspelt", "Did you mean ResNet50"), ("too large", "Lower --batch-size")],
 )
-def test_refusals_that_need_tensorflow(flags, message):
-    assert message in train(flags).error()
+@pytest.mark.slow
+def test_refusals_that_need_tensorflow(ends, name, message):
+    assert message in ends[name].error()
 
 
 @pytest.mark.parametrize(
@@ -133,6 +163,7 @@ def test_refusals_that_need_tensorflow(flags, message):
         ("horovod", "--backend horovod", "install-horovod"),
     ],
 )
+@pytest.mark.slow
 def test_a_missing_package(hidden, flags, fix):
     assert fix in train(flags, env=hiding(hidden)).error()
 

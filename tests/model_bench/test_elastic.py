@@ -6,15 +6,21 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from model_bench.sizing import PolledSize
-from tests.support.running import finish, mpirun, ranks_of, read_rows, started, train
+from tests.support.running import finish, mpirun, ranks_of, read_rows, started, train_together
 
 QUICK = "--batch-size 4 --num-warmup-batches 1 --num-batches-per-iter 2 --optimizer adam"
 
 
+@pytest.fixture(scope="module")
+def scheduled():
+    flags = f"--model SmallCNN {QUICK} --resize-schedule 3:2,3:4,3:1 --backend"
+    return train_together(mpirun(4), {name: f"{flags} {name}" for name in ("cpu", "horovod")})
+
+
 @pytest.mark.parametrize("backend", ["cpu", "horovod"])
-def test_a_schedule(backend):
-    flags = f"--model SmallCNN {QUICK} --backend {backend} --resize-schedule 3:2,3:4,3:1"
-    finished = train(flags, mpirun(4)).ok()
+@pytest.mark.slow
+def test_a_schedule(scheduled, backend):
+    finished = scheduled[backend].ok()
     assert [(r["phase"], r["np"], r["iters"], r["replica_distance"]) for r in finished.rows] == [
         ("1", "2", "3", "0"),
         ("2", "4", "3", "0"),
@@ -24,6 +30,7 @@ def test_a_schedule(backend):
     assert "Phase 2: 4 workers, from step 7" in finished.out
 
 
+@pytest.mark.slow
 def test_a_file_sets_the_size_and_a_spare_rank_sleeps(tmp_path):
     size = tmp_path / "size"
     size.write_text("2\n")

@@ -3,69 +3,72 @@
 import numpy as np
 import pytest
 
-from tests.support.running import STAND_IN_GPU, mpirun, run, run_for_rows, train
+from tests.support.running import STAND_IN_GPU, mpirun, run, train_together
+
+pytestmark = pytest.mark.slow
 
 COMMON = (
     "--model SmallCNN --optimizer momentum --learning-rate 0.05 --seed 3 --num-warmup-batches 1"
 )
-
-
-def trained(folder, data, flags, passes=2, launcher=""):
-    arguments = f"{COMMON} --data-dir {data} --num-passes {passes} --checkpoint-dir {folder}"
-    finished = train(f"{arguments} {flags}", launcher, STAND_IN_GPU).ok()
-    with np.load(folder / "checkpoint.npz") as saved:
-        state = [saved[name].ravel() for name in saved.files if name != "bookmark"]
-    return finished, np.concatenate(state)
+# By the ranks of the launch that they share, in the order they run.
+RUNS = {
+    1: {
+        "towers": "--strategy towers --num-towers 3 --batch-size 4",
+        "towers-ps": "--strategy towers-ps --num-towers 3 --batch-size 4",
+        "alone": "--strategy independent --batch-size 12",
+    },
+    2: {
+        "multi-worker": "--strategy multi-worker --batch-size 6",
+        "overlapped": "--backend cpu --overlap on --fusion-size 4K --xla --batch-size 6",
+        "mpi": "--backend mpi --eager --batch-size 6",
+        "nccl": "--backend nccl --batch-size 6",
+        "horovod": "--backend horovod --batch-size 6",
+    },
+    4: {"servers": "--strategy ps-sync --batch-size 6 --num-ps 2 --num-passes 1"},
+    3: {
+        "cpu": "--backend cpu --batch-size 4",
+        "servers": "--strategy ps-sync --batch-size 6 --no-split-var",
+    },
+}
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory, few_digits):
-    flags = "-np 1 --strategy independent --batch-size 12"
-    finished, state = trained(tmp_path_factory.mktemp("alone"), few_digits, flags)
-    first, second = map(float, finished.column("loss"))
+def trained(tmp_path_factory, few_digits):
+    """By name, how the run ended and its final state. `servers` resumes from its namesake."""
+    folder, ends = tmp_path_factory.mktemp("trained"), {}
+    for ranks, runs in RUNS.items():
+        commands = {}
+        for name, flags in runs.items():
+            (folder / name).mkdir(exist_ok=True)
+            files = f"--data-dir {few_digits} --checkpoint-dir {folder / name}"
+            commands[name] = f"{COMMON} {files} --num-passes 2 {flags}"
+        ends |= train_together(mpirun(ranks), commands, STAND_IN_GPU)
+
+    def outcome(name):
+        finished = ends[name].ok()
+        with np.load(folder / name / "checkpoint.npz") as saved:
+            state = [saved[array].ravel() for array in saved.files if array != "bookmark"]
+        return finished, np.concatenate(state)
+
+    first, second = map(float, ends["alone"].column("loss"))
     assert second < first - 0.01, "weights that did not move would be equal for nothing"
-    return finished, state
+    return outcome
 
 
-@pytest.mark.parametrize(
-    ("flags", "launcher"),
-    [
-        ("--backend cpu -np 3 --batch-size 4", ""),
-        ("--backend cpu --overlap on --fusion-size 4K --xla --batch-size 6", ""),
-        ("--backend mpi --eager --batch-size 6", mpirun(2)),
-        ("--backend horovod --batch-size 6", mpirun(2)),
-        ("--backend nccl --batch-size 6", ""),
-        ("--strategy multi-worker --batch-size 6", ""),
-        ("--strategy towers --num-towers 3 --batch-size 4", ""),
-        ("--strategy towers-ps --batch-size 6", ""),
-    ],
-)
-def test_same_weights_as_one_process(alone, tmp_path, few_digits, flags, launcher):
-    finished, state = trained(tmp_path, few_digits, flags, launcher=launcher)
-    np.testing.assert_allclose(state, alone[1], rtol=0, atol=1e-5)
+@pytest.mark.parametrize("name", ["towers", "towers-ps", *RUNS[2], "cpu"])
+def test_same_weights_as_one_process(trained, name):
+    (finished, state), (alone, wanted_state) = trained(name), trained("alone")
+    np.testing.assert_allclose(state, wanted_state, rtol=0, atol=1e-5)
     for column in ("loss", "accuracy"):
-        found, wanted = ([float(cell) for cell in f.column(column)] for f in (finished, alone[0]))
+        found, wanted = ([float(cell) for cell in f.column(column)] for f in (finished, alone))
         assert found == pytest.approx(wanted, rel=1e-4)
 
 
-def test_parameter_servers_too_even_across_a_resume(alone, tmp_path, few_digits):
-    flags = "--strategy ps-sync --batch-size 6"
-    trained(tmp_path, few_digits, f"{flags} -np 4 --num-ps 2", passes=1)
-    finished, state = trained(tmp_path, few_digits, f"{flags} -np 3 --no-split-var")
+def test_parameter_servers_too_even_across_a_resume(trained):
+    finished, state = trained("servers")
     assert "at step 4, after pass 1" in finished.out
     assert (finished.column("pass"), finished.column("workers")) == (["2"], ["2"])
-    np.testing.assert_allclose(state, alone[1], rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("fault", "when"), [("no-broadcast", "after the broadcast"), ("no-sum", "after training")]
-)
-def test_weights_that_differ_are_caught(fault, when):
-    flags = "--model SmallCNN --num-warmup-batches 1 --num-iters 1 --num-batches-per-iter 1"
-    finished = run_for_rows(f"{mpirun(2)} python -m tests.programs.sabotaged {fault} {flags}")
-    (row,) = finished.rows
-    assert (finished.code, row["status"], row["img_sec"]) == (1, "wrong", "")
-    assert f"WRONG: {when}, the weights of rank 1" in finished.out
+    np.testing.assert_allclose(state, trained("alone")[1], rtol=0, atol=1e-5)
 
 
 def test_the_exchange_for_gpus_sums_every_bucket():

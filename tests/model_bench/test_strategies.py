@@ -16,6 +16,7 @@ from tests.support.running import train
         (1, "towers,towers-ps"),
     ],
 )
+@pytest.mark.slow
 def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
     flags = "--model SmallCNN --optimizer adam --learning-rate 0.003 --batch-size 16 --seed 1"
     finished = train(f"-np {ranks} --strategy {names} {flags} --data-dir {digits} --num-passes 8")
@@ -36,6 +37,7 @@ def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
         assert float(last["ps-async"]["staleness"]) > 0
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_and_an_unreadable_one(tmp_path):
     for name, level in (("dark", 0.1), ("light", 0.9)):
         (tmp_path / name).mkdir()

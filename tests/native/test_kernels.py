@@ -33,10 +33,12 @@ def call(function, *words):
     ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * len(words))(function)(*words)
 
 
-def assert_same(found, wanted):
-    """Any NaN equals any other, and numpy itself does not fix the sign of min(0, -0)."""
+def assert_same(found, wanted, may_differ=False):
+    """Any NaN stands for any other."""
+    bits = f"u{found.itemsize}"
     with np.errstate(all="ignore"):
-        assert ((found == wanted) | (found != found) & (wanted != wanted)).all()
+        both_nan = (found != found) & (wanted != wanted)
+    assert ((found.view(bits) == wanted.view(bits)) | both_nan | may_differ).all()
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max"])
@@ -44,8 +46,10 @@ def test_combining(dtype, portable, op):
     a, b = operands(dtype)
     with np.errstate(all="ignore"):
         wanted = OPS[op](a, b)
+        # numpy itself does not fix the sign of min(0, -0).
+        is_tie_of_zeros = (a == 0) & (b == 0) & (op in ("min", "max"))
     call(extension.kernels(dtype.name, portable)[op], address(a), address(b), address(a), a.size)
-    assert_same(a, wanted)
+    assert_same(a, wanted, may_differ=is_tie_of_zeros)
 
 
 @pytest.mark.parametrize("ranks", [3, 1001])

@@ -33,16 +33,28 @@ def cases(algorithm, ranks, count):
 
 
 with joined() as world, running("cpu", world) as backend:
-    right, wrong = {}, []
+    from allreduce_bench.backends.cpu.shm_native import NativeTeam
+
+    right, wrong, streamed = {}, [], 0
     for algorithm in (*ALGORITHMS, "tree:1K/shm:64K/ring"):
         for case in cases(algorithm, world.size, int(sys.argv[1])):
             if backend.unsupported(case, world):
                 continue
             operation = backend.prepare(case, world)
-            if agrees_with_numpy(operation, 0) and agrees_with_numpy(operation, 1):
+            is_right = agrees_with_numpy(operation, 0) and agrees_with_numpy(operation, 1)
+            # A timing trial picks the kind of store, so here each is forced in turn.
+            for streaming in (False, True) if isinstance(operation._team, NativeTeam) else ():
+                operation._team.stream(streaming)
+                is_right &= agrees_with_numpy(operation, 2 + streaming)
+                streamed += streaming
+            if is_right:
                 right[algorithm] = right.get(algorithm, 0) + 1
             else:
                 wrong.append(repr(case))
             operation.close()
     if world.rank == 0:
-        print(json.dumps({"right": right, "wrong": wrong, "loop": operation.loop}))
+        print(
+            json.dumps(
+                {"right": right, "wrong": wrong, "loop": operation.loop, "streamed": streamed}
+            )
+        )

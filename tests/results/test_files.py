@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.reading import read_results
 from allreduce_bench.results.rows import TrainingRow
-from allreduce_bench.results.writing import CsvFile, format_cell
+from allreduce_bench.results.writing import CsvFile
 from tests.support.results import collective_row, save, sweep, training_row
-from tests.support.running import ROOT
 
 
 @pytest.fixture
@@ -135,16 +134,3 @@ def test_a_label_comes_back_whole_and_is_never_a_formula(tmp_path_factory, label
     path = save(tmp_path_factory.mktemp("label") / "r.csv", [collective_row(label=label)])
     assert rows_in(path)[0].label == label
     assert next(csv.DictReader(path.read_text().splitlines()))["label"][0] not in "=+-@"
-
-
-def test_files_of_the_first_formats_open_whole():
-    """These were written by real runs. They must never be regenerated."""
-    paths = sorted((ROOT / "tests/results/format_1").glob("*.csv"))
-    assert len(paths) == 4
-    for path in paths:
-        results = read_results([path])
-        table = list(csv.DictReader(path.read_text().splitlines()))
-        assert results.warnings == []
-        for row, saved in zip(results.rows, table, strict=True):
-            read = {name: format_cell(value) for name, value in row.cells().items()}
-            assert {name: read[name] for name in saved} == saved

@@ -1,11 +1,15 @@
 """Backends with one fault each, for `--backend module:Class`."""
 
 import time
+from functools import reduce
+
+import numpy as np
 
 from allreduce_bench import Backend, Operation
+from allreduce_bench.cases.dtypes import OPS, divide
 
 
-class Faulty(Backend):
+class Honest(Backend):
     def prepare(self, case, world):
         backend = self
 
@@ -16,18 +20,21 @@ class Faulty(Backend):
         return Step(case, world)
 
     def step(self, operation, world):
+        case = operation.case
         for source, result in zip(operation.inputs, operation.outputs, strict=True):
-            world.comm.Allreduce(source.copy(), result)
+            result[:] = reduce(OPS[case.op], world.allgather(source))
+            if case.op == "avg":
+                divide(result, world.size)
 
 
-class OneWrongElement(Faulty):
+class OneWrongElement(Honest):
     def step(self, operation, world):
         super().step(operation, world)
         if world.rank == 1:
             operation.outputs[-1][-1] += 1
 
 
-class Cached(Faulty):
+class Cached(Honest):
     """Right the first time, and the same ever after."""
 
     def step(self, operation, world):
@@ -37,34 +44,42 @@ class Cached(Faulty):
         operation.outputs[0][:] = operation.answer
 
 
-class RunsOnce(Faulty):
+class RunsOnce(Honest):
     def step(self, operation, world):
         if not hasattr(operation, "has_run"):
             operation.has_run = True
             super().step(operation, world)
 
 
-class Shifted(Faulty):
+class Shifted(Honest):
     def step(self, operation, world):
         super().step(operation, world)
         operation.outputs[0][:] = operation.outputs[0][::-1].copy()
 
 
-class RaisesOnRank1(Faulty):
+class RefusesOverflow(Honest):
+    """Sums in place grow with every step, unless the runner sees to it that they do not."""
+
+    def step(self, operation, world):
+        super().step(operation, world)
+        assert np.isfinite(operation.outputs[0].astype(np.float64)).all()
+
+
+class RaisesOnRank1(Honest):
     def step(self, operation, world):
         if world.rank == 1:
             raise OSError("the cable is on fire")
         super().step(operation, world)
 
 
-class StuckOnRank1(Faulty):
+class StuckOnRank1(Honest):
     def step(self, operation, world):
         if world.rank == 1:
             time.sleep(600)
         super().step(operation, world)
 
 
-class SlowOnRank1(Faulty):
+class SlowOnRank1(Honest):
     """Rank 1 takes 20 ms more, and rank 0 does not wait for it."""
 
     def step(self, operation, world):
@@ -72,7 +87,7 @@ class SlowOnRank1(Faulty):
         time.sleep(0.02 * world.rank)
 
 
-class FailsOnThreeRanks(Faulty):
+class FailsOnThreeRanks(Honest):
     def start(self, world):
         if world.size == 3:
             raise OSError("no third rank")

@@ -5,6 +5,7 @@ import time
 
 from model_bench.keras.framework import keras, tf
 from model_bench.keras.models import ModelMaker
+from tests.support.patches import SENT
 
 DELAY_SECONDS = 0.15
 
@@ -25,6 +26,27 @@ def slow_on_rank_1():
     if os.environ["OMPI_COMM_WORLD_RANK"] != "1":
         return model
     return keras.Sequential([keras.Input(model.input_shape[1:]), Delay(), *model.layers])
+
+
+def gated():
+    """Its backward pass stops halfway until a bucket has been sent."""
+
+    def wait_for_a_bucket(gradient):
+        assert SENT.wait(20), "nothing was sent during the backward pass"
+        return gradient
+
+    @tf.custom_gradient
+    def gate(values):
+        def backward(gradient):
+            passed = tf.numpy_function(wait_for_a_bucket, [gradient], tf.float32, stateful=False)
+            return tf.ensure_shape(passed, gradient.shape)
+
+        return tf.identity(values), backward
+
+    layers = keras.layers
+    return keras.Sequential(
+        [keras.Input((6,)), layers.Dense(5), layers.Lambda(gate), layers.Dense(3)]
+    )
 
 
 def normalised():

@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import io
+import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,8 @@ ENVIRONMENT = {
     "OMPI_MCA_btl": "self,vader,tcp",
 }
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
+ON_MPICH = {"PATH": f"{ROOT / '.venv-peers' / 'bin'}:{os.environ['PATH']}"}
+may_start = True
 
 
 @dataclass
@@ -84,6 +88,7 @@ def read_rows(path):
 @contextlib.contextmanager
 def started(command, env=None, cwd=ROOT):
     """Whatever happens in the block, the command and its children are gone after it."""
+    assert may_start, "mark this test as slow"
     with subprocess.Popen(
         words(command),
         env=ENVIRONMENT | (env or {}),
@@ -92,6 +97,8 @@ def started(command, env=None, cwd=ROOT):
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        # A suite started in the background has SIGINT ignored, and children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             yield process
@@ -127,6 +134,27 @@ def bench(arguments, launcher="", env=None):
 
 def train(arguments, launcher="", env=None):
     return run_for_rows(f"{launcher} python -m model_bench {arguments}", env)
+
+
+def train_together(launcher, runs, env=None):
+    """By name, how each of `runs` ended. One is a command line, or that and a name in patches.py.
+
+    TensorFlow's threads, devices and collectives are set once, so by the first.
+    """
+    pairs = {name: [run, None] if isinstance(run, str) else run for name, run in runs.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        program = ["python", "-m", "tests.programs.trainings", json.dumps(pairs), f"{folder}/ends"]
+        with started([*words(launcher), *program], env) as process:
+            finish(process, 380).ok()
+        ends = json.loads(Path(folder, "ends").read_text())
+    return {name: Finished(**end) for name, end in ends.items()}
+
+
+def compiled(source, path):
+    """A library to preload, built against the MPI in use."""
+    command = ["mpicc", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, env=ENVIRONMENT, check=True)
+    return path
 
 
 def in_process(*arguments, entry=main):

@@ -1,0 +1,44 @@
+"""Plans, on functions of the C library."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from allreduce_bench.backends.plan import NativePlan, PythonPlan
+from allreduce_bench.cases.case import Case
+
+USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
+
+
+def sleeping(microseconds):
+    plan = NativePlan(Case())
+    plan.c(USLEEP, microseconds)
+    return plan
+
+
+@pytest.mark.parametrize("calls", [1, 20], ids=["isolated", "pipelined"])
+def test_the_stopwatch_gives_one_calls_time_without_the_barrier(calls):
+    seconds = sleeping(5_000).time(sleeping(120_000), calls, 4)
+    # A sleep never ends early, and on a busy machine may end late.
+    assert seconds.shape == (4,)
+    assert 0.005 <= seconds.min() < 0.010
+
+
+@pytest.mark.parametrize("kind", [NativePlan, PythonPlan])
+def test_calls_run_in_the_order_they_were_added(kind):
+    # clock_getres overwrites its timespec with (0, a few nanoseconds), and returns 0.
+    overwrite = ctypes.cast(ctypes.CDLL(None).clock_getres, ctypes.c_void_p).value
+    value, before, after = np.full((3, 2), 7, np.int64)
+    plan = kind(Case(dtype=value.dtype))
+    plan.combine(value, value, before)
+    plan.c(overwrite, 0, value)
+    plan.run()
+    plan.copy(value, after)  # added after a first run
+    value[:] = 4
+    plan.run()
+    assert (before[0], after[0]) == (8, 0)
+
+
+def test_a_native_plan_has_no_place_for_python():
+    assert hasattr(PythonPlan, "python") and not hasattr(NativePlan, "python")

@@ -1,0 +1,73 @@
+"""What a user's program can rely on: flags, Python names and columns.
+
+Run as a script in a release's checkout, it prints that release's `surface.json`.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import json
+from unittest import mock
+
+import allreduce_bench
+from allreduce_bench.cli.main import COMMANDS, main
+from allreduce_bench.results.rows import ROW_TYPES
+from model_bench.cli import main as model_bench
+
+
+class _Caught(BaseException):
+    pass
+
+
+def parser_of(entry, *words):
+    def catch(parser, *_):
+        raise _Caught(parser)
+
+    try:
+        with mock.patch.object(argparse.ArgumentParser, "parse_args", catch):
+            entry(list(words))
+    except _Caught as caught:
+        return caught.args[0]
+    raise AssertionError(f"{words} parsed nothing")
+
+
+def flags(parser):
+    """Each flag or positional argument, with how many values it takes and its default."""
+    return {
+        name: [action.nargs, action.required, repr(action.default)]
+        for action in parser._actions
+        for name in action.option_strings or [action.dest]
+    }
+
+
+def parameters(function):
+    return [
+        name if found.default is found.empty else f"{name}={found.default!r}"
+        for name, found in inspect.signature(function).parameters.items()
+    ]
+
+
+def python_names():
+    names = {}
+    for name in allreduce_bench.__all__:
+        found = getattr(allreduce_bench, name)
+        names[name] = parameters(found) if callable(found) else []
+        for member, value in vars(found).items() if inspect.isclass(found) else ():
+            if not member.startswith("_"):
+                names[f"{name}.{member}"] = parameters(value) if callable(value) else []
+    return names
+
+
+def surface():
+    commands = {"allreduce_bench": parser_of(main), "model_bench": parser_of(model_bench)}
+    commands |= {name: parser_of(main, name) for name in COMMANDS}
+    return {
+        "flags": {name: flags(parser) for name, parser in commands.items()},
+        "python": python_names(),
+        "columns": {schema: kind.columns() for schema, kind in ROW_TYPES.items()},
+        "row attributes": [field.name for field in dataclasses.fields(ROW_TYPES["collective/1"])],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface()))

@@ -1,0 +1,137 @@
+"""A World whose ranks are threads of the test's own process, and jobs run on it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from allreduce_bench.host import own_facts
+from allreduce_bench.job import Run
+from allreduce_bench.results.recording import ResultFiles
+from allreduce_bench.results.writing import format_cell
+from allreduce_bench.world import Launcher, SharedRefusal, World
+from allreduce_bench.world.progress import Progress
+from tests.support.running import Finished, words
+
+THREADS = Launcher("threads", own_backend="tests.support.backends:Honest", to_get_mpi="Use mpirun")
+
+
+class Meeting:
+    def __init__(self, size, every=None):
+        self.barrier = threading.Barrier(size, timeout=60)
+        self.values = [None] * size
+        self.every = [] if every is None else every
+        self.every.append(self)
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+class ThreadWorld(World):
+    def __init__(self, rank, meeting, facts, progress):
+        self._meeting = meeting
+        super().__init__(rank, len(meeting.values), THREADS, facts, progress)
+
+    def barrier(self):
+        self.arrive()
+        self._meeting.barrier.wait()
+
+    def allgather(self, value):
+        self._meeting.values[self.rank] = value
+        self.barrier()
+        values = deepcopy(self._meeting.values)
+        self.barrier()
+        return values
+
+    def broadcast_array(self, values):
+        values[:] = self.broadcast(values)
+
+    def split(self, color):
+        members = [rank for rank, other in enumerate(self.allgather(color)) if other == color]
+        own = Meeting(len(members), self._meeting.every) if members[0] == self.rank else None
+        meeting = self.allgather(own)[members[0]]
+        if color is None:
+            return None
+        return ThreadWorld(members.index(self.rank), meeting, self.facts[self.rank], self.progress)
+
+    def close(self):
+        pass
+
+
+@cache
+def facts_on(host, **changes):
+    """A host with a machine and 64 cores to itself."""
+    cores = frozenset(range(64))
+    place = {"host": host, "host_id": host, "machine": host, "cpu_quota": float("inf")}
+    return replace(own_facts("threads"), cores=cores, launcher_cores=cores, **place | changes)
+
+
+def on_threads(ranks, work):
+    """What `work(world)` returns on each rank. `ranks`: a number, or each one's host or facts."""
+    places = ["here"] * ranks if isinstance(ranks, int) else ranks
+    facts = [facts_on(place) if isinstance(place, str) else place for place in places]
+    meeting = Meeting(len(facts))
+
+    def live(rank):
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                return work(ThreadWorld(rank, meeting, facts[rank], Progress()))
+        except SharedRefusal:
+            raise
+        except BaseException:
+            for each in meeting.every:
+                each.barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(len(facts)) as pool:
+        futures = [pool.submit(live, rank) for rank in range(len(facts))]
+    for future in futures:
+        if not isinstance(future.exception(), threading.BrokenBarrierError):
+            future.result()
+    return [future.result() for future in futures]
+
+
+class KeptConsole:
+    supervised = False
+
+    def __init__(self):
+        self.out = self.err = ""
+
+    def say(self, line=""):
+        self.out += line + "\n"
+
+    def aside(self, line):
+        self.err += line + "\n"
+
+    def warn(self, message):
+        self.aside(f"warning: {message}")
+
+    def error(self, message, exit_code):
+        self.aside(f"error: {message}")
+
+    def status(self, text):
+        pass
+
+    def event(self, kind, **details):
+        pass
+
+
+def run_in(world, job_type, arguments):
+    """One rank's part in a job, in a world that has already been joined."""
+    job, console = job_type(job_type.parser().parse_args(words(arguments))), KeptConsole()
+    files = ResultFiles(job.outputs, job.row_type) if world.rank == 0 else None
+    try:
+        code = job.run(Run("r1", world, console, files, bool(job.outputs.samples)))
+    except SharedRefusal as refusal:
+        code = 2
+        console.error(refusal, code)
+    rows = files.rows if files else []
+    cells = [{name: format_cell(value) for name, value in row.cells().items()} for row in rows]
+    return Finished(code, console.out, console.err, cells)
+
+
+def job_on_threads(job_type, arguments, ranks=2):
+    return on_threads(ranks, lambda world: run_in(world, job_type, arguments))[0]

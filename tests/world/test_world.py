@@ -1,0 +1,49 @@
+import pytest
+
+from allreduce_bench.backends.registry import default_backends, why_missing
+from allreduce_bench.errors import BadInput
+from allreduce_bench.world import SharedRefusal
+from tests.support.threads import facts_on, on_threads
+
+
+def test_hosts_and_their_first_ranks():
+    def place(world):
+        host, leaders = world.split_by_host()
+        return world.local_rank, host.allgather(world.rank), leaders and leaders.hosts
+
+    assert on_threads("abab" + "c", place) == [
+        (0, [0, 2], ["a", "b", "c"]),
+        (0, [1, 3], ["a", "b", "c"]),
+        (1, [0, 2], None),
+        (1, [1, 3], None),
+        (0, [4], ["a", "b", "c"]),
+    ]
+
+
+def test_two_machines_of_one_name_are_two_hosts():
+    twins = [facts_on("localhost"), facts_on("localhost", host_id="other", machine="other")]
+    assert on_threads(twins, lambda world: (world.host_count, world.local_size)) == [(2, 1)] * 2
+
+
+def test_a_refusal_on_one_rank_is_everyones():
+    def work(world):
+        def refuse():
+            if world.rank == 2:
+                raise BadInput("no disk")
+
+        with pytest.raises(SharedRefusal) as caught:
+            world.together(refuse)
+        return str(caught.value)
+
+    assert on_threads("aab", work) == ["on rank 2 (b): no disk"] * 3
+
+
+def test_without_mpi_the_launcher_in_use_is_named():
+    def work(world):
+        with pytest.raises(SharedRefusal, match=r"^links needs MPI, and `threads` .* Use mpirun$"):
+            world.require_mpi("links")
+        return why_missing("cpu", world), default_backends(world)
+
+    problem, defaults = on_threads(2, work)[0]
+    assert problem.endswith("or use --backend tests.support.backends:Honest")
+    assert defaults == ["tests.support.backends:Honest"]
