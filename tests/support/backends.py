@@ -76,7 +76,8 @@ class StuckOnRank1(Honest):
     def step(self, operation, world):
         if world.rank == 1:
             time.sleep(600)
-        super().step(operation, world)
+        # Not through the World, which would count it as a point that rank 1 did not reach.
+        world.comm.Allreduce(operation.inputs[0], operation.outputs[0])
 
 
 class SlowOnRank1(Honest):

@@ -1,6 +1,10 @@
-"""Makes the modules named in HIDDEN_MODULES fail to import, as on a machine without them."""
+"""Makes the modules named in HIDDEN_MODULES impossible to find, as on a machine without them."""
 
 import os
-import sys
+from importlib.machinery import PathFinder
 
-sys.modules.update(dict.fromkeys(os.environ.get("HIDDEN_MODULES", "").split()))
+HIDDEN = os.environ.get("HIDDEN_MODULES", "").split()
+find_spec = PathFinder.find_spec
+PathFinder.find_spec = classmethod(
+    lambda _, name, *rest: None if name in HIDDEN else find_spec(name, *rest)
+)
