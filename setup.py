@@ -8,7 +8,9 @@ setup(
     ext_modules=[
         Extension(
             "allreduce_bench.native._native",
-            sources=[f"{FOLDER}/{name}.c" for name in ("module", "timing", "reduce", "shm")],
+            sources=[
+                f"{FOLDER}/{name}.c" for name in ("module", "timing", "check", "reduce", "shm")
+            ],
             depends=[f"{FOLDER}/native.h"],
             extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden"],
             define_macros=[("Py_LIMITED_API", "0x030A0000")],

@@ -50,7 +50,7 @@ class MpiOperation(PlannedOperation):
             # MPI leaves the chunk at the start of the buffer.
             self.outputs = [whole[: whole.size // world.size] for whole in self.inputs]
         self.note = "; ".join(self._departures()) or None
-        self.replan()
+        self.make_plan()
 
     def _departures(self) -> Iterator[str]:
         case = self.case

@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, DType
+from allreduce_bench.frameworks.mpi_library import function_address
 
 _DATATYPES = {
     "float16": MPI.UINT16_T,
@@ -36,14 +37,17 @@ def operation(dtype: DType, op: str) -> MPI.Op:
 @cache
 def _user_operation(dtype: DType, op: str) -> MPI.Op:
     if native.AVAILABLE:
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-        kernel = prototype(native.extension.kernels(dtype.name)[op])
+        # Not through mpi4py, whose operations call back into Python.
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+        create = prototype(function_address("MPI_Op_create"))
+        created, commutes = MPI.Op(), True
+        function = native.extension.user_functions(dtype.name)[op]
+        if error := create(function, commutes, MPI._addressof(created)):
+            raise MPI.Exception(error)
+        return created
 
     def combine(term: MPI.buffer, total: MPI.buffer, _: MPI.Datatype) -> None:
-        if native.AVAILABLE:
-            kernel(term.address, total.address, total.address, total.nbytes // 2)
-        else:
-            totals = np.asarray(total).view(dtype)
-            OPS[op](np.asarray(term).view(dtype), totals, totals)
+        totals = np.asarray(total).view(dtype)
+        OPS[op](np.asarray(term).view(dtype), totals, totals)
 
     return MPI.Op.Create(combine, commute=True)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -71,12 +71,18 @@ class NativePlan(Plan):
         super().__init__(case)
         self._kernels = native.extension.kernels(case.dtype.name)
         self._calls: list[list[int]] = []
+        self._pointers: list[int] = []  # the places in the flat table that hold an array's address
         self._table = np.empty(0, np.uint64)
-        self._table_address = 0
+        self._packed_as = (0, 0)
 
     def c(self, function: int, *arguments: object) -> None:
-        padding = [0] * (native.extension.MAX_ARGUMENTS - len(arguments))
-        self._calls.append([function, *map(_word, arguments), *padding])
+        words = [function, *map(_word, arguments)]
+        words += [0] * (native.extension.MAX_ARGUMENTS - len(arguments))
+        first = len(self._calls) * len(words) + 1
+        self._pointers += [
+            place for place, given in enumerate(arguments, first) if isinstance(given, np.ndarray)
+        ]
+        self._calls.append(words)
 
     def wait_asleep(self, request: Array) -> None:
         self.c(native.extension.wait_asleep, _mpi_address("MPI_Test"), request, self._status)
@@ -91,22 +97,39 @@ class NativePlan(Plan):
         self.c(self._kernels["divide"], total, total.size, ranks)
 
     def run(self) -> None:
-        _check(native.extension.run(self._packed(), len(self._calls)))
+        _check(native.extension.run(self._packed()))
 
-    def time(self, barrier: "NativePlan", repeats: int, steps: int) -> Array:
-        """Seconds per run, for `steps` steps of `repeats` runs. `barrier` is one untimed call."""
+    def time(self, before: "NativePlan", after: "NativePlan", repeats: int, steps: int) -> Array:
+        """Seconds per run, for `steps` steps of `repeats` runs. The other two are not timed."""
         seconds = np.empty(steps)
-        calls = (self._packed(), len(self._calls))
-        _check(
-            native.extension.time_steps(*calls, barrier._packed(), repeats, steps, address(seconds))
-        )
+        plans = (before._packed(), self._packed(), after._packed())
+        _check(native.extension.time_steps(*plans, repeats, steps, address(seconds)))
         return seconds
 
-    def _packed(self) -> int:
-        if len(self._table) != len(self._calls):
+    def mover(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
+        """A function that points the finished plan at other arrays, in place of these.
+
+        They must be in rising order of address, and not overlap.
+        """
+        self._packed()
+        words, places = self._table.reshape(-1), np.array(self._pointers, np.intp)
+        starts = np.array([*map(address, arrays)], np.uint64)
+        ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
+        owners = np.searchsorted(starts, words[places], "right") - 1
+        is_inside = (owners >= 0) & (words[places] < ends[owners])
+        places, owners = places[is_inside], owners[is_inside]
+        offsets = words[places] - starts[owners]
+
+        def move(others: Sequence[Array]) -> None:
+            words[places] = np.array([*map(address, others)], np.uint64)[owners] + offsets
+
+        return move
+
+    def _packed(self) -> tuple[int, int]:
+        if self._packed_as[1] != len(self._calls):
             self._table = np.array(self._calls, np.uint64)
-            self._table_address = address(self._table)
-        return self._table_address
+            self._packed_as = (address(self._table), len(self._calls))
+        return self._packed_as
 
 
 class PythonPlan(Plan):

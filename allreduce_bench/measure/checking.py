@@ -1,129 +1,216 @@
-"""Inputs whose right answer is known exactly, and the comparison with it.
+"""Running an operation on known inputs, and comparing every step's result with the answer."""
 
-A rank's input repeats a random pattern of whole numbers. Its length is prime, so a piece that
-lands in the wrong place does not line up, and the answer is worked out for one period only.
-"""
-
+import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
-from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.dtypes import OPS, SIGNIFICANT_BITS, Array, exact_limit, is_integer
+from allreduce_bench.backends.plan import NativePlan
+from allreduce_bench.backends.planned import PlannedOperation
+from allreduce_bench.cases.collectives import BROADCAST, ROOT
+from allreduce_bench.cases.dtypes import Array, is_integer
+from allreduce_bench.measure.patterns import Pattern, within_tolerance
 
-PERIOD = 4093
-_PERIODS_PER_BLOCK = 32
-_POISON_BYTE = 0xFF  # NaN in every floating-point dtype; -1, which no answer is, in the others
-
-
-def pattern(case: Case, rank: int, ranks: int, round_: int) -> Array:
-    """One period of a rank's input. No partial result, in any order, leaves the exact range."""
-    random = np.random.default_rng([round_, rank])
-    limit = min(exact_limit(case.dtype), 1 << 62)
-    op = case.op if case.collective.reduces else "copy"
-    # Where the dtype has too little room for every rank, they take turns by position.
-    turn = (np.arange(PERIOD) + rank) % ranks
-    if op == "prod":
-        factors = np.where(turn < int(np.log(limit) / np.log(3)), random.integers(2, 4, PERIOD), 1)
-        return factors * np.where(rank == 0 and round_ % 2, -1, 1)
-    contributors = min(ranks, limit // 4) if op in ("sum", "avg") else 1
-    half = limit // contributors // 2
-    # Odd and even rounds share no value, so even one stale element cannot pass.
-    values = random.integers(1, half + 1, PERIOD) + half * (round_ % 2)
-    return np.where(turn < contributors, values, 0) if op in ("sum", "avg") else values
+_PERIODS_PER_BLOCK = 32  # bounds numpy's temporaries
+_LEAST_DELAY_SECONDS = 0.002
+_LONGEST_DELAY_SECONDS = 1.0
 
 
-def relative_bound(case: Case, ranks: int) -> float:
-    """0, but for a floating-point mean: each rank's term, and the division, may round once."""
-    is_exact = not case.collective.reduces or case.op != "avg" or ranks & (ranks - 1) == 0
-    if is_exact or is_integer(case.dtype):
-        return 0.0
-    return (ranks + 1) / (1 << SIGNIFICANT_BITS[case.dtype.name])
+class _Expected(NamedTuple):
+    """A part of an output, and the period that it must repeat."""
+
+    tensor: int
+    start: int
+    length: int
+    period: Array
 
 
-class Checker:
+class CheckedOperation:
+    """Times an operation as it would time itself, and between steps checks the last one."""
+
     def __init__(self, operation: Operation) -> None:
+        self.world, self.calls_per_step = operation.world, operation.calls_per_step
+        self.error: str | None = None  # this rank's first
         self._operation = operation
-        self._case = operation.case
-        self._rank, self._ranks = operation.world.rank, operation.world.size
+        self._case = case = operation.case
+        self._pattern = Pattern(case, self.world.size)
         # Each tensor takes up the pattern at its own place, so that swapped tensors are caught.
-        self._offsets = [0, *accumulate(self._case.counts)]
-        self._round = 0
+        self._offsets = [0, *accumulate(case.counts)]
+        # No answer is NaN, or this far below 0.
+        poison = 0x80 if is_integer(case.dtype) else 0xFF
+        self._poison = np.full(case.dtype.itemsize, poison, np.uint8).view(case.dtype)
+        # In place, a step spoils its inputs. Calls back to back must have some that it cannot.
+        self._refills = case.in_place and self.calls_per_step == 1
+        if case.in_place and not self._refills:
+            self._load_fixed_point()
+        else:
+            self._load_round(0)
+        self._mismatch = np.zeros(3, np.uint64)  # native.h's Mismatch
+        self._between_steps = None
+        if isinstance(operation, PlannedOperation) and native.AVAILABLE:
+            self._between_steps = operation.plans_between_steps(self._plan_checks)
 
-    def load(self, round_: int) -> None:
-        """Poison the outputs, and fill the inputs for this round."""
-        self._round = round_
+    def time(self, steps: int) -> Array:
+        if self._between_steps:
+            assert isinstance(self._operation, PlannedOperation)
+            seconds = self._operation.time_between(*self._between_steps, self.calls_per_step, steps)
+            self._take_native_mismatch()
+            return seconds
+        seconds = np.empty(steps)
+        for step in range(steps):
+            self._before_step()
+            seconds[step] = self._operation.time(1)[0]
+            self.world.barrier()  # a check must not slow a rank that is still being timed
+            self._compare()
+        return seconds
+
+    def finish(self, step_seconds: float) -> None:
+        """The checks that the timed steps cannot make."""
+        if not self._between_steps and self.world.size > 1:
+            self._check_that_a_step_waits(step_seconds)
+        # Of calls back to back only the last is seen, so as many again are seen one by one.
+        rounds = self._pattern.rounds
+        calls = rounds - 1 if self.calls_per_step == 1 else max(rounds, self.calls_per_step)
+        for call in range(1, calls + 1):
+            self._load_round(call % rounds)
+            self.world.barrier()
+            self._operation.run()
+            self._compare()
+
+    def _check_that_a_step_waits(self, step_seconds: float) -> None:
+        """No rank can be done before a rank that it needs has begun. So start one late."""
+        world, case = self.world, self._case
+        late = ROOT if case.collective is BROADCAST else world.size - 1
+        segments = case.collective.expected(case.counts[0], world.rank, world.size)
+        needs_it = world.rank != late and any(late in segment.ranks for segment in segments)
+        for _ in range(3 if step_seconds < 0.01 else 1):
+            self._before_step()
+            world.barrier()
+            start = time.perf_counter()
+            world.barrier()
+            usual = step_seconds + max(world.allgather(time.perf_counter() - start))
+            delay = min(_LEAST_DELAY_SECONDS + 2 * usual, _LONGEST_DELAY_SECONDS)
+            start = time.perf_counter()  # before the barrier, so before the late rank's sleep
+            world.barrier()
+            if world.rank == late:
+                time.sleep(delay)
+            if case.timing == "pipelined":
+                self._operation.run_back_to_back(1)
+            else:
+                self._operation.run()
+            if needs_it and time.perf_counter() - start < 0.9 * delay:
+                self._fail(
+                    f"a step ended before rank {late} had begun it, so its work was skipped or "
+                    "left for later, and its time means nothing"
+                )
+            self._compare()
+
+    def _load_round(self, round_: int) -> None:
+        rank, ranks, pattern = self.world.rank, self.world.size, self._pattern
+        own = np.tile(pattern.input(rank, round_), 2)
+        self._input_periods = [
+            self._from(own, offset, values.size)
+            for values, offset in zip(self._operation.inputs, self._offsets, strict=False)
+        ]
+        answers: dict[Sequence[int], Array] = {}
+        self._expected: list[_Expected] = []
+        for tensor, count in enumerate(self._case.counts):
+            for start, length, senders, source in self._case.collective.expected(
+                count, rank, ranks
+            ):
+                if senders not in answers:
+                    answers[senders] = np.tile(pattern.answer(senders, round_), 2)
+                period = self._from(answers[senders], self._offsets[tensor] + source, length)
+                self._expected.append(_Expected(tensor, start, length, period))
+        self._poison_and_fill()
+
+    def _load_fixed_point(self) -> None:
+        """Inputs that every collective leaves as they are, however often it runs in place."""
+        self._load_round(0)
+        is_sum = self._case.collective.reduces and self._case.op in ("sum", "avg")
+        constant = np.full(self._pattern.period, 0 if is_sum else 1, self._case.dtype)
+        self._input_periods = [constant] * len(self._input_periods)
+        self._expected = [part._replace(period=constant) for part in self._expected]
+        self._poison_and_fill()
+
+    def _from(self, two_periods: Array, offset: int, length: int) -> Array:
+        phase = offset % self._pattern.period
+        return two_periods[phase : phase + min(length, self._pattern.period)]
+
+    def _poison_and_fill(self) -> None:
         for output in self._operation.outputs:
-            output.view(np.uint8)[:] = _POISON_BYTE
-        tiled = _tiled(
-            pattern(self._case, self._rank, self._ranks, round_).astype(self._case.dtype)
-        )
-        for values, offset in zip(self._operation.inputs, self._offsets, strict=False):
-            for _, block, wanted in _blocks(values, tiled, offset):
-                block[:] = wanted
+            output[:] = self._poison
+        for values, period in zip(self._operation.inputs, self._input_periods, strict=True):
+            for _, block in _blocks(values, period.size):
+                block[:] = period[: block.shape[1]]
         self._operation.write()
 
-    def load_fixed_point(self) -> None:
-        """Inputs that stay finite however often a step in place is repeated."""
-        case = self._case
-        if not case.collective.reduces or case.op not in ("sum", "prod"):
-            return  # they already do, and some processors move zeros faster than other data
-        for values in self._operation.inputs:
-            values[:] = case.op == "prod"
-        self._operation.write()
+    def _before_step(self) -> None:
+        if self._refills:
+            self._poison_and_fill()
+        for spot in self._spots():
+            spot[:] = self._poison
 
-    def first_error(self) -> str | None:
-        """A description of this rank's first wrong element, or None."""
+    def _spots(self) -> Iterator[Array]:
+        """A few elements of each output, which only a step that really ran can put right."""
+        inputs, outputs = self._operation.inputs, self._operation.outputs
+        for tensor, start, length, _ in self._expected:
+            part = outputs[tensor][start : start + length]
+            if not (self._case.in_place or np.may_share_memory(part, inputs[tensor])):
+                yield from (part[at : at + 1] for at in {0, length // 2, length - 1})
+
+    def _compare(self) -> None:
         self._operation.read()
-        case, bound = self._case, relative_bound(self._case, self._ranks)
-        known, tiled = None, np.empty(0)
-        for index, output in enumerate(self._operation.outputs):
-            for segment in case.collective.expected(case.counts[index], self._rank, self._ranks):
-                if segment.ranks != known:
-                    known, tiled = segment.ranks, _tiled(self._answer(segment.ranks, bound))
-                part = output[segment.start : segment.start + segment.length]
-                for start, block, wanted in _blocks(
-                    part, tiled, self._offsets[index] + segment.source
-                ):
-                    right = _matches(block, wanted, bound)
-                    if not right.all():
-                        at = int(right.argmin())
-                        tensor = f" of tensor {index}" if len(case.counts) > 1 else ""
-                        return (
-                            f"element {segment.start + start + at}{tensor} is {block[at]}, "
-                            f"not {wanted[at]}"
-                        )
-        return None
+        for expected in self._expected:
+            for start, block in _blocks(self._output(expected), expected.period.size):
+                wanted = expected.period[: block.shape[1]]
+                right = within_tolerance(block, wanted, self._pattern.tolerance)
+                if not right.all():
+                    at = int(right.argmin())
+                    self._fail_at(expected, start + at, block.flat[at])
+                    return
 
-    def _answer(self, ranks: Sequence[int], bound: float) -> Array:
-        case = self._case
-        terms = (pattern(case, rank, self._ranks, self._round) for rank in ranks)
-        total = next(terms)
-        for term in terms:
-            total = OPS[case.op](total, term)
-        if case.collective.reduces and case.op == "avg":
-            total = total // self._ranks if is_integer(case.dtype) else total / self._ranks
-        return total if bound else total.astype(case.dtype)
+    def _plan_checks(self, before: NativePlan, after: NativePlan) -> None:
+        """`_before_step` and `_compare` for the C loop, in which no Python runs."""
+        extension = native.extension
+        for spot in self._spots():
+            before.copy(self._poison, spot)
+        if self._refills:
+            for values, period in zip(self._operation.inputs, self._input_periods, strict=True):
+                before.c(extension.fill_periodic, values, values.nbytes, period, period.nbytes)
+        for index, expected in enumerate(self._expected):
+            found, period = self._output(expected), expected.period
+            arrays = (found, found.size, period, period.size, found.itemsize)
+            how = (self._pattern.tolerance, index + 1, self._mismatch)
+            after.c(extension.compare_periodic, *arrays, *how)
 
+    def _take_native_mismatch(self) -> None:
+        if number := int(self._mismatch[0]):
+            found = self._mismatch[2:].view(self._case.dtype)[0]
+            self._fail_at(self._expected[number - 1], int(self._mismatch[1]), found)
 
-def _tiled(period: Array) -> Array:
-    return np.tile(period, _PERIODS_PER_BLOCK + 1)
+    def _output(self, expected: _Expected) -> Array:
+        output = self._operation.outputs[expected.tensor]
+        return output[expected.start : expected.start + expected.length]
 
+    def _fail_at(self, expected: _Expected, at: int, found: object) -> None:
+        tensor = f" of tensor {expected.tensor}" if len(self._case.counts) > 1 else ""
+        wanted = expected.period[at % expected.period.size]
+        self._fail(f"element {expected.start + at}{tensor} is {found}, not {wanted}")
 
-def _blocks(values: Array, tiled: Array, offset: int) -> Iterator[tuple[int, Array, Array]]:
-    """Stretches of `values` beside the matching stretch of pattern. Small, to bound memory."""
-    length, phase = PERIOD * _PERIODS_PER_BLOCK, offset % PERIOD
-    for start in range(0, values.size, length):
-        block = values[start : start + length]
-        yield start, block, tiled[phase : phase + block.size]
+    def _fail(self, error: str) -> None:
+        self.error = self.error or error
 
 
-def _matches(found: Array, wanted: Array, bound: float) -> Array:
-    if bound:
-        right: Array = np.abs(found.astype(np.float64) - wanted) <= bound * wanted
-    else:
-        bits = f"u{found.itemsize}"  # far quicker than comparing half-precision values
-        right = found.view(bits) == wanted.view(bits)
-    return right
+def _blocks(values: Array, period: int) -> Iterator[tuple[int, Array]]:
+    """Views of `values` with a period to a row, each after its place. The last may be short."""
+    whole = values.size - values.size % period
+    for start in range(0, whole, period * _PERIODS_PER_BLOCK):
+        end = min(start + period * _PERIODS_PER_BLOCK, whole)
+        yield start, values[start:end].reshape(-1, period)
+    if whole < values.size:
+        yield whole, values[whole:].reshape(1, -1)

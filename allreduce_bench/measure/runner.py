@@ -11,7 +11,8 @@ from allreduce_bench.backends.registry import make_backend, record_of
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.workload import Workload
-from allreduce_bench.measure.checking import Checker
+from allreduce_bench.measure.checking import CheckedOperation
+from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import CollectiveRow, now
@@ -46,6 +47,9 @@ class Runner:
         if reason := world.first_problem(self.backend.unsupported(case, world)):
             row.status, row.note = "unsupported", reason
             return Measurement(case, row)
+        if reason := why_uncheckable(case, world.size):
+            row.status, row.note = "skipped", reason
+            return Measurement(case, row)
         try:
             operation = self._prepare(case)
         except NoRoom as shortfall:
@@ -75,23 +79,13 @@ class Runner:
         return self.backend.prepare(case, world)
 
     def _time_and_check(self, operation: Operation, remark: str) -> tuple[Steps, Steps, str | None]:
-        checker, errors = Checker(operation), []
-        checker.load(0)
-        if operation.case.in_place:
-            operation.run()
-            errors.append(checker.first_error())
-            checker.load_fixed_point()
+        checked = CheckedOperation(operation)
         self.world.progress.enter("timing", remark=remark)
-        warmup = warm_up(operation, self.warmup_steps)
-        steps = take_steps(operation, self.steps)
+        warmup = warm_up(checked, self.warmup_steps)
+        steps = take_steps(checked, self.steps)
         self.world.progress.enter("checking", remark=remark)
-        if not operation.case.in_place:
-            errors.append(checker.first_error())
-        checker.load(1)
-        self.world.barrier()
-        operation.run()
-        errors.append(checker.first_error())
-        return warmup, steps, self.world.first_problem(next(filter(None, errors), None))
+        checked.finish(float(np.median(steps.slowest)))
+        return warmup, steps, self.world.first_problem(checked.error)
 
     def _blank_row(self, case: Case) -> CollectiveRow:
         has_algorithms = record_of(self.name).has_algorithms

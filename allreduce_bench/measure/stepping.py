@@ -1,11 +1,12 @@
 """How many steps to take. Every rank decides from the same reduced times, so all agree."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
-from allreduce_bench.backends.base import Operation
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.results.uncertainty import median_interval
 
 WARMUP_SECONDS = 0.01
@@ -17,6 +18,7 @@ MAX_STEPS = 20_000
 STEADY_WITHIN = 0.01
 # Batches are short so that the watchdog sees progress between them.
 _BATCH_SECONDS = 0.02
+_MOST_WALL_TIME_PER_TIMED = 3
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,24 @@ class Steps:
 
 
 class _Series:
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: CheckedOperation) -> None:
         self._operation = operation
         self.own = self.slowest = np.empty(0)
-
-    @property
-    def seconds(self) -> float:
-        return float(self.slowest.sum()) * self._operation.calls_per_step
+        self.seconds = 0.0  # of the budget
 
     def extend(self, most: int) -> None:
         """Take one batch. Batches start at one step, and grow once its cost is known."""
-        taken = self.slowest.size
+        operation, taken = self._operation, self.slowest.size
         affordable = int(_BATCH_SECONDS * taken / max(self.seconds, 1e-9))
-        own = self._operation.time(max(1, min(most - taken, affordable, 8 * taken)))
+        start = time.perf_counter()
+        own = operation.time(max(1, min(most - taken, affordable, 8 * taken)))
+        with_checks = time.perf_counter() - start
+        slowest = operation.world.reduce(np.append(own, with_checks), "max")
         self.own = np.append(self.own, own)
-        self.slowest = np.append(self.slowest, self._operation.world.reduce(own, "max"))
+        self.slowest = np.append(self.slowest, slowest[:-1])
+        timed = float(slowest[:-1].sum()) * operation.calls_per_step
+        # Copying a result back from a device to check it can take far longer than the step.
+        self.seconds += max(timed, float(slowest[-1]) / _MOST_WALL_TIME_PER_TIMED)
 
     def fill(self, steps: int) -> Steps:
         while self.slowest.size < steps:
@@ -50,7 +55,7 @@ class _Series:
         return Steps(self.own, self.slowest)
 
 
-def warm_up(operation: Operation, steps: int | None) -> Steps:
+def warm_up(operation: CheckedOperation, steps: int | None) -> Steps:
     series = _Series(operation)
     if steps is None:
         steps = MIN_WARMUP_STEPS
@@ -59,7 +64,7 @@ def warm_up(operation: Operation, steps: int | None) -> Steps:
     return series.fill(steps)
 
 
-def take_steps(operation: Operation, steps: int | None) -> Steps:
+def take_steps(operation: CheckedOperation, steps: int | None) -> Steps:
     series = _Series(operation)
     if steps is None:
         steps = MIN_STEPS

@@ -1,15 +1,22 @@
+from typing import TypeAlias
+
 MAX_ARGUMENTS: int
 
 # Addresses of C functions; native.h has their signatures.
 copy_bytes: int
 wait_asleep: int
+fill_periodic: int
+compare_periodic: int
 shm_allreduce: int
 shm_allreduce_resident: int
 shm_broadcast: int
 
-def run(calls: int, count: int, /) -> int: ...
+_Plan: TypeAlias = tuple[int, int]  # the address of the calls, and their count
+
+def run(plan: _Plan, /) -> int: ...
 def time_steps(
-    calls: int, count: int, barrier: int, repeats: int, steps: int, seconds: int, /
+    before: _Plan, timed: _Plan, after: _Plan, repeats: int, steps: int, seconds: int, /
 ) -> int: ...
+def user_functions(dtype: str, /) -> dict[str, int]: ...
 def window_bytes(ranks: int, piece_bytes: int, /) -> int: ...
 def kernels(dtype: str, portable: bool = False, /) -> dict[str, int]: ...

@@ -10,10 +10,23 @@ typedef struct {
     uintptr_t function, arguments[MAX_ARGUMENTS];
 } Call;
 
-int run_calls(const Call *calls, size_t count);
-int time_calls(const Call *calls, size_t count, const Call *barrier, size_t repeats, size_t steps,
-               double *seconds);
+typedef struct {
+    const Call *calls;
+    size_t count;
+} Plan;
+
+int run_plan(Plan plan);
+int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps, double *seconds);
 int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status);
+
+/* check.c. Arrays that repeat one period, the last time perhaps in part. */
+typedef struct {
+    uint64_t number, element, value; /* of the first mismatch; `number` is 0 until there is one */
+} Mismatch;
+
+int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes);
+int compare_periodic(const char *found, size_t count, const char *period, size_t period_count,
+                     size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first);
 
 /* reduce.c. `out` may be `a` or `b`, but must not overlap them otherwise. */
 typedef int (*Combine)(const void *a, const void *b, void *out, size_t count);
@@ -24,10 +37,13 @@ typedef struct {
     Combine combine[OP_COUNT];
     Divide divide;
 } Kernels;
-enum { DTYPE_COUNT = 7 };
+enum { DTYPE_COUNT = 7, HALF_COUNT = 2 }; /* the half dtypes come first */
 
 extern const Kernels portable_kernels[DTYPE_COUNT];
 const Kernels *best_kernels(void);
+/* For MPI_Op_create: MPI has no half dtypes. */
+typedef void (*UserFunction)(void *term, void *total, int *count, void *datatype);
+UserFunction user_function(size_t dtype, size_t op);
 int copy_bytes(void *to, const void *from, size_t bytes);
 
 /* shm.c. Both structures are mirrored in backends/cpu/shm_native.py. */

@@ -131,6 +131,26 @@ const Kernels *best_kernels(void) {
 const Kernels *best_kernels(void) { return portable_kernels; }
 #endif
 
+/* MPI passes a user function no state, so there is one for each dtype and op. */
+static const Kernels *user_kernels;
+#define USER_FUNCTION(half, op)                                                    \
+    static void user_##half##_##op(void *term, void *total, int *count, void *datatype) { \
+        user_kernels[half].combine[op](term, total, total, *count);                \
+    }
+#define USER_FUNCTIONS(half) \
+    USER_FUNCTION(half, SUM) USER_FUNCTION(half, PROD) USER_FUNCTION(half, MIN) USER_FUNCTION(half, MAX)
+USER_FUNCTIONS(0)
+USER_FUNCTIONS(1)
+
+UserFunction user_function(size_t dtype, size_t op) {
+    static const UserFunction functions[HALF_COUNT][OP_COUNT] = {
+        {user_0_SUM, user_0_PROD, user_0_MIN, user_0_MAX},
+        {user_1_SUM, user_1_PROD, user_1_MIN, user_1_MAX},
+    };
+    user_kernels = best_kernels();
+    return functions[dtype][op];
+}
+
 int copy_bytes(void *to, const void *from, size_t bytes) {
     memcpy(to, from, bytes);
     return 0;

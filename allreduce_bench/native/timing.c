@@ -6,8 +6,8 @@
 typedef uintptr_t Word;
 typedef int (*Function)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
 
-int run_calls(const Call *calls, size_t count) {
-    for (const Call *call = calls; call < calls + count; call++) {
+int run_plan(Plan plan) {
+    for (const Call *call = plan.calls; call < plan.calls + plan.count; call++) {
         const Word *a = call->arguments;
         int error = ((Function)call->function)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7],
                                                a[8], a[9], a[10], a[11]);
@@ -16,16 +16,14 @@ int run_calls(const Call *calls, size_t count) {
     return 0;
 }
 
-int time_calls(const Call *calls, size_t count, const Call *barrier, size_t repeats, size_t steps,
-               double *seconds) {
+int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps, double *seconds) {
     for (size_t step = 0; step < steps; step++) {
         struct timespec start, end;
-        int error = run_calls(barrier, 1);
+        int error = run_plan(before);
         clock_gettime(CLOCK_MONOTONIC, &start);
-        for (size_t repeat = 0; repeat < repeats && !error; repeat++)
-            error = run_calls(calls, count);
+        for (size_t repeat = 0; repeat < repeats && !error; repeat++) error = run_plan(timed);
         clock_gettime(CLOCK_MONOTONIC, &end);
-        if (error) return error;
+        if (error || (error = run_plan(after))) return error;
         seconds[step] = (end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9) / repeats;
     }
     return 0;

@@ -1,10 +1,6 @@
-import numpy as np
 import pytest
 
-from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
 from allreduce_bench.cli.measure import Measure
-from allreduce_bench.measure.checking import pattern
 from tests.support.threads import job_on_threads
 
 FAULTS = "tests.support.backends"
@@ -22,22 +18,38 @@ def test_each_kind_of_wrong_answer_is_caught(place):
     assert finished.column("time_us")[1:] == [""] * 4
 
 
-def test_in_place_data_stays_right_through_many_steps():
-    flags = "--dtype float16,float32 --op sum,prod,avg --sizes 1K --steps 200 --in-place"
-    finished = job_on_threads(Measure, f"--backend {FAULTS}:RefusesOverflow {flags}", 3).ok()
+@pytest.mark.parametrize("timing", ["isolated", "pipelined"])
+def test_in_place_data_stays_right_through_many_steps(timing):
+    flags = "--dtype float16,float32 --op sum,prod,avg --sizes 1K --steps 20 --in-place"
+    flags += f" --timing {timing} --backend {FAULTS}:RefusesOverflow"
+    finished = job_on_threads(Measure, flags, 3).ok()
     assert finished.column("status") == ["ok"] * 6
 
 
-@pytest.mark.parametrize("ranks", [2, 7, 300])
-@pytest.mark.parametrize("op", ["sum", "prod"])
-@pytest.mark.parametrize("name", DTYPES)
-def test_the_answer_is_exact_in_the_type_and_changes_between_rounds(name, op, ranks):
-    case = Case((1,), dtype=dtype_named(name), op=op)
-    totals = []
-    for round_ in (0, 1):
-        terms = np.array([pattern(case, rank, ranks, round_) for rank in range(ranks)])
-        in_type = OPS[op].reduce(terms[::-1].astype(case.dtype), dtype=case.dtype)
-        assert (in_type.astype(np.int64) == OPS[op].reduce(terms)).all()
-        assert (terms[0] != terms[1]).any()
-        totals.append(in_type)
-    assert (totals[0] != totals[1]).mean() > 0.9
+@pytest.mark.parametrize("timing", ["isolated", "pipelined"])
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("FirstRunAfterWrite", "is nan"),
+        ("FirstRunAfterWriteOnADevice", "ended before rank 1 had begun"),
+        ("WaitsInRead", "ended before rank 1 had begun"),
+        ("WrongEveryTenthCall", "element 77 is"),
+    ],
+)
+def test_the_timed_steps_themselves_are_checked(name, note, timing):
+    flags = f"--sizes 64K --steps 12 --warmup-steps 4 --timing {timing}"
+    finished = job_on_threads(Measure, f"--backend {FAULTS}:Honest,{FAULTS}:{name} {flags}")
+    assert (finished.code, finished.column("status")) == (1, ["ok", "wrong"])
+    assert note in finished.rows[1]["note"]
+
+
+@pytest.mark.parametrize("name", ["FirstRunAfterWriteOnADevice", "WaitsInRead"])
+def test_calls_back_to_back_in_place_are_checked_too(name):
+    flags = "--sizes 1K --steps 2 --timing pipelined --in-place"
+    finished = job_on_threads(Measure, f"--backend {FAULTS}:Honest,{FAULTS}:{name} {flags}")
+    assert finished.column("status") == ["ok", "wrong"]
+
+
+def test_a_fault_that_one_element_shows_only_in_a_later_round():
+    flags = f"--backend {FAULTS}:Honest,{FAULTS}:DropsRank3 --sizes 4 --op max,min --steps 1"
+    assert job_on_threads(Measure, flags, 5).column("status") == ["ok", "ok", "wrong", "wrong"]

@@ -47,6 +47,11 @@ with joined() as world, running("cpu", world) as backend:
                 operation._team.stream(streaming)
                 is_right &= agrees_with_numpy(operation, 2 + streaming)
                 streamed += streaming
+            if not case.in_place:
+                # As training does: the inputs move, and the plan must not be built again.
+                operation.build = None
+                operation.use_inputs([values.copy() for values in operation.inputs])
+                is_right &= agrees_with_numpy(operation, 4)
             if is_right:
                 right[algorithm] = right.get(algorithm, 0) + 1
             else:

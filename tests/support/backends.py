@@ -17,7 +17,19 @@ class Honest(Backend):
             def run(self):
                 backend.step(self, world)
 
+            def write(self):
+                backend.write(self)
+
+            def read(self):
+                backend.read(self)
+
         return Step(case, world)
+
+    def write(self, operation):
+        pass
+
+    def read(self, operation):
+        pass
 
     def step(self, operation, world):
         case = operation.case
@@ -55,6 +67,51 @@ class Shifted(Honest):
     def step(self, operation, world):
         super().step(operation, world)
         operation.outputs[0][:] = operation.outputs[0][::-1].copy()
+
+
+class FirstRunAfterWrite(Honest):
+    def write(self, operation):
+        operation.is_fresh = True
+
+    def step(self, operation, world):
+        if operation.is_fresh:
+            super().step(operation, world)
+        operation.is_fresh = False
+
+
+class FirstRunAfterWriteOnADevice(FirstRunAfterWrite):
+    """Its result stays where no check can spoil it, and `read` fetches it."""
+
+    def step(self, operation, world):
+        was_fresh = operation.is_fresh
+        super().step(operation, world)
+        if was_fresh:
+            operation.on_device = operation.outputs[0].copy()
+
+    def read(self, operation):
+        operation.outputs[0][:] = operation.on_device
+
+
+class WaitsInRead(Honest):
+    def step(self, operation, world):
+        pass
+
+    def read(self, operation):
+        super().step(operation, operation.world)
+
+
+class WrongEveryTenthCall(Honest):
+    def step(self, operation, world):
+        super().step(operation, world)
+        operation.calls = getattr(operation, "calls", 0) + 1
+        if operation.calls % 10 == 3 and world.rank == 0:
+            operation.outputs[0][77] += 1
+
+
+class DropsRank3(Honest):
+    def step(self, operation, world):
+        terms = world.allgather(operation.inputs[0])
+        operation.outputs[0][:] = reduce(OPS[operation.case.op], terms[:3] + terms[4:])
 
 
 class RefusesOverflow(Honest):

@@ -80,8 +80,9 @@ class CpuOperation(PlannedOperation):
         block = self._resident.parts[topology.node.rank] if self._resident else None
         super().__init__(case, world, block)
         self.buffers = "resident" if self._resident else "private"
+        self.can_move_inputs = not self._resident
         self.algorithm = "+".join(sorted(set(self._algorithms)))
-        self.replan()
+        self.make_plan()
         if "shm" in self._algorithms and case.size_bytes >= _STREAMING_TRIAL_BYTES:
             self._try_streaming()
         self.note = "; ".join(self._notes) or None
