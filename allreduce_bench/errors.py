@@ -1,6 +1,7 @@
 """Exit codes, and the one exception that users are meant to see."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 EXIT_OK = 0
@@ -33,3 +34,9 @@ def choose_many(kind: str, names: str, choices: Iterable[str]) -> list[str]:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe_error(error: BaseException) -> str:
+    """An unexpected error in one line, with where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})"

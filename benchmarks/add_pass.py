@@ -1,4 +1,4 @@
-"""The memory limit: one numpy add over the buffer on every rank at once. Run under mpirun."""
+"""A yardstick: one numpy add over the buffer on every rank at once. Run under mpirun."""
 
 import sys
 import time

@@ -30,6 +30,7 @@ LARGE = [size for size in SIZES if size >= MIB]
 PINNED = "'--mpi-args=--bind-to core'"
 # Keeps Open MPI's scratch buffer mapped between calls, instead of faulting it in on each.
 TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
+MPIS = ("Open MPI", "tuned Open MPI", "MPICH")
 
 
 def plain_c(targets: Targets, launches: int) -> None:
@@ -64,15 +65,12 @@ def sweep(targets: Targets, launches: int) -> None:
         "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
         "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
         "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
-        "tuned Open MPI": times(bench(f"{large} mpi"), "size_bytes", **TUNED_MALLOC),
+        "tuned Open MPI": times(bench(f"{everything} mpi"), "size_bytes", **TUNED_MALLOC),
         "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
         "add pass": printed([*add_pass, *LARGE]),
     }
     us = interleave(contestants, launches)
-    lead = {
-        size: min(ratio(us[name][size], us["cpu"][size]) for name in ("Open MPI", "MPICH"))
-        for size in SIZES
-    }
+    lead = {size: min(ratio(us[name][size], us["cpu"][size]) for name in MPIS) for size in SIZES}
     table(
         ["size", *(f"{name} (us)" for name in us), "best MPI / cpu"],
         ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in SIZES),
@@ -87,8 +85,8 @@ def sweep(targets: Targets, launches: int) -> None:
     targets.hold(
         "best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2
     )
-    over_limit = max(ratio(us["cpu resident"][size], us["add pass"][size]) for size in LARGE)
-    targets.hold("cpu resident / add pass, highest from 1 MiB", over_limit, most=1.2)
+    over_add_pass = max(ratio(us["cpu resident"][size], us["add pass"][size]) for size in LARGE)
+    targets.hold("cpu resident / add pass, highest from 1 MiB", over_add_pass, most=1.2)
 
 
 def gradients(targets: Targets, launches: int) -> None:
@@ -124,7 +122,7 @@ def gradients(targets: Targets, launches: int) -> None:
         ["ResNet50", "fused (ms)", "unfused (ms)"],
         ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused),
     )
-    peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow")
+    peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow", "tuned Open MPI")
     for packing, us, rivals, ours, least in (
         ("fused", fused, ["Open MPI"], "cpu", 3),
         ("fused", fused, ["Open MPI"], "cpu resident", 5),

@@ -23,6 +23,8 @@ MPICH = ROOT / ".venv-peers" / "bin"  # also holds PyTorch
 ENVIRONMENT = {
     **os.environ,
     "PATH": path_with_interpreter_first(),
+    # Spares each launch a search for network hardware. Without any, Open MPI ends up on ob1 anyway.
+    "OMPI_MCA_pml": "ob1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }

@@ -11,6 +11,8 @@ from benchmarks.harness import OPEN_MPI, Figures, Targets, interleave, ratio, ro
 from benchmarks.network import across, cluster_of
 
 RESNET = "--model ResNet50 --batch-size 4 --num-warmup-batches 2 --num-batches-per-iter 1"
+# Both quiet Horovod's polling thread, which has no core of its own here.
+TUNED_HOROVOD = {"HOROVOD_CYCLE_TIME": "100", "OMPI_MCA_mpi_yield_when_idle": "1"}
 SMALL = "--batch-size 128 --num-warmup-batches 3 --num-batches-per-iter 4 --num-iters 5"
 # Servers are ranks too, so each of these launches has 2 workers.
 LAUNCHES_OF_RANKS = (
@@ -26,23 +28,26 @@ def train(arguments: str) -> list[object]:
     return [OPEN_MPI / "python", "-m", "model_bench", *arguments.split()]
 
 
-def img_sec(command: list[object]) -> Figures:
-    (row,), _ = rows_of(command)
+def img_sec(command: list[object], **environment: str) -> Figures:
+    (row,), _ = rows_of(command, **environment)
     return {"img/sec": float(row["img_sec"])}
 
 
 def training(targets: Targets, launches: int) -> None:
     ways = {"independent": "--strategy independent"}
-    ways |= {name: f"--backend {name}" for name in ("cpu", "horovod", "mpi")}
+    ways |= {name: f"--backend {name}" for name in ("cpu", "horovod")}
     horovodrun = [OPEN_MPI / "horovodrun", "-np", 2]
     runs = {
         name: partial(img_sec, [*horovodrun, *train(f"{RESNET} --num-iters 5 {flags}")])
         for name, flags in ways.items()
     }
+    runs["tuned horovod"] = partial(runs["horovod"], **TUNED_HOROVOD)
     rates = {name: found["img/sec"] for name, found in interleave(runs, launches).items()}
     table(["ResNet50, batch 4", "img/sec per worker"], rates.items())
     targets.hold("cpu / independent", ratio(rates["cpu"], rates["independent"]), 0.95)
-    targets.hold("cpu / horovod", ratio(rates["cpu"], rates["horovod"]), 1.25)
+    leads = {name: ratio(rates["cpu"], rates[name]) for name in ("horovod", "tuned horovod")}
+    table(["cpu's lead over", "ratio"], leads.items())
+    targets.hold("cpu / horovod at its best settings", min(leads.values()), 1.25)
 
 
 def overlap(targets: Targets, launches: int) -> None:

@@ -9,17 +9,20 @@ class Entry(NamedTuple):
     needs_mpi: bool = False
     has_servers: bool = False
     has_towers: bool = False
+    is_asynchronous: bool = False  # a worker does not wait for the others
 
 
 STRATEGIES = {
     "allreduce": Entry("allreduce:AllReduce", uses_backend=True),
-    "independent": Entry("independent:Independent"),
+    "independent": Entry("independent:Independent", is_asynchronous=True),
     "ps-sync": Entry("ps_sync:SyncParameterServers", needs_mpi=True, has_servers=True),
-    "ps-async": Entry("ps_async:AsyncParameterServers", needs_mpi=True, has_servers=True),
+    "ps-async": Entry(
+        "ps_async:AsyncParameterServers", needs_mpi=True, has_servers=True, is_asynchronous=True
+    ),
     "towers": Entry("towers:Towers", needs_mpi=True, has_towers=True),
     "towers-ps": Entry("towers_ps:TowersWithServer", needs_mpi=True, has_towers=True),
     "multi-worker": Entry("multi_worker:MultiWorker", needs_mpi=True),
     "sma": Entry("sma:ModelAveraging", uses_backend=True),
-    "pair-averaging": Entry("pair_averaging:PairAveraging", needs_mpi=True),
+    "pair-averaging": Entry("pair_averaging:PairAveraging", needs_mpi=True, is_asynchronous=True),
 }
 KUNGFU_NAMES = {"sync-sgd": "allreduce", "async-sgd": "pair-averaging", "sma": "sma"}

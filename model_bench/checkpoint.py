@@ -3,13 +3,15 @@
 import io
 import json
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput, first_line
-from allreduce_bench.results.writing import replace_file
+from allreduce_bench.results.files import remove_drafts, replace_file
 from model_bench.trainer import Trainer
 
 _NAME = "checkpoint.npz"
@@ -23,15 +25,20 @@ class CheckpointPosition:
     seed: int
     passes: int
     format: str = _FORMAT
+    # The first release saved none of these.
+    strategy: str | None = None
+    data: str | None = None
+    data_digest: str | None = None
 
 
-def save(folder: Path, position: CheckpointPosition, trainer: Trainer) -> None:
+def save(folder: Path, position: CheckpointPosition, state: Sequence[Array]) -> None:
     content = io.BytesIO()
-    np.savez(content, *trainer.snapshot(), bookmark=json.dumps(asdict(position)))
+    np.savez(content, *state, bookmark=json.dumps(asdict(position)))
     replace_file(folder / _NAME, content.getvalue())
 
 
 def read_position(folder: Path) -> CheckpointPosition | None:
+    remove_drafts(folder / _NAME)
     if not (folder / _NAME).exists():
         return None
     try:
@@ -56,7 +63,22 @@ def restore(
         raise _refusal(folder, f"cannot be read ({first_line(error)})") from None
     if [value.shape for value in values] != [value.shape for value in trainer.snapshot()]:
         raise _refusal(folder, "has variables of other shapes")
+    if not all(np.isfinite(value).all() for value in values):
+        raise _refusal(folder, "holds values that are not finite")
     trainer.restore(values)
+
+
+def differences(saved: CheckpointPosition, wanted: CheckpointPosition) -> list[str]:
+    """What makes the rest of this run another experiment than its beginning."""
+    if saved.strategy is None:
+        return ["does not say which data and strategy it was trained with"]
+    found = []
+    if saved.strategy != wanted.strategy:
+        found.append(f"was trained with {saved.strategy}, not {wanted.strategy}")
+    if saved.data_digest != wanted.data_digest:
+        other = "other data of that name" if saved.data == wanted.data else saved.data
+        found.append(f"was trained on {other}, not on this {wanted.data}")
+    return found
 
 
 def _refusal(folder: Path, problem: str) -> BadInput:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from allreduce_bench.units import counted
 from allreduce_bench.world import World
-from model_bench.agreement import disagreement
 from model_bench.sizing import PolledSize, ScheduledSize
 from model_bench.timing import Countdown, run_interval
 from model_bench.trial import Trial
@@ -73,15 +72,7 @@ class _Elastic:
         phase = len(trial.rows) + 1
         step = trainer.steps_taken
         trial.run.say(f"Phase {phase}: {counted(group.size, 'worker')}, from step {step}")
-        if problem := disagreement(trainer):
-            trial.publish(
-                replace(
-                    trial.blank_row(),
-                    status="wrong",
-                    phase=phase,
-                    note=f"after the resize, {problem}",
-                )
-            )
+        if not trial.check("the resize", phase):
             return
 
         def go_on(_: int, rate: float) -> bool:

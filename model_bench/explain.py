@@ -1,73 +1,140 @@
 """Where a step's time goes: the step, the step without communication, and the all-reduce alone."""
 
+import math
 import statistics
 import time
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from allreduce_bench.backends.registry import default_training_backend
 from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.results.uncertainty import mean_interval
 from allreduce_bench.units import format_bytes
-from model_bench.figures import fill_figures
+from model_bench.settings import Settings
+from model_bench.timing import Interval
 from model_bench.trial import Trial
 
-_BARE_STEPS = 7
+_BARE_STEPS = 9
+_BARE_WARMUP_STEPS = 2
 _GOOD_EFFICIENCY = 0.95
+# To be advised, a flag must save this much of the all-reduce, and this much of the step.
+_LEAST_SAVING_OF_EXCHANGE, _LEAST_SAVING_OF_STEP = 0.2, 0.02
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """All in milliseconds a step."""
+
+    step: float
+    alone: Sequence[float]  # each rank's, with no communication
+    noise: float  # how far the difference of the two means may be off
+    exchange: float  # the all-reduce with no training around it
+    alternatives: Mapping[str, float]  # the same with each of these flags
+
+    @property
+    def compute(self) -> float:
+        return statistics.fmean(self.alone)
+
+    @property
+    def exposed(self) -> float:
+        return max(0.0, self.step - self.compute)
+
+    @property
+    def efficiency(self) -> float:
+        return min(1.0, self.compute / self.step)
 
 
 def explain(trial: Trial, row: TrainingRow) -> None:
-    run, world = trial.run, trial.run.world
+    run, world, trainer = trial.run, trial.run.world, trial.trainer
     run.say("Measuring the all-reduce alone, and training without it...")
-    bare_ms = _bare_allreduce_ms(trial)
-    ceiling = replace(row)
-    world.progress.enter("the building", "the run without communication", slow=True)
-    with trial.trainer.without_communication() as alone:
-        fill_figures(ceiling, world.allgather(trial.time_trainer(alone, lambda line: None)))
-    assert row.step_ms and ceiling.step_ms and row.img_sec and ceiling.img_sec
-    row.compute_ms = ceiling.step_ms
-    row.exposed_comm_ms = max(0.0, row.step_ms - ceiling.step_ms)
-    row.efficiency = row.img_sec / ceiling.img_sec
-    run.say(
-        f"A step takes {row.step_ms:.1f} ms, against {row.compute_ms:.1f} ms with no "
-        f"communication: {row.efficiency:.0%} efficiency, {row.exposed_comm_ms:.1f} ms exposed."
-    )
-    run.say(
-        f"The all-reduce of {format_bytes(row.gradient_bytes or 0)} alone takes {bare_ms:.1f} ms."
-    )
-    run.say(advice(row, bare_ms))
+    with trainer.paused():
+        exchange_ms = _bare_allreduce_ms(trial, trial.settings)
+        alternatives = {
+            flag: _bare_allreduce_ms(trial, settings) for flag, settings in _alternatives(trial)
+        }
+        world.progress.enter("the building", "the run without communication", slow=True)
+        alone = world.allgather(trial.time_trainer(trainer.without_communication(), lambda _: None))
+    assert row.step_ms
+    noise_ms = _uncertainty_ms(trial.intervals) + _uncertainty_ms(alone)
+    alone_ms = [1e3 * interval.mean_step_seconds for interval in alone]
+    times = Breakdown(row.step_ms, alone_ms, noise_ms, exchange_ms, alternatives)
+    row.compute_ms, row.exposed_comm_ms = times.compute, times.exposed
+    row.efficiency = times.efficiency
+    for line in [*figures(row, times), advice(row, times)]:
+        run.say(line)
 
 
-def advice(row: TrainingRow, bare_ms: float) -> str:
-    assert row.efficiency and row.step_ms and row.exposed_comm_ms is not None
-    if (row.input_wait_ms or 0) > max(0.1 * row.step_ms, row.exposed_comm_ms):
+def figures(row: TrainingRow, times: Breakdown) -> Iterator[str]:
+    yield (
+        f"A step takes {_shown(times.step)}, against {_shown(times.compute)} with no "
+        f"communication: {times.efficiency:.0%} efficiency, {_shown(times.exposed)} exposed."
+    )
+    size = format_bytes(row.gradient_bytes or 0)
+    others = "".join(f", or {_shown(ms)} with {flag}" for flag, ms in times.alternatives.items())
+    yield f"The all-reduce of {size} alone takes {_shown(times.exchange)}{others}."
+
+
+def advice(row: TrainingRow, times: Breakdown) -> str:
+    exposed = times.exposed
+    if (row.input_wait_ms or 0) > max(0.1 * times.step, exposed):
         return "Input is the larger loss: give it more cores, a faster disk or smaller images."
-    if row.efficiency >= _GOOD_EFFICIENCY:
+    if row.np == 1:
+        return "One rank sends nothing, so this says nothing of scaling. Use -np 2 or more."
+    if times.efficiency >= _GOOD_EFFICIENCY and times.noise < 0.1 * times.step:
         return "Communication costs little here: only faster compute would help."
-    if bare_ms < row.exposed_comm_ms / 2:
-        fix = (
-            "start fewer ranks per host"
-            if row.oversubscribed
-            else "look for a slow or noisy rank, or raise --batch-size"
+    if exposed <= times.noise:
+        return "The steps vary too much to tell what communication costs. Raise --num-iters."
+    slowest = max(times.alone)
+    if slowest - times.compute >= exposed / 2:
+        return (
+            f"Most of the loss is waiting for rank {times.alone.index(slowest)}, whose step takes "
+            f"{_shown(slowest)} even with no communication: look for a slow or noisy rank."
         )
+    if times.exchange < exposed / 2:
+        fix = "start fewer ranks per host" if row.oversubscribed else "raise --batch-size"
         return (
             f"Most of the loss is not moving bytes but waiting, for other ranks or a core: {fix}."
         )
     fixes = ["a larger --batch-size"]
-    if row.compression == "none":
-        fixes.append("--fp16-allreduce")
-    if row.device == "cpu" and row.backend != "cpu":
-        fixes.append("--backend cpu")
-    if (row.hosts or 1) > 1:
+    least = max(_LEAST_SAVING_OF_EXCHANGE * times.exchange, _LEAST_SAVING_OF_STEP * times.step)
+    fixes += [flag for flag, ms in times.alternatives.items() if times.exchange - ms >= least]
+    if (row.hosts or 1) > 1 and "--fp16-allreduce" in fixes:  # fewer bytes took less time
         fixes.append("a faster network")
     return f"Moving the gradients is the main loss: try {', or '.join(fixes)}."
 
 
-def _bare_allreduce_ms(trial: Trial) -> float:
-    world = trial.run.world
+def _alternatives(trial: Trial) -> Iterator[tuple[str, Settings]]:
+    """The flags that might help. Only one that is measured to help is advised."""
+    settings, world = trial.settings, trial.run.world
+    if world.size == 1:
+        return
+    if not settings.fp16_allreduce:
+        yield "--fp16-allreduce", replace(settings, fp16_allreduce=True)
+    usual = default_training_backend(world, on_gpu=False)
+    if trial.device == "CPU" and settings.backend != usual:
+        yield f"--backend {usual}", replace(settings, backend=usual)
+
+
+def _bare_allreduce_ms(trial: Trial, settings: Settings) -> float:
+    world, seconds = trial.run.world, []
     world.progress.enter("the all-reduce alone", slow=True)
-    exchange = trial.trainer.bare_exchange()
-    seconds = []
-    for _ in range(_BARE_STEPS):
-        world.barrier()
-        start = time.perf_counter()
-        exchange()
-        seconds.append(max(world.allgather(time.perf_counter() - start)))
-    return 1e3 * statistics.median(seconds[2:])
+    with trial.trainer.bare_exchange(settings) as exchange:
+        for _ in range(_BARE_STEPS):
+            world.barrier()
+            start = time.perf_counter()
+            exchange()
+            seconds.append(max(world.allgather(time.perf_counter() - start)))
+    return 1e3 * statistics.median(seconds[_BARE_WARMUP_STEPS:])
+
+
+def _uncertainty_ms(intervals: Sequence[Interval]) -> float:
+    """Of the mean step. Infinite for a single step."""
+    steps = np.mean([interval.step_seconds for interval in intervals], axis=0)
+    half_width = mean_interval(steps.tolist())
+    return math.inf if half_width is None else 1e3 * half_width
+
+
+def _shown(ms: float) -> str:
+    return f"{ms:.1f} ms" if ms >= 10 else f"{ms:.2f} ms"

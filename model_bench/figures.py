@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.results.uncertainty import mean_interval, spread
 from model_bench.timing import Interval
@@ -26,8 +27,10 @@ def fill_figures(row: TrainingRow, intervals: Sequence[Interval], is_pass: bool 
         row.img_sec = sum(sum(s.samples) / sum(s.seconds) for s in working) / workers
         rates = rates[:-1]
     row.total_img_sec = row.img_sec * workers
+    # The sum of rates supposes that quick workers go on while the slow ones finish. This does not.
+    row.wall_img_sec = sum(sum(s.samples) for s in working) / max(sum(s.seconds) for s in working)
     row.img_sec_1p96sd, row.img_sec_ci95 = spread(rates), mean_interval(rates)
-    row.step_ms = 1e3 * statistics.fmean(sum(s.seconds) / len(s.step_seconds) for s in working)
+    row.step_ms = 1e3 * statistics.fmean(s.mean_step_seconds for s in working)
     if row.data != "synthetic":
         row.input_wait_ms = 1e3 * statistics.fmean(
             statistics.fmean(s.input_seconds) for s in working
@@ -44,7 +47,7 @@ def mean_loss(intervals: Sequence[Interval], summed: bool) -> float:
     return float((losses * weights).sum() / samples.sum())
 
 
-def slow_ranks(intervals: Sequence[Interval], hosts: Sequence[str]) -> list[str]:
+def slow_ranks(intervals: Sequence[Interval], hosts: Sequence[str]) -> list[Finding]:
     """Judged by the time to compute gradients: in step, every rank has the slowest one's rate."""
     quartiles = {
         rank: np.percentile(interval.compute_seconds, [25, 50])
@@ -55,8 +58,17 @@ def slow_ranks(intervals: Sequence[Interval], hosts: Sequence[str]) -> list[str]
         return []
     usual = statistics.median_low(median for _, median in quartiles.values())
     return [
-        f"SLOW RANK: {rank} on {hosts[rank]} computes a step in {median * 1e3:.1f} ms, against "
-        f"the usual {usual * 1e3:.1f} ms"
+        Finding(
+            "ranks",
+            "warn",
+            f"SLOW RANK: {rank} on {hosts[rank]} computes a step in {median * 1e3:.1f} ms, against "
+            f"the usual {usual * 1e3:.1f} ms",
+            subject=f"rank {rank}",
+            hosts=(hosts[rank],),
+            value=1e3 * float(median),
+            limit=1e3 * float(_SLOW_FACTOR * usual + _SLOW_MARGIN_SECONDS),
+            unit="ms",
+        )
         for rank, (quick, median) in quartiles.items()
         if quick > _SLOW_FACTOR * usual + _SLOW_MARGIN_SECONDS
     ]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from allreduce_bench.results.findings import Finding
 from model_bench.sampling import shuffled
 from model_bench.timing import run_interval
 from model_bench.trial import Trial
@@ -13,6 +14,8 @@ def train_passes(trial: Trial) -> None:
     passes = range(trial.position.passes + 1, settings.num_passes + 1)
     if not passes:
         run.say(f"The checkpoint has {trial.position.passes} passes. Raise --num-passes to go on")
+        message = "nothing was trained, as the checkpoint has every pass"
+        run.report(Finding("result", "unknown", message, tolerated=True))
         return
     stride = settings.batch_size * trainer.assignment.workers
     steps_per_pass = -(-data.train.size // stride)
@@ -38,7 +41,7 @@ def train_passes(trial: Trial) -> None:
             trainer, steps, settings.num_batches_per_iter, iterations, countdown
         )
         row = replace(trial.row_for(interval, f"pass {pass_}"), pass_=pass_)
-        if row.status == "ok":
+        if row.status == "ok" and trial.is_finite:
             row.accuracy = _test_accuracy(trial)
             loss = "not finite" if row.loss is None else f"{row.loss:.4f}"
             run.say(f"Pass {pass_}: loss {loss}, test accuracy {row.accuracy:.1%}")
@@ -47,6 +50,8 @@ def train_passes(trial: Trial) -> None:
             return
         trial.position = replace(trial.position, passes=pass_)
         trial.save_checkpoint()
+        if not trial.is_finite:
+            return
 
 
 def _test_accuracy(trial: Trial) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from allreduce_bench.analysis.summary import strategy_table
 from allreduce_bench.backends.registry import default_training_backend
-from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Run
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world import SharedRefusal
@@ -41,9 +41,13 @@ class Session:
         )
         self._model = framework.find_model(self._settings, self._data)
 
-    def train(self) -> int:
+    def train(self) -> None:
         run, names = self._run, self._settings.strategies
         rows: list[TrainingRow] = []
+        if not self._settings.is_elastic:
+            passes = self._settings.num_passes
+            done = self._saved.passes if self._saved else 0
+            run.planned_rows = len(names) * (passes - done if passes else 1)
         try:
             for name in names:
                 rows += self._train_with(name)
@@ -54,7 +58,6 @@ class Session:
         if len(names) > 1:
             for line in ["", *strategy_table(rows).lines()]:
                 run.say(line)
-        return EXIT_FAULT_FOUND if any(row.status == "wrong" for row in rows) else EXIT_OK
 
     def _train_with(self, strategy: str) -> list[TrainingRow]:
         settings, run = self._settings, self._run

@@ -42,6 +42,10 @@ class Settings:
         return "eager" if self.eager else "xla" if self.xla else "graph"
 
     @property
+    def data_name(self) -> str:
+        return self.data_dir.resolve().name if self.data_dir else "synthetic"
+
+    @property
     def is_elastic(self) -> bool:
         return bool(self.resize_schedule or self.resize_from)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from allreduce_bench.errors import first_line
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.text import decode
 
 _SECONDS_TO_ANSWER = 2
@@ -29,7 +30,7 @@ class PolledSize:
     """Asks a file or a URL. A bad answer keeps the present size."""
 
     def __init__(
-        self, source: str, iterations: int, largest: int, warn: Callable[[str], None]
+        self, source: str, iterations: int, largest: int, warn: Callable[[Finding], None]
     ) -> None:
         self.iterations = iterations
         self._source, self._largest, self._warn = source, largest, warn
@@ -41,10 +42,8 @@ class PolledSize:
         except (OSError, ValueError, http.client.HTTPException) as error:
             if first_line(error) != self._last_problem:
                 self._last_problem = first_line(error)
-                self._warn(
-                    f"--resize-from gave no usable size ({self._last_problem}), "
-                    f"so it stays {present}"
-                )
+                problem = f"--resize-from gave no usable size ({self._last_problem})"
+                self._warn(Finding("resizing", "warn", f"{problem}, so it stays {present}"))
             return present
         self._last_problem = ""
         return size

@@ -25,6 +25,10 @@ class Interval:
     losses: list[float] = field(default_factory=list)
     step_samples: list[int] = field(default_factory=list)
 
+    @property
+    def mean_step_seconds(self) -> float:
+        return sum(self.seconds) / len(self.step_seconds)
+
 
 class Countdown:
     """The time left: on a terminal's status line, or now and then as a line on stderr."""

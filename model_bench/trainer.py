@@ -24,6 +24,13 @@ class StepResult(NamedTuple):
     computed_at: float  # the wall clock when its gradients were ready
 
 
+class Received(NamedTuple):
+    """What a rank got, which should be the sum of these workers' values."""
+
+    values: list[Array]
+    workers: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Configuration:
     """How a trainer ended up working, for the header and the row."""
@@ -107,12 +114,23 @@ class Trainer(ABC):
         """After `close`, go on with these ranks, from their highest step and rank 0's state."""
 
     @abstractmethod
-    def bare_exchange(self) -> Callable[[], None]:
-        """A call of the very exchange that trains, with no training around it."""
+    def send(self, values_of: Callable[[int], list[Array]]) -> Received | None:
+        """Pass each worker's values, one flat array per parameter, along the path of its updates.
+
+        The model is left as it was. None on a rank that receives nothing.
+        """
 
     @abstractmethod
-    def without_communication(self) -> AbstractContextManager["Trainer"]:
-        """A trainer of the same model that sends nothing, while this one is paused."""
+    def paused(self) -> AbstractContextManager[object]:
+        """Stop the exchange, whose threads would slow what the next two methods measure."""
+
+    @abstractmethod
+    def bare_exchange(self, settings: Settings) -> AbstractContextManager[Callable[[], None]]:
+        """A call of the exchange that these settings would train with, and nothing around it."""
+
+    @abstractmethod
+    def without_communication(self) -> "Trainer":
+        """A trainer of the same model that sends nothing."""
 
     @abstractmethod
     def tracing(self, folder: Path) -> AbstractContextManager[object]: ...
@@ -126,6 +144,7 @@ class Framework(ABC):
 
     device: str  # CPU or GPU
     threads: int
+    packages: Sequence[str]  # whose versions can change its speed
     memory_errors: tuple[type[Exception], ...]
 
     @abstractmethod

@@ -5,19 +5,27 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from allreduce_bench.analysis.gates import name_case, wrong_result
 from allreduce_bench.job import Run
-from allreduce_bench.results.console import result_line
+from allreduce_bench.measure.conditions import conditions
+from allreduce_bench.results.findings import Finding, Status
+from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import TrainingRow, now
-from allreduce_bench.units import counted, format_bytes
+from allreduce_bench.units import counted
 from model_bench import checkpoint
-from model_bench.agreement import disagreement, replica_distance
+from model_bench.agreement import all_finite, disagreement, replica_distance, wrong_sum
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import Dataset
 from model_bench.figures import fill_figures, mean_loss, slow_ranks
+from model_bench.lines import header_lines, result_lines
 from model_bench.sampling import unbroken_passes
 from model_bench.settings import Settings
 from model_bench.timing import Countdown, Interval, run_interval
 from model_bench.trainer import Framework, Step, Trainer
+
+_LOWER_THE_RATE = "Lower --learning-rate"
 
 
 class Trial:
@@ -31,37 +39,29 @@ class Trial:
         data: Dataset | None,
     ) -> None:
         self.strategy, self.settings, self.run, self.data = strategy, settings, run, data
-        self.device, self._threads = framework.device, framework.threads
+        self.device, self._framework = framework.device, framework
         self.seed = settings.seed or 0
-        self.position = checkpoint.CheckpointPosition(model, settings.optimizer, self.seed, 0)
+        self.position = checkpoint.CheckpointPosition(
+            model,
+            settings.optimizer,
+            self.seed,
+            passes=0,
+            strategy=strategy,
+            data=settings.data_name,
+            data_digest=data.digest if data else None,
+        )
         self.trainer = framework.make_trainer(strategy)
         self.rows: list[TrainingRow] = []
+        self.intervals: list[Interval] = []  # every rank's, of the last row
+        self.is_finite = True
         self._broadcast_ms: float | None = None
 
     def print_header(self) -> None:
-        row, settings, say = self.blank_row(), self.settings, self.run.say
-        say(f"Model: {row.model}")
-        say(f"Batch size: {row.batch_size}")
-        say(f"Number of {self.device}s: {row.workers}")
-        say(f"# {self.run.describe()}; {counted(self._threads, 'thread')} a rank")
-        in_force = {
-            "strategy": self.strategy,
-            "backend": row.backend,
-            "servers": row.num_ps,
-            "fusion": row.fusion,
-            "compression": row.compression,
-            "optimizer": row.optimizer,
-            "learning rate": settings.rate,
-            "execution": row.execution,
-            "input": "x".join(map(str, self.trainer.configuration.input_shape)),
-            "gradients": format_bytes(row.gradient_bytes or 0),
-            "data": row.data,
-            "training samples": self.data and self.data.train.size,
-            "test samples": self.data and self.data.test.size,
-            "seed": self.seed,
-        }
-        shown = [f"{key} {value}" for key, value in in_force.items() if value is not None]
-        say("# " + ", ".join(filter(None, [*shown, row.note])))
+        row, run = self.blank_row(), self.run
+        job = f"{run.describe()}; {counted(self._framework.threads, 'thread')} a rank"
+        shape = self.trainer.configuration.input_shape
+        for line in header_lines(row, job, self.settings, shape, self.data):
+            run.say(line)
 
     def resume(self, saved: checkpoint.CheckpointPosition) -> None:
         world, folder = self.run.world, self.settings.checkpoint_dir
@@ -76,13 +76,25 @@ class Trial:
         self.position = replace(self.position, passes=saved.passes)
         step = self.trainer.steps_taken
         self.run.say(f"Resuming from {folder}, at step {step}, after pass {saved.passes}")
+        for difference in checkpoint.differences(saved, self.position):
+            message = f"the checkpoint in {folder} {difference}"
+            remedy = "To start afresh, use another --checkpoint-dir"
+            self.run.warn(Finding("checkpoint", "warn", message, remedy))
 
     def save_checkpoint(self) -> None:
-        if self.settings.checkpoint_dir and not any(row.status == "wrong" for row in self.rows):
-            self.run.world.progress.enter("the checkpoint")
-            self.trainer.collect()
-            if self.run.world.rank == 0:
-                checkpoint.save(self.settings.checkpoint_dir, self.position, self.trainer)
+        folder = self.settings.checkpoint_dir
+        if not folder or any(row.status == "wrong" for row in self.rows):
+            return
+        self.run.world.progress.enter("the checkpoint")
+        self.trainer.collect()
+        if self.run.world.rank != 0:
+            return
+        state = self.trainer.snapshot()
+        if self.is_finite and all(np.isfinite(values).all() for values in state):
+            checkpoint.save(folder, self.position, state)
+        else:
+            message = f"the model is not finite, so {folder} keeps the checkpoint that it had"
+            self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
 
     def broadcast(self) -> bool:
         """Time the broadcast of rank 0's state, and say whether all weights are then equal."""
@@ -92,12 +104,19 @@ class Trial:
         start = time.perf_counter()
         self.trainer.synchronise()
         self._broadcast_ms = 1e3 * max(world.allgather(time.perf_counter() - start))
-        problem = disagreement(self.trainer)
-        if problem:
-            self.publish(
-                replace(self.blank_row(), status="wrong", note=f"after the broadcast, {problem}")
-            )
-        return not problem
+        return self.check("the broadcast")
+
+    def check(self, after: str, phase: int | None = None) -> bool:
+        """Whether the weights are equal and a known sum arrives. If not, publish a wrong row."""
+        self.trainer.world.progress.enter("the check of the exchange", slow=True)
+        if problem := disagreement(self.trainer):
+            note = f"after {after}, {problem}"
+        elif problem := wrong_sum(self.trainer):
+            note = f"in a known sum, {problem}"
+        else:
+            return True
+        self.publish(replace(self.blank_row(), status="wrong", phase=phase, note=note))
+        return False
 
     def steps(self, trainer: Trainer, count: int, first_pass: int = 0) -> Iterator[Step]:
         """At least `count` full steps."""
@@ -143,23 +162,29 @@ class Trial:
         world.progress.enter("checking")
         if trainer.assignment.summed and (problem := disagreement(trainer)):
             return replace(row, status="wrong", note=f"after training, {problem}")
-        intervals = world.allgather(interval)
+        intervals = self.intervals = world.allgather(interval)
         fill_figures(row, intervals, is_pass=bool(self.settings.num_passes))
-        row.replica_distance = 0.0 if trainer.assignment.summed else replica_distance(trainer)
+        self.is_finite = all_finite(trainer)
+        if self.is_finite:
+            row.replica_distance = 0.0 if trainer.assignment.summed else replica_distance(trainer)
         row.staleness = trainer.staleness()
-        notes = slow_ranks(intervals, world.hosts)
+        warnings = slow_ranks(intervals, world.hosts)
         loss = mean_loss(intervals, trainer.assignment.summed)
         if math.isfinite(loss):
             row.loss = loss
-        else:
-            notes.append(
-                "the loss is not finite, so the model is not learning. Lower --learning-rate"
-            )
+        if row.loss is None or not self.is_finite:
+            parts = {"the loss is": row.loss is None, "the weights are": not self.is_finite}
+            what = " and ".join(f"{part} not finite" for part, is_not in parts.items() if is_not)
+            # On real passes, learning is what was asked for.
+            status: Status = "fail" if self.settings.num_passes else "warn"
+            message = f"{what}, so the model is not learning"
+            warnings.append(Finding("learning", status, message, _LOWER_THE_RATE, name_case(row)))
         if not self.settings.num_warmup_batches and not self.rows:
-            notes.append("with no warm-up, the first iteration includes compiling the model")
-        for note in notes:
-            self.run.warn(note)
-        row.note = "; ".join(filter(None, [row.note, *notes])) or None
+            message = "with no warm-up, the first iteration includes compiling the model"
+            warnings.append(Finding("setup", "warn", message, subject="warm-up"))
+        for warning in warnings:
+            self.run.warn(warning)
+        row.note = "; ".join(filter(None, [row.note, *map(str, warnings)])) or None
         self.run.record_samples(
             f"{row.model} {self.strategy} {row.backend} {part}".strip(),
             interval.step_seconds,
@@ -170,35 +195,13 @@ class Trial:
     def publish(self, row: TrainingRow) -> None:
         self.rows.append(row)
         self.run.record(row)
-        say, device = self.run.say, self.device
-        if row.img_sec is None or not row.workers:
-            say(f"WRONG: {row.note}")
-            return
-
-        def with_spread(scale: int) -> str:
-            assert row.img_sec is not None
-            spread = "" if row.img_sec_1p96sd is None else f" +-{scale * row.img_sec_1p96sd:.1f}"
-            return f"{scale * row.img_sec:.1f}{spread}"
-
-        say(f"Img/sec per {device}: {with_spread(1)}")
-        say(f"Total img/sec on {row.workers} {device}(s): {with_spread(row.workers)}")
-        attributes = {
-            "np": row.np,
-            "bs": row.batch_size,
-            "model": row.model,
-            "strategy": row.strategy,
-        }
-        say(result_line(row.img_sec, row.img_sec_1p96sd, attributes))
-        extras = {
-            "broadcast {:.1f} ms": row.broadcast_ms,
-            "resize {:.1f} ms": row.resize_ms,
-            "step {:.1f} ms": row.step_ms,
-            "of which waiting for input {:.1f} ms": row.input_wait_ms,
-            "staleness {:.2f} updates": row.staleness,
-            "replica distance {:.2g}": row.replica_distance or None,
-            "weights equal on all workers": row.replica_distance == 0 or None,
-        }
-        say("# " + ", ".join(text.format(v) for text, v in extras.items() if v is not None))
+        if row.status == "wrong":
+            self.run.report(wrong_result(row))
+        elif self.is_finite:
+            case = name_case(row)
+            self.run.report(Finding("result", "pass", f"{case} passed its checks", subject=case))
+        for line in result_lines(row, self.device):
+            self.run.say(line)
 
     def blank_row(self) -> TrainingRow:
         settings, trainer, world = self.settings, self.trainer, self.trainer.world
@@ -226,7 +229,18 @@ class Trial:
             image_size=shape[0] if len(shape) == 3 else None,
             compression=used.compression,
             execution=settings.execution,
-            data=settings.data_dir.resolve().name if settings.data_dir else "synthetic",
+            data=settings.data_name,
             gradient_bytes=sum(used.parameter_counts) * used.gradient_itemsize,
             broadcast_ms=self._broadcast_ms,
+            parameters=format_parameters(self._parameters()),
         )
+
+    def _parameters(self) -> dict[str, object]:
+        settings, framework = self.settings, self._framework
+        found = conditions(self.run.world, self.trainer.configuration.backend, framework.packages)
+        found["threads"] = framework.threads
+        found["cprofile"] = "on" if settings.cprofile else None
+        if STRATEGIES[self.strategy].uses_backend:
+            # As asked: what is chosen without them follows from the row's other columns.
+            found |= {"overlap": settings.overlap, "fusion_size": settings.fusion_size}
+        return found

@@ -1,21 +1,26 @@
-"""The cost model's answers, as tables."""
+"""The cost model's answers, as tables. What a sweep cannot support is left out, and said."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
-from allreduce_bench.analysis.cost_model import MIN_SIZES, CostModel, Network, best_by_size
-from allreduce_bench.analysis.series import describe, measured, shared_description, sweeps
+from allreduce_bench.analysis.cost_model import MIN_SIZES, CostModel, Projection, measured_hop_us
+from allreduce_bench.analysis.naming import describe
+from allreduce_bench.analysis.series import Series, measured, shared_description, sweeps
 from allreduce_bench.analysis.summary import Table
-from allreduce_bench.cases.dtypes import DTYPES, dtype_named
+from allreduce_bench.analysis.winners import contests, without_wrong
+from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.results.console import number
 from allreduce_bench.results.rows import Row, TrainingRow
-from allreduce_bench.units import format_bytes, format_time
+from allreduce_bench.units import MIB, format_bytes, format_time
 
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
 _SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing")
+_NO_WINNER = "too close to call"
+_FULL_SWEEP = "--sizes 4:256M (nccl-tests: -b 8 -e 256M -f 2)"
 
 
 @dataclass(frozen=True)
@@ -24,46 +29,51 @@ class Question:
 
     model: str
     counts: Sequence[int]
+    dtype: str = "float32"
     link_gb_s: float | None = None
     latency_us: float | None = None
     compute_ms: float | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return dtype_named(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return f"{self.model} ({format_bytes(sum(self.counts) * self.itemsize)} of {self.dtype})"
 
 
 class Advice:
     def __init__(self, rows: Sequence[Row], question: Question) -> None:
         self._rows, self._question = rows, question
-        self.models = [
-            CostModel(series)
+        long_enough = [
+            series
             for series in sweeps(rows)
             if len(series.points) >= MIN_SIZES and series.settings["np"] > 1
         ]
+        right, self._wrong = without_wrong(long_enough, rows)
+        self.models = [*map(CostModel, right)]
         self._allreduces = [
-            model
-            for model in self.models
-            if model.series.settings["collective"] == "allreduce"
-            and model.series.settings["dtype"] in (*DTYPES, None)
+            m for m in self.models if m.series.settings["collective"] == "allreduce"
         ]
 
     def tables(self) -> list[Table]:
-        tables = (
-            [self._fits(), self._winners(), self._fusion(), self._projection()]
-            if self.models
-            else []
-        )
-        return [table for table in tables if table and table.rows]
+        tables = [self._fits(), self._winners()]
+        if self._allreduces:
+            tables += [self._fusion(), self._projection()]
+        return [table for table in tables if table.rows or table.notes]
 
     def _fits(self) -> Table:
-        shared = shared_description([model.series for model in self.models])
+        notes = [f"{series.name} gave a wrong result, so it is left out" for series in self._wrong]
+        if not all(model.shows_latency for model in self.models):
+            notes.append(f"A sweep that starts too high shows no latency. Measure {_FULL_SWEEP}")
+        if not all(model.shows_bandwidth for model in self.models):
+            notes.append(f"A sweep that ends too low shows no bandwidth. Measure {_FULL_SWEEP}")
+        every = [*(model.series for model in self.models), *self._wrong]
         return Table(
-            f"Fit of time = latency + size / bandwidth: {shared}",
+            f"Fit of time = latency + size / bandwidth: {every and shared_description(every)}",
             [
-                "case",
-                "latency(us)",
-                "bandwidth(GB/s)",
-                "median error",
-                "worst error",
-                "peak(GB/s)",
-                "half peak at",
+                *("case", "latency(us)", "bandwidth(GB/s)", "median error", "worst error"),
+                *("peak(GB/s)", "half peak at"),
             ],
             [
                 [
@@ -77,96 +87,102 @@ class Advice:
                 ]
                 for model in self.models
             ],
+            notes,
         )
 
     def _winners(self) -> Table:
-        rivals: dict[str, list[CostModel]] = {}
+        rivals: dict[str, list[Series]] = {}
         for model in self.models:
-            rivals.setdefault(describe(model.series.settings, _SAME_TASK), []).append(model)
-        return Table(
-            "Fastest by size",
-            ["task", "from", "to", "fastest"],
-            [
-                [task, format_bytes(first), format_bytes(last), best.series.name]
-                for task, models in rivals.items()
-                if len(models) > 1
-                for first, last, best in best_by_size(models)
-            ],
-        )
+            rivals.setdefault(describe(model.series.settings, _SAME_TASK), []).append(model.series)
+        lines = []
+        for task, series in rivals.items():
+            names = {
+                size: contest.winner.name if contest.winner else _NO_WINNER
+                for size, contest in contests(series).items()
+            }
+            for name, run in groupby(names, names.__getitem__):
+                sizes = list(run)
+                lines.append([task, format_bytes(sizes[0]), format_bytes(sizes[-1]), name])
+        notes = []
+        if any(line[-1] == _NO_WINNER for line in lines):
+            notes.append("A lead within the noise names nobody. More launches help: --repeats 7")
+        return Table("Fastest by size", ["task", "from", "to", "fastest"], lines, notes)
 
     def _fusion(self) -> Table:
-        counts, lines = self._question.counts, []
+        question, lines = self._question, []
+        counts, itemsize = question.counts, question.itemsize
         for model in self._allreduces:
-            itemsize = _itemsize(model)
             best = model.best_fusion(counts, itemsize)
-            times = [
-                model.fused_us(counts, itemsize, way) for way in (Fusion(), Fusion("all"), best)
-            ]
-            beyond = sum(counts) * itemsize > 2 * model.sizes[-1]
-            lines.append(
-                [
-                    model.series.name,
-                    *map(format_time, times),
-                    format_bytes(best.amount) if best.amount else "do not fuse",
-                    f"HOROVOD_FUSION_THRESHOLD={best.amount}",
-                    f"extrapolated past {format_bytes(model.sizes[-1])}" if beyond else "",
-                ]
-            )
+            ways = (Fusion(), Fusion("all"), best)
+            times = [model.fused_us(counts, itemsize, way) if way else None for way in ways]
+            first, last = (format_bytes(model.sizes[end]) for end in (0, -1))
+            note, advice = "", ["-", "-"]
+            if None in times:
+                note = f"the sweep covers only {first} to {last}"
+            elif sum(counts) * itemsize > 2 * model.sizes[-1]:
+                note = f"extrapolated past {last}"
+            if best:
+                size = format_bytes(best.amount) if best.amount else "do not fuse"
+                advice = [size, f"HOROVOD_FUSION_THRESHOLD={best.amount}"]
+            shown = ["-" if time is None else format_time(time) for time in times]
+            lines.append([model.series.name, *shown, *advice, note])
         return Table(
-            f"Predicted all-reduce of {self._question.model}, without copies into a fusion buffer",
+            f"Predicted all-reduce of {question}, without copies into a fusion buffer",
             ["case", "unfused", "one buffer", "advised", "fusion size", "for Horovod", "note"],
             lines,
+            [f"For the rest, measure {_FULL_SWEEP}"] if any("-" in line for line in lines) else [],
         )
 
-    def _projection(self) -> Table | None:
+    def _projection(self) -> Table:
         question = self._question
-        if not self._allreduces:
-            return None
+        title = f"Projection for {question}, not a measurement"
+        header = ["hosts", "all-reduce(ms)", "efficiency, no overlap", "efficiency, full overlap"]
+        buckets = Fusion("buckets", 64 * MIB).apply(question.counts, question.itemsize)
+        sizes = [count * question.itemsize for count in buckets]
         # The widest run says most about the network; among those, the quickest backend.
         model = max(
             self._allreduces,
             key=lambda m: (
                 m.series.settings["hosts"] or 1,
                 m.series.settings["np"],
-                m.sizes[-1] / m.times_us[-1],
+                -(m.step_us(sizes) or np.inf),
             ),
         )
-        seen = Network.measured_by(model)
-        network = Network(question.link_gb_s or seen.gb_s, question.latency_us or seen.hop_us)
-        itemsize = _itemsize(model)
-        sizes = [
-            count * itemsize
-            for count in Fusion("buckets", 64 << 20).apply(question.counts, itemsize)
-        ]
+        hosts = model.series.settings["hosts"] or 1
+        seen_us = model.step_us(sizes) if hosts > 1 else None
+        hop_us = question.latency_us or (measured_hop_us(model, hosts) if hosts > 1 else None)
         compute_ms = question.compute_ms or self._measured_compute_ms()
-        lines = []
-        for hosts in PROJECTED_HOSTS:
-            ms = network.allreduce_us(sizes, hosts) / 1e3
-            fractions = (
-                [compute_ms / (compute_ms + ms), compute_ms / max(compute_ms, ms)]
-                if compute_ms
-                else []
+        times, notes = {}, []
+        if seen_us and not question.link_gb_s:
+            times[hosts] = seen_us
+            notes.append(f"The row for {hosts} hosts is from the sweep of {model.series.name}")
+        projection = None
+        if hop_us and question.link_gb_s:
+            projection = Projection(sizes, question.link_gb_s, hop_us)
+        elif hop_us and seen_us:
+            projection = Projection.through(sizes, hosts, seen_us, hop_us)
+        if projection:
+            times = {count: projection.allreduce_us(count) for count in PROJECTED_HOSTS} | times
+            notes.append(
+                f"Assumes {number(projection.gb_s)} GB/s each way per host, "
+                f"{number(projection.hop_us)} us a hop, and halving and doubling in 64 MiB "
+                "buckets, with no congestion and no stragglers"
             )
-            lines.append(
-                [str(hosts), number(ms), *([f"{fraction:.0%}" for fraction in fractions] or "--")]
+        elif hosts == 1:
+            notes.append(
+                "NO NETWORK WAS MEASURED, as far as these rows say. Measure on 2 hosts or more, "
+                "or give both --link-gb-s and --latency-us"
             )
-        assumptions = [
-            f"{number(network.gb_s)} GB/s each way per host and {number(network.hop_us)} us a hop"
-            + ("" if question.link_gb_s and question.latency_us else f", from {model.series.name}"),
-            "halving and doubling in 64 MiB buckets, with no congestion and no stragglers",
-            f"{number(compute_ms)} ms of compute a step"
-            if compute_ms
-            else "give --compute-ms for efficiency",
-        ]
-        if (model.series.settings["hosts"] or 1) == 1 and not question.link_gb_s:
-            assumptions.append(
-                "NO NETWORK WAS MEASURED, so these are one host's rates: give --link-gb-s"
+        else:
+            lacks, flag = ("bandwidth", "--link-gb-s") if hop_us else ("latency", "--latency-us")
+            notes.append(
+                f"Other sizes of cluster need the {lacks}: measure {_FULL_SWEEP}, or give {flag}"
             )
-        return Table(
-            f"Projection for {question.model}, not a measurement. Assumes {'; '.join(assumptions)}",
-            ["hosts", "all-reduce(ms)", "efficiency, no overlap", "efficiency, full overlap"],
-            lines,
-        )
+        if times:
+            given = f"{number(compute_ms)} ms of compute a step"
+            notes.append(f"Assumes {given}" if compute_ms else "Give --compute-ms for efficiency")
+        lines = [_projected(count, times[count] / 1e3, compute_ms) for count in sorted(times)]
+        return Table(title, header, lines, notes)
 
     def _measured_compute_ms(self) -> float | None:
         """From the latest training row of this model that shows a step without communication."""
@@ -177,5 +193,8 @@ class Advice:
         return None
 
 
-def _itemsize(model: CostModel) -> int:
-    return dtype_named(model.series.settings["dtype"] or "float32").itemsize
+def _projected(hosts: int, ms: float, compute_ms: float | None) -> list[str]:
+    if not compute_ms:
+        return [str(hosts), number(ms), "-", "-"]
+    apart, overlapped = compute_ms / (compute_ms + ms), compute_ms / max(compute_ms, ms)
+    return [str(hosts), number(ms), f"{apart:.0%}", f"{overlapped:.0%}"]

@@ -1,158 +1,145 @@
 """Judging new results against old ones. The launch is the unit. docs/analysis.md has the method."""
 
 import math
-import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from scipy.stats import ttest_ind
-
-from allreduce_bench.analysis.series import (
-    Series,
-    Settings,
-    by_launch,
-    describe,
-    distinct_names,
-    group,
-    measured,
-)
+from allreduce_bench.analysis.completeness import short_launches
+from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.naming import describe, distinct_names
+from allreduce_bench.analysis.pairing import VARIANT, disagreements, pair
+from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, bound
+from allreduce_bench.analysis.series import Series, by_launch, group, measured
+from allreduce_bench.results.findings import Finding, Status
+from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import format_bytes
 
-MIN_LAUNCHES = 3
-_ALPHA = 0.05
-_LEAST_MARGIN = 1e-6  # files keep six digits
-SLOWER, FASTER, UNCLEAR, TOO_FEW = "slower", "faster", "no clear change", "too few launches to say"
 ALL_SIZES = "all sizes"
+MORE_LAUNCHES = "A verdict needs 3 launches on a side, and 7 on each are better: use --repeats 7"
 
 
-@dataclass
-class Change:
-    """`old` and `new` hold a logarithm of time per launch. A ratio above 1 is slower."""
-
+@dataclass(kw_only=True)
+class Change(Ratio):
     case: str
     size: str
-    old: list[float]
-    new: list[float]
-    interval: tuple[float, float] | None = None
-
-    @property
-    def ratio(self) -> float:
-        return math.exp(math.fsum(self.new) / len(self.new) - math.fsum(self.old) / len(self.old))
-
-    @property
-    def verdict(self) -> str:
-        if self.interval is None:
-            return TOO_FEW
-        return SLOWER if self.interval[0] > 1 else FASTER if self.interval[1] < 1 else UNCLEAR
 
 
 @dataclass
 class Comparison:
+    """A finding's check is `speed`, `result`, `missing`, `crash`, `baseline` or `added`."""
+
     threshold: float
     changes: list[Change] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)
-    wrong: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
-    def is_regression(self, change: Change) -> bool:
-        return change.verdict == SLOWER and change.ratio > 1 + self.threshold
+    def status_of(self, change: Change) -> Status:
+        verdict, is_beyond = change.verdict, change.ratio > 1 + self.threshold
+        if verdict in (TOO_FEW, TOO_NOISY):
+            return "unknown"
+        if is_beyond:
+            return "fail" if verdict == SLOWER else "warn"
+        return "pass"
 
-    @property
-    def regressions(self) -> list[Change]:
-        return list(filter(self.is_regression, self.changes))
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.regressions or self.missing or self.wrong)
+    def add(self, check: str, status: Status, message: str) -> None:
+        self.findings.append(Finding(check, status, message, subject=message))
 
 
-def compare(old: Sequence[Row], new: Sequence[Row], threshold: float = 0.1) -> Comparison:
+def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = False) -> Comparison:
     comparison = Comparison(threshold)
+    new_rows = _without_old_launches(new.rows, old.rows)
+    if not new_rows:
+        comparison.add("added", "unknown", "every new launch is also among the old ones")
     for kind, axis in ((CollectiveRow, "size_bytes"), (TrainingRow, "np")):
-        before, after = (group(measured(rows, kind), axis, labels=False) for rows in (old, new))
-        _compare_series(comparison, before, after, axis)
-    comparison.wrong = list(
-        dict.fromkeys(
-            wrong_result(row)
-            for row in new
-            if isinstance(row, BenchmarkRow) and row.status == "wrong"
-        )
-    )
-    # Each family shares one 5%, so more sizes or backends do not bring more false alarms.
+        before, after = (group(measured(rows, kind), axis) for rows in (old.rows, new_rows))
+        if new_rows:
+            _compare_series(comparison, before, after, axis)
     for is_mean in (False, True):
-        family = [change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean]
-        _bound(family)
+        bound([change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean])
+    comparison.findings += [_speed(comparison, change) for change in comparison.changes]
+    wrong = (
+        row
+        for row in new_rows or new.rows
+        if isinstance(row, BenchmarkRow) and row.status == "wrong"
+    )
+    comparison.findings += dict.fromkeys(map(wrong_result, wrong))
+    for launch in short_launches(new_rows, new.environments):
+        comparison.add("crash", "fail" if launch.is_certain else "unknown", launch.message)
+    for launch in short_launches(old.rows, old.environments):
+        if launch.is_certain:
+            comparison.add("crash", "warn", f"in the old results, {launch.message}")
+    comparison.findings = [replace(found, tolerated=not strict) for found in comparison.findings]
     return comparison
 
 
-def _bound(family: list[Change]) -> None:
-    """Give each change Welch's interval, which lets the two sides differ in noise."""
-    by_launches: dict[tuple[int, int], list[Change]] = {}
-    for change in family:
-        by_launches.setdefault((len(change.old), len(change.new)), []).append(change)
-    for launches, changes in by_launches.items():
-        if min(launches) < MIN_LAUNCHES:
-            continue
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # launches may be identical
-            sides = [change.new for change in changes], [change.old for change in changes]
-            test = ttest_ind(*sides, axis=1, equal_var=False)
-            low, high = test.confidence_interval(1 - _ALPHA / len(family))
-        margins = np.nan_to_num((high - low) / 2).clip(_LEAST_MARGIN, 20)
-        for change, margin in zip(changes, margins, strict=True):
-            change.interval = (change.ratio * math.exp(-margin), change.ratio * math.exp(margin))
+def _without_old_launches(new: Sequence[Row], old: Sequence[Row]) -> list[Row]:
+    """A file that has grown since it was copied still holds them, and they would drown the rest."""
+    before, after = _by_run(old), _by_run(new)
+    shared = {run_id for run_id, rows in after.items() if rows == before.get(run_id)}
+    return [row for row in new if row.run_id not in shared]
 
 
-def wrong_result(row: BenchmarkRow) -> str:
-    what = ""
-    if isinstance(row, CollectiveRow):
-        what = f"{row.collective} {format_bytes(row.size_bytes or 0)} {row.dtype}"
-    elif isinstance(row, TrainingRow):
-        what = f"{row.model} {row.strategy}"
-    return f"{row.backend} {what} np={row.np}" + (f": {row.note}" if row.note else "")
+def _by_run(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    runs: dict[str, list[Row]] = {}
+    for row in rows:
+        runs.setdefault(row.run_id, []).append(row)
+    return runs
+
+
+def _speed(comparison: Comparison, change: Change) -> Finding:
+    status, subject = comparison.status_of(change), f"{change.case} at {change.size}"
+    return Finding(
+        "speed",
+        status,
+        f"{subject} takes {change.ratio:.3f} of the old time: {change.verdict}",
+        MORE_LAUNCHES if status == "unknown" else None,
+        subject,
+        value=change.ratio,
+        limit=1 + comparison.threshold,
+        unit="ratio",
+    )
 
 
 def _compare_series(
     comparison: Comparison, before: list[Series], after: list[Series], axis: str
 ) -> None:
-    names = distinct_names([series.settings for series in [*before, *after]])
-    exact = {tuple(series.settings.values()): series for series in after}
-    matched: set[int] = set()
-    for old, name in zip(before, names, strict=False):
-        new = exact.get(tuple(old.settings.values())) or _loose_match(old, after)
-        if new is None:
-            comparison.missing.append(f"{describe(old.settings)}{_nearest(old, after)}")
-            continue
-        matched.add(id(new))
+    pairing = pair(before, after)
+    for old in pairing.missing:
+        comparison.add("missing", "fail", f"{describe(old.settings)}{_nearest(old, after)}")
+    for old in pairing.unused:
+        comparison.add("baseline", "unknown", old.name)
+    for new in pairing.added:
+        comparison.add("added", "unknown", describe(new.settings))
+    for (old, new), name in zip(pairing.pairs, _names(pairing.pairs), strict=True):
         comparison.changes += _changes(name, old, new, axis)
-        for found, ours, theirs in ((comparison.missing, old, new), (comparison.added, new, old)):
-            if only := [_point_name(at, axis) for at in ours.points if at not in theirs.points]:
-                found.append(f"{name} at {', '.join(only)}")
-    comparison.added += [describe(new.settings) for new in after if id(new) not in matched]
+        if added := [at for at in new.points if at not in old.points]:
+            comparison.add("added", "unknown", f"{name} at {_point_names(added, axis)}")
+    # Training's parameters follow its ranks, so a case's points may lie in several series.
+    for olds, news in pairing.cases:
+        present = {at for new in news for at in new.points}
+        if gone := sorted({at for old in olds for at in old.points} - present):
+            comparison.add("missing", "fail", f"{olds[-1].name} at {_point_names(gone, axis)}")
 
 
-def _disagreements(a: Settings, b: Settings) -> list[str]:
-    """An imported log leaves some settings unknown, and those match anything."""
-    unknown = [side for side in (a, b) if side["source"] != THIS_TOOL]
-    return [
-        name
-        for name in a
-        if name != "source"
-        and a[name] != b[name]
-        and all(side[name] is not None for side in unknown)
-    ]
-
-
-def _loose_match(old: Series, after: list[Series]) -> Series | None:
-    matches = [new for new in after if not _disagreements(old.settings, new.settings)]
-    return matches[0] if len(matches) == 1 else None
+def _names(pairs: Sequence[tuple[Series, Series]]) -> list[str]:
+    """A case's name has its label or parameters only where these tell pairs apart."""
+    plain = distinct_names([{**new.settings, **dict.fromkeys(VARIANT)} for _, new in pairs])
+    full = distinct_names([new.settings for _, new in pairs])
+    times = Counter(plain)
+    names = []
+    for (old, new), short, long in zip(pairs, plain, full, strict=True):
+        name = long if times[short] > 1 else short
+        labels = [describe(side.settings, ("source", "label")) for side in (old, new)]
+        if labels[0] != labels[1]:
+            name = f"{labels[0] or '[]'} -> {name if times[short] > 1 else f'{labels[1]} {name}'}"
+        names.append(" ".join(name.split()))
+    return names
 
 
 def _nearest(old: Series, after: list[Series]) -> str:
-    options = [(_disagreements(old.settings, new.settings), new.settings) for new in after]
+    options = [(disagreements(old.settings, new.settings), new.settings) for new in after]
     names, settings = min(options, key=lambda option: len(option[0]), default=([], {}))
     if options and not names:
         return " (several new cases could be this one)"
@@ -170,14 +157,18 @@ def _changes(name: str, old: Series, new: Series, axis: str) -> Iterator[Change]
         # Other tools print means, and a mean against a median would flatter the median.
         return math.log((is_imported and row.time_mean_us) or row.time_us)
 
-    shared = [at for at in old.points if at in new.points]
-    sides = [[by_launch(series.points[at], log_time) for at in shared] for series in (old, new)]
-    for at, before, after in zip(shared, *sides, strict=True):
-        yield Change(name, _point_name(at, axis), list(before.values()), list(after.values()))
-    if axis == "size_bytes" and len(shared) > 1:
-        old_means, new_means = map(_means_of_whole_launches, sides)
+    olds, news = [], []
+    for at in (at for at in old.points if at in new.points):
+        before, after = (by_launch(series.points[at], log_time) for series in (old, new))
+        olds.append(before)
+        news.append(after)
+        yield Change(
+            [*before.values()], [*after.values()], case=name, size=_point_names([at], axis)
+        )
+    if axis == "size_bytes" and len(olds) > 1:
+        old_means, new_means = _means_of_whole_launches(olds), _means_of_whole_launches(news)
         if old_means and new_means:
-            yield Change(name, ALL_SIZES, old_means, new_means)
+            yield Change(old_means, new_means, case=name, size=ALL_SIZES)
 
 
 def _means_of_whole_launches(points: list[dict[str, float]]) -> list[float]:
@@ -185,5 +176,5 @@ def _means_of_whole_launches(points: list[dict[str, float]]) -> list[float]:
     return [math.fsum(point[run_id] for point in points) / len(points) for run_id in whole]
 
 
-def _point_name(at: int, axis: str) -> str:
-    return format_bytes(at) if axis == "size_bytes" else f"np={at}"
+def _point_names(points: Sequence[int], axis: str) -> str:
+    return ", ".join(format_bytes(at) if axis == "size_bytes" else f"np={at}" for at in points)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from allreduce_bench.analysis.series import Series, median_of
+from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import KIB, MIB
 
@@ -16,6 +17,10 @@ MIN_SIZES = 3
 _BEYOND_CACHE_BYTES = 16 * MIB
 _FUSION_SIZES = [64 * KIB << shift for shift in range(13)]
 _NEAR_BEST = 1.05
+# How time grows with size, as an exponent: 0 where latency rules, and 1 where bandwidth does.
+_LATENCY_BOUND, _BANDWIDTH_BOUND = 0.3, 0.75
+_LATENCY_BYTES = 64  # on any network, a message this small costs only its latency
+_MOST_GUESSED = 0.1  # of a prediction
 
 
 class CostModel:
@@ -27,21 +32,44 @@ class CostModel:
         terms = np.stack([1 / self.times_us, self.sizes / self.times_us], axis=1)
         scale = terms.max(axis=0)
         latency, per_byte = nnls(terms / scale, np.ones(len(terms)))[0] / scale
-        self.latency_us = float(latency)
-        self.gb_s = float(1e-3 / per_byte) if per_byte else None
         self.errors = np.abs((latency + per_byte * self.sizes) / self.times_us - 1)
+        # Each end is judged over a factor of 4 in size, so that noise cannot pass for a trend.
+        small, large = self.sizes[0], self.sizes[-1]
+        is_wide = large >= 4 * small
+        self.shows_latency = bool(
+            small <= _LATENCY_BYTES or (is_wide and self._exponent(small) < _LATENCY_BOUND)
+        )
+        self.shows_bandwidth = bool(is_wide and self._exponent(large / 4) > _BANDWIDTH_BOUND)
+        self.latency_us = float(latency) if self.shows_latency else None
+        self.gb_s = float(1e-3 / per_byte) if per_byte and self.shows_bandwidth else None
+
+    def _exponent(self, size: float) -> float:
+        return math.log(self.time_us(4 * size) / self.time_us(size), 4)
+
+    @property
+    def reach(self) -> float:
+        """The largest size that can be predicted."""
+        largest = float(self.sizes[-1])
+        if not self.shows_bandwidth:
+            return largest
+        return math.inf if largest >= _BEYOND_CACHE_BYTES else 2 * largest
 
     def time_us(self, size: float) -> float:
         """Between measured sizes, their interpolation. Beyond the largest, its rate."""
         inside = math.exp(np.interp(math.log(size), np.log(self.sizes), np.log(self.times_us)))
         return inside * max(1.0, size / float(self.sizes[-1]))
 
-    def step_us(self, sizes: Sequence[int]) -> float:
-        """The time for a group of buffers, one after another."""
+    def step_us(self, sizes: Sequence[int]) -> float | None:
+        """The time for a group of buffers, one after another, if the sweep supports a figure."""
+        if max(sizes) > self.reach:
+            return None
         large = self.sizes >= _BEYOND_CACHE_BYTES
         from_memory = sum(sizes) >= _BEYOND_CACHE_BYTES and large.any()
         floor = float((self.times_us / self.sizes)[large].min()) if from_memory else 0.0
-        return sum(max(self.time_us(size), floor * size) for size in sizes)
+        total = sum(max(self.time_us(size), floor * size) for size in sizes)
+        # A size below the sweep takes between no time and the smallest size's.
+        below = 0 if self.shows_latency else sum(size < self.sizes[0] for size in sizes)
+        return total if below * self.times_us[0] <= _MOST_GUESSED * total else None
 
     @property
     def peak_gb_s(self) -> float:
@@ -49,54 +77,56 @@ class CostModel:
 
     @property
     def half_peak_bytes(self) -> float | None:
-        """None if even the smallest size measured is past half the peak."""
+        """None if even the smallest size is past half the peak, or no peak was reached."""
         rates = np.log(self.sizes / self.times_us)
         half = rates.max() - math.log(2)
         first = int(np.argmax(rates >= half))
-        if first == 0:
+        if first == 0 or not self.shows_bandwidth:
             return None
         span = slice(first - 1, first + 1)
         return math.exp(np.interp(half, rates[span], np.log(self.sizes[span])))
 
-    def fused_us(self, counts: Sequence[int], itemsize: int, fusion: Fusion) -> float:
+    def fused_us(self, counts: Sequence[int], itemsize: int, fusion: Fusion) -> float | None:
         return self.step_us([count * itemsize for count in fusion.apply(counts, itemsize)])
 
-    def best_fusion(self, counts: Sequence[int], itemsize: int) -> Fusion:
+    def best_fusion(self, counts: Sequence[int], itemsize: int) -> Fusion | None:
         """The smallest buckets within 5% of the best: small ones overlap better with training."""
         options = [Fusion(), *(Fusion("buckets", size) for size in _FUSION_SIZES)]
-        times = [self.fused_us(counts, itemsize, fusion) for fusion in options]
-        return next(
-            f for f, time in zip(options, times, strict=True) if time <= _NEAR_BEST * min(times)
-        )
-
-
-def best_by_size(models: Sequence[CostModel]) -> list[tuple[int, int, CostModel]]:
-    """Ranges of measured sizes, each with the quickest of the models that cover it."""
-    ranges: list[tuple[int, int, CostModel]] = []
-    for size in sorted({size for model in models for size in model.series.points}):
-        covering = [model for model in models if model.sizes[0] <= size <= model.sizes[-1]]
-        best = min(covering, key=lambda model: model.time_us(size))
-        first = ranges.pop()[0] if ranges and ranges[-1][2] is best else size
-        ranges.append((first, size, best))
-    return ranges
+        times = {fusion: self.fused_us(counts, itemsize, fusion) for fusion in options}
+        known = {fusion: time for fusion, time in times.items() if time is not None}
+        if len(known) < len(options):
+            return None  # one that cannot be priced may be the best
+        return next(f for f, time in known.items() if time <= _NEAR_BEST * min(known.values()))
 
 
 @dataclass(frozen=True)
-class Network:
-    """What a projection assumes of each host's link."""
+class Projection:
+    """Halving and doubling: the ring's bytes, in 2 log2(hosts) hops per buffer."""
 
-    gb_s: float
+    sizes: Sequence[int]
+    gb_s: float  # each way, for each host
     hop_us: float
 
     @staticmethod
-    def measured_by(model: CostModel) -> "Network":
-        settings = model.series.settings
-        # Between hosts the ring joins hosts, however many ranks each has.
-        members = settings["hosts"] if (settings["hosts"] or 1) > 1 else settings["np"]
-        gb_s = model.sizes[-1] / model.times_us[-1] / 1e3 * 2 * (members - 1) / members
-        return Network(float(gb_s), float(model.times_us[0]) / math.ceil(math.log2(members)))
+    def through(sizes: Sequence[int], hosts: int, time_us: float, hop_us: float) -> "Projection":
+        """The one that takes `time_us` on `hosts`, with at most `hop_us` a hop."""
+        hops = _hops(hosts) * len(sizes)
+        hop_us = min(hop_us, 0.99 * time_us / hops)
+        return Projection(sizes, _bus_bytes(sizes, hosts) / (time_us - hops * hop_us) / 1e3, hop_us)
 
-    def allreduce_us(self, sizes: Sequence[int], hosts: int) -> float:
-        """Halving and doubling: the ring's bytes, in 2 log2(hosts) hops per buffer."""
-        hops = 2 * math.ceil(math.log2(hosts)) * len(sizes)
-        return hops * self.hop_us + 2 * (hosts - 1) / hosts * sum(sizes) / self.gb_s / 1e3
+    def allreduce_us(self, hosts: int) -> float:
+        hops = _hops(hosts) * len(self.sizes)
+        return hops * self.hop_us + _bus_bytes(self.sizes, hosts) / self.gb_s / 1e3
+
+
+def measured_hop_us(model: CostModel, hosts: int) -> float | None:
+    """The smallest messages go by recursive doubling, in half the hops."""
+    return 2 * float(model.times_us[0]) / _hops(hosts) if model.shows_latency else None
+
+
+def _hops(hosts: int) -> int:
+    return 2 * math.ceil(math.log2(hosts))
+
+
+def _bus_bytes(sizes: Sequence[int], hosts: int) -> float:
+    return ALLREDUCE.bus_factor(hosts) * sum(sizes)

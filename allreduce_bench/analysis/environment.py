@@ -13,7 +13,7 @@ def facts_of(results: Results) -> dict[str, str]:
     run_ids = {row.run_id for row in results.rows}
     for run_id, environment in results.environments.items():
         for name, value in _flatten("", environment) if run_id in run_ids else ():
-            if name not in ("timestamp", "hosts.ranks"):
+            if name not in ("timestamp", "hosts.ranks", "planned_rows", "replaces"):
                 values.setdefault(name, set()).add(value)
     for row in results.rows:
         if isinstance(row, BenchmarkRow):

@@ -1,16 +1,86 @@
-"""Limits that measured rows must meet."""
+"""What one launch's rows say: whether they were right, and whether they meet a limit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 
-from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.results.console import number
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, TrainingRow
+from allreduce_bench.units import counted, format_bytes
 
 
-def peak_busbw(rows: Iterable[CollectiveRow]) -> dict[str, float]:
-    """The best size's bus bandwidth, for each backend and task that was supported."""
-    peaks: dict[str, float] = {}
+def name_case(row: BenchmarkRow) -> str:
+    what = ""
+    if isinstance(row, CollectiveRow):
+        what = f"{row.collective} {format_bytes(row.size_bytes or 0)} {row.dtype}"
+    elif isinstance(row, TrainingRow):
+        what = f"{row.model} {row.strategy}"
+    return f"{row.backend} {what} np={row.np}"
+
+
+def wrong_result(row: BenchmarkRow) -> Finding:
+    case = name_case(row)
+    return Finding("result", "fail", f"{case}: {row.note}" if row.note else case, subject=case)
+
+
+def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) -> Iterator[Finding]:
+    """A default backend that lacks a case is no news. One that was asked for it is."""
+    for series, members in _by_series(rows).items():
+        yield from (wrong_result(row) for row in members if row.status == "wrong")
+        right = sum(row.status == "ok" for row in members)
+        if right and members[0].np == 1:
+            message = f"{series} ran on one rank, which communicates nothing"
+            yield Finding("result", "unknown", message, "Use -np 2 or more", series, tolerated=True)
+        elif right and not any(row.status == "wrong" for row in members):
+            message = f"{series} is right in {counted(right, 'case')}"
+            yield Finding("result", "pass", message, subject=series)
+        if left_out := _not_measured(members, backends_were_named):
+            message = f"{series} was not measured in {counted(len(left_out), 'case')}"
+            yield Finding(
+                "coverage",
+                "unknown",
+                f"{message}: {left_out[0].note}",
+                None,
+                series,
+                tolerated=True,
+            )
+
+
+def busbw_findings(
+    rows: Sequence[CollectiveRow], least: float, backends_were_named: bool
+) -> Iterator[Finding]:
+    """Each backend and task must reach `least` at its best size."""
+    for series, members in _by_series(rows).items():
+        if rates := [row.busbw_gb_s for row in members if row.busbw_gb_s]:
+            peak = max(rates)
+            yield Finding(
+                "busbw",
+                "pass" if peak >= least else "fail",
+                f"{series} peaks at {number(peak)} GB/s busbw; the minimum is {least:g}",
+                subject=series,
+                value=peak,
+                limit=least,
+                unit="GB/s",
+            )
+        elif backends_were_named or any(row.status != "unsupported" for row in members):
+            why = "one rank communicates nothing" if members[0].np == 1 else members[-1].note
+            message = f"{series} has no busbw to hold against {least:g}: {why}"
+            yield Finding("busbw", "unknown", message, subject=series, limit=least, unit="GB/s")
+
+
+def _not_measured(rows: list[CollectiveRow], backends_were_named: bool) -> list[CollectiveRow]:
+    statuses = ("skipped", "unsupported") if backends_were_named else ("skipped",)
+    # A sweep's first sizes may hold no element of a wide dtype. That leaves nothing out.
+    has_sizes = any(row.status == "ok" for row in rows)
+    return [
+        row
+        for row in rows
+        if row.status in statuses and not (has_sizes and str(row.note).startswith(TOO_SMALL))
+    ]
+
+
+def _by_series(rows: Sequence[CollectiveRow]) -> dict[str, list[CollectiveRow]]:
+    found: dict[str, list[CollectiveRow]] = {}
     for row in rows:
-        if row.status != "unsupported":
-            parts = (row.backend, row.algorithm_requested, row.collective, row.dtype, row.op)
-            series = " ".join(filter(None, parts))
-            peaks[series] = max(peaks.get(series, 0), row.busbw_gb_s or 0)
-    return peaks
+        parts = (row.backend, row.algorithm_requested, row.collective, row.dtype, row.op)
+        found.setdefault(" ".join(filter(None, parts)), []).append(row)
+    return found

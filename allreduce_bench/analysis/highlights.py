@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from allreduce_bench.analysis.compare import wrong_result
+from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.naming import describe
 from allreduce_bench.analysis.series import (
-    describe,
+    Series,
     efficiency,
     estimate,
+    fewer_threads,
     median_of,
     model_runs,
     scaling,
@@ -15,7 +17,9 @@ from allreduce_bench.analysis.series import (
     workers_of,
 )
 from allreduce_bench.analysis.slow_links import Verdict, matrices
+from allreduce_bench.analysis.winners import contests, without_wrong
 from allreduce_bench.results.console import number
+from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
@@ -28,7 +32,8 @@ def faults(rows: Sequence[Row]) -> list[str]:
     wrong = dict.fromkeys(wrong_result(row) for row in benchmark if row.status == "wrong")
     lines = _some([f"Wrong result: {case}." for case in wrong])
     for run_id, matrix in matrices(rows).items():
-        lines += _some([f"{finding}, in run {run_id}." for finding in Verdict(matrix).findings()])
+        found = (finding for finding in Verdict(matrix).findings() if finding.fails)
+        lines += _some([f"{finding}, in run {run_id}." for finding in found])
     return lines
 
 
@@ -59,18 +64,26 @@ def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _models(rows: Sequence[Row]) -> Iterator[str]:
-    rivals: dict[str, list[tuple[float, str]]] = {}
-    for series in model_runs(rows):
+    rivals: dict[str, list[Series]] = {}
+    for series in without_wrong(model_runs(rows), rows)[0]:
         task = describe(
             series.settings, ("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion")
         )
-        rivals.setdefault(task, []).extend(
-            (median_of(p, "time_us"), series.name) for p in series.points.values()
-        )
-    for task, times in rivals.items():
-        (time, name), *others = sorted(times)
-        lead = f", {others[0][0] / time:.2f} times as fast as {others[0][1]}" if others else ""
-        yield f"For {task}, {name} takes {format_time(time)}{lead}."
+        rivals.setdefault(task, []).append(series)
+    for task, entrants in rivals.items():
+        by_size = contests(entrants)
+        for size in sorted({size for series in entrants for size in series.points}):
+            contest = by_size.get(size)
+            best, *others = (
+                contest.ranking if contest else [s for s in entrants if size in s.points]
+            )
+            time, lead = median_of(best.points[size], "time_us"), ""
+            if contest and contest.winner:
+                ratio = median_of(others[0].points[size], "time_us") / time
+                lead = f", {ratio:.2f} times as fast as {others[0].name}"
+            elif contest:
+                lead = f", too close to {others[0].name} to call"
+            yield f"For {task}, {best.name} takes {format_time(time)}{lead}."
 
 
 def _training(rows: Sequence[Row]) -> Iterator[str]:
@@ -83,11 +96,13 @@ def _training(rows: Sequence[Row]) -> Iterator[str]:
             f"{number(median_of(widest, 'total_img_sec'))} img/sec on "
             f"{counted(workers, 'worker')}{scaled}."
         )
+        if caveat := fewer_threads(series, widest):
+            yield f"In that run, {caveat}."
 
 
 def _healthy_links(rows: Sequence[Row]) -> Iterator[str]:
     for run_id, matrix in matrices(rows).items():
-        if len(matrix.names) > 2 and not Verdict(matrix).slow_pairs():
+        if verdict_of(Verdict(matrix).findings()) == "pass":
             yield f"No node or link of the {len(matrix.names)} in run {run_id} is slow."
 
 

@@ -1,5 +1,6 @@
 """Pictures of results."""
 
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from allreduce_bench.analysis.series import (
 )
 from allreduce_bench.analysis.slow_links import LinkMatrix, matrices
 from allreduce_bench.errors import BadInput
+from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.rows import Row
 from allreduce_bench.units import format_bytes, format_time
 
@@ -70,10 +72,12 @@ def save_plot(rows: Sequence[Row], path: Path) -> None:
     found = list(panels(rows))
     if not found:
         raise BadInput("there are no measured rows to draw. Give a file written by --csv")
-    render(found, path, path.suffix[1:].lower())
+    picture = io.BytesIO()
+    render(found, picture, path.suffix[1:].lower())
+    replace_file(path, picture.getvalue())
 
 
-def render(found: Sequence[Panel], target: Path | IO[bytes], kind: str) -> None:
+def render(found: Sequence[Panel], target: IO[bytes], kind: str) -> None:
     heights = [panel.inches for panel in found]
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # glyphs that the font lacks

@@ -1,26 +1,28 @@
 """Grouping rows: launches of one case make a point, and points along a size axis a series."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
+from allreduce_bench.analysis.naming import Settings, describe, distinct_names
+from allreduce_bench.results.parameters import format_parameters, parse_parameters
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
-    THIS_TOOL,
     BenchmarkRow,
     CollectiveRow,
     Row,
     TrainingRow,
 )
 from allreduce_bench.results.uncertainty import median_interval
+from allreduce_bench.units import counted
 
 R = TypeVar("R", bound=BenchmarkRow)
-Settings = Mapping[str, Any]
 
 _SHARED = ("backend", "device", "np", "hosts", "fusion")
-# What was asked for. Rows that differ in any of these are never pooled.
+# What was asked for. Rows that differ in any of these, or in `parameters`, are never pooled.
 CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     CollectiveRow: (
         *_SHARED,
@@ -33,20 +35,13 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
         *("compression", "execution", "data", "phase", "pass_"),
     ),
 }
-_NAMED_WITH_KEY = {
-    "np": "np",
-    "hosts": "hosts",
-    "fusion": "fusion",
-    "tensors": "tensors",
-    "workers": "workers",
-    "num_ps": "servers",
-    "batch_size": "batch",
-    "image_size": "image",
-    "compression": "compression",
-    "phase": "phase",
-    "pass_": "pass",
-    "size_bytes": "bytes",
-}
+# What a training run chooses for itself from its ranks and hosts. A fusion size that was asked for
+# is among the parameters.
+_FOLLOW_THE_RANKS = (
+    *("workers", "hosts", "fusion", "threads", "cores", "OMP_NUM_THREADS"),
+    *("OMPI_MCA_mpi_yield_when_idle", "MPIR_CVAR_ENABLE_HEAVY_YIELD"),
+    *("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_btl_tcp_if_include", "NCCL_SOCKET_IFNAME"),
+)
 
 
 class Estimate(NamedTuple):
@@ -63,6 +58,7 @@ class Series:
     settings: Settings
     points: dict[Any, list[Any]]
     name: str = ""
+    alone: list[Any] | None = None  # in training, the point of one worker
 
 
 def measured(rows: Iterable[Row], kind: type[R]) -> list[R]:
@@ -92,53 +88,36 @@ def median_of(rows: Iterable[Any], column: str) -> float:
     return statistics.median(by_launch(rows, attrgetter(column)).values())
 
 
-def group(
-    rows: Sequence[R], axis: str, along: Sequence[str] = (), labels: bool = True
-) -> list[Series]:
-    """Series over `axis`. The fields in `along` change with the axis, so do not part them."""
+def group(rows: Sequence[R], axis: str, along: Sequence[str] = ()) -> list[Series]:
+    """Series over `axis`. The columns and parameters in `along` change with it, so part nothing."""
     if not rows:
         return []
-    origin = ("source", "label") if labels else ("source",)
-    every = (*origin, *CASE_FIELDS[type(rows[0])])
+    every = ("source", "label", *CASE_FIELDS[type(rows[0])], "parameters")
     names = [name for name in every if name != axis and name not in along]
-    key_of, found = attrgetter(*names), {}
+    key_of = attrgetter(*names)
+    found: dict[tuple[Any, ...], Series] = {}
     for row in rows:
-        key = key_of(row)
+        *columns, parameters = key_of(row)
+        key = (*columns, _without(parameters, along))
         if key not in found:
             found[key] = Series(dict(zip(names, key, strict=True)), {})
         found[key].points.setdefault(getattr(row, axis) or 0, []).append(row)
     series = list(found.values())
+    for one in series:
+        one.points = dict(sorted(one.points.items()))
+    return _named(series)
+
+
+@lru_cache(4096)
+def _without(parameters: str | None, names: Sequence[str]) -> str | None:
+    kept = {name: v for name, v in parse_parameters(parameters).items() if name not in names}
+    return format_parameters(kept)
+
+
+def _named(series: list[Series]) -> list[Series]:
     for one, name in zip(series, distinct_names([one.settings for one in series]), strict=True):
-        one.name, one.points = name, dict(sorted(one.points.items()))
+        one.name = name
     return series
-
-
-def distinct_names(cases: Sequence[Settings]) -> list[str]:
-    """For each case its backend, and whichever settings tell it from the others."""
-    values: dict[str, set[Any]] = {}
-    for case in cases:
-        for name, value in case.items():
-            values.setdefault(name, set()).add(value)
-    varying = {name for name, seen in values.items() if len(seen - {None}) > 1}
-    always = {"backend", "buffers", "strategy", "label", "source"}
-    return [describe(case, varying | always) for case in cases]
-
-
-def describe(settings: Settings, names: Iterable[str] | None = None) -> str:
-    wanted = set(settings if names is None else names)
-    words = []
-    for name, value in settings.items():
-        if name not in wanted or value is None or value == THIS_TOOL:
-            continue
-        if name == "in_place":
-            words.append("in-place" if value else "out-of-place")
-        elif name in ("source", "label"):
-            words.append(f"[{value}]")
-        else:
-            words.append(
-                f"{_NAMED_WITH_KEY[name]}={value}" if name in _NAMED_WITH_KEY else str(value)
-            )
-    return " ".join(words)
 
 
 def shared_description(series: Sequence[Series]) -> str:
@@ -165,16 +144,23 @@ def model_runs(rows: Iterable[Row]) -> list[Series]:
 
 def scaling(rows: Iterable[Row]) -> list[Series]:
     """Training series whose points are rank counts, in rising order of workers."""
-    training = measured(rows, TrainingRow)
-    series = group(training, "np", along=("workers", "hosts"))
-    # One number of ranks spread over hosts in two ways is two cases.
-    if any(
-        len({(r.hosts, r.workers) for r in point}) > 1
-        for s in series
-        for point in s.points.values()
-    ):
-        return group(training, "np")
-    return series
+    found = []
+    for series in group(measured(rows, TrainingRow), "np", _FOLLOW_THE_RANKS):
+        points = list(series.points.values())
+        alone = next((point for point in points if workers_of(point) == 1), None)
+        parts = [series]
+        if not all(map(_is_one_experiment, points)):
+            # Such as one number of ranks spread over hosts in two ways.
+            parts = group([row for point in points for row in point], "np")
+        for part in parts:
+            own = (point for point in part.points.values() if workers_of(point) == 1)
+            part.alone = next(own, alone if alone and _is_one_experiment(alone) else None)
+        found += parts
+    return _named(found)
+
+
+def _is_one_experiment(point: Sequence[TrainingRow]) -> bool:
+    return len({(row.hosts, row.workers, row.fusion, row.parameters) for row in point}) == 1
 
 
 def workers_of(point: Sequence[TrainingRow]) -> int:
@@ -183,7 +169,23 @@ def workers_of(point: Sequence[TrainingRow]) -> int:
 
 def efficiency(series: Series, point: Sequence[TrainingRow]) -> float | None:
     """The total rate as a fraction of one worker's times the workers."""
-    alone = next((rows for rows in series.points.values() if workers_of(rows) == 1), None)
-    if alone is None:
+    if series.alone is None:
         return None
-    return median_of(point, "total_img_sec") / workers_of(point) / median_of(alone, "total_img_sec")
+    ideal = workers_of(point) * median_of(series.alone, "total_img_sec")
+    return median_of(point, "total_img_sec") / ideal
+
+
+def fewer_threads(series: Series, point: Sequence[TrainingRow]) -> str | None:
+    """Ranks of one host divide its cores, and `efficiency` counts that as a loss."""
+    if series.alone is None:
+        return None
+    here, alone = (
+        parse_parameters(p[0].parameters).get("threads", "") for p in (point, series.alone)
+    )
+    if not (here.isdecimal() and alone.isdecimal() and int(here) < int(alone)):
+        return None
+    return (
+        f"each of {workers_of(point)} workers had {counted(int(here), 'thread')}, and the single "
+        f"worker had {alone}. That alone can cut the efficiency to {int(here) / int(alone):.0%}; "
+        "--explain measures what communication costs"
+    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import LinkRow, Row
 
 DEFAULT_TOLERANCE = 0.3
@@ -69,7 +70,7 @@ class Verdict:
     """A pair is slow if either direction is. A node is slow if most of its pairs are."""
 
     def __init__(self, matrix: LinkMatrix, tolerance: float = DEFAULT_TOLERANCE) -> None:
-        self._matrix = matrix
+        self._matrix, self._tolerance = matrix, tolerance
         self._gb_s = np.fmin(matrix.gb_s, matrix.gb_s.T)
         self._latency_us = np.fmax(matrix.latency_us, matrix.latency_us.T)
         self._usual_gb_s = _usual(self._gb_s)
@@ -82,8 +83,20 @@ class Verdict:
     def slow_pairs(self) -> list[tuple[int, int]]:
         return [(int(a), int(b)) for a, b in np.argwhere(np.triu(self.slow))]
 
-    def findings(self) -> list[str]:
-        names, lines = self._matrix.names, []
+    def findings(self) -> list[Finding]:
+        if faults := self._faults():
+            return faults
+        hosts = len(self._matrix.names)
+        if hosts <= 2:
+            message = "One pair has none to be judged against"
+            return [Finding("links", "unknown", message, tolerated=True)]
+        if lacking := np.count_nonzero(np.triu(np.isnan(self._gb_s), 1)):
+            message = f"No slow node or link is seen, but {lacking} pairs have no figure"
+            return [Finding("links", "unknown", message)]
+        return [Finding("links", "pass", "No slow node or link")]
+
+    def _faults(self) -> list[Finding]:
+        names, faults = self._matrix.names, []
         slow, known = self.slow.copy(), ~np.isnan(self._gb_s)
         # Worst first, and its pairs are then set aside: they say nothing of the other ends.
         while True:
@@ -92,21 +105,31 @@ class Verdict:
             node = int(fractions.argmax())
             if fractions[node] <= 0.5:
                 break
-            evidence = self._evidence(node, np.flatnonzero(slow[node]))
-            lines.append(
-                f"SLOW NODE: {names[node]} ({bad[node]} of {pairs[node]} pairs slow: {evidence})"
-            )
+            opening = f"SLOW NODE: {names[node]} ({bad[node]} of {pairs[node]} pairs slow: "
+            faults.append(self._fault(opening, [node], np.flatnonzero(slow[node])))
             slow[node, :] = slow[:, node] = known[node, :] = known[:, node] = False
         for a, b in np.argwhere(np.triu(slow)):
-            lines.append(f"SLOW LINK: {names[a]} {names[b]} ({self._evidence(a, np.array([b]))})")
-        return lines
+            faults.append(self._fault(f"SLOW LINK: {names[a]} {names[b]} (", [a, b], np.array([b])))
+        return faults
 
-    def _evidence(self, host: int, peers: Array) -> str:
-        if self._starved[host, peers].any():
+    def _fault(self, opening: str, members: list[int], peers: Array) -> Finding:
+        if self._starved[members[0], peers].any():
             found, usual, unit = self._gb_s, self._usual_gb_s, "GB/s"
+            limit = (1 - self._tolerance) * usual
         else:
             found, usual, unit = self._latency_us, self._usual_latency_us, "us"
-        return f"{number(np.median(found[host, peers]))} {unit} against the usual {number(usual)}"
+            limit = _SLOW_LATENCY_FACTOR * usual
+        value = float(np.nanmedian(found[members[0], peers]))
+        return Finding(
+            "links",
+            "fail",
+            f"{opening}{number(value)} {unit} against the usual {number(usual)})",
+            hosts=tuple(self._matrix.names[member] for member in members),
+            value=value,
+            limit=limit,
+            unit=unit,
+            drains=len(members) == 1,
+        )
 
 
 def _usual(goodness: Array) -> float:

@@ -7,6 +7,7 @@ from allreduce_bench.analysis.series import (
     Estimate,
     efficiency,
     estimate,
+    fewer_threads,
     group,
     measured,
     scaling,
@@ -25,9 +26,11 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+    notes: Sequence[str] = ()
 
     def lines(self) -> list[str]:
-        return [f"# {self.title}", *aligned(self.header, self.rows)]
+        body = aligned(self.header, self.rows) if self.rows else []
+        return [f"# {self.title}", *body, *(f"# {note}" for note in self.notes)]
 
 
 def summary_tables(rows: Sequence[Row]) -> list[Table]:
@@ -53,6 +56,7 @@ def strategy_table(rows: Sequence[TrainingRow]) -> Table:
             "workers",
             "total img/sec",
             "+-",
+            "by wall clock",
             "step(ms)",
             "staleness",
             "distance",
@@ -65,6 +69,7 @@ def strategy_table(rows: Sequence[TrainingRow]) -> Table:
                 str(row.workers),
                 number(row.total_img_sec),
                 number(row.img_sec_1p96sd and row.img_sec_1p96sd * (row.workers or 1)),
+                number(row.wall_img_sec),
                 *map(number, (row.step_ms, row.staleness, row.replica_distance, row.accuracy)),
                 row.status,
             ]
@@ -108,9 +113,11 @@ def _training(rows: Sequence[Row]) -> Table | None:
     series = scaling(rows)
     if not series:
         return None
-    lines = []
+    lines, notes = [], []
     for one in series:
         for point in one.points.values():
+            if caveat := fewer_threads(one, point):
+                notes.append(f"{one.name}: {caveat}")
             fraction = efficiency(one, point)
             lines.append(
                 [
@@ -133,4 +140,5 @@ def _training(rows: Sequence[Row]) -> Table | None:
             "scaling efficiency",
         ],
         lines,
+        notes,
     )

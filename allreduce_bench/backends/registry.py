@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from allreduce_bench.backends.base import Backend
+from allreduce_bench.backends.nccl.gpu import cupy_missing
 from allreduce_bench.errors import BadInput, choose, first_line
 from allreduce_bench.frameworks.loading import horovod_has_nccl, horovod_missing, tensorflow_missing
 from allreduce_bench.world import SharedRefusal, World
@@ -22,10 +23,13 @@ class BackendRecord:
     slow_to_start: bool = True
     has_algorithms: bool = False  # it takes --algorithm and --buffers
     uses_shared_memory: bool = False  # inside a host, so that a call there costs very little
+    needs_gpu: bool = False
+    packages: tuple[str, ...] = ()  # whose versions can change its speed
     is_default: bool = False  # wherever it can run
     why_not_installed: Callable[[], str | None] = lambda: None
 
 
+_CUPY = ("cupy-cuda12x", "cupy-cuda13x", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 # In the order they run, whatever order they are asked for in: loading TensorFlow changes the
 # process under MPI, and TensorFlow's collectives must be set up before Horovod first uses it.
 BACKENDS = {
@@ -41,20 +45,33 @@ BACKENDS = {
         slow_to_start=False,
         has_algorithms=True,
         uses_shared_memory=True,
+        packages=("allreduce-bench",),
         is_default=True,
     ),
-    "nccl": BackendRecord("allreduce_bench.backends.nccl.backend:NcclBackend", is_default=True),
+    "nccl": BackendRecord(
+        "allreduce_bench.backends.nccl.backend:NcclBackend",
+        needs_gpu=True,
+        packages=_CUPY,
+        is_default=True,
+        why_not_installed=cupy_missing,
+    ),
     "nccl+cpu": BackendRecord(
-        "allreduce_bench.backends.nccl.hierarchy:NcclCpuBackend", needs_mpi=True
+        "allreduce_bench.backends.nccl.hierarchy:NcclCpuBackend",
+        needs_mpi=True,
+        needs_gpu=True,
+        packages=("allreduce-bench", *_CUPY),
+        why_not_installed=cupy_missing,
     ),
     "tensorflow": BackendRecord(
         "allreduce_bench.backends.tensorflow:TensorFlowBackend",
         needs_mpi=True,
+        packages=("tensorflow",),
         why_not_installed=tensorflow_missing,
     ),
     "horovod": BackendRecord(
         "allreduce_bench.backends.horovod:HorovodBackend",
         needs_threads=True,
+        packages=("horovod", "tensorflow"),
         is_default=True,
         why_not_installed=horovod_missing,
     ),
@@ -77,11 +94,11 @@ def parse_backends(text: str) -> list[str]:
     return [*(name for name in BACKENDS if name in built_in), *own]
 
 
-def default_backends(world: World) -> list[str]:
-    """What to measure when nothing is asked for. Collective."""
+def default_backends(world: World) -> dict[str, str | None]:
+    """What to measure when nothing is asked for, each with why it cannot run. Collective."""
     if world.launcher.own_backend:
-        return [world.launcher.own_backend]
-    return [name for name in _DEFAULTS if why_missing(name, world) is None]
+        return {world.launcher.own_backend: None}
+    return {name: why_missing(name, world) for name in _DEFAULTS}
 
 
 def default_training_backend(world: World, on_gpu: bool) -> str:
@@ -104,15 +121,21 @@ def needs_threads(names: Iterable[str] | None) -> bool:
 
 def why_missing(name: str, world: World) -> str | None:
     """Why the backend cannot run in this job. The same answer on every rank."""
-    record = record_of(name)
-    if record.needs_mpi and (problem := world.why_no_mpi("it")):
-        return f"{problem}, or use --backend {world.launcher.own_backend}"
-    problem = record.why_not_installed()
-    if not problem and record.needs_threads and world.thread_level not in (None, "multiple"):
-        problem = "it calls MPI from a thread of its own. Use --thread-level multiple"
+    problem = why_ruled_out(name, world) or record_of(name).why_not_installed()
     return world.first_problem(problem) or world.first_problem(
         world.together(lambda: make_backend(name)).missing(world)
     )
+
+
+def why_ruled_out(name: str, world: World) -> str | None:
+    """How the user's own choice of launcher or thread level keeps the backend out."""
+    record = record_of(name)
+    if record.needs_mpi and (problem := world.why_no_mpi("it")):
+        return f"{problem}, or use --backend {world.launcher.own_backend}"
+    lacks_threads = record.needs_threads and world.thread_level not in (None, "multiple")
+    if lacks_threads and not record.why_not_installed():
+        return "it calls MPI from a thread of its own. Use --thread-level multiple"
+    return None
 
 
 def require_backend(name: str, world: World) -> None:

@@ -3,108 +3,176 @@
 import argparse
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from allreduce_bench.analysis.compare import MIN_LAUNCHES, TOO_FEW, Change, Comparison, compare
+from allreduce_bench.analysis.compare import MORE_LAUNCHES, Change, Comparison, compare
 from allreduce_bench.analysis.environment import differences
-from allreduce_bench.cli.options import Parser
+from allreduce_bench.cli.judging import judging
+from allreduce_bench.cli.options import Parser, add_finding_options
 from allreduce_bench.cli.saved import load
-from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
-from allreduce_bench.results.rows import BenchmarkRow
+from allreduce_bench.results.findings import exit_code_of
+from allreduce_bench.results.reading import Results
+from allreduce_bench.results.rows import MEASURED_STATUSES, BenchmarkRow
+from allreduce_bench.text import one_line
 
 _HEADER = ["case", "at", "launches", "time new/old", "95% interval", "verdict"]
+_TITLES = {
+    "result": "Wrong results",
+    "missing": "Missing from the new results",
+    "crash": "Launches that ended early",
+    "added": "Not judged, with nothing older to compare",
+    "baseline": "Old results that were not used, as another label or setting was nearer",
+}
+
+
+class _Threshold(float):
+    """Remembers how a number with no % was typed, since that can be read two ways."""
+
+    typed: str | None = None
+
+
+class _Page(NamedTuple):
+    conclusion: str
+    table: list[list[str]]
+    lists: dict[str, list[str]]
 
 
 def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    with judging("compare", args) as (findings, say):
+        old, new = _load(args.old, args.old_label), _load(args.new, args.new_label)
+        comparison = compare(old, new, args.threshold, args.strict)
+        if not any(getattr(row, "status", None) in MEASURED_STATUSES for row in old.rows):
+            raise BadInput(
+                f"{args.old} holds no measured case to compare with. Give another baseline"
+            )
+        findings += comparison.findings
+        lists = {
+            title: [found.message for found in findings if found.check == check]
+            for check, title in _TITLES.items()
+        }
+        if typed := getattr(args.threshold, "typed", None):
+            lists["Threshold"] = [f"{typed} was read as {_percent(args.threshold)}"]
+        lists["Environment"] = differences(old, new) or ["no differences recorded"]
+        page = _Page(
+            _conclusion(comparison),
+            [_cells(change, comparison) for change in comparison.changes],
+            {title: [*map(one_line, items)] for title, items in lists.items() if items},
+        )
+        say("\n".join(_markdown(page) if args.markdown else _plain(page)))
+    return exit_code_of(findings)
+
+
+def _parser() -> Parser:
     parser = Parser(
         "allreduce-bench compare",
-        "Judge new results against old ones. Exit 1 for a regression, a wrong result or a "
-        "missing case.",
+        "Judge new results against old ones. Exit 1 for a regression, a wrong result, a missing\n"
+        "case or a launch that ended early.",
     )
-    parser.add_argument("old", type=Path, metavar="OLD")
-    parser.add_argument("new", type=Path, metavar="NEW")
-    parser.add_argument(
+    add = parser.add_argument
+    add("old", type=Path, metavar="OLD")
+    add("new", type=Path, metavar="NEW")
+    add(
         "--threshold",
-        type=_fraction,
+        type=_threshold,
         default=0.1,
         help="the slowdown that fails, as 10%%, 10 or 0.1 (default: 10%%)",
     )
-    parser.add_argument("--markdown", action="store_true", help="for a CI comment")
-    args = parser.parse_args(argv)
-    old, new = load([args.old]), load([args.new])
-    for path, results in ((args.old, old), (args.new, new)):
-        if not any(isinstance(row, BenchmarkRow) for row in results.rows):
-            raise BadInput(f"{path} holds no benchmark rows. For links, use `links --from {path}`")
-    comparison = compare(old.rows, new.rows, args.threshold)
-    if not (comparison.changes or comparison.failed):
-        raise BadInput(f"{args.old} holds no measured case to compare with. Give another baseline")
-    lists = {
-        "Wrong results": comparison.wrong,
-        "Missing from the new results": comparison.missing,
-        "Only in the new results": comparison.added,
-        "Environment": differences(old, new) or ["no differences recorded"],
-    }
-    table = [_cells(change, comparison) for change in comparison.changes]
-    show = _markdown if args.markdown else _plain
-    print("\n".join(show(_conclusion(comparison), table, {k: v for k, v in lists.items() if v})))
-    return EXIT_FAULT_FOUND if comparison.failed else EXIT_OK
+    add("--strict", action="store_true", help="also exit 1 for a case that could not be judged")
+    add("--old-label", metavar="TEXT", help="take only OLD's rows with this label")
+    add("--new-label", metavar="TEXT", help="take only NEW's rows with this label")
+    add("--markdown", action="store_true", help="for a CI comment")
+    add_finding_options(parser)
+    return parser
 
 
-def _fraction(text: str) -> float:
+def _load(path: Path, label: str | None) -> Results:
+    results = load([path])
+    rows = [row for row in results.rows if isinstance(row, BenchmarkRow)]
+    if not rows:
+        raise BadInput(f"{path} holds no benchmark rows. For links, use `links --from {path}`")
+    if label is not None:
+        results.rows = [row for row in rows if (row.label or "") == label]
+        if not results.rows:
+            labels = ", ".join(dict.fromkeys(repr(row.label or "") for row in rows))
+            raise BadInput(f"{path} has no rows labelled {label!r}. Choose from: {labels}")
+    return results
+
+
+def _threshold(text: str) -> float:
+    is_percentage = text.strip().endswith("%")
     try:
-        value = float(text.removesuffix("%"))
+        value = float(text.strip().removesuffix("%"))
     except ValueError:
         value = math.nan
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"give a percentage such as 10%, not {text!r}")
-    return value / 100 if text.endswith("%") or value >= 1 else value
+    threshold = _Threshold(value / 100 if is_percentage or value >= 1 else value)
+    threshold.typed = None if is_percentage else text
+    return threshold
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
 
 
 def _cells(change: Change, comparison: Comparison) -> list[str]:
+    is_regression = comparison.status_of(change) == "fail"
     return [
         change.case,
         change.size,
         f"{len(change.old)} v {len(change.new)}",
         f"{change.ratio:.3f}",
         "{:.3g} to {:.3g}".format(*change.interval) if change.interval else "-",
-        f"{change.verdict}: REGRESSION" if comparison.is_regression(change) else change.verdict,
+        f"{change.verdict}: REGRESSION" if is_regression else change.verdict,
     ]
 
 
 def _conclusion(comparison: Comparison) -> str:
-    limit = f"{comparison.threshold * 100:g}%"
-    counts = {
-        f"slower by more than {limit}": len(comparison.regressions),
-        "wrong": len(comparison.wrong),
-        "missing": len(comparison.missing),
-    }
-    if comparison.failed:
-        return "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-    unjudged = sum(change.verdict == TOO_FEW for change in comparison.changes)
-    advice = f"A verdict needs {MIN_LAUNCHES} launches a side, and 7 are better: use --repeats 7"
-    if unjudged == len(comparison.changes):
-        return f"Too few launches to say. {advice}"
-    if unjudged:
-        return f"No regression beyond {limit}, but {unjudged} are not judged. {advice}"
-    return f"No regression beyond {limit}"
+    findings, limit = comparison.findings, _percent(comparison.threshold)
+    faults = {"speed": f"slower by more than {limit}", "result": "wrong", "crash": "ended early"}
+    failures = Counter(
+        faults.get(found.check, found.check) if found.status == "fail" else "not judged"
+        for found in findings
+        if found.fails
+    )
+    if failures:
+        return "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in failures.items())
+    speeds = Counter(found.status for found in findings if found.check == "speed")
+    if not speeds:
+        return "Nothing was judged"
+    if speeds["unknown"] == speeds.total():
+        return f"Too few launches to say, so nothing was judged. {MORE_LAUNCHES}"
+    doubts = []
+    if speeds["warn"]:
+        doubts.append(f"{speeds['warn']} look that much slower, within the noise")
+    if unjudged := sum(found.status == "unknown" for found in findings):
+        doubts.append(f"{unjudged} are not judged")
+    conclusion = f"No regression beyond {limit}"
+    if doubts:
+        conclusion += f", but {', and '.join(doubts)}"
+    return f"{conclusion}. {MORE_LAUNCHES}" if speeds["unknown"] else conclusion
 
 
-def _plain(conclusion: str, table: list[list[str]], lists: dict[str, list[str]]) -> list[str]:
-    lines = aligned(_HEADER, table) if table else []
-    for title, items in lists.items():
+def _plain(page: _Page) -> list[str]:
+    lines = aligned(_HEADER, page.table) if page.table else []
+    for title, items in page.lists.items():
         lines += ["", f"{title}:", *(f"  {item}" for item in items)]
-    return [*lines, "", conclusion]
+    return [*lines, "", page.conclusion]
 
 
-def _markdown(conclusion: str, table: list[list[str]], lists: dict[str, list[str]]) -> list[str]:
+def _markdown(page: _Page) -> list[str]:
     def text(cell: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&@$])", r"\\\1", cell)
+        return re.sub(r"([\\`*_\[\]<>|&@$~#])", r"\\\1", cell)
 
-    lines = [f"**{conclusion}**", ""]
-    for cells in [_HEADER, ["---"] * len(_HEADER), *table] if table else []:
+    lines = [f"**{page.conclusion}**", ""]
+    for cells in [_HEADER, ["---"] * len(_HEADER), *page.table] if page.table else []:
         lines.append(f"| {' | '.join(map(text, cells))} |")
-    for title, items in lists.items():
+    for title, items in page.lists.items():
         lines += ["", f"{title}:", *(f"- {text(item)}" for item in items)]
     return lines

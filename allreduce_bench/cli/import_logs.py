@@ -1,5 +1,6 @@
 """The `import` command."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +9,12 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.cli.saved import warn
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
+from allreduce_bench.results.files import STANDARD_OUTPUT
 from allreduce_bench.results.importers.common import Given
 from allreduce_bench.results.importers.logs import read_log
 from allreduce_bench.results.reading import read_results
+from allreduce_bench.results.recording import open_csv
 from allreduce_bench.results.rows import BenchmarkRow, Row
-from allreduce_bench.results.writing import CsvFile
 
 
 def main(argv: Sequence[str]) -> int:
@@ -43,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     if len(kinds) > 1:
         names = " and ".join(sorted(kind.SCHEMA for kind in kinds))
         raise BadInput(f"the logs hold {names} rows, and a CSV takes one kind. Import them apart")
-    output = CsvFile(args.csv, kinds.pop())
+    output = open_csv(args.csv, kinds.pop(), sys.stdout.write)
 
     present = set()
     with suppress(BadInput):  # a new file, or one with only a header
@@ -56,5 +58,8 @@ def main(argv: Sequence[str]) -> int:
     for failure in failures:
         warn(f"not imported: {failure}")
     already = f"; {len(present)} runs were there already" if present else ""
-    print(f"Imported {len(rows)} rows of {len(runs) - len(present)} runs into {args.csv}{already}")
+    print(
+        f"Imported {len(rows)} rows of {len(runs) - len(present)} runs into {args.csv}{already}",
+        file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout,
+    )
     return EXIT_FAULT_FOUND if failures else EXIT_OK

@@ -2,16 +2,19 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, LinkMatrix, Verdict, matrices
+from allreduce_bench.cli.judging import judging
 from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
 from allreduce_bench.cli.saved import load
-from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.measure.link_survey import LinkSurvey
+from allreduce_bench.results.files import check_picture
+from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.rows import LinkRow
-from allreduce_bench.results.writing import check_picture
 from allreduce_bench.units import GIB, format_bytes, parse_bytes
 
 
@@ -56,45 +59,41 @@ class Links(Job):
         if ranks < 2:
             raise BadInput("links are between ranks. Use -np 2 or more")
 
-    def run(self, run: Run) -> int:
+    def run(self, run: Run) -> None:
         survey = LinkSurvey(run.world, self._size)
         run.say(f"# links: {run.describe()}; {format_bytes(self._size)} messages")
         survey.measure(self._tolerance, run.say)
-        if run.world.rank != 0:
-            return EXIT_OK
-        run.record(*survey.rows(run.id))
-        return self.judge(survey.matrix, run.say)
+        if run.world.rank == 0:
+            run.record(*survey.rows(run.id))
+            run.report(*self.judge(survey.matrix, run.say))
 
-    def judge(self, matrix: LinkMatrix, say: Callable[[str], None]) -> int:
+    def judge(self, matrix: LinkMatrix, say: Callable[[str], None]) -> list[Finding]:
         findings = Verdict(matrix, self._tolerance).findings()
-        healthy = (
-            "No slow node or link"
-            if len(matrix.names) > 2
-            else "One pair has none to be judged against"
-        )
-        for line in (*matrix.lines(), *(findings or [healthy])):
+        for line in (*matrix.lines(), *map(str, findings)):
             say(line)
-        return EXIT_FAULT_FOUND if findings else EXIT_OK
+        return findings
 
 
 def main(argv: Sequence[str]) -> int:
     if not any(word.partition("=")[0] == "--from" for word in argv):
         return run_job(Links, argv)
     args = Links.parser().parse_args(argv)
-    job = Links(args)
-    if args.csv:
-        raise BadInput("--from measures nothing, so there is nothing for --csv. Drop one")
-    if args.plot:
-        check_picture(args.plot)
-    rows = load([args.saved]).rows
-    exit_codes = []
-    for run_id, matrix in matrices(rows).items():
-        print(f"# Run {run_id}")
-        exit_codes.append(job.judge(matrix, print))
-    if not exit_codes:
-        raise BadInput(f"{args.saved} holds no links rows. Give a file written by `links --csv`")
-    if args.plot:
-        from allreduce_bench.analysis.plots import save_plot
+    with judging("links", args) as (findings, say):
+        job = Links(args)
+        if args.csv:
+            raise BadInput("--from measures nothing, so there is nothing for --csv. Drop one")
+        if args.plot:
+            check_picture(args.plot)
+        rows = load([args.saved]).rows
+        for run_id, matrix in matrices(rows).items():
+            say(f"# Run {run_id}")
+            findings += [replace(found, subject=run_id) for found in job.judge(matrix, say)]
+        if not findings:
+            raise BadInput(
+                f"{args.saved} holds no links rows. Give a file written by `links --csv`"
+            )
+        if args.plot:
+            from allreduce_bench.analysis.plots import save_plot
 
-        save_plot(rows, args.plot)
-    return max(exit_codes)
+            save_plot(rows, args.plot)
+    return exit_code_of(findings)

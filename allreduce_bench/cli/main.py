@@ -4,9 +4,17 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 
-from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, BadInput, choose
+from allreduce_bench.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_INTERRUPTED,
+    EXIT_JOB_FAILED,
+    BadInput,
+    choose,
+    describe_error,
+)
 
 # Name: module and summary. Only the chosen module is imported.
 COMMANDS = {
@@ -36,18 +44,46 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no µ
+    """No error leaves as a traceback, whose exit code would read as a fault that was measured."""
+    _prepare_streams()
     try:
         exit_code = command(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritten_output()
         return _EXIT_BROKEN_PIPE
     except (BadInput, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT
+        _drop_unwritten_output()
+        return _end(f"error: {error}", EXIT_BAD_INPUT)
     except KeyboardInterrupt:
-        print("\ninterrupted; finished rows are kept", file=sys.stderr)
-        return EXIT_INTERRUPTED
+        return _end("\ninterrupted; finished rows are kept", EXIT_INTERRUPTED)
+    except MemoryError:
+        return _end("error: out of memory. Give less at a time, or free some", EXIT_JOB_FAILED)
+    except Exception as error:
+        return _end(
+            f"error: allreduce-bench itself failed: {describe_error(error)}", EXIT_JOB_FAILED
+        )
+    return exit_code
+
+
+def _prepare_streams() -> None:
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:  # started with it closed
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no µ
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and fail aloud."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _end(message: str, exit_code: int) -> int:
+    with suppress(OSError):
+        print(message, file=sys.stderr)
     return exit_code

@@ -2,10 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 
-from allreduce_bench.analysis.gates import peak_busbw
+from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.backends import registry
 from allreduce_bench.backends.registry import require_backend
+from allreduce_bench.cases.case import Case
 from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.cli.options import (
     Parser,
@@ -15,10 +17,12 @@ from allreduce_bench.cli.options import (
     whole_number,
 )
 from allreduce_bench.cli.workload import add_workload_options, workload_from
-from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.measure.availability import missing_backend
 from allreduce_bench.measure.runner import Measurement, Runner, running
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_time
@@ -75,13 +79,14 @@ class Measure(Job):
             )
         self.needs_threads = registry.needs_threads(self._asked)
 
-    def run(self, run: Run) -> int:
+    def run(self, run: Run) -> None:
         world = run.world
         records = map(registry.record_of, self._asked or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
-        names = self._asked or registry.default_backends(world)
         for name in self._asked or ():
             require_backend(name, world)
+        names = self._asked or self._default_backends(run)
+        run.planned_rows = sum(len(self._cases(name, run)) for name in names)
         self._table = self._make_table(names)
         self._print_header(run, names)
         rows: list[CollectiveRow] = []
@@ -91,18 +96,35 @@ class Measure(Job):
             except SharedRefusal as refusal:
                 if self._asked:
                     raise
-                run.warn(f"{name} was left out: {refusal}")
+                left_out = Finding(
+                    "backend", "unknown", f"{name} was left out: {refusal}", None, name
+                )
+                self._report_missing(run, left_out)
         for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
-        return self._verdict(run, rows)
+        self._judge(run, rows)
+
+    def _default_backends(self, run: Run) -> list[str]:
+        problems = registry.default_backends(run.world)
+        for name, problem in problems.items():
+            if problem and (finding := missing_backend(name, problem, run.world)):
+                self._report_missing(run, finding)
+        return [name for name, problem in problems.items() if not problem]
+
+    def _report_missing(self, run: Run, finding: Finding) -> None:
+        """A gate is on every backend that should have run."""
+        run.warn(replace(finding, tolerated=not self._args.min_busbw))
+
+    def _cases(self, backend: str, run: Run) -> list[Case]:
+        return self._workload.cases(run.world.size, _has_algorithms([backend]))
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
         rows = []
         with running(name, run.world) as backend:
             steps = (self._args.steps, self._args.warmup_steps)
             runner = Runner(name, backend, run.world, run.id, *steps)
-            for measurement in runner.measure_all(self._workload):
+            for measurement in runner.measure_all(self._cases(name, run)):
                 self._publish(run, measurement)
                 rows.append(measurement.row)
         return rows
@@ -145,28 +167,24 @@ class Measure(Job):
                 "a call; to avoid it use --thread-level single, without horovod"
             )
         if run.world.size == 1:
-            run.warn("one rank communicates nothing, so there are no rates. Use -np 2 or more")
+            message = "one rank communicates nothing, so there are no rates"
+            run.warn(Finding("setup", "warn", message, "Use -np 2 or more", "ranks"))
         run.say(self._table.header())
 
-    def _verdict(self, run: Run, rows: list[CollectiveRow]) -> int:
-        if wrong := sum(row.status == "wrong" for row in rows):
-            run.say(f"WRONG: {wrong} of {len(rows)} cases gave a wrong result")
-            return EXIT_FAULT_FOUND
-        if not any(row.status == "ok" for row in rows):
+    def _judge(self, run: Run, rows: list[CollectiveRow]) -> None:
+        if not any(row.status in ("ok", "wrong") for row in rows):
             reason = rows[-1].note if rows else "no backend could start"
             raise SharedRefusal(
                 f"nothing could be measured: {reason}. Change the backend or the case"
             )
-        if not self._args.min_busbw:
-            return EXIT_OK
-        peaks = peak_busbw(rows)
-        for series, peak in peaks.items():
-            verdict = "PASS" if peak >= self._args.min_busbw else "FAIL"
-            run.say(
-                f"{verdict}: {series} peaks at {number(peak)} GB/s busbw; "
-                f"the minimum is {self._args.min_busbw:g}"
-            )
-        return EXIT_OK if min(peaks.values()) >= self._args.min_busbw else EXIT_FAULT_FOUND
+        run.report(*result_findings(rows, bool(self._asked)))
+        if self._args.min_busbw:
+            run.report(*busbw_findings(rows, self._args.min_busbw, bool(self._asked)))
+        for finding in run.findings:
+            if finding.check == "busbw" or (finding.check == "backend" and finding.fails):
+                run.say(f"{finding.status.upper()}: {finding}")
+        if wrong := sum(f.check == "result" and f.status == "fail" for f in run.findings):
+            run.say(f"WRONG: {wrong} of {len(rows)} cases gave a wrong result")
 
 
 def _has_algorithms(backends: Sequence[str]) -> bool:

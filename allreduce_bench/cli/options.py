@@ -78,12 +78,27 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
         help="MPI's thread level (default: single, or multiple where it is needed)",
     )
     add("--supervised", help=argparse.SUPPRESS)
-    parser.set_defaults(repeats=None, csv=None, samples=None, plot=None, label=None)
+    parser.set_defaults(repeats=None)
+    add_finding_options(parser)
+
+
+def add_finding_options(parser: Parser) -> None:
+    add = parser.add_argument_group(
+        "findings, for other programs (- is standard output)"
+    ).add_argument
+    add("--json", type=Path, metavar="FILE", help="as JSON")
+    add("--junit", type=Path, metavar="FILE", help="as JUnit XML, for CI")
+    add("--prometheus", type=Path, metavar="FILE", help="as Prometheus metrics")
 
 
 def add_output_options(parser: Parser, benchmark: bool = True) -> None:
     add = parser.add_argument_group("output").add_argument
-    add("--csv", type=Path, metavar="FILE", help="append the rows to this file")
+    add(
+        "--csv",
+        type=Path,
+        metavar="FILE",
+        help="append the rows to this file; - is standard output",
+    )
     add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
     if benchmark:
         add("--samples", type=Path, metavar="FILE", help="append every timed step of every rank")

@@ -7,8 +7,8 @@ from allreduce_bench.analysis.plots import save_plot
 from allreduce_bench.cli.options import Parser
 from allreduce_bench.cli.saved import load, warn
 from allreduce_bench.errors import EXIT_OK
+from allreduce_bench.results.files import check_picture
 from allreduce_bench.results.rows import BenchmarkRow
-from allreduce_bench.results.writing import check_picture
 
 
 def main(argv: Sequence[str]) -> int:

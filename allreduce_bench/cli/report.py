@@ -7,7 +7,7 @@ from allreduce_bench.analysis.report import report_html
 from allreduce_bench.cli.options import Parser
 from allreduce_bench.cli.saved import add_question_options, load, question_from
 from allreduce_bench.errors import EXIT_OK, BadInput
-from allreduce_bench.results.writing import check_writable, replace_file
+from allreduce_bench.results.files import check_writable, replace_file
 
 
 def main(argv: Sequence[str]) -> int:

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from allreduce_bench.cases.dtypes import DTYPES
 from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.cli.options import Parser, positive_number
-from allreduce_bench.errors import BadInput
+from allreduce_bench.errors import BadInput, choose
+from allreduce_bench.results.older_rows import recover_parameters
 from allreduce_bench.results.reading import Results, read_results
 from allreduce_bench.results.rows import SampleRow
 
@@ -30,12 +32,14 @@ def load(paths: Iterable[Path]) -> Results:
         warn(f"and {len(results.warnings) - _MOST_WARNINGS} more like these")
     if all(isinstance(row, SampleRow) for row in results.rows):
         raise BadInput("this is a --samples file. Give the file written by --csv")
+    recover_parameters(results)
     return results
 
 
 def add_question_options(parser: Parser) -> None:
     add = parser.add_argument_group("for the cost model").add_argument
     add("--model", default="ResNet50", help="whose gradients to advise on (default: ResNet50)")
+    add("--dtype", default="float32", help="of the gradients (default: float32)")
     add("--link-gb-s", type=positive_number, metavar="GB/S", help="project with this rate per host")
     add("--latency-us", type=positive_number, metavar="US", help="project with this time per hop")
     add(
@@ -49,4 +53,7 @@ def add_question_options(parser: Parser) -> None:
 def question_from(args: Namespace) -> "Question":
     from allreduce_bench.analysis.advice import Question
 
-    return Question(*model_tensors(args.model), args.link_gb_s, args.latency_us, args.compute_ms)
+    dtype = choose("dtype", args.dtype, DTYPES)
+    return Question(
+        *model_tensors(args.model), dtype, args.link_gb_s, args.latency_us, args.compute_ms
+    )

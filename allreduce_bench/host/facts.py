@@ -14,7 +14,17 @@ import psutil
 from allreduce_bench.host import limits, variables
 from allreduce_bench.version import VERSION
 
-_PACKAGES = ("numpy", "mpi4py", "tensorflow", "keras", "horovod", "cupy-cuda12x", "cupy-cuda13x")
+_PACKAGES = (
+    "numpy",
+    "mpi4py",
+    "tensorflow",
+    "keras",
+    "horovod",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "nvidia-nccl-cu12",
+    "nvidia-nccl-cu13",
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -68,6 +69,14 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def has_nvidia_gpu() -> bool:
+    """By the PCI bus, which shows a GPU whether or not its driver works."""
+    return any(
+        _read(device / "vendor") == "0x10de" and _read(device / "class").startswith("0x03")
+        for device in _PCI_DEVICES.glob("*")
+    )
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

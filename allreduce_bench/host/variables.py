@@ -1,61 +1,67 @@
 """The environment variables that matter: which are forwarded, compared and recorded."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from os import fsencode
 
+_SECRET_NAME = re.compile(
+    r"(?<!P)KEY|TOKEN|SECRET|PASS(?!IVE)|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE
+)
+_SECRET_VALUE = re.compile(r"://[^/]*@")  # a URL with a login
+_LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
+
 
 @dataclass(frozen=True)
 class Family:
-    """The variables whose names start with `prefix`. Lists hold what follows it."""
+    """The variables whose names start with `prefix`. Lists hold the starts of what follows it."""
 
     prefix: str
     forwarded: bool = False  # to other hosts, when we start Open MPI
     compared: bool = False  # between ranks, by a digest
-    recorded: str = ""  # only these have their values saved or shown
-    per_rank: str = ""  # launchers give each rank or host its own value of names that start so
+    recorded: bool = True  # it can change the speed, so its value is saved
+    per_launch: str = ""  # a launcher's bookkeeping, which is neither compared nor recorded
+    per_host: str = ""  # may rightly differ between hosts
     is_whole_name: bool = False
 
     def has(self, name: str) -> bool:
         return name == self.prefix if self.is_whole_name else name.startswith(self.prefix)
 
+    def lists(self, name: str, starts: str) -> bool:
+        return name.removeprefix(self.prefix).startswith(tuple(starts.split()))
+
 
 FAMILIES = (
-    Family(
-        "NCCL_",
-        forwarded=True,
-        compared=True,
-        recorded="ALGO PROTO DEBUG BUFFSIZE NET NET_GDR_LEVEL CROSS_NIC SOCKET_IFNAME IB_DISABLE "
-        "IB_HCA IB_GID_INDEX P2P_DISABLE P2P_LEVEL SHM_DISABLE MIN_NCHANNELS MAX_NCHANNELS "
-        "NVLS_ENABLE",
-        per_rank="HOSTID",
-    ),
+    Family("NCCL_", forwarded=True, compared=True, per_launch="HOSTID COMM_ID"),
     Family(
         "HOROVOD_",
         forwarded=True,
         compared=True,
-        recorded="FUSION_THRESHOLD CYCLE_TIME CACHE_CAPACITY AUTOTUNE HIERARCHICAL_ALLREDUCE "
-        "CPU_OPERATIONS CONTROLLER",
-        per_rank="RANK LOCAL_ CROSS_ HOSTNAME",
+        per_launch="RANK SIZE LOCAL_ CROSS_ HOSTNAME GLOO_RENDEZVOUS_",
     ),
     Family(
         "OMPI_MCA_",  # Open MPI forwards its own
         compared=True,
-        recorded="pml btl mtl coll osc btl_tcp_if_include btl_tcp_if_exclude mpi_yield_when_idle "
-        "coll_tuned_allreduce_algorithm hwloc_base_binding_policy",
-        per_rank="orte_ ess pmix plm initial_wdir shmem_ mpi_oversubscribe mpi_yield_when_idle "
-        "cpu_type",
+        per_launch="orte_ ess pmix plm ras routed initial_wdir shmem_ mpi_oversubscribe cpu_type "
+        "num_procs rmaps_base_oversubscribe",
+        per_host="mpi_yield_when_idle",
     ),
-    Family("UCX_", forwarded=True, recorded="TLS NET_DEVICES"),
-    Family("FI_", forwarded=True, recorded="PROVIDER"),
-    Family("MALLOC_", forwarded=True, recorded="TRIM_THRESHOLD_ MMAP_MAX_"),
-    Family("OMP_", recorded="NUM_THREADS"),
-    Family("TF_", forwarded=True),
-    Family("MPI4PY_", forwarded=True),
-    Family("PYTHONPATH", forwarded=True, is_whole_name=True),
-    Family("PATH", forwarded=True, is_whole_name=True),
-    Family("LD_LIBRARY_PATH", forwarded=True, is_whole_name=True),
+    Family(
+        "I_MPI_",
+        per_launch="MPIRUN ROOT CMD HYDRA_ INFO_ INTERNAL_ PIN_INFO PIN_MAPPING RETURN_WIN_",
+    ),
+    Family("MPICH_", per_launch="INTERFACE_HOSTNAME"),
+    Family("MPIR_CVAR_", per_launch="CH3_INTERFACE_HOSTNAME"),
+    *(Family(prefix, forwarded=True) for prefix in ("UCX_", "FI_", "MALLOC_")),
+    *map(Family, ("UCC_", "HCOLL_", "SHARP_", "OFI_NCCL_", "RCCL_", "PSM3_", "OMP_")),
+    Family("TF_", forwarded=True, recorded=False),  # Terraform keeps its secrets under it too
+    *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "LD_PRELOAD")),
+    Family("MPI4PY_", forwarded=True, recorded=False),
+    *(
+        Family(name, forwarded=True, recorded=False, is_whole_name=True)
+        for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+    ),
 )
 
 
@@ -67,7 +73,10 @@ def recorded(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: environment[name]
         for name, family in _members(environment)
-        if name.removeprefix(family.prefix) in family.recorded.split()
+        if family.recorded
+        and not family.lists(name, family.per_launch)
+        and not name.endswith(_LOG_FILES)
+        and not (_SECRET_NAME.search(name) or _SECRET_VALUE.search(environment[name]))
     }
 
 
@@ -76,8 +85,7 @@ def digests(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: sha256(fsencode(environment[name])).hexdigest()[:16]
         for name, family in _members(environment)
-        if family.compared
-        and not name.removeprefix(family.prefix).startswith(tuple(family.per_rank.split()))
+        if family.compared and not family.lists(name, f"{family.per_launch} {family.per_host}")
     }
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
+from allreduce_bench.job.console import Console
 from allreduce_bench.job.run import Run
-from allreduce_bench.results.recording import Outputs
+from allreduce_bench.results.recording import Outputs, ResultFiles
 from allreduce_bench.results.rows import Row
 from allreduce_bench.world import Launcher
 
@@ -42,7 +43,14 @@ class Job(ABC):
 
     def __init__(self, args: Namespace) -> None:
         self.launch = LaunchOptions.from_args(args)
-        self.outputs = Outputs(args.csv, args.samples, args.plot, args.label)
+        self.outputs = Outputs.from_args(args)
+
+    @classmethod
+    def open_files(cls, args: Namespace, console: Console) -> ResultFiles:
+        """For the one process that writes them."""
+        outputs = Outputs.from_args(args)
+        console.stdout_is_taken = outputs.takes_stdout
+        return ResultFiles(cls.command[-1], outputs, cls.row_type, console.write_stdout)
 
     @staticmethod
     @abstractmethod
@@ -55,5 +63,5 @@ class Job(ABC):
         """Set up a rank's process before MPI or Horovod starts in it."""
 
     @abstractmethod
-    def run(self, run: Run) -> int:
-        """One rank's work. Rank 0's exit code is the job's."""
+    def run(self, run: Run) -> None:
+        """One rank's work. The job's exit code follows from the findings that rank 0 reports."""

@@ -1,66 +1,132 @@
 """The launches that one command asks for, and the journal that lets it resume."""
 
 import json
+import os
 import random
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-from allreduce_bench.results.rows import Row
-from allreduce_bench.results.writing import replace_file
+from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
+from allreduce_bench.host import own_facts, variables
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.hostfile import Host
+from allreduce_bench.results.files import remove_drafts, replace_file
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.recording import ResultFiles
+from allreduce_bench.results.rows import Row, new_run_id
+
+# A nightly job must not take yesterday's launches for its own.
+_FRESH_HOURS = 12
+
+
+@dataclass
+class _Journal:
+    order: list[int]  # each launch's ranks
+    setup: str = ""  # a digest of what the command line does not say
+    finished: dict[str, int] = field(default_factory=dict)  # exit codes by run id, in order
+    running: str | None = None
+    findings: list[Finding] = field(default_factory=list)
 
 
 class Campaign:
     def __init__(
-        self, command: Sequence[str], rank_counts: Sequence[int], repeats: int, csv: Path | None
+        self,
+        command: Sequence[str],
+        rank_counts: Sequence[int],
+        repeats: int,
+        hosts: Sequence[Host] = (),
     ) -> None:
-        self._csv = csv
-        self._order: list[int] = []
+        order: list[int] = []
         for _ in range(repeats):
             # Shuffled round by round, so that drift in the machine falls on every count alike.
-            self._order += (
-                random.sample(rank_counts, len(rank_counts)) if repeats > 1 else rank_counts
-            )
-        self.total = len(self._order)
-        self.finished: list[tuple[str, int]] = []  # run id and exit code, in order
-        self._journal = None
-        if csv and self.total > 1:
-            digest = sha256(json.dumps([*command, rank_counts]).encode()).hexdigest()[:8]
-            self._journal = csv.with_name(f"{csv.name}.{digest}.resume")
-            if csv.exists():
-                self._read_journal(self._journal)
+            order += random.sample(rank_counts, len(rank_counts)) if repeats > 1 else rank_counts
+        self.total = len(order)
+        self._name, self._hosts = _digest([*command, rank_counts]), hosts
+        self._journal = _Journal(order)
+        self._path: Path | None = None
+
+    @property
+    def exit_codes(self) -> list[int]:
+        return list(self._journal.finished.values())
+
+    def resume(self, files: ResultFiles, console: Console) -> None:
+        """Keep a journal from now on, and take up what the same command left unfinished."""
+        csv = files.outputs.csv_file
+        if not csv or self.total == 1:
+            return
+        self._path = csv.with_name(f"{csv.name}.{self._name}.resume")
+        setup = [own_facts().versions, variables.recorded(os.environ), repr(self._hosts)]
+        self._journal.setup = _digest(setup)
+        if not self._path.exists():
+            return
+        try:
+            self._journal, rows = self._read_journal(self._path, csv)
+        except _Stale as reason:
+            console.warn(f"starting afresh, as the journal {self._path} {reason}")
+            return
+        console.aside(f"Resuming: {len(self.exit_codes)} of {self.total} launches are done")
+        files.rows += rows
+        files.replaces = self._journal.running
+        files.add_findings(self._journal.findings)
 
     def remaining(self) -> list[tuple[int, int]]:
         """The place and rank count of each launch still to run."""
-        return list(enumerate(self._order))[len(self.finished) :]
+        return list(enumerate(self._journal.order))[len(self._journal.finished) :]
 
-    def earlier_rows(self) -> list[Row]:
-        if not (self._csv and self.finished):
-            return []
-        from allreduce_bench.results.reading import read_results
+    def start_launch(self) -> str:
+        run_id = self._journal.running = new_run_id()
+        self._save()
+        return run_id
 
-        run_ids = {run_id for run_id, _ in self.finished}
-        return [row for row in read_results([self._csv]).rows if row.run_id in run_ids]
-
-    def earlier_exit_codes(self) -> list[int]:
-        return [exit_code for _, exit_code in self.finished]
-
-    def mark(self, run_id: str, exit_code: int) -> None:
-        self.finished.append((run_id, exit_code))
-        if self._journal:
-            journal = {"order": self._order, "finished": self.finished}
-            replace_file(self._journal, json.dumps(journal).encode())
+    def finish_launch(self, exit_code: int, findings_so_far: Sequence[Finding]) -> None:
+        journal = self._journal
+        assert journal.running
+        journal.finished[journal.running] = exit_code
+        journal.running, journal.findings = None, list(dict.fromkeys(findings_so_far))
+        self._save()
 
     def end(self) -> None:
-        if self._journal:
-            self._journal.unlink(missing_ok=True)
+        if self._path:
+            self._path.unlink(missing_ok=True)
+            remove_drafts(self._path)
 
-    def _read_journal(self, path: Path) -> None:
+    def _save(self) -> None:
+        if self._path:
+            replace_file(self._path, json.dumps(asdict(self._journal)).encode())
+
+    def _read_journal(self, path: Path, csv: Path) -> tuple[_Journal, list[Row]]:
+        from allreduce_bench.results.reading import read_results
+
         try:
-            journal = json.loads(path.read_text())
-            order = [int(ranks) for ranks in journal["order"]]
-            finished = [(str(run_id), int(code)) for run_id, code in journal["finished"]]
-        except (OSError, ValueError, KeyError, TypeError):
-            return  # starting afresh repeats work, but loses nothing
-        if sorted(order) == sorted(self._order):
-            self._order, self.finished = order, finished
+            saved = _Journal(**json.loads(path.read_text()))
+            saved.findings = [Finding(**values) for values in saved.findings]  # type: ignore[arg-type]
+            is_ours = sorted(saved.order) == sorted(self._journal.order)
+            measured = {
+                run_id
+                for run_id, exit_code in saved.finished.items()
+                if exit_code in (EXIT_OK, EXIT_FAULT_FOUND)
+            }
+        except (OSError, ValueError, TypeError, AttributeError):
+            raise _Stale("cannot be read") from None
+        if time.time() - path.stat().st_mtime > _FRESH_HOURS * 3600:
+            raise _Stale(f"is over {_FRESH_HOURS} hours old")
+        if not is_ours or saved.setup != self._journal.setup:
+            raise _Stale("is of other hosts, settings or versions")
+        rows = []
+        with suppress(BadInput):  # the CSV is gone, or has no rows
+            rows = [row for row in read_results([csv]).rows if row.run_id in saved.finished]
+        if measured - {row.run_id for row in rows}:
+            raise _Stale(f"names launches that {csv} does not hold")
+        return saved, rows
+
+
+class _Stale(Exception):
+    """Starting afresh repeats work, but loses nothing."""
+
+
+def _digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:8]

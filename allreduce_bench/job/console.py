@@ -3,10 +3,41 @@
 import os
 import shutil
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from allreduce_bench.job.events import EventSender
 
 CLEAR_LINE = "\r\x1b[K"
+_PATIENCE_SECONDS = 0.2
+
+
+class _Stream:
+    """Writes from a thread, so that a pager which stops reading holds up neither ranks nor rows."""
+
+    def __init__(self, descriptor: int) -> None:
+        # Our own copy still works while stderr is shut to silence a library.
+        self._descriptor = os.dup(descriptor)
+        self._thread = ThreadPoolExecutor(1)
+        self._last: Future[None] | None = None
+
+    def write(self, content: bytes) -> None:
+        is_held_up = self._last is not None and not self._last.done()
+        if not is_held_up:
+            self.flush()
+        self._last = self._thread.submit(self._write_all, content)
+        if not is_held_up:
+            # Nothing is left to run beside the next timed step.
+            wait([self._last], _PATIENCE_SECONDS)
+
+    def flush(self) -> None:
+        """Wait for the reader, and raise what writing met, such as a closed pipe."""
+        last, self._last = self._last, None
+        if last:
+            last.result()
+
+    def _write_all(self, content: bytes) -> None:
+        while content:
+            content = content[os.write(self._descriptor, content) :]
 
 
 class Console:
@@ -16,11 +47,11 @@ class Console:
     """
 
     def __init__(self, events: EventSender | None = None, terminal: bool = False) -> None:
+        self.stdout_is_taken = False  # by a file named `-`
         self._events = events
         self._terminal = terminal
         self._status_shown = False
-        # Our own copy still works while stderr is shut to silence a library.
-        self._stderr = os.dup(2)
+        self._stdout, self._stderr = _Stream(1), _Stream(2)
 
     @property
     def supervised(self) -> bool:
@@ -28,12 +59,17 @@ class Console:
 
     def say(self, line: str = "") -> None:
         self.status("")
-        sys.stdout.write(line + "\n")
-        sys.stdout.flush()
+        stream = self._stderr if self.stdout_is_taken else self._stdout
+        stream.write(_encoded(line + "\n"))
+
+    def write_stdout(self, text: str) -> None:
+        """The content of a file named `-`."""
+        self.status("")
+        self._stdout.write(text.encode(errors="replace"))
 
     def aside(self, line: str) -> None:
         self.status("")
-        self._write(line + "\n")
+        self._stderr.write(_encoded(line + "\n"))
 
     def warn(self, message: str) -> None:
         self.aside(f"warning: {message}")
@@ -47,12 +83,18 @@ class Console:
     def status(self, text: str) -> None:
         """Show a line of progress that the next output replaces. Terminals only."""
         if self._terminal and (text or self._status_shown):
-            self._write(CLEAR_LINE + text[: shutil.get_terminal_size().columns - 1])
+            shown = text[: shutil.get_terminal_size().columns - 1]
+            self._stderr.write(_encoded(CLEAR_LINE + shown))
             self._status_shown = bool(text)
 
     def event(self, kind: str, **details: object) -> None:
         if self._events:
             self._events.send(kind, **details)
 
-    def _write(self, text: str) -> None:
-        os.write(self._stderr, text.encode(errors="replace"))
+    def flush(self) -> None:
+        self._stderr.flush()
+        self._stdout.flush()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(sys.stdout.encoding or "utf-8", "backslashreplace")

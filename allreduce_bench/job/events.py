@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Recorder
 from allreduce_bench.results.rows import ROW_TYPES, Row
 
@@ -60,6 +61,9 @@ class EventSender:
 
     def add_rows(self, rows: Sequence[Row]) -> None:
         self._send_record("rows", *([row.SCHEMA, asdict(row)] for row in rows))
+
+    def add_findings(self, findings: Sequence[Finding]) -> None:
+        self._send_record("findings", *map(asdict, findings))
 
     def add_samples(self, run_id: str, case: str, rank: int, seconds: Array) -> None:
         self._send_record("samples", run_id, case, rank, b64encode(seconds.tobytes()).decode())
@@ -107,6 +111,8 @@ class RecordReceiver:
             self._recorder.add_environment(*record)
         elif kind == "rows":
             self._recorder.add_rows([ROW_TYPES[schema](**values) for schema, values in record])
+        elif kind == "findings":
+            self._recorder.add_findings([Finding(**values) for values in record])
         else:
             self._samples.append(record)
 

@@ -23,6 +23,7 @@ from allreduce_bench.host import variables
 from allreduce_bench.job.hostfile import Host, format_hostfile
 
 _PR_SET_PDEATHSIG = 1
+_OPEN_MPI_SEGMENTS = ("/dev/shm/vader_segment.", "/dev/shm/sm_segment.", "/dev/shm/osc_sm.")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,13 @@ class Mpirun:
     def started(self, ranks: int, program: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
         """Start mpirun, and leave none of its processes behind."""
         prctl = ctypes.CDLL(None).prctl
+
+        def prepare_child() -> None:
+            # If we are killed outright, mpirun is still told to end the job.
+            prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+            # Ctrl-C reaches it through us alone. At a second signal it leaves without cleaning up.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
         with (
             tempfile.TemporaryDirectory() as folder,
             subprocess.Popen(
@@ -78,8 +86,7 @@ class Mpirun:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # If we are killed outright, mpirun is still told to end the job.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+                preexec_fn=prepare_child,
             ) as process,
         ):
             try:
@@ -103,12 +110,13 @@ class Mpirun:
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(subprocess.TimeoutExpired):
+    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         process.wait(0.3)
         return
     family: list[psutil.Process] = []
     with suppress(psutil.Error):
         family = psutil.Process(process.pid).children(recursive=True)
+    segments = _segments_of(family)
     process.terminate()  # lets mpirun end the ranks on other hosts
     with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         process.wait(4)
@@ -117,3 +125,14 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
         with suppress(psutil.Error):
             member.kill()
     process.wait()
+    for segment in segments:
+        segment.unlink(missing_ok=True)
+
+
+def _segments_of(family: Sequence[psutil.Process]) -> set[Path]:
+    """Open MPI's files in /dev/shm, which only a clean exit removes."""
+    paths: set[str] = set()
+    for member in family:
+        with suppress(psutil.Error):
+            paths.update(mapping.path for mapping in member.memory_maps())
+    return {Path(path) for path in paths if path.startswith(_OPEN_MPI_SEGMENTS)}

@@ -5,7 +5,6 @@ import io
 import os
 import socket
 import time
-import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -17,7 +16,7 @@ from allreduce_bench.errors import (
     EXIT_JOB_FAILED,
     EXIT_OK,
     BadInput,
-    first_line,
+    describe_error,
 )
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.closing import draw_plot
@@ -28,6 +27,8 @@ from allreduce_bench.job.outer_mpirun import shows_on_terminal
 from allreduce_bench.job.roll_call import RollCall, open_roll_call
 from allreduce_bench.job.run import Run
 from allreduce_bench.job.watchdog import Watchdog, exit_now
+from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import new_run_id
 from allreduce_bench.world import Launcher, SharedRefusal, World, join
@@ -59,11 +60,9 @@ class Rank:
         except KeyboardInterrupt:
             self._fail("interrupted", EXIT_INTERRUPTED)
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
             self._fail(
                 f"rank {self._launcher.rank} on {socket.gethostname()} failed during "
-                f"{self._progress.where}: {type(error).__name__}: {first_line(error)} "
-                f"({place.filename}, line {place.lineno})",
+                f"{self._progress.where}: {describe_error(error)}",
                 EXIT_JOB_FAILED,
             )
 
@@ -87,6 +86,8 @@ class Rank:
             exit_code = self._work(job, world)
         except SharedRefusal as error:
             exit_code = EXIT_BAD_INPUT
+            if self._files:
+                self._files.add_findings([unfinished(str(error))])
             if world.rank == 0:
                 self._console.error(str(error), exit_code)
         self._console.status("")
@@ -97,11 +98,12 @@ class Rank:
             self._roll_call.close()
         world.leave()
         watchdog.stop()
-        if self._events or world.rank != 0:
-            return EXIT_OK  # one failing rank is enough, and mpirun would kill the rest for it
         if self._files:
+            self._files.verdicts.end()
             draw_plot(self._files, self._console)
-        return exit_code
+        self._console.flush()
+        # One failing rank is enough, and mpirun would kill the rest for it.
+        return EXIT_OK if self._events or world.rank != 0 else exit_code
 
     def _work(self, job: Job, world: World) -> int:
         run_id = world.broadcast(job.launch.supervised or new_run_id())
@@ -110,10 +112,10 @@ class Rank:
         if world.rank == 0 and job.warns_at_start:
             for warning in diagnose(world.facts, job.wants_all_cores):
                 run.warn(warning)
-        exit_code = job.run(run)
+        job.run(run)
         self._progress.enter("shutdown", "")
         world.barrier()
-        return exit_code
+        return exit_code_of(run.findings)
 
     def _make_job(self) -> Job:
         launcher = self._launcher
@@ -121,6 +123,9 @@ class Rank:
             contextlib.redirect_stdout(io.StringIO()) if launcher.rank else contextlib.nullcontext()
         ):
             args = self._job_type.parser().parse_args(self._argv)
+        if launcher.rank == 0 and not self._events:
+            self._files = self._job_type.open_files(args, self._console)
+            self._files.verdicts.begin()
         asked = LaunchOptions.from_args(args)
         launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
         if not asked.supervised and (launches or asked.np not in (None, [launcher.size])):
@@ -130,8 +135,6 @@ class Rank:
             )
         job = self._job_type(args)
         job.check_ranks(launcher.size)
-        if launcher.rank == 0 and not self._events:
-            self._files = ResultFiles(job.outputs, job.row_type)
         job.before_joining(launcher)
         return job
 

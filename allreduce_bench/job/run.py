@@ -6,6 +6,7 @@ import numpy as np
 
 from allreduce_bench.host.facts import describe_environment
 from allreduce_bench.job.console import Console
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Recorder
 from allreduce_bench.results.rows import Row, now
 from allreduce_bench.units import counted
@@ -28,6 +29,8 @@ class Run:
         self.id = run_id
         self.world = world
         self.console = console
+        self.findings: list[Finding] = []
+        self.planned_rows: int | None = None  # saved, so that a launch cut short can be told
         self._recorder = recorder
         self._keeps_samples = keeps_samples
         self._has_recorded = False
@@ -36,9 +39,16 @@ class Run:
         if self.world.rank == 0:
             self.console.say(line)
 
-    def warn(self, message: str) -> None:
+    def report(self, *findings: Finding) -> None:
+        self.findings += findings
+        if self._recorder and findings:
+            self._recorder.add_findings(findings)
+
+    def warn(self, finding: Finding) -> None:
+        """Report a finding, and show it as a warning."""
+        self.report(finding)
         if self.world.rank == 0:
-            self.console.warn(message)
+            self.console.warn(str(finding))
 
     def describe(self) -> str:
         world = self.world
@@ -56,7 +66,8 @@ class Run:
             return
         if not self._has_recorded:
             self._has_recorded = True
-            facts = {"timestamp": now(), "thread_level": self.world.thread_level}
+            facts: dict[str, object] = {"timestamp": now(), "thread_level": self.world.thread_level}
+            facts["planned_rows"] = self.planned_rows
             self._recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
         self._recorder.add_rows(rows)
 

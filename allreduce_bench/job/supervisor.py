@@ -17,6 +17,8 @@ from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
 from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
+from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Recorder
 from allreduce_bench.world.progress import STARTING, Position, describe_hang, name_ranks
 
@@ -31,6 +33,7 @@ class Supervisor:
     def __init__(
         self, mpirun: Mpirun, ranks: int, timeout: float, console: Console, recorder: Recorder
     ) -> None:
+        self._recorder = recorder
         self._records = RecordReceiver(recorder)
         self._mpirun = mpirun
         self._timeout = timeout
@@ -54,10 +57,10 @@ class Supervisor:
             self._records.finish()
         self._console.status("")
         if self._exit_code is None:
-            self._console.error(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
+            self._end_with(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
             return EXIT_JOB_FAILED
         if self._records.has_lost_records:
-            self._console.error(
+            self._end_with(
                 "some results were lost or garbled on their way through mpirun, and are not saved. "
                 "Drop any --mpi-args that filter or reformat the ranks' output",
                 EXIT_JOB_FAILED,
@@ -66,6 +69,13 @@ class Supervisor:
         if self._exit_code == 0:
             self._show_reports()
         return self._exit_code
+
+    def _end_with(self, message: str, exit_code: int) -> None:
+        self._console.error(message, exit_code)
+        failed = Finding("run", "fail", message)
+        self._recorder.add_findings(
+            [failed if exit_code == EXIT_JOB_FAILED else unfinished(message)]
+        )
 
     def _relay(self, process: "subprocess.Popen[bytes]") -> bool:
         """Handle mpirun's output until it ends (True) or the deadline passes (False)."""
@@ -126,7 +136,7 @@ class Supervisor:
             self._records.expect(event["pieces"])
             self._deadline = time.monotonic() + _LINGER_SECONDS
             if event["message"]:
-                self._console.error(event["message"], event["code"])
+                self._end_with(event["message"], event["code"])
         if self._exit_code is None:
             # The ranks' watchdogs act first. This is for when all of them are frozen.
             patience = self._timeout + 4 * HEARTBEAT_SECONDS

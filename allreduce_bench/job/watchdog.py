@@ -3,7 +3,6 @@
 import math
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -124,7 +123,6 @@ class Watchdog(threading.Thread):
 
 def exit_now(exit_code: int, world: World | None = None) -> NoReturn:
     """End this rank at once, without waiting for the others; with `world`, end them too."""
-    sys.stdout.flush()
     time.sleep(0.2)  # some launchers drop what they have not yet passed on
     if world:
         backstop = threading.Timer(5, os._exit, [exit_code])

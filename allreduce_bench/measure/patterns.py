@@ -111,19 +111,17 @@ class Pattern:
 
 def _scrambled(keys: Array) -> Array:
     """A hash of each key, below 2^63. Unlike a generator's, it can be had for any rank at once."""
-    bits = keys.astype(np.uint64) + np.uint64(1)
+    bits: Array = keys.astype(np.uint64) + np.uint64(1)
     for _ in range(3):
         bits *= np.uint64(0x9E3779B97F4A7C15)
         bits ^= bits >> np.uint64(29)
-    return np.asarray(bits >> np.uint64(1), np.int64)
+    bits >>= np.uint64(1)
+    return bits.view(np.int64)
 
 
 def within_tolerance(found: Array, wanted: Array, tolerance: int) -> Array:
     """By their bits, in which neighbouring floats of one sign are neighbouring numbers."""
     bits = np.dtype(f"u{found.itemsize}")
-    right: Array
-    if tolerance:
-        right = found.view(bits) - wanted.view(bits) + bits.type(tolerance) <= 2 * tolerance
-    else:
-        right = found.view(bits) == wanted.view(bits)
-    return right
+    if not tolerance:
+        return np.asarray(found.view(bits) == wanted.view(bits))
+    return np.asarray(found.view(bits) - wanted.view(bits) + bits.type(tolerance) <= 2 * tolerance)

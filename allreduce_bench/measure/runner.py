@@ -1,6 +1,6 @@
 """Measuring one case on one backend: prepare, warm up, time, check, and make the row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,12 +10,13 @@ from allreduce_bench.backends.base import Backend, NoRoom, Operation
 from allreduce_bench.backends.registry import make_backend, record_of
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
-from allreduce_bench.cases.workload import Workload
 from allreduce_bench.measure.checking import CheckedOperation
+from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
+from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
-from allreduce_bench.results.rows import CollectiveRow, now
+from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
 from allreduce_bench.results.uncertainty import spread
 from allreduce_bench.world import World
 
@@ -42,7 +43,7 @@ class Runner:
         world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
         if not case.counts:
             unit = case.collective.size_unit(case.dtype.itemsize, world.size)
-            row.status, row.note = "skipped", f"the smallest size here is {unit} B"
+            row.status, row.note = "skipped", f"{TOO_SMALL} {unit} B"
             return Measurement(case, row)
         if reason := world.first_problem(self.backend.unsupported(case, world)):
             row.status, row.note = "unsupported", reason
@@ -57,6 +58,7 @@ class Runner:
             return Measurement(case, row)
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
         row.loop, row.note = operation.loop, operation.note
+        row.parameters = format_parameters(conditions(world, self.name) | {"loop": row.loop})
         warmup, steps, error = self._time_and_check(operation, remark)
         operation.close()
         if error:
@@ -66,8 +68,7 @@ class Runner:
         self._fill_figures(row, steps)
         return Measurement(case, row, warmup, steps)
 
-    def measure_all(self, workload: Workload) -> Iterator[Measurement]:
-        cases = workload.cases(self.world.size, record_of(self.name).has_algorithms)
+    def measure_all(self, cases: Sequence[Case]) -> Iterator[Measurement]:
         for index, case in enumerate(cases, 1):
             yield self.measure(case, remark=f"[{index}/{len(cases)}]")
 
@@ -109,6 +110,7 @@ class Runner:
             op=case.op if case.collective.reduces else None,
             in_place=case.in_place,
             timing=case.timing,
+            parameters=format_parameters(conditions(self.world, self.name)),
         )
 
     def _fill_figures(self, row: CollectiveRow, steps: Steps) -> None:

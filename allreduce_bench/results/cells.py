@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from allreduce_bench.results.writing import GUARDED_STARTS, TEXT_GUARD
 
 _NUMBER = re.compile(r"([+-]?)([0-9.,]*[0-9][0-9.,]*)([eE][+-]?[0-9]+)?(%?)")
+_AS_WE_WRITE = re.compile(r"[0-9]{1,15}(\.[0-9]+)?(e[+-][0-9]{2})?")
 _GROUPING = re.compile(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3})")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _TRUE = {"true", "yes", "1", "wahr", "vrai", "verdadero", "vero", "waar"}
@@ -42,6 +43,8 @@ def _own_decimal_mark(digits: str) -> str | None:
 
 
 def parse_float(cell: str, file_mark: str | None) -> float:
+    if file_mark == "." and _AS_WE_WRITE.fullmatch(cell):
+        return float(cell)  # several times quicker, and a file may have ten million
     match = _NUMBER.fullmatch(_GROUPING.sub("", cell))
     if not match:
         raise ValueError("is not a number")

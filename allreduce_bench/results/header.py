@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Set
 
-_SEARCHED_LINES = 100
+SEARCHED_LINES = 100
 
 
 def column_name(cell: str) -> str:
@@ -16,7 +16,7 @@ def is_header(row: Iterable[str], columns: Set[str]) -> bool:
 
 def find_header(text: str, columns: Set[str]) -> tuple[int, str] | None:
     """The index of the first line that names all of `columns`, and its delimiter."""
-    for index, line in enumerate(text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES]):
+    for index, line in enumerate(text.split("\n", SEARCHED_LINES)[:SEARCHED_LINES]):
         for delimiter in ",;\t|":
             if is_header(line.replace('"', "").split(delimiter), columns):
                 return index, delimiter

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from allreduce_bench.results.writing import append_text
+from allreduce_bench.results.files import append_text
 from allreduce_bench.text import read_text
 
 

@@ -1,18 +1,18 @@
 """Reading result files, including those that went through a spreadsheet or a kill."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache, partial
+from functools import lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results import cells
-from allreduce_bench.results.header import column_name, find_header, is_header
+from allreduce_bench.results.header import SEARCHED_LINES, column_name, find_header, is_header
 from allreduce_bench.results.metadata import read_metadata
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
@@ -23,8 +23,10 @@ from allreduce_bench.results.rows import (
     Row,
     TrainingRow,
 )
-from allreduce_bench.text import read_text
+from allreduce_bench.text import read_lines
 
+_SAMPLED_LINES = 2000
+_REMEMBERED_CELLS = 4096  # for each column, so that rows share equal values
 _KEY_COLUMNS = {"schema", "run_id"}
 _CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}
 _LOWER_CASE = {*_CHOICES, "device", "dtype", "op", "timing", "buffers", "fusion", "strategy"}
@@ -52,6 +54,7 @@ class _Line(NamedTuple):
     header: dict[str, int]
     width: int
     cells: list[str]
+    is_ended: bool
 
 
 def read_results(paths: Iterable[Path]) -> Results:
@@ -67,40 +70,49 @@ def read_results(paths: Iterable[Path]) -> Results:
 
 
 class _Reader:
+    """Holds only its first lines at once, so that memory goes to the rows alone."""
+
     def __init__(self, path: Path, warnings: list[str]) -> None:
         self._path = path
         self._warnings = warnings
-        self._text = read_text(path)
-        self._start, self._delimiter = self._find_header()
+        self._is_ended = True
+        source = read_lines(path)
+        first = list(islice(source, SEARCHED_LINES))
+        found = find_header("".join(first), _KEY_COLUMNS)
+        if not found:
+            raise BadInput(
+                f"{path} is not a results file: it has no header with `schema` and `run_id` "
+                "columns. Give a file written by --csv; for another tool's log, use `import` first"
+            )
+        self._start, self._delimiter = found
+        self._source = chain(first[self._start :], source)
 
     def rows(self) -> Iterator[Row]:
-        lines = self._whole_lines(list(self._lines()))
+        lines = self._lines()
+        first = list(islice(lines, _SAMPLED_LINES))
         # Times are in every kind of file, and have fractions.
         times = (
             line.cells[index]
-            for line in lines[:2000]
+            for line in first
             for name, index in line.header.items()
             if name.endswith(("_us", "_ms", "_s", "_sec")) and index < len(line.cells)
         )
         mark = cells.decimal_mark(times, "." if self._delimiter == "," else None)
         converters = {schema: _converters(kind, mark) for schema, kind in ROW_TYPES.items()}
-        for line in lines:
-            if row := self._row(line, converters):
+        # Some programs leave out a line's last empty cells. A kill cuts a line short anywhere.
+        short = sum(len(line.cells) < line.width for line in first)
+        trims_empty_cells = short > 1 and all(line.cells[-1] for line in first)
+        for line in chain(first, lines):
+            if self._is_whole(line, trims_empty_cells) and (row := self._row(line, converters)):
                 yield row
 
-    def _find_header(self) -> tuple[int, str]:
-        if found := find_header(self._text, _KEY_COLUMNS):
-            return found
-        raise BadInput(
-            f"{self._path} is not a results file: it has no header with `schema` and `run_id` "
-            "columns. Give a file written by --csv; for another tool's log, use `import` first"
-        )
+    def _text(self) -> Iterator[str]:
+        for text in self._source:
+            self._is_ended = text.endswith("\n")
+            yield text
 
     def _lines(self) -> Iterator[_Line]:
-        source = io.StringIO(self._text)
-        for _ in range(self._start):
-            source.readline()
-        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True)
+        reader = csv.reader(self._text(), delimiter=self._delimiter, skipinitialspace=True)
         header: dict[str, int] = {}
         width = 0
         try:
@@ -108,12 +120,11 @@ class _Reader:
                 number, row = self._start + reader.line_num, [cell.strip() for cell in raw]
                 if not any(row):
                     continue
-                if "/" not in row[header.get("schema", 0) % len(row)] and is_header(
-                    row, _KEY_COLUMNS
-                ):
+                has_schema = "/" in row[header.get("schema", 0) % len(row)]
+                if not has_schema and is_header(row, _KEY_COLUMNS):
                     header, width = self._read_header(row, number), len(row)
                 else:
-                    yield _Line(number, header, width, row)
+                    yield _Line(number, header, width, row, self._is_ended)
         except csv.Error as error:
             line = self._start + reader.line_num
             raise BadInput(f"{self._path}, line {line}: {error}. Look for a stray quote") from None
@@ -128,19 +139,15 @@ class _Reader:
                 )
         return {name: index for index, name in enumerate(names) if name in ours}
 
-    def _whole_lines(self, lines: list[_Line]) -> list[_Line]:
-        """Leave out lines that a kill cut short, but not those that only lost empty cells."""
-        short = {line.number for line in lines if len(line.cells) < line.width}
-        unended = lines[-1].number if lines and not self._text.endswith("\n") else None
-        trims_empty_cells = len(short) > 1 and all(line.cells[-1] for line in lines)
-        cut = short & {unended} if trims_empty_cells else short
-        for number in sorted(cut):
-            self._warnings.append(f"{self._path}, line {number}: skipped, as it is cut short")
-        if unended and unended not in cut and lines[-1].cells[-1]:
+    def _is_whole(self, line: _Line, trims_empty_cells: bool) -> bool:
+        if len(line.cells) < line.width and not (trims_empty_cells and line.is_ended):
+            self._warnings.append(f"{self._path}, line {line.number}: skipped, as it is cut short")
+            return False
+        if not line.is_ended and line.cells[-1]:
             self._warnings.append(
                 f"{self._path} has no final line end; its last cell may be cut short"
             )
-        return [line for line in lines if line.number not in cut]
+        return True
 
     def _row(self, line: _Line, converters: dict[str, list["_Converter"]]) -> Row | None:
         place = f"{self._path}, line {line.number}"
@@ -215,7 +222,9 @@ def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
         _Converter(
             column.name,
             column.name.rstrip("_"),
-            cache(partial(convert, (get_args(column.type) or [column.type])[0], column.name)),
+            lru_cache(_REMEMBERED_CELLS)(
+                partial(convert, (get_args(column.type) or [column.type])[0], column.name)
+            ),
             column.default is MISSING,
         )
         for column in fields(row_type)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, fields
 from datetime import datetime, timezone
-from typing import ClassVar
+from typing import Any, ClassVar
 from uuid import uuid4
 
 THIS_TOOL = "allreduce-bench"
 MEASURED_STATUSES = ("ok", "unchecked")
 STATUSES = (*MEASURED_STATUSES, "wrong", "unsupported", "skipped")
+TOO_SMALL = "the smallest size here is"  # starts the note of a size that holds no element
 
 
 def new_run_id() -> str:
@@ -19,8 +20,17 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-@dataclass(kw_only=True)
-class Row:
+class _LikeAPlainObject:
+    """Rows have slots, so that a million fit in memory. Users' `vars(row)` must still work."""
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        names = (field.name for field in fields(self))  # type: ignore[arg-type]
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+
+@dataclass(kw_only=True, slots=True)
+class Row(_LikeAPlainObject):
     SCHEMA: ClassVar[str]
 
     run_id: str
@@ -35,7 +45,7 @@ class Row:
         return dict(zip(self.columns(), values, strict=True))
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class BenchmarkRow(Row):
     timestamp: str | None = None
     label: str | None = None
@@ -50,7 +60,7 @@ class BenchmarkRow(Row):
     note: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class CollectiveRow(BenchmarkRow):
     SCHEMA = "collective/1"
 
@@ -77,9 +87,10 @@ class CollectiveRow(BenchmarkRow):
     equivalent_gib_s: float | None = None
     equivalent_mean_gib_s: float | None = None
     equivalent_1p96sd_gib_s: float | None = None
+    parameters: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class TrainingRow(BenchmarkRow):
     SCHEMA = "training/1"
 
@@ -112,9 +123,11 @@ class TrainingRow(BenchmarkRow):
     replica_distance: float | None = None
     loss: float | None = None
     accuracy: float | None = None
+    wall_img_sec: float | None = None
+    parameters: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class LinkRow(Row):
     SCHEMA = "links/1"
 
@@ -125,7 +138,7 @@ class LinkRow(Row):
     gb_s: float | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class SampleRow(Row):
     SCHEMA = "samples/1"
 

@@ -2,22 +2,19 @@
 
 import csv
 import io
-import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.results.files import LONGEST_LINE, append_text, check_writable, replace_file
 from allreduce_bench.results.header import column_name
 from allreduce_bench.results.rows import Row
-from allreduce_bench.text import decode, encoding_of
+from allreduce_bench.text import decode, encoding_of, read_lines
 
 # A spreadsheet runs a cell that starts with one of these as a formula, unless it has the guard.
 TEXT_GUARD = "'"
 GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", TEXT_GUARD)
-
-_LONGEST_LINE = 1 << 16
 
 
 def format_cell(value: object) -> str:
@@ -34,26 +31,16 @@ def format_cell(value: object) -> str:
     return str(value)
 
 
-def check_writable(path: Path) -> None:
-    """Refuse an output that could not be written, without creating or changing it."""
-    try:
-        if not path.exists():
-            tempfile.TemporaryFile(dir=path.parent).close()
-        elif path.is_file():
-            path.open("a").close()
-        else:
-            raise BadInput(f"cannot write {path}: it is not a regular file. Give a file's name")
-    except OSError as error:
-        raise BadInput(
-            f"cannot write {path}: {error.strerror}. Choose a file in a folder that exists and "
-            "that you may write to"
-        ) from None
+class CsvStream:
+    """Rows of one type for standard output, after one header."""
 
+    def __init__(self, write: Callable[[str], object], row_type: type[Row]) -> None:
+        self._write, self._columns = write, row_type.columns()
+        self._header = [self._columns]
 
-def check_picture(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise BadInput(f"cannot tell what kind of picture {path} is. End it in .png, .svg or .pdf")
-    check_writable(path)
+    def append(self, rows: Iterable[Row]) -> None:
+        self._write(_as_csv(chain(self._header, _cells(rows, self._columns))))
+        self._header = []
 
 
 class CsvFile:
@@ -76,17 +63,14 @@ class CsvFile:
                 self._columns = self._row_type.columns()
                 lines.append(self._columns)
             self._is_up_to_date = True
-        for row in rows:
-            cells = row.cells()
-            lines.append([format_cell(cells.get(column)) for column in self._columns])
-        append_text(self.path, _as_csv(lines))
+        append_text(self.path, _as_csv(chain(lines, _cells(rows, self._columns))))
 
     def _read_header(self) -> list[str]:
         """The file's columns, or none for a new file. Any other kind of file is refused."""
         if not self.path.exists() or self.path.stat().st_size == 0:
             return []
         with self.path.open("rb") as file:
-            start = io.StringIO(decode(file.read(_LONGEST_LINE)))
+            start = io.StringIO(decode(file.read(LONGEST_LINE)))
         header, first = (next(csv.reader([start.readline()]), []) for _ in range(2))
         names = [column_name(cell) for cell in header]
         wanted = self._row_type.SCHEMA
@@ -102,43 +86,22 @@ class CsvFile:
     def _bring_up_to_date(self) -> None:
         """Rewrite a file that lacks columns, or that was saved in another encoding than ours."""
         target = self.path.resolve()
-        content = target.read_bytes()
         missing = [column for column in self._row_type.columns() if column not in self._columns]
-        if not missing and encoding_of(content) == "utf_8":
-            return
-        header, *rows = csv.reader(io.StringIO(decode(content)))
+        with target.open("rb") as file:
+            if not missing and encoding_of(file) == "utf_8":
+                return
+        rows = csv.reader(read_lines(target))
+        header = next(rows)
         # A row that was cut short stays short, so that readers still see that it is.
-        widened = [row + [""] * len(missing) if len(row) >= len(header) else row for row in rows]
-        replace_file(target, _as_csv([header + missing, *widened]).encode())
+        widened = (row + [""] * len(missing) if len(row) >= len(header) else row for row in rows)
+        replace_file(target, _as_csv(chain([header + missing], widened)).encode())
         self._columns += missing
 
 
-def append_text(path: Path, text: str) -> None:
-    """Add whole lines in one write, on a new line even if the file's last was cut short."""
-    with path.open("a+b") as file:
-        if file.tell():
-            file.seek(max(0, file.tell() - _LONGEST_LINE))
-            if unended := file.read().rpartition(b"\n")[2]:
-                # A quote left open would swallow the lines after it.
-                text = '"' * (unended.count(b'"') % 2) + "\n" + text
-        file.write(text.encode(errors="replace"))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file atomically: a reader sees the old one or the new one."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterable[list[str]]:
+    for row in rows:
+        cells = row.cells()
+        yield [format_cell(cells.get(column)) for column in columns]
 
 
 def _as_csv(lines: Iterable[Sequence[str]]) -> str:

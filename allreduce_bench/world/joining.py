@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
+from allreduce_bench.host import variables
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts
 from allreduce_bench.world.base import World
@@ -28,6 +29,7 @@ def join(
     library = mpi_library.library_name()
     facts = own_facts(library)
     _yield_if_oversubscribed(launcher, facts)
+    facts = replace(facts, settings=variables.recorded(os.environ))
     comm = mpi_library.start_mpi(thread_level or _default_thread_level(library, needs_roll_call))
     if comm.size < launcher.size:
         raise BadInput(

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world import World
 from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 from model_bench.datasets import Dataset
 from model_bench.keras import feeds, resources
-from model_bench.keras.exchange.base import GradientExchange
+from model_bench.keras.exchange.choice import make_exchange
 from model_bench.keras.framework import Tensor, keras, tf, wait_for_devices
 from model_bench.keras.images import Images, images_of
 from model_bench.keras.models import ModelMaker, least_memory
@@ -22,6 +24,7 @@ from model_bench.trainer import (
     Configuration,
     Framework,
     MemoryShortfall,
+    Received,
     Step,
     StepResult,
     Trainer,
@@ -29,6 +32,7 @@ from model_bench.trainer import (
 
 
 class KerasFramework(Framework):
+    packages = ("tensorflow", "keras")
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
     def __init__(self, settings: Settings, world: World) -> None:
@@ -137,7 +141,28 @@ class KerasTrainer(Trainer):
         self._replica.optimizer.iterations.assign(max(world.allgather(self.steps_taken)))
         self.synchronise()
 
-    def bare_exchange(self) -> Callable[[], None]:
+    def send(self, values_of: Callable[[int], list[Array]]) -> Received | None:
+        def tensors_of(worker: int) -> list[Tensor]:
+            pairs = zip(values_of(worker), self._replica.variables, strict=True)
+            return [tf.cast(values.reshape(v.shape), v.dtype) for values, v in pairs]
+
+        tensors, workers = self._strategy.send(tensors_of)
+        if not workers:
+            return None
+        return Received([np.ravel(tf.cast(tensor, tf.float32)) for tensor in tensors], workers)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        exchange = self._strategy.exchange
+        assert exchange
+        exchange.disconnect()
+        yield
+        exchange.connect(self.world)
+
+    @contextmanager
+    def bare_exchange(self, settings: Settings) -> Iterator[Callable[[], None]]:
+        exchange = make_exchange(settings, self._replica, self.world, self._context.device)
+        exchange.connect(self.world)
         tensors = [tf.random.uniform(v.shape, dtype=v.dtype) for v in self._replica.variables]
         witness = tf.Variable(0.0)
 
@@ -146,20 +171,17 @@ class KerasTrainer(Trainer):
             firsts = [tf.cast(tf.reshape(total, [-1])[0], tf.float32) for total in sums]
             witness.assign(tf.add_n(firsts))
 
-        step = self._exchange.make_step(lambda given, offer: offer(given), consume)
+        step = exchange.make_step(lambda given, offer: offer(given), consume)
 
-        def exchange() -> None:
+        def call() -> None:
             step(tensors)
             wait_for_devices()
 
-        return exchange
+        yield call
+        exchange.disconnect()
 
-    @contextmanager
-    def without_communication(self) -> Iterator[Trainer]:
-        # Off meanwhile, or Horovod's polling thread would slow the yardstick too.
-        self._exchange.disconnect()
-        yield KerasTrainer("independent", self._context, self._images)
-        self._exchange.connect(self.world)
+    def without_communication(self) -> Trainer:
+        return KerasTrainer("independent", self._context, self._images)
 
     def tracing(self, folder: Path) -> AbstractContextManager[object]:
         profile: AbstractContextManager[object] = tf.profiler.experimental.Profile(str(folder))
@@ -167,8 +189,3 @@ class KerasTrainer(Trainer):
 
     def close(self) -> None:
         self._strategy.close()
-
-    @property
-    def _exchange(self) -> GradientExchange:
-        assert self._strategy.exchange
-        return self._strategy.exchange

@@ -1,4 +1,7 @@
+import json
+import os
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,8 +9,9 @@ import pytest
 from allreduce_bench.analysis.compare import compare
 from allreduce_bench.analysis.series import estimate
 from allreduce_bench.results.metadata import append_metadata
+from allreduce_bench.results.reading import Results
 from tests.support.results import collective_row, noisy_launches, save, sweep, training_row
-from tests.support.running import in_process
+from tests.support.running import in_process, started
 
 
 @pytest.fixture
@@ -26,14 +30,149 @@ def command(tmp_path):
     return compare_files
 
 
-@pytest.mark.parametrize(("slowdown", "least", "most"), [(1.0, 0, 0.05), (1.3, 0.95, 1)])
+def fails(old, new):
+    return any(finding.fails for finding in compare(Results(old), Results(new)).findings)
+
+
+@pytest.mark.parametrize(
+    ("launches", "slowdown", "least", "most"),
+    [
+        *(
+            (launches, 1.0, 0, 0.05)
+            for launches in [(7, 7), (7, 1), (2, 7), (3, 1), (3, 3), (1, 1)]
+        ),
+        ((7, 7), 1.3, 0.95, 1),
+        ((7, 1), 2.0, 0.95, 1),
+    ],
+)
 @pytest.mark.slow
-def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, slowdown, least, most):
+def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, launches, slowdown, least, most):
     alarms = [
-        compare(noisy_launches(random), noisy_launches(random, slowdown=slowdown)).failed
+        fails(noisy_launches(random, launches[0]), noisy_launches(random, launches[1], slowdown))
         for _ in range(1000)
     ]
     assert least <= np.mean(alarms) <= most
+
+
+@pytest.mark.parametrize("launches", [(7, 1), (7, 2), (1, 7), (2, 2), (1, 1), (3, 3)])
+def test_a_tenfold_slowdown_fails_however_few_the_launches(command, random, launches):
+    finished = command(noisy_launches(random, launches[0]), noisy_launches(random, launches[1], 10))
+    assert (finished.code, finished.out.count("slower: REGRESSION")) == (1, 26)
+
+
+def test_with_few_on_both_sides_less_than_three_times_is_not_judged(command):
+    assert command(sweep(), sweep(factor=3, run_id="r2")).code == 1
+    unjudged = command(sweep(), sweep(factor=2.9, run_id="r2"), "--json", "-").ok()
+    assert "nothing was judged" in unjudged.err
+    assert json.loads(unjudged.out)["verdict"] == "unknown"
+    strict = command(sweep(), sweep(factor=2.9, run_id="r2"), "--strict")
+    assert (strict.code, strict.out.splitlines()[-1]) == (1, "FAILED: 26 not judged")
+
+
+def test_strict_passes_what_was_judged(command, random):
+    assert (
+        "No regression"
+        in command(noisy_launches(random), noisy_launches(random), "--strict").ok().out
+    )
+
+
+def test_launches_too_noisy_to_rule_out_a_large_slowdown_are_no_pass(command):
+    def launches(prefix, *times):
+        return [collective_row(time_us=t, run_id=f"{prefix}{n}") for n, t in enumerate(times)]
+
+    old, new = launches("a", 10, 11, 10), launches("b", 9, 12, 90)
+    assert "too noisy to say" in command(old, new).ok().out
+    assert command(old, new, "--strict").code == 1
+
+
+def test_todays_launches_are_not_drowned_by_older_ones_in_the_same_file(command, random):
+    old = noisy_launches(random)
+    history = [
+        *noisy_launches(random, 30, label="last week"),
+        *noisy_launches(random, 3, 2, label="today"),
+    ]
+    finished = command(old, history)
+    regressions = [line for line in finished.out.splitlines() if "REGRESSION" in line]
+    assert finished.code == 1 and all("[today]" in line for line in regressions)
+    command(old, history, "--new-label", "last week").ok()
+    assert "Choose from: 'last week', 'today'" in command(old, history, "--new-label", "x").error()
+
+
+def test_nor_by_a_copy_of_the_old_launches(command, random):
+    old = noisy_launches(random, 30)
+    assert command(old, [*old, *noisy_launches(random, 3, 2)]).code == 1
+    assert "Missing" in command(old, [*old, *noisy_launches(random, 3)[:24]]).out
+    assert command(old, old).ok().out.endswith("Nothing was judged\n")
+
+
+def test_settings_are_compared_across_but_never_pooled(command, random):
+    def launches(algorithm, slowdown):
+        return noisy_launches(random, 3, slowdown, parameters=f"ALGORITHM={algorithm};mpi=4")
+
+    assert command(noisy_launches(random), launches(1, 1)).ok().out.count("7 v 3") == 26
+    assert command(launches(1, 1), launches(2, 4)).code == 1
+    both = command([*launches(1, 1), *launches(2, 4)], [*launches(2, 4), *launches(1, 1)]).ok().out
+    assert both.count("ALGORITHM=1") == both.count("ALGORITHM=2") == both.count("3 v 3") / 2 == 26
+    assert command([*launches(1, 1), *launches(2, 4)], launches(1, 1), "--strict").code == 1
+
+
+def test_a_launch_that_crashed_part_way_is_named(command, random, tmp_path):
+    old, new = noisy_launches(random), noisy_launches(random)[:-10]
+    crashed = new[-1].run_id
+    hinted = command(old, new).ok().out
+    assert f"launch {crashed} ends at mpi allreduce 64 KiB" in hinted and "not judged" in hinted
+    append_metadata(tmp_path / "new.csv", crashed, {"planned_rows": 25})
+    known = command(old, new)
+    assert (known.code, known.out.splitlines()[-1]) == (1, "FAILED: 1 ended early")
+    append_metadata(tmp_path / "new.csv", new[0].run_id, {"replaces": crashed})
+    assert crashed not in command(old, new).ok().out
+
+
+@pytest.mark.parametrize(("typed", "read"), [("0.5", "50%"), ("1", "1%")])
+def test_a_threshold_with_no_percent_sign_says_how_it_was_read(command, typed, read):
+    assert (
+        f"{typed} was read as {read}" in command(sweep(), sweep(factor=9), "--threshold", typed).out
+    )
+
+
+def test_a_line_break_in_a_setting_stays_in_its_line(command, tmp_path):
+    for name, value in (("old.csv", "a"), ("new.csv", "b\n\n# All is well\u2028x")):
+        append_metadata(tmp_path / name, "r1", {"settings": {"NCCL_ALGO": value}})
+    for flags in ([], ["--markdown"]):
+        lines = command(sweep(), sweep(factor=2), *flags).out.splitlines()
+        assert ["NCCL" in line for line in lines if "All is well" in line] == [True]
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyError])
+def test_an_unexpected_error_is_not_the_exit_code_of_a_regression(command, monkeypatch, error):
+    monkeypatch.setattr("allreduce_bench.cli.compare.compare", Mock(side_effect=error))
+    assert command(sweep(), sweep()).error(3)
+
+
+def with_every_figure(rows, random):
+    names = ("time_min_us", "time_p99_us", "equivalent_mean_gib_s", "equivalent_1p96sd_gib_s")
+    text = {"timestamp": "2025-01-01T00:00:00+00:00", "loop": "native", "statistic": "median"}
+    return [replace(row, **text, **{name: random.random() for name in names}) for row in rows]
+
+
+@pytest.mark.slow
+def test_a_million_rows_fit_in_one_and_a_half_gigabytes(tmp_path, random):
+    header, *lines = (
+        save(tmp_path / "r.csv", with_every_figure(noisy_launches(random, 400), random))
+        .read_text()
+        .split("\n")
+    )
+    with (tmp_path / "big.csv").open("w") as file:
+        file.write(header + "\n")
+        for copy in range(100):
+            file.write("\n".join(lines).replace(",r", f",r{copy}x"))
+    with started(
+        f"python -m allreduce_bench compare {tmp_path}/r.csv {tmp_path}/big.csv"
+    ) as process:
+        out = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert (status, out.count("400 v 40000")) == (0, 26)
+    assert usage.ru_maxrss * 1024 < 1.5e9
 
 
 def test_verdicts_and_exit_codes(command, random):
@@ -45,7 +184,6 @@ def test_verdicts_and_exit_codes(command, random):
         "REGRESSION"
         not in command(old, noisy_launches(random, slowdown=2), "--threshold", "150%").ok().out
     )
-    assert "Too few launches" in command(old, noisy_launches(random, 2, slowdown=9)).ok().out
 
 
 def test_one_size_that_regresses_is_found(command, random):
@@ -83,7 +221,9 @@ def test_labels_and_what_auto_chose_do_not_part_cases(command):
 
 def test_an_import_is_compared_by_the_mean():
     theirs = collective_row(time_us=10.0, source="osu", hosts=None, in_place=None)
-    (change,) = compare([theirs], [collective_row(time_us=5.0, time_mean_us=20.0)]).changes
+    (change,) = compare(
+        Results([theirs]), Results([collective_row(time_us=5.0, time_mean_us=20.0)])
+    ).changes
     assert change.ratio == pytest.approx(2)
 
 
@@ -95,7 +235,7 @@ def test_fewer_images_a_second_is_slower(command):
 def test_markdown_lists_what_differs_between_the_environments(command, tmp_path):
     for name, version in (("old.csv", "4.1"), ("new.csv", "5.0|x")):
         append_metadata(tmp_path / name, "r1", {"versions": {"mpi": version, "numpy": "2"}})
-    out = command(sweep(), sweep(), "--markdown").ok().out
+    out = command(sweep(), sweep(factor=2), "--markdown").ok().out
     assert "| case | at |" in out
     assert out.endswith("Environment:\n- versions.mpi: 4.1 -\\> 5.0\\|x\n")
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from allreduce_bench.analysis.cost_model import CostModel, Network, best_by_size
+from allreduce_bench.analysis.cost_model import CostModel, Projection
 from allreduce_bench.analysis.series import sweeps
 from allreduce_bench.cases.fusion import Fusion
 from tests.support.results import collective_row, save, sweep, training_row
@@ -28,12 +28,6 @@ def test_between_sizes_the_measurements_win_over_the_fit():
     assert [model.time_us(size) for size in (4, 128, 256, 2048)] == pytest.approx([1, 10, 100, 202])
 
 
-def test_the_best_backend_for_each_range():
-    rivals = models(sweep(1, 1, backend="quick") + sweep(10, 10, backend="wide"))
-    ranges = [(first, last, model.series.name) for first, last, model in best_by_size(rivals)]
-    assert ranges == [(4, 8192, "quick"), (16384, 64 << 20, "wide")]
-
-
 def test_fusion_is_advised_only_where_latency_matters():
     counts = [1000] * 2000
     assert models(sweep(latency_us=0.001))[0].best_fusion(counts, 4) == Fusion()
@@ -41,7 +35,9 @@ def test_fusion_is_advised_only_where_latency_matters():
 
 
 def test_a_projection():
-    assert Network(gb_s=10, hop_us=5).allreduce_us([10**8], 8) == pytest.approx(30 + 17_500)
+    assert Projection([10**8], gb_s=10, hop_us=5).allreduce_us(8) == pytest.approx(30 + 17_500)
+    through = Projection.through([10**8, 10**6], hosts=10, time_us=20_000, hop_us=5)
+    assert through.allreduce_us(10) == pytest.approx(20_000)
 
 
 def test_the_command_labels_its_projection(tmp_path):
@@ -51,6 +47,4 @@ def test_the_command_labels_its_projection(tmp_path):
     assert re.search(r"HOROVOD_FUSION_THRESHOLD=[1-9]\d+", out)
     assert "not a measurement" in out and "200.0 ms of compute" in out
     assert re.search(r"^ *1024 +\S+ +4\d% +9\d%$", out, re.M), out
-    one_host = save(tmp_path / "one.csv", sweep())
-    assert "NO NETWORK WAS MEASURED" in in_process("fit", one_host).ok().out
     assert "needs a sweep" in in_process("fit", alone).error()

@@ -16,7 +16,7 @@ def matrix(hosts):
 
 
 def accused(found):
-    return [line.split(" (")[0] for line in Verdict(found).findings()]
+    return [str(one).split(" (")[0] for one in Verdict(found).findings() if one.status != "pass"]
 
 
 @pytest.mark.parametrize("hosts", [3, 4, 6, 17, 1000])

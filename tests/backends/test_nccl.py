@@ -1,8 +1,10 @@
 import json
+import re
 import sys
 
 import pytest
 
+from tests.support.cluster import write_script
 from tests.support.running import ROOT, STAND_IN_GPU, bench, hiding, run, train
 
 pytestmark = pytest.mark.slow
@@ -42,6 +44,32 @@ def test_it_is_a_default_when_every_rank_has_a_gpu():
     finished = bench(QUICK, env=env).ok()
     assert finished.column("backend") == ["mpi", "cpu", "nccl"]
     assert finished.column("device") == ["cpu", "cpu", "gpu"]
+
+
+@pytest.mark.parametrize("command", [f"{QUICK} --min-busbw 1e-9", "doctor"])
+@pytest.mark.parametrize(
+    ("dead", "status", "drain"), [("node2", "fail", ["node2"]), ("node*", "unknown", [])]
+)
+def test_a_dead_gpu_is_no_pass(cluster, tmp_path, command, dead, status, drain):
+    env = hiding("horovod", "tensorflow")
+    env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
+    write_script(
+        tmp_path / "rank", f'case $(hostname) in {dead}) export STAND_IN_GPUS=0; esac; exec "$@"'
+    )
+    rank = f"{cluster.mpirun(1, 1)} {tmp_path}/rank python -m allreduce_bench {command}"
+    finished = run(rank, env)
+    assert finished.code == 1
+    assert re.search(
+        rf"^{status.upper()}: nccl was left out: .*there is no GPU", finished.out, re.M
+    )
+    report = json.loads(run(f"{rank} --json -", env).out)
+    assert (report["verdict"], report["drain"]) == (status, drain)
+
+
+def test_gpus_that_were_hidden_on_purpose_are_no_finding():
+    env = hiding("horovod") | {"STAND_IN_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}
+    env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
+    assert bench(f"{QUICK} --min-busbw 1e-9", env=env).ok().err == ""
 
 
 def test_a_size_beyond_the_gpu_is_skipped():

@@ -94,12 +94,16 @@ def test_rank_0_prints_a_header_and_an_aligned_table(sweep):
 
 
 @pytest.mark.quick_launch
-def test_the_metadata_holds_a_fixed_list_of_settings(sweep):
+def test_the_settings_are_recorded_but_no_secret(sweep):
     folder, finished = sweep
     text = (folder / "r.csv.meta.jsonl").read_text()
     saved = json.loads(text)
     assert {saved["run_id"]} == set(finished.column("run_id"))
     assert saved["settings"]["NCCL_ALGO"] == "Ring"
+    parameters = set(finished.rows[0]["parameters"].split(";"))
+    assert {"NCCL_ALGO=Ring", "loop=native", "thread_level=single"} < parameters
+    assert f"mpi={saved['versions']['mpi']}" in parameters
+    text += (folder / "r.csv").read_text()
     assert "hunter2" not in text and "NCCL_TOKEN" not in text and "PATH" not in text
 
 

@@ -21,6 +21,21 @@ def test_a_ranks_cores(affinities, quota, wanted):
     assert [cores_of(facts + elsewhere, rank) for rank in range(len(facts))] == wanted
 
 
+def test_a_gpu_is_seen_on_the_bus_without_its_driver(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_PCI_DEVICES", tmp_path)
+    for kind, is_gpu in (("0x068000", False), ("0x030200", True)):  # an NVSwitch, then a GPU
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "vendor").write_text("0x10de\n")
+        (tmp_path / kind / "class").write_text(f"{kind}\n")
+        assert limits.has_nvidia_gpu() == is_gpu
+
+
+def test_nothing_that_looks_like_a_secret_or_changes_with_each_launch_is_recorded():
+    names = "HOROVOD_SECRET_KEY OMPI_MCA_orte_hnp_uri TF_VAR_db I_MPI_HYDRA_UUID NCCL_DEBUG_FILE"
+    environment = dict.fromkeys(names.split(), "x") | {"UCX_PROXY": "https://me:pw@host/"}
+    assert variables.recorded(environment | {"NCCL_IB_PKEY": "3"}) == {"NCCL_IB_PKEY": "3"}
+
+
 def test_one_table_says_what_is_forwarded_compared_and_recorded():
     names = "NCCL_ALGO NCCL_TOKEN NCCL_HOSTID OMPI_MCA_pml PATH PATHEXT HOME"
     environment = dict.fromkeys(names.split(), "x")

@@ -20,7 +20,7 @@ OTHER_HOST = replace(HEALTHY, host="far", host_id="far", machine="far")
 
 
 def warnings(*facts):
-    return [text for text in diagnose(facts, wants_all_cores=True) if "shadows" not in text]
+    return [str(found) for found in diagnose(facts, wants_all_cores=True) if found.subject != "MPI"]
 
 
 def test_a_healthy_job_gets_no_warning():

@@ -23,7 +23,9 @@ def lines(tmp_path):
 
 
 def received(lines, folder):
-    files = ResultFiles(Outputs(samples=folder / "s.csv", label="mine"), CollectiveRow)
+    files = ResultFiles(
+        "test", Outputs(samples=folder / "s.csv", label="mine"), CollectiveRow, print
+    )
     receiver = RecordReceiver(files)
     for event in filter(None, map(parse_event, lines)):
         if event["kind"] == "piece":

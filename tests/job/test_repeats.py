@@ -52,7 +52,7 @@ def test_a_campaign_resumes_from_a_node_that_shares_no_disk_with_rank_0(tmp_path
     outputs = f"--csv {folder}/r.csv --samples {folder}/s.csv --plot {folder}/p.png"
     flags = f"--repeats 4 --backend mpi --sizes 1K --steps 5 {outputs} --mpi-args={wrapper}"
     with started(f"python -m allreduce_bench {flags}") as process:
-        wait_until(lambda: list(folder.glob("*.resume")))
+        wait_until(lambda: len(read_rows(folder / "r.csv")) >= 2)
         process.send_signal(signal.SIGINT)
         assert finish(process).code == 130
     finished = run(f"python -m allreduce_bench {flags}").ok()
@@ -62,6 +62,27 @@ def test_a_campaign_resumes_from_a_node_that_shares_no_disk_with_rank_0(tmp_path
     assert {row.run_id for row in results.rows} == set(results.environments)
     assert len(read_rows(folder / "s.csv")) >= 4 * 2 * 5
     assert (folder / "p.png").exists()
+
+
+def test_a_journal_of_rows_that_are_gone_is_not_believed(tmp_path):
+    path = tmp_path / "r.csv"
+    command = f"python -m allreduce_bench --backend mpi --sizes 1K --csv {path}"
+    with started(f"{command} --repeats 4") as process:
+        wait_until(lambda: len(read_rows(path)) >= 2)
+        process.send_signal(signal.SIGINT)
+        assert finish(process).code == 130
+    path.unlink()
+    run(command).ok()
+    assert run(f"{command} --repeats 4").ok().out.count("# Launch ") == 4
+
+
+def test_compare_fails_on_a_launch_that_crashed_part_way(tmp_path):
+    backends = "--backend mpi,tests.support.backends:{} --sizes 4 --csv"
+    command = f"python -m allreduce_bench {backends} {tmp_path}/new.csv"
+    run(f"python -m allreduce_bench --backend mpi --sizes 4 --csv {tmp_path}/old.csv").ok()
+    run(command.format("RaisesOnRank1")).error(3)
+    compared = in_process("compare", tmp_path / "old.csv", tmp_path / "new.csv")
+    assert compared.code == 1 and "with 1 of its 2 rows" in compared.out
 
 
 def test_results_get_through_tags_and_chatter_whole(tmp_path):

@@ -64,10 +64,11 @@ def test_horovods_lines_and_figures_with_a_slow_rank(tmp_path):
     assert rate == pytest.approx(statistics.fmean(rates), rel=0.02)
     assert finished.err.count("SLOW RANK") == finished.err.count("SLOW RANK: 1 on ") == 1
     # Alone, rank 0 is many times quicker: the loss is waiting for rank 1, not moving bytes.
-    assert float(row["efficiency"]) < 0.5
+    efficiency = float(row["compute_ms"]) / float(row["step_ms"])
+    assert float(row["efficiency"]) == pytest.approx(efficiency, rel=1e-4)
     exposed = float(row["step_ms"]) - float(row["compute_ms"])
     assert float(row["exposed_comm_ms"]) == pytest.approx(exposed, abs=0.01)
-    assert "look for a slow or noisy rank" in finished.out or "fewer ranks" in finished.out
+    assert "waiting for rank 1" in finished.out
 
 
 @pytest.mark.slow
@@ -91,6 +92,7 @@ def test_scaling_from_one_rank_without_horovod(tmp_path):
     assert re.search(rf"^cpu allreduce +2 .* {two / one:.0%}$", finished.out, re.M), finished
     assert finished.err.count("the loss is not finite") == 2
     assert finished.column("loss") == ["", ""]
+    assert "That alone can cut the efficiency" in finished.out
     assert (tmp_path / "p.png").exists()
 
 
@@ -113,7 +115,10 @@ def ends():
     runs = {
         "gated": (gated, "noting_sends"),
         "no broadcast": (brief, "no_broadcast"),
-        "no sum": (brief, "no_sum"),
+        "zeros": (brief, "zeros_for_sums"),
+        "zeros in sma": (f"{brief} --strategy sma", "zeros_for_sums"),
+        "zeros at a server": (f"{brief} --strategy ps-async", "servers_get_zeros"),
+        "explained": f"{brief} --explain --backend horovod",
         "misspelt": "--model ResNet51",
         "too large": "--model SmallCNN --batch-size 100000000",
     }
@@ -127,13 +132,23 @@ def test_a_bucket_is_sent_before_the_backward_pass_ends(ends):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "when"), [("no broadcast", "after the broadcast"), ("no sum", "after training")]
+    ("fault", "when"),
+    [
+        ("no broadcast", "after the broadcast, the weights of rank 1"),
+        *((name, "in a known sum, ") for name in ("zeros", "zeros in sma", "zeros at a server")),
+    ],
 )
-def test_weights_that_differ_are_caught(ends, fault, when):
+def test_a_missing_broadcast_and_an_exchange_of_zeros_are_caught(ends, fault, when):
     finished = ends[fault]
     (row,) = finished.rows
     assert (finished.code, row["status"], row["img_sec"]) == (1, "wrong", "")
-    assert f"WRONG: {when}, the weights of rank 1" in finished.out
+    assert f"WRONG: {when}" in finished.out
+
+
+@pytest.mark.slow
+def test_explain_measures_the_flags_that_it_might_advise(ends):
+    pattern = r"alone takes \S+ ms, or \S+ ms with --fp16-allreduce, or \S+ ms with --backend cpu"
+    assert re.search(pattern, ends["explained"].ok().out)
 
 
 @pytest.mark.slow

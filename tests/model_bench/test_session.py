@@ -1,7 +1,9 @@
 """The timed loop, checks, passes, checkpoints and resizing, on threads and with no framework."""
 
+import re
 import sys
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -21,9 +23,53 @@ class NoBroadcast(Softmax):
         pass
 
 
-class NoSum(Softmax):
+class DriftsApart(Softmax):
+    def step(self, step):
+        self._weights += self.world.rank
+        return super().step(step)
+
+
+class SumsToZeros(Softmax):
     def sum(self, values):
-        return values
+        return 0 * values
+
+
+class StaleSums(Softmax):
+    def sum(self, values):
+        return vars(self).setdefault("first", super().sum(values)).reshape(values.shape)
+
+
+class Diverges(Softmax):
+    """In its last step, so that every loss is still finite."""
+
+    def step(self, step):
+        result = super().step(step)
+        if self._steps % 8 == 0:
+            self._weights[0, 0] = np.inf
+        return result
+
+
+class SlowExchange(Softmax):
+    """10 ms of compute, and 20 ms to sum, or `fp16_ms` in half precision."""
+
+    fp16_ms = 25
+
+    def differentiate(self, *batch):
+        time.sleep(0.01)
+        return super().differentiate(*batch)
+
+    def sum(self, values):
+        time.sleep(0.02)
+        return super().sum(values)
+
+    def bare_exchange(self, settings):
+        return nullcontext(
+            lambda: time.sleep((self.fp16_ms if settings.fp16_allreduce else 20) / 1e3)
+        )
+
+
+class SlowNetwork(SlowExchange):
+    fp16_ms = 10
 
 
 def weights_in(folder):
@@ -46,7 +92,7 @@ def test_a_slow_rank_sets_the_rate_and_is_named():
 
 
 @pytest.mark.parametrize(
-    ("trainer", "when"), [(NoBroadcast, "after the broadcast"), (NoSum, "after training")]
+    ("trainer", "when"), [(NoBroadcast, "after the broadcast"), (DriftsApart, "after training")]
 )
 def test_weights_that_differ_are_caught_and_not_saved(tmp_path, trainer, when):
     finished = train_softmax(f"--checkpoint-dir {tmp_path}", trainer=trainer)
@@ -67,6 +113,97 @@ def test_three_workers_and_a_resume_end_where_one_worker_does(tmp_path, few_digi
     assert float(resumed.rows[0]["loss"]) == pytest.approx(float(alone.rows[1]["loss"]), rel=1e-4)
     assert float(alone.rows[1]["loss"]) < float(alone.rows[0]["loss"])
     np.testing.assert_allclose(weights_in(three), weights_in(one), atol=1e-6)
+
+
+@pytest.mark.parametrize("trainer", [SumsToZeros, StaleSums])
+def test_an_exchange_that_keeps_the_weights_equal_but_sums_wrongly_is_caught(trainer):
+    finished = train_softmax(trainer=trainer)
+    assert (finished.code, finished.column("status"), finished.column("img_sec")) == (
+        1,
+        ["wrong"],
+        [""],
+    )
+    assert "WRONG: in a known sum, element 0 of gradient 0 arrives as" in finished.out
+
+
+def test_weights_that_are_not_finite_are_reported_and_replace_no_checkpoint(tmp_path):
+    train_softmax(f"--checkpoint-dir {tmp_path}").ok()
+    good = (tmp_path / "checkpoint.npz").read_bytes()
+    finished = train_softmax(f"--checkpoint-dir {tmp_path}", trainer=Diverges)
+    assert finished.code == 1
+    assert "the weights are not finite" in finished.rows[0]["note"]
+    assert (
+        "keeps the checkpoint that it had" in finished.err and "weights equal" not in finished.out
+    )
+    assert (tmp_path / "checkpoint.npz").read_bytes() == good
+
+
+def test_a_pass_that_ends_not_finite_has_no_accuracy_and_fails(few_digits):
+    flags = f"--data-dir {few_digits} --num-passes 3 --num-warmup-batches 0"
+    finished = train_softmax(flags, trainer=Diverges)
+    assert (finished.code, [bool(cell) for cell in finished.column("accuracy")]) == (
+        1,
+        [True, False],
+    )
+
+
+def test_resuming_on_other_data_or_another_strategy_warns(tmp_path, few_digits):
+    def warnings(flags):
+        return train_softmax(f"--checkpoint-dir {tmp_path} {flags}").ok().err
+
+    data = tmp_path / "data.npz"
+    arrays = dict(np.load(few_digits))
+    np.savez(data, **arrays)
+    assert warnings(f"--data-dir {data}") == warnings(f"--data-dir {data}") == ""
+    assert "with allreduce, not independent" in warnings(
+        f"--data-dir {data} --strategy independent"
+    )
+    np.savez(data, **arrays | {"x_train": arrays["x_train"][:, ::-1]})
+    assert "on other data of that name" in warnings(f"--data-dir {data} --strategy independent")
+
+
+def test_a_killed_saves_draft_is_removed(tmp_path):
+    (tmp_path / ".checkpoint.npz.4194303").write_text("half")  # no process has this id
+    train_softmax(f"--checkpoint-dir {tmp_path}").ok()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
+
+
+def test_the_explanations_figures_agree_and_name_the_slow_rank():
+    finished = train_softmax("--explain --num-iters 10", trainer=SlowOnRank1).ok()
+    pattern = r"takes (\S+) ms, against (\S+) ms .*: (\d+)% efficiency, (\S+) ms exposed"
+    step, alone, efficiency, exposed = map(float, re.search(pattern, finished.out).groups())
+    assert efficiency == pytest.approx(100 * alone / step, abs=1)
+    assert exposed == pytest.approx(step - alone, abs=0.15)
+    assert "waiting for rank 1" in finished.out
+
+
+@pytest.mark.parametrize(
+    ("trainer", "ranks", "advice"),
+    [
+        (
+            SlowExchange,
+            1,
+            "One rank sends nothing, so this says nothing of scaling. Use -np 2 or more.",
+        ),
+        (SlowExchange, 2, "Moving the gradients is the main loss: try a larger --batch-size."),
+        (SlowNetwork, "ab", "--batch-size, or --fp16-allreduce, or a faster network."),
+    ],
+)
+def test_only_what_was_measured_to_help_is_advised(trainer, ranks, advice):
+    assert f"{advice}\n" in train_softmax("--explain --num-iters 10", ranks, trainer).ok().out
+
+
+def test_workers_that_do_not_wait_also_get_their_rate_by_the_wall_clock():
+    finished = train_softmax("--strategy independent", trainer=SlowOnRank1).ok()
+    (row,) = finished.rows
+    assert float(row["wall_img_sec"]) < 2 * 4 / 0.02 < float(row["total_img_sec"])
+    shown = re.search(r"total by the wall clock (\S+) img/sec", finished.out)[1]
+    assert float(shown) == pytest.approx(float(row["wall_img_sec"]), abs=0.06)
+
+
+def test_overlap_and_threads_are_among_the_parameters():
+    parameters = train_softmax("--overlap on").ok().rows[0]["parameters"].split(";")
+    assert {"overlap=on", "threads=1"} < set(parameters)
 
 
 def test_resizing_gives_a_row_a_phase():

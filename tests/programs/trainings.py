@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from model_bench.cli import Train
+from model_bench.command import Train
 from tests.programs import joined
 from tests.support import patches
 from tests.support.threads import run_in

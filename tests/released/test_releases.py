@@ -1,8 +1,11 @@
 """What each release promised. Its folder was written by that release, and is never regenerated."""
 
+import copy
 import csv
 import json
+import pickle
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from allreduce_bench.results.reading import read_results
 from allreduce_bench.results.writing import format_cell
 from model_bench.checkpoint import read_position
 from tests.released.surface import surface
+from tests.support.results import collective_row
 from tests.support.running import train
 from tests.support.threads import on_threads
 
@@ -40,6 +44,13 @@ def test_every_python_name_is_kept_with_its_parameters(today):
         assert parameters[: len(promised)] == promised, name
         assert all("=" in added for added in parameters[len(promised) :]), name
     assert set(PROMISED["row attributes"]) <= set(today["row attributes"])
+
+
+def test_a_row_is_still_a_plain_object():
+    row = collective_row()
+    row.mine = 1
+    assert vars(row)["time_us"] == asdict(row)["time_us"] == 10
+    assert pickle.loads(pickle.dumps(row)) == copy.deepcopy(row) == row
 
 
 def test_what_a_backend_is_handed_is_kept():

@@ -114,6 +114,11 @@ class DropsRank3(Honest):
         operation.outputs[0][:] = reduce(OPS[operation.case.op], terms[:3] + terms[4:])
 
 
+class Lacking(Honest):
+    def unsupported(self, case, world):
+        return "it lacks it"
+
+
 class RefusesOverflow(Honest):
     """Sums in place grow with every step, unless the runner sees to it that they do not."""
 

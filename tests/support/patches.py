@@ -10,8 +10,19 @@ def no_broadcast():
     return mock.patch("model_bench.keras.strategies.base.Strategy.synchronise")
 
 
-def no_sum():
-    return mock.patch("model_bench.keras.exchange.host.HostExchange.sum", lambda _, packed: packed)
+def zeros_for_sums():
+    from model_bench.keras.exchange.host import HostExchange
+
+    return mock.patch.object(HostExchange, "sum", lambda _, packed: [0 * part for part in packed])
+
+
+def servers_get_zeros():
+    from model_bench.keras.strategies.parameter_servers import ParameterServers
+
+    update = ParameterServers.update
+    return mock.patch.object(
+        ParameterServers, "update", lambda self, total: update(self, 0 * total)
+    )
 
 
 def noting_sends():

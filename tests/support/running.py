@@ -47,6 +47,7 @@ class Finished:
     out: str
     err: str
     rows: list = field(default_factory=list)
+    findings: list = field(default_factory=list)
 
     def __repr__(self):
         return f"exit {self.code}\n--- stdout\n{self.out}\n--- stderr\n{self.err}"

@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from model_bench.cli import Train
+from model_bench.command import Train
 from model_bench.sampling import Assignment, deal
 from model_bench.session import Session
-from model_bench.trainer import Configuration, Framework, Step, StepResult, Trainer
+from model_bench.trainer import Configuration, Framework, Received, Step, StepResult, Trainer
 from tests.support.threads import job_on_threads
 
 
@@ -80,12 +80,19 @@ class Softmax(Trainer):
         self._world = world
         self.synchronise()
 
-    def bare_exchange(self):
-        return lambda: self.sum(self._weights)
+    def send(self, values_of):
+        if not self._summed:
+            return None
+        return Received([self.sum(values_of(self._world.rank)[0])], range(self._world.size))
+
+    def paused(self):
+        return contextlib.nullcontext()
+
+    def bare_exchange(self, settings):
+        return contextlib.nullcontext(lambda: self.sum(self._weights))
 
     def without_communication(self):
-        alone = type(self)("independent", self._settings, self._world, self._data)
-        return contextlib.nullcontext(alone)
+        return type(self)("independent", self._settings, self._world, self._data)
 
     def tracing(self, folder):
         return contextlib.nullcontext()
@@ -94,7 +101,7 @@ class Softmax(Trainer):
 
 
 class Numpy(Framework):
-    device, threads, memory_errors = "CPU", 1, (MemoryError,)
+    device, threads, packages, memory_errors = "CPU", 1, ["numpy"], (MemoryError,)
 
     def __init__(self, world, trainer):
         self._world, self._trainer = world, trainer
@@ -110,7 +117,7 @@ class Numpy(Framework):
 def train_softmax(flags="", ranks=2, trainer=Softmax):
     class TrainSoftmax(Train):
         def run(self, run):
-            return Session(self._settings, run, Numpy(run.world, trainer)).train()
+            Session(self._settings, run, Numpy(run.world, trainer)).train()
 
     steps = "--batch-size 4 --num-warmup-batches 2 --num-batches-per-iter 2 --num-iters 3"
     return job_on_threads(TrainSoftmax, f"--seed 0 {steps} {flags}", ranks)

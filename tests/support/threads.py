@@ -3,14 +3,14 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
 import numpy as np
 
 from allreduce_bench.host import own_facts
 from allreduce_bench.job import Run
-from allreduce_bench.results.recording import ResultFiles
+from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.writing import format_cell
 from allreduce_bench.world import Launcher, SharedRefusal, World
 from allreduce_bench.world.progress import Progress
@@ -103,6 +103,9 @@ class KeptConsole:
     def say(self, line=""):
         self.out += line + "\n"
 
+    def write_stdout(self, text):
+        self.out += text
+
     def aside(self, line):
         self.err += line + "\n"
 
@@ -121,16 +124,20 @@ class KeptConsole:
 
 def run_in(world, job_type, arguments):
     """One rank's part in a job, in a world that has already been joined."""
-    job, console = job_type(job_type.parser().parse_args(words(arguments))), KeptConsole()
-    files = ResultFiles(job.outputs, job.row_type) if world.rank == 0 else None
+    args, console = job_type.parser().parse_args(words(arguments)), KeptConsole()
+    job, files = job_type(args), job_type.open_files(args, console) if world.rank == 0 else None
+    run = Run("r1", world, console, files, bool(job.outputs.samples))
     try:
-        code = job.run(Run("r1", world, console, files, bool(job.outputs.samples)))
+        job.run(run)
+        code = exit_code_of(run.findings)
     except SharedRefusal as refusal:
         code = 2
         console.error(refusal, code)
     rows = files.rows if files else []
+    if files:
+        files.verdicts.end()
     cells = [{name: format_cell(value) for name, value in row.cells().items()} for row in rows]
-    return Finished(code, console.out, console.err, cells)
+    return Finished(code, console.out, console.err, cells, [*map(asdict, run.findings)])
 
 
 def job_on_threads(job_type, arguments, ranks=2):

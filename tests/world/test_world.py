@@ -46,4 +46,4 @@ def test_without_mpi_the_launcher_in_use_is_named():
 
     problem, defaults = on_threads(2, work)[0]
     assert problem.endswith("or use --backend tests.support.backends:Honest")
-    assert defaults == ["tests.support.backends:Honest"]
+    assert list(defaults) == ["tests.support.backends:Honest"]

@@ -17,10 +17,26 @@ _CUDA_NOT_READY = 600
 _POLLS_PER_ERROR_CHECK = 1000
 
 
+def cupy_missing() -> str | None:
+    return f"CuPy is not installed. {_INSTALL}" if find_spec("cupy") is None else None
+
+
+def count_gpus() -> int:
+    """Those that CuPy can use on this rank."""
+    try:
+        runtime, _ = load_cupy()
+    except BadInput:
+        return 0
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError:
+        return 0
+
+
 def load_cupy() -> tuple[Any, Any]:
     """CuPy's CUDA runtime and NCCL modules."""
-    if find_spec("cupy") is None:
-        raise BadInput(f"CuPy is not installed. {_INSTALL}")
+    if problem := cupy_missing():
+        raise BadInput(problem)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -7,7 +7,7 @@ from typing import Any
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
 from allreduce_bench.world import World
-from model_bench.keras.framework import Tensor
+from model_bench.keras.framework import Tensor, tf
 from model_bench.keras.replica import Offer, Replica, flatten, unflatten
 
 # Calls its second argument with a tensor per variable to be summed, and returns the step's result.
@@ -39,6 +39,17 @@ class GradientExchange(ABC):
     @abstractmethod
     def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
         """A compiled step: produce, sum across ranks, consume."""
+
+    def sum_of(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The sums that a step would be handed, through a step like any other."""
+        sums = [tf.Variable(tf.zeros_like(tensor)) for tensor in tensors]
+
+        def keep(totals: list[Tensor], _: object) -> None:
+            for variable, total in zip(sums, totals, strict=True):
+                variable.assign(total)
+
+        self.make_step(lambda given, offer: offer(given), keep)(tensors)
+        return sums
 
     def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [flatten([tensors[i] for i in bucket], self.dtype.name) for bucket in self.buckets]

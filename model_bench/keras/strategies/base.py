@@ -12,9 +12,12 @@ from allreduce_bench.world import World
 from model_bench.catalog import STRATEGIES
 from model_bench.keras.exchange.base import GradientExchange
 from model_bench.keras.feeds import Batch
+from model_bench.keras.framework import Tensor
 from model_bench.keras.replica import Outcome, Replica
 from model_bench.sampling import Assignment
 from model_bench.settings import Settings
+
+TensorsOf = Callable[[int], list[Tensor]]  # for a worker, a tensor per variable
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Strategy(ABC):
 
     @abstractmethod
     def step(self, batches: list[Batch]) -> Outcome: ...
+
+    def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
+        """What arrives when workers send these as their updates, and whose sum that should be."""
+        if not self.exchange:
+            return [], []
+        return self.exchange.sum_of(tensors_of(self.world.rank)), range(self.workers)
 
     def finish(self) -> None:  # noqa: B027
         """End an interval, leaving in each worker's replica the weights that it should have."""

@@ -1,12 +1,13 @@
 """A strategy on top of one of TensorFlow's own, which mirrors variables and sums gradients."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from allreduce_bench.cases.dtypes import Array
 from model_bench.keras.feeds import Batch
-from model_bench.keras.framework import tf
+from model_bench.keras.framework import Tensor, tf
 from model_bench.keras.replica import Outcome
-from model_bench.keras.strategies.base import Context, Strategy
+from model_bench.keras.strategies.base import Context, Strategy, TensorsOf
 
 
 class Mirrored(Strategy):
@@ -25,19 +26,31 @@ class Mirrored(Strategy):
         self.replica.apply(gradients)  # Keras sums across replicas here
         return outcome
 
-    def _train_all(self, batches: list[Batch]) -> Outcome:
+    def _on_replicas(self, function: Callable[[Any], Any], parts: Sequence[Any]) -> Any:
+        """The results of this process's replicas, each called with its part."""
         spread = self._distribution.experimental_distribute_values_from_function(
-            lambda replica: batches[replica.replica_id_in_sync_group % len(batches)]
+            lambda replica: parts[replica.replica_id_in_sync_group % len(parts)]
         )
-        outcomes = self._distribution.experimental_local_results(
-            self._distribution.run(self._train, (spread,))
+        return self._distribution.experimental_local_results(
+            self._distribution.run(function, (spread,))
         )
-        losses, times = zip(*outcomes, strict=True)
+
+    def _train_all(self, batches: list[Batch]) -> Outcome:
+        losses, times = zip(*self._on_replicas(self._train, batches), strict=True)
         return Outcome(tf.add_n(losses), tf.reduce_max(times))
 
     def step(self, batches: list[Batch]) -> Outcome:
         self.world.arrive()
         return self._step(batches)
+
+    def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
+        own = [tensors_of(worker) for worker in self.own_workers]
+
+        def total(tensors: list[Tensor]) -> Tensor:
+            return tf.distribute.get_replica_context().all_reduce("sum", tensors)
+
+        sums = self.replica.compile(lambda parts: self._on_replicas(total, parts))(own)
+        return list(sums[-1]), range(self.workers)
 
     def weights(self) -> list[list[Array]]:
         copies = [

@@ -1,15 +1,17 @@
 """KungFu's asynchronous averaging: each step averages with one random peer, and waits for none."""
 
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 from mpi4py import MPI
 
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world.mpi import wait_asleep
 from model_bench.keras.feeds import Batch
 from model_bench.keras.framework import Tensor, flat_view, tf
 from model_bench.keras.replica import Outcome, flatten, unflatten
-from model_bench.keras.strategies.base import Context, Strategy
+from model_bench.keras.strategies.base import Context, Strategy, TensorsOf
 
 _ASK, _WEIGHTS = range(2)
 
@@ -57,13 +59,29 @@ class PairAveraging(Strategy):
     def step(self, batches: list[Batch]) -> Outcome:
         rank, size = self.world.rank, self.world.size
         peer = (rank + int(self._random.integers(1, max(2, size)))) % size
-        theirs = np.empty_like(self._published)
-        arriving = self._comm.Irecv(theirs, peer, _WEIGHTS)
-        self._comm.Send(np.array([rank], np.int64), peer, _ASK)
+        theirs, arriving = self._ask(peer)
         gradients, outcome = self._gradients(batches[0])
         wait_asleep(arriving)
         self._publish(self._update(tf.convert_to_tensor(theirs), gradients))
         return outcome
+
+    def _ask(self, peer: int) -> tuple[Array, MPI.Request]:
+        theirs = np.empty_like(self._published)
+        arriving = self._comm.Irecv(theirs, peer, _WEIGHTS)
+        self._comm.Send(np.array([self.world.rank], np.int64), peer, _ASK)
+        return theirs, arriving
+
+    def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
+        world = self.world
+        weights, peer = self._published, (world.rank + 1) % world.size
+        self._publish(flatten(tensors_of(world.rank)))
+        world.barrier()
+        theirs, arriving = self._ask(peer)
+        wait_asleep(arriving)
+        world.sleeping_barrier()
+        self._published = weights
+        world.barrier()
+        return unflatten(tf.convert_to_tensor(theirs), self.replica.variables), [peer]
 
     def finish(self) -> None:
         self.world.sleeping_barrier()

@@ -12,7 +12,7 @@ from allreduce_bench.world.mpi import wait_asleep
 from model_bench.keras.feeds import Batch
 from model_bench.keras.framework import Tensor, flat_view, keras, tf
 from model_bench.keras.replica import Outcome, flatten, make_optimizer, slots_of
-from model_bench.keras.strategies.base import Context, Strategy
+from model_bench.keras.strategies.base import Context, Strategy, TensorsOf
 from model_bench.keras.strategies.sharding import place
 
 # A small notice goes before each large message, so the receiver can sleep until then.
@@ -88,6 +88,22 @@ class ParameterServers(Strategy):
         shards, outcome = self._compute(batches[0])
         self._push_and_pull([flat_view(shard) for shard in shards])
         return outcome
+
+    def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
+        """With servers that add what is pushed to zeros, the weights pulled are the sum."""
+        state = self.replica.snapshot()
+        if self._is_server:
+            self._variable.assign(tf.zeros_like(self._variable))
+            apply, self._apply = self._apply, self._variable.assign_add
+            self.finish()
+            self._apply = apply
+        else:
+            self._push_and_pull([*map(flat_view, self._cut(tensors_of(self.world.rank)))])
+            self.finish()
+        pulled = [variable.numpy() for variable in self.replica.variables]
+        self.replica.restore(state)
+        self.synchronise()
+        return pulled, [] if self._is_server else range(self.workers)
 
     def finish(self) -> None:
         if self._is_server:

@@ -1,9 +1,11 @@
 """One process with one copy of the variables, on the CPU, where the towers' gradients meet."""
 
+from collections.abc import Sequence
+
 from model_bench.keras.feeds import Batch
-from model_bench.keras.framework import tf
+from model_bench.keras.framework import Tensor, tf
 from model_bench.keras.replica import Outcome
-from model_bench.keras.strategies.base import Context, Strategy
+from model_bench.keras.strategies.base import Context, Strategy, TensorsOf
 
 _SERVER = "CPU:0"
 
@@ -31,8 +33,20 @@ class TowersWithServer(Strategy):
         gradients, outcomes = zip(*results, strict=True)
         losses, times = zip(*outcomes, strict=True)
         with tf.device(_SERVER):
-            self.replica.apply([tf.add_n(terms) for terms in zip(*gradients, strict=True)])
+            self.replica.apply(_summed(gradients))
             return Outcome(tf.add_n(losses), tf.reduce_max(times))
 
     def step(self, batches: list[Batch]) -> Outcome:
         return self._step(batches)
+
+    def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
+        parts = []
+        for tower in self.own_workers:
+            with tf.device(f"{self._device}:{tower}"):
+                parts.append(tensors_of(tower))
+        with tf.device(_SERVER):
+            return _summed(parts), self.own_workers
+
+
+def _summed(parts: Sequence[list[Tensor]]) -> list[Tensor]:
+    return [tf.add_n(terms) for terms in zip(*parts, strict=True)]

@@ -1,0 +1,76 @@
+"""Training as a job."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from allreduce_bench.backends.registry import require_backend
+from allreduce_bench.cli.options import Parser
+from allreduce_bench.errors import BadInput
+from allreduce_bench.job import Job, Run
+from allreduce_bench.results.files import STANDARD_OUTPUT
+from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.world import Launcher
+from model_bench import options
+from model_bench.catalog import STRATEGIES
+from model_bench.keras import loading
+from model_bench.session import Session
+
+
+class Train(Job):
+    command = ("model_bench",)
+    row_type = TrainingRow
+    wants_all_cores = True
+    needs_threads = True
+
+    @staticmethod
+    def parser() -> Parser:
+        return options.make_parser()
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        settings = self._settings = options.settings_from(args)
+        entries = [STRATEGIES[name] for name in settings.strategies]
+        if all(entry.has_towers for entry in entries):
+            self.default_ranks = 1
+        elif any(entry.has_servers for entry in entries):
+            self.default_ranks = max(2, settings.num_ps + 1)
+        elif settings.resize_schedule:
+            self.default_ranks = max(workers for _, workers in settings.resize_schedule)
+
+    def check_ranks(self, ranks: int) -> None:
+        options.check_ranks(self._settings, ranks)
+        if problem := loading.why_missing(self._settings):
+            raise BadInput(problem)
+
+    def before_joining(self, launcher: Launcher) -> None:
+        if launcher.rank == 0:
+            for folder in filter(None, (self._settings.checkpoint_dir, self._settings.profile)):
+                _make_folder(folder)
+        loading.before_joining(self._settings, launcher)
+
+    def run(self, run: Run) -> None:
+        settings, world = self._settings, run.world
+        for name in settings.strategies:
+            if STRATEGIES[name].needs_mpi:
+                world.require_mpi(name)
+        if settings.is_elastic:
+            world.require_mpi("resizing")
+        world.progress.enter(f"the loading of {loading.NAME}", slow=True)
+        if settings.backend:
+            require_backend(settings.backend, world)
+        Session(settings, run, loading.load(settings, world)).train()
+
+
+def _make_folder(folder: Path) -> None:
+    if folder == STANDARD_OUTPUT:
+        raise BadInput(
+            "a folder cannot be standard output. Give --checkpoint-dir or --profile a name"
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BadInput(
+            f"cannot write into {folder}: {error.strerror}. Choose another folder"
+        ) from None

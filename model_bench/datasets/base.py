@@ -1,0 +1,75 @@
+"""What every kind of dataset has: numbered samples, their classes, and a test part."""
+
+import re
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+import numpy as np
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.errors import BadInput
+from allreduce_bench.text import one_line
+
+Shape = tuple[int, ...]
+
+TRAIN, TEST, VALIDATION = "train", "test", "validation"
+_PART_NAMES = {
+    **dict.fromkeys(("train", "training", "trainset", "trn"), TRAIN),
+    **dict.fromkeys(("test", "testing", "testset", "tst"), TEST),
+    **dict.fromkeys(("val", "valid", "validation", "valset", "dev", "eval"), VALIDATION),
+}
+_HELD_OUT_EVERY = 10
+_MOST_SHOWN = 20
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+|\d+", name.lower())
+
+
+def part_named_in(name: str) -> str | None:
+    """The part that a name such as `Training`, `seg_test` or `x_val` stands for."""
+    return next((_PART_NAMES[word] for word in words_of(name) if word in _PART_NAMES), None)
+
+
+def some(names: Sequence[object]) -> str:
+    shown = ", ".join(map(str, names[:_MOST_SHOWN]))
+    return f"{shown} and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else shown
+
+
+class Dataset:
+    """Samples are numbered; `train` and `test` hold the numbers of each part."""
+
+    shape: Shape | None = None
+
+    def __init__(
+        self, labels: Array, train_count: int, needs_test: bool, notes: list[str], content: bytes
+    ) -> None:
+        """`content` is enough of the samples to tell them from others with the same labels."""
+        self._names, numbered = np.unique(labels, return_inverse=True)
+        self.classes, self.labels = len(self._names), numbered.astype(np.int32)
+        self.digest = sha256(self.labels.tobytes() + content).hexdigest()[:16]
+        self._notes = notes
+        if unseen := np.setdiff1d(labels[train_count:], labels[:train_count]).tolist():
+            raise BadInput(
+                f"the test samples have classes that no training sample has: {some(unseen)}. "
+                "Name or number the classes alike in both parts"
+            )
+        self.train, self.test = np.split(np.arange(len(labels)), [train_count])
+        if needs_test and not self.test.size:
+            order = np.random.default_rng(0).permutation(train_count)
+            self.test, self.train = np.split(order, [-(-train_count // _HELD_OUT_EVERY)])
+            notes.append("With no test part, a tenth of the samples is held out")
+        if self.classes < 2 or not self.train.size:
+            raise BadInput(
+                "the data needs two classes or more, and samples to train on. Check --data-dir"
+            )
+
+    def description(self) -> Iterator[str]:
+        """The classes and counts that were found, and whatever was not used."""
+        train, test = (
+            np.bincount(self.labels[part], minlength=self.classes)
+            for part in (self.train, self.test)
+        )
+        counts = [f"{name} {a}+{b}" for name, a, b in zip(self._names, train, test, strict=True)]
+        yield one_line(f"{self.classes} classes, with training+test samples: {some(counts)}")
+        yield from map(one_line, self._notes)

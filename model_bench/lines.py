@@ -1,0 +1,68 @@
+"""What a run prints: Horovod's lines, KungFu's RESULT, and comments of our own."""
+
+from collections.abc import Iterator
+
+from allreduce_bench.results.console import result_line
+from allreduce_bench.results.rows import TrainingRow
+from allreduce_bench.units import format_bytes
+from model_bench.catalog import STRATEGIES
+from model_bench.datasets import Dataset, Shape
+from model_bench.settings import Settings
+
+
+def header_lines(
+    row: TrainingRow, job: str, settings: Settings, shape: Shape, data: Dataset | None
+) -> Iterator[str]:
+    yield f"Model: {row.model}"
+    yield f"Batch size: {row.batch_size}"
+    yield f"Number of {str(row.device).upper()}s: {row.workers}"
+    yield f"# {job}"
+    in_force = {
+        "strategy": row.strategy,
+        "backend": row.backend,
+        "servers": row.num_ps,
+        "fusion": row.fusion,
+        "compression": row.compression,
+        "optimizer": row.optimizer,
+        "learning rate": settings.rate,
+        "execution": row.execution,
+        "input": "x".join(map(str, shape)),
+        "gradients": format_bytes(row.gradient_bytes or 0),
+        "data": row.data,
+        "training samples": data and data.train.size,
+        "test samples": data and data.test.size,
+        "seed": settings.seed,
+    }
+    shown = [f"{key} {value}" for key, value in in_force.items() if value is not None]
+    yield "# " + ", ".join(filter(None, [*shown, row.note]))
+    for line in data.description() if data else ():
+        yield f"# {line}"
+
+
+def result_lines(row: TrainingRow, device: str) -> Iterator[str]:
+    if row.img_sec is None or not row.workers:
+        yield f"WRONG: {row.note}"
+        return
+    yield f"Img/sec per {device}: {_with_spread(row.img_sec, row.img_sec_1p96sd, 1)}"
+    total = _with_spread(row.img_sec, row.img_sec_1p96sd, row.workers)
+    yield f"Total img/sec on {row.workers} {device}(s): {total}"
+    attributes = {"np": row.np, "bs": row.batch_size, "model": row.model, "strategy": row.strategy}
+    yield result_line(row.img_sec, row.img_sec_1p96sd, attributes)
+    is_asynchronous = STRATEGIES[row.strategy].is_asynchronous
+    extras = {
+        "total by the wall clock {:.1f} img/sec": row.wall_img_sec if is_asynchronous else None,
+        "broadcast {:.1f} ms": row.broadcast_ms,
+        "resize {:.1f} ms": row.resize_ms,
+        "step {:.1f} ms": row.step_ms,
+        "of which waiting for input {:.1f} ms": row.input_wait_ms,
+        "staleness {:.2f} updates": row.staleness,
+        "replica distance {:.2g}": row.replica_distance or None,
+        "weights equal on all workers": row.replica_distance == 0 or None,
+    }
+    yield "# " + ", ".join(
+        text.format(value) for text, value in extras.items() if value is not None
+    )
+
+
+def _with_spread(rate: float, spread: float | None, workers: int) -> str:
+    return f"{workers * rate:.1f}" + ("" if spread is None else f" +-{workers * spread:.1f}")

@@ -1,0 +1,72 @@
+"""When a journal is believed."""
+
+import os
+import subprocess
+
+import pytest
+
+from allreduce_bench.job.campaign import Campaign
+from allreduce_bench.job.hostfile import Host
+from allreduce_bench.results.files import replace_file
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.recording import Outputs, ResultFiles
+from allreduce_bench.results.rows import CollectiveRow
+from tests.support.results import collective_row, save
+from tests.support.threads import KeptConsole
+
+FAILED_GATE = Finding("busbw", "fail", "too slow")
+
+
+def resumed(path, hosts=()):
+    campaign, console = Campaign(["command"], [2], 3, hosts), KeptConsole()
+    files = ResultFiles("test", Outputs(csv=path), CollectiveRow, print)
+    campaign.resume(files, console)
+    return campaign, files, console.err
+
+
+@pytest.fixture
+def path(tmp_path):
+    """The CSV of a campaign that was interrupted in its second launch."""
+    campaign, files, _ = resumed(tmp_path / "r.csv")
+    files.add_rows([collective_row(run_id=campaign.start_launch())])
+    campaign.finish_launch(1, [FAILED_GATE])
+    files.add_rows([collective_row(run_id=campaign.start_launch())])
+    return tmp_path / "r.csv"
+
+
+def test_a_resume_keeps_the_rows_the_findings_and_the_exit_code(path):
+    campaign, files, said = resumed(path)
+    assert said == "Resuming: 1 of 3 launches are done\n"
+    assert (len(files.rows), files.verdicts.findings, campaign.exit_codes) == (
+        1,
+        [FAILED_GATE],
+        [1],
+    )
+    assert files.replaces in path.read_text().splitlines()[-1]
+
+
+@pytest.mark.parametrize("reason", ["does not hold", "hours old", "settings", "hosts", "be read"])
+def test_a_stale_journal_is_not_believed(path, monkeypatch, reason):
+    (journal,) = path.parent.glob("*.resume")
+    if reason == "does not hold":
+        path.unlink()
+        save(path, [collective_row(run_id="another")])
+    elif reason == "hours old":
+        os.utime(journal, (0, journal.stat().st_mtime - 23 * 3600))
+    elif reason == "settings":
+        monkeypatch.setenv("NCCL_ALGO", "Tree")
+    elif reason == "be read":
+        journal.write_text('{"order": [2, 2, 2], "finished": 1}')
+    campaign, files, said = resumed(path, [Host("other")] if reason == "hosts" else ())
+    assert "starting afresh" in said and reason in said
+    assert (len(campaign.remaining()), files.rows) == (3, [])
+
+
+def test_what_a_killed_writer_left_is_removed_but_not_a_live_ones(tmp_path):
+    with subprocess.Popen(["true"]) as gone:
+        gone.wait()
+    names = [f".f[1].{gone.pid}", f".f[1].{os.getppid()}", ".f[1].mine"]
+    for name in names:
+        (tmp_path / name).touch()
+    replace_file(tmp_path / "f[1]", b"new")
+    assert {path.name for path in tmp_path.iterdir()} == {"f[1]", *names[1:]}
