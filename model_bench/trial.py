@@ -25,6 +25,7 @@ from model_bench.settings import Settings
 from model_bench.timing import Countdown, Interval, run_interval
 from model_bench.trainer import Framework, Step, Trainer
 
+_DIVERGED_LOSS = 1e4  # guessing among a million classes costs 14
 _LOWER_THE_RATE = "Lower --learning-rate"
 
 
@@ -93,7 +94,7 @@ class Trial:
         if self.is_finite and all(np.isfinite(values).all() for values in state):
             checkpoint.save(folder, self.position, state)
         else:
-            message = f"the model is not finite, so {folder} keeps the checkpoint that it had"
+            message = f"the model is not finite, so it is not saved, and {folder} is left as it was"
             self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
 
     def broadcast(self) -> bool:
@@ -179,6 +180,9 @@ class Trial:
             status: Status = "fail" if self.settings.num_passes else "warn"
             message = f"{what}, so the model is not learning"
             warnings.append(Finding("learning", status, message, _LOWER_THE_RATE, name_case(row)))
+        elif loss > _DIVERGED_LOSS:
+            message = f"the loss is {loss:.3g}, so the model has diverged"
+            warnings.append(Finding("learning", "warn", message, _LOWER_THE_RATE, name_case(row)))
         if not self.settings.num_warmup_batches and not self.rows:
             message = "with no warm-up, the first iteration includes compiling the model"
             warnings.append(Finding("setup", "warn", message, subject="warm-up"))

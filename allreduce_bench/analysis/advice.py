@@ -8,17 +8,18 @@ import numpy as np
 
 from allreduce_bench.analysis.cost_model import MIN_SIZES, CostModel, Projection, measured_hop_us
 from allreduce_bench.analysis.naming import describe
-from allreduce_bench.analysis.series import Series, measured, shared_description, sweeps
+from allreduce_bench.analysis.series import Series, group, measured, shared_description, sweeps
 from allreduce_bench.analysis.summary import Table
 from allreduce_bench.analysis.winners import contests, without_wrong
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.results.console import number
-from allreduce_bench.results.rows import Row, TrainingRow
+from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import MIB, format_bytes, format_time
 
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
 _SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing")
+_TASK_AND_BACKEND = ("label", "backend", "algorithm_requested", "collective", "dtype", "op", "np")
 _NO_WINNER = "too close to call"
 _FULL_SWEEP = "--sizes 4:256M (nccl-tests: -b 8 -e 256M -f 2)"
 
@@ -45,12 +46,18 @@ class Question:
 class Advice:
     def __init__(self, rows: Sequence[Row], question: Question) -> None:
         self._rows, self._question = rows, question
-        long_enough = [
-            series
-            for series in sweeps(rows)
-            if len(series.points) >= MIN_SIZES and series.settings["np"] > 1
+        right = without_wrong([s for s in sweeps(rows) if s.settings["np"] > 1], rows)
+        wrong = [row for row in rows if isinstance(row, CollectiveRow) and row.status == "wrong"]
+        self._left_out = [
+            f"{describe(series.settings, _TASK_AND_BACKEND)} gave a wrong result, so it is left out"
+            for series in group(wrong, "size_bytes")
         ]
-        right, self._wrong = without_wrong(long_enough, rows)
+        short = [series for series in right if len(series.points) < MIN_SIZES]
+        right = [series for series in right if len(series.points) >= MIN_SIZES]
+        if right:
+            self._left_out += [
+                f"{s.name} has under {MIN_SIZES} sizes, so it is left out" for s in short
+            ]
         self.models = [*map(CostModel, right)]
         self._allreduces = [
             m for m in self.models if m.series.settings["collective"] == "allreduce"
@@ -63,14 +70,14 @@ class Advice:
         return [table for table in tables if table.rows or table.notes]
 
     def _fits(self) -> Table:
-        notes = [f"{series.name} gave a wrong result, so it is left out" for series in self._wrong]
+        notes = list(dict.fromkeys(self._left_out))
         if not all(model.shows_latency for model in self.models):
             notes.append(f"A sweep that starts too high shows no latency. Measure {_FULL_SWEEP}")
         if not all(model.shows_bandwidth for model in self.models):
             notes.append(f"A sweep that ends too low shows no bandwidth. Measure {_FULL_SWEEP}")
-        every = [*(model.series for model in self.models), *self._wrong]
+        shared = shared_description([m.series for m in self.models]) if self.models else "none"
         return Table(
-            f"Fit of time = latency + size / bandwidth: {every and shared_description(every)}",
+            f"Fit of time = latency + size / bandwidth: {shared}",
             [
                 *("case", "latency(us)", "bandwidth(GB/s)", "median error", "worst error"),
                 *("peak(GB/s)", "half peak at"),
@@ -121,6 +128,7 @@ class Advice:
                 note = f"the sweep covers only {first} to {last}"
             elif sum(counts) * itemsize > 2 * model.sizes[-1]:
                 note = f"extrapolated past {last}"
+            note = "; ".join(filter(None, [note, self._priced_by_bytes(model)]))
             if best:
                 size = format_bytes(best.amount) if best.amount else "do not fuse"
                 advice = [size, f"HOROVOD_FUSION_THRESHOLD={best.amount}"]
@@ -139,12 +147,13 @@ class Advice:
         header = ["hosts", "all-reduce(ms)", "efficiency, no overlap", "efficiency, full overlap"]
         buckets = Fusion("buckets", 64 * MIB).apply(question.counts, question.itemsize)
         sizes = [count * question.itemsize for count in buckets]
-        # The widest run says most about the network; among those, the quickest backend.
+        # The widest run says most about the network; then one like the gradients, and the quickest.
         model = max(
             self._allreduces,
             key=lambda m: (
                 m.series.settings["hosts"] or 1,
                 m.series.settings["np"],
+                -len(self._unlike_gradients(m)),
                 -(m.step_us(sizes) or np.inf),
             ),
         )
@@ -156,6 +165,8 @@ class Advice:
         if seen_us and not question.link_gb_s:
             times[hosts] = seen_us
             notes.append(f"The row for {hosts} hosts is from the sweep of {model.series.name}")
+            if caveat := self._priced_by_bytes(model):
+                notes[-1] += f", {caveat}"
         projection = None
         if hop_us and question.link_gb_s:
             projection = Projection(sizes, question.link_gb_s, hop_us)
@@ -183,6 +194,15 @@ class Advice:
             notes.append(f"Assumes {given}" if compute_ms else "Give --compute-ms for efficiency")
         lines = [_projected(count, times[count] / 1e3, compute_ms) for count in sorted(times)]
         return Table(title, header, lines, notes)
+
+    def _unlike_gradients(self, model: CostModel) -> list[str]:
+        dtype, op = model.series.settings["dtype"], model.series.settings["op"]
+        unlike = [] if op in ("sum", "avg", None) else [op]
+        return unlike if dtype in (self._question.dtype, None) else [dtype, *unlike]
+
+    def _priced_by_bytes(self, model: CostModel) -> str:
+        unlike = self._unlike_gradients(model)
+        return f"priced as the same bytes of {' '.join(unlike)}" if unlike else ""
 
     def _measured_compute_ms(self) -> float | None:
         """From the latest training row of this model that shows a step without communication."""

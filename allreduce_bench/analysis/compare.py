@@ -7,18 +7,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from allreduce_bench.analysis.completeness import short_launches
-from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.gates import left_out, wrong_result
 from allreduce_bench.analysis.naming import describe, distinct_names
-from allreduce_bench.analysis.pairing import VARIANT, disagreements, pair
+from allreduce_bench.analysis.pairing import (
+    VARIANT,
+    Pairing,
+    disagreements,
+    pair,
+    without_old_launches,
+)
 from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, bound
 from allreduce_bench.analysis.series import Series, by_launch, group, measured
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, Row, TrainingRow
+from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, TrainingRow
 from allreduce_bench.units import format_bytes
 
 ALL_SIZES = "all sizes"
-MORE_LAUNCHES = "A verdict needs 3 launches on a side, and 7 on each are better: use --repeats 7"
+MORE_LAUNCHES = "Measure more launches on each side, with --repeats 7"
 
 
 @dataclass(kw_only=True)
@@ -29,7 +35,7 @@ class Change(Ratio):
 
 @dataclass
 class Comparison:
-    """A finding's check is `speed`, `result`, `missing`, `crash`, `baseline` or `added`."""
+    """Findings are of `speed`, `result`, `missing`, `crash`, `baseline`, `added` or `coverage`."""
 
     threshold: float
     changes: list[Change] = field(default_factory=list)
@@ -49,7 +55,7 @@ class Comparison:
 
 def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = False) -> Comparison:
     comparison = Comparison(threshold)
-    new_rows = _without_old_launches(new.rows, old.rows)
+    new_rows = without_old_launches(new.rows, old.rows)
     if not new_rows:
         comparison.add("added", "unknown", "every new launch is also among the old ones")
     for kind, axis in ((CollectiveRow, "size_bytes"), (TrainingRow, "np")):
@@ -65,6 +71,7 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
         if isinstance(row, BenchmarkRow) and row.status == "wrong"
     )
     comparison.findings += dict.fromkeys(map(wrong_result, wrong))
+    comparison.findings += left_out(new_rows)
     for launch in short_launches(new_rows, new.environments):
         comparison.add("crash", "fail" if launch.is_certain else "unknown", launch.message)
     for launch in short_launches(old.rows, old.environments):
@@ -72,20 +79,6 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
             comparison.add("crash", "warn", f"in the old results, {launch.message}")
     comparison.findings = [replace(found, tolerated=not strict) for found in comparison.findings]
     return comparison
-
-
-def _without_old_launches(new: Sequence[Row], old: Sequence[Row]) -> list[Row]:
-    """A file that has grown since it was copied still holds them, and they would drown the rest."""
-    before, after = _by_run(old), _by_run(new)
-    shared = {run_id for run_id, rows in after.items() if rows == before.get(run_id)}
-    return [row for row in new if row.run_id not in shared]
-
-
-def _by_run(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    runs: dict[str, list[Row]] = {}
-    for row in rows:
-        runs.setdefault(row.run_id, []).append(row)
-    return runs
 
 
 def _speed(comparison: Comparison, change: Change) -> Finding:
@@ -108,33 +101,61 @@ def _compare_series(
     pairing = pair(before, after)
     for old in pairing.missing:
         comparison.add("missing", "fail", f"{describe(old.settings)}{_nearest(old, after)}")
-    for old in pairing.unused:
-        comparison.add("baseline", "unknown", old.name)
     for new in pairing.added:
         comparison.add("added", "unknown", describe(new.settings))
-    for (old, new), name in zip(pairing.pairs, _names(pairing.pairs), strict=True):
+    for (old, new), name in zip(pairing.pairs, _names(pairing), strict=True):
         comparison.changes += _changes(name, old, new, axis)
         if added := [at for at in new.points if at not in old.points]:
             comparison.add("added", "unknown", f"{name} at {_point_names(added, axis)}")
-    # Training's parameters follow its ranks, so a case's points may lie in several series.
+    old_labels = {old.settings["label"] for old in before}
+    latest_label = after[-1].settings["label"] if after else None
     for olds, news in pairing.cases:
         present = {at for new in news for at in new.points}
-        if gone := sorted({at for old in olds for at in old.points} - present):
-            comparison.add("missing", "fail", f"{olds[-1].name} at {_point_names(gone, axis)}")
+        for old in olds:
+            _check_coverage(comparison, old, pairing.paired_with(old), present, axis)
+        labels = {new.settings["label"] for new in news}
+        if latest_label not in labels | old_labels and not labels & old_labels:
+            message = (
+                f"{olds[-1].name} has no launch under the latest label, [{latest_label or ''}]"
+            )
+            comparison.add("missing", "unknown", message)
 
 
-def _names(pairs: Sequence[tuple[Series, Series]]) -> list[str]:
-    """A case's name has its label or parameters only where these tell pairs apart."""
+def _check_coverage(
+    comparison: Comparison, old: Series, news: list[Series], present: set[int], axis: str
+) -> None:
+    """`present` is the points of this case under any new label and parameters."""
+    if gone := [at for at in old.points if at not in present]:
+        comparison.add("missing", "fail", f"{old.name} at {_point_names(gone, axis)}")
+    elif not news:
+        comparison.add("baseline", "unknown", old.name)
+    # Training's parameters follow its ranks, so one label's points may lie in several series.
+    for label in dict.fromkeys(new.settings["label"] for new in news):
+        own = {at for new in news if new.settings["label"] == label for at in new.points}
+        if elsewhere := [at for at in old.points if at in present - own]:
+            is_its_own = label == old.settings["label"]
+            name = old.name if is_its_own else f"{old.name}, under [{label or ''}],"
+            message = f"{name} at {_point_names(elsewhere, axis)}"
+            comparison.add("missing", "fail" if is_its_own else "unknown", message)
+
+
+def _names(pairing: Pairing) -> list[str]:
+    """A name has labels and parameters only where these tell pairs or baselines apart."""
+    pairs = pairing.pairs
     plain = distinct_names([{**new.settings, **dict.fromkeys(VARIANT)} for _, new in pairs])
     full = distinct_names([new.settings for _, new in pairs])
     times = Counter(plain)
+    with_rivals = {id(old) for olds, _ in pairing.cases if len(olds) > 1 for old in olds}
     names = []
     for (old, new), short, long in zip(pairs, plain, full, strict=True):
-        name = long if times[short] > 1 else short
-        labels = [describe(side.settings, ("source", "label")) for side in (old, new)]
-        if labels[0] != labels[1]:
-            name = f"{labels[0] or '[]'} -> {name if times[short] > 1 else f'{labels[1]} {name}'}"
-        names.append(" ".join(name.split()))
+        origins = [describe(side.settings, ("source", "label")) for side in (old, new)]
+        is_alike = all(old.settings[name] == new.settings[name] for name in VARIANT)
+        name = long if times[short] > 1 else f"{origins[1]} {short}".lstrip()
+        if id(old) in with_rivals and not is_alike:
+            name = f"{old.name} -> {name}"
+        elif origins[0] != origins[1]:
+            name = f"{origins[0] or '[]'} -> {name}"
+        names.append(name)
     return names
 
 

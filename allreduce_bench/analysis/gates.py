@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, TrainingRow
+from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import counted, format_bytes
 
 
@@ -33,16 +33,14 @@ def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) ->
         elif right and not any(row.status == "wrong" for row in members):
             message = f"{series} is right in {counted(right, 'case')}"
             yield Finding("result", "pass", message, subject=series)
-        if left_out := _not_measured(members, backends_were_named):
-            message = f"{series} was not measured in {counted(len(left_out), 'case')}"
-            yield Finding(
-                "coverage",
-                "unknown",
-                f"{message}: {left_out[0].note}",
-                None,
-                series,
-                tolerated=True,
-            )
+        yield from _coverage(series, members, backends_were_named)
+
+
+def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Of saved rows, the cases that were skipped."""
+    collectives = [row for row in rows if isinstance(row, CollectiveRow)]
+    for series, members in _by_series(collectives).items():
+        yield from _coverage(series, members, backends_were_named=False)
 
 
 def busbw_findings(
@@ -67,15 +65,20 @@ def busbw_findings(
             yield Finding("busbw", "unknown", message, subject=series, limit=least, unit="GB/s")
 
 
-def _not_measured(rows: list[CollectiveRow], backends_were_named: bool) -> list[CollectiveRow]:
+def _coverage(
+    series: str, rows: list[CollectiveRow], backends_were_named: bool
+) -> Iterator[Finding]:
     statuses = ("skipped", "unsupported") if backends_were_named else ("skipped",)
     # A sweep's first sizes may hold no element of a wide dtype. That leaves nothing out.
     has_sizes = any(row.status == "ok" for row in rows)
-    return [
-        row
+    notes = [
+        row.note
         for row in rows
         if row.status in statuses and not (has_sizes and str(row.note).startswith(TOO_SMALL))
     ]
+    if notes:
+        message = f"{series} was not measured in {counted(len(notes), 'case')}: {notes[0]}"
+        yield Finding("coverage", "unknown", message, subject=series, tolerated=True)
 
 
 def _by_series(rows: Sequence[CollectiveRow]) -> dict[str, list[CollectiveRow]]:

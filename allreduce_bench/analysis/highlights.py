@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from allreduce_bench.analysis.completeness import short_launches
 from allreduce_bench.analysis.gates import wrong_result
 from allreduce_bench.analysis.naming import describe
 from allreduce_bench.analysis.series import (
@@ -20,6 +21,7 @@ from allreduce_bench.analysis.slow_links import Verdict, matrices
 from allreduce_bench.analysis.winners import contests, without_wrong
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import verdict_of
+from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
@@ -27,10 +29,13 @@ from allreduce_bench.units import counted, format_bytes, format_time
 _MOST_OF_A_KIND = 12
 
 
-def faults(rows: Sequence[Row]) -> list[str]:
+def faults(results: Results) -> list[str]:
+    rows = results.rows
     benchmark = [row for row in rows if isinstance(row, BenchmarkRow)]
     wrong = dict.fromkeys(wrong_result(row) for row in benchmark if row.status == "wrong")
     lines = _some([f"Wrong result: {case}." for case in wrong])
+    short = short_launches(rows, results.environments)
+    lines += _some([f"Ended early: {launch.message}." for launch in short if launch.is_certain])
     for run_id, matrix in matrices(rows).items():
         found = (finding for finding in Verdict(matrix).findings() if finding.fails)
         lines += _some([f"{finding}, in run {run_id}." for finding in found])
@@ -65,7 +70,7 @@ def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
 
 def _models(rows: Sequence[Row]) -> Iterator[str]:
     rivals: dict[str, list[Series]] = {}
-    for series in without_wrong(model_runs(rows), rows)[0]:
+    for series in without_wrong(model_runs(rows), rows):
         task = describe(
             series.settings, ("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion")
         )

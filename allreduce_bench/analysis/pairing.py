@@ -1,11 +1,13 @@
 """Which old series each new one is compared with."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allreduce_bench.analysis.naming import Settings
-from allreduce_bench.analysis.series import Series
-from allreduce_bench.results.rows import THIS_TOOL
+from allreduce_bench.analysis.series import CASE_FIELDS, Series
+from allreduce_bench.results.parameters import parse_parameters
+from allreduce_bench.results.rows import THIS_TOOL, Row
 
 # Series that differ only in these are of one case. They are compared, but never pooled.
 VARIANT = ("source", "label", "parameters")
@@ -16,8 +18,35 @@ class Pairing:
     pairs: list[tuple[Series, Series]] = field(default_factory=list)
     cases: list[tuple[list[Series], list[Series]]] = field(default_factory=list)  # on both sides
     missing: list[Series] = field(default_factory=list)  # old, and of a case that is not new
-    unused: list[Series] = field(default_factory=list)  # old, and another variant was nearer
     added: list[Series] = field(default_factory=list)
+
+    def paired_with(self, old: Series) -> list[Series]:
+        return [new for baseline, new in self.pairs if baseline is old]
+
+
+def without_old_launches(new: Sequence[Row], old: Sequence[Row]) -> list[Row]:
+    """A file that has grown since it was copied still holds them, and they would drown the rest.
+
+    A launch is known by its id and its figures, which a spreadsheet may have rounded.
+    """
+    in_both = {row.run_id for row in old} & {row.run_id for row in new}
+    now = {_identity(row): _figure(row) for row in new if row.run_id in in_both}
+    changed = {
+        row.run_id
+        for row in old
+        if row.run_id in in_both
+        and not math.isclose(now.get(_identity(row), math.nan), _figure(row), rel_tol=0.01)
+    }
+    return [row for row in new if row.run_id in changed or row.run_id not in in_both]
+
+
+def _identity(row: Row) -> tuple[object, ...]:
+    names = ("run_id", "status", *CASE_FIELDS.get(type(row), ()))
+    return tuple(getattr(row, name, None) for name in names)
+
+
+def _figure(row: Row) -> float:
+    return getattr(row, "time_us", None) or getattr(row, "total_img_sec", None) or 0.0
 
 
 def pair(before: Sequence[Series], after: Sequence[Series]) -> Pairing:
@@ -37,7 +66,6 @@ def pair(before: Sequence[Series], after: Sequence[Series]) -> Pairing:
         pairs = [(_nearest_variant(new, olds), new) for new in news]
         pairing.pairs += pairs
         pairing.cases.append((olds, news))
-        pairing.unused += [old for old in olds if not any(old is used for used, _ in pairs)]
     return pairing
 
 
@@ -72,13 +100,17 @@ def _loose_matches(
 
 
 def _nearest_variant(new: Series, olds: Sequence[Series]) -> Series:
-    """The same label if there is one, then the same parameters, then the last in the file.
+    """The same label if there is one, then the fewest other parameters, then the last in the file.
 
     One with no size or rank count in common comes last.
     """
+    parameters = parse_parameters(new.settings["parameters"]).items()
 
-    def likeness(old: Series) -> list[bool]:
-        same = [old.settings[name] == new.settings[name] for name in ("label", "parameters")]
-        return [not old.points.keys().isdisjoint(new.points), *same]
+    def likeness(old: Series) -> tuple[bool, bool, int]:
+        return (
+            not old.points.keys().isdisjoint(new.points),
+            old.settings["label"] == new.settings["label"],
+            -len(dict(parse_parameters(old.settings["parameters"]).items() ^ parameters)),
+        )
 
     return max(reversed(olds), key=likeness)

@@ -25,7 +25,7 @@ def report_html(results: Results, sources: Sequence[str], question: Question) ->
     return templates.get_template("report.html.j2").render(
         version=VERSION,
         sources=sources,
-        faults=faults(rows),
+        faults=faults(results),
         findings=highlights(rows) + results.warnings[:10],
         plots=[(panel.title, _as_svg(panel)) for panel in panels(rows)],
         advice=Advice(rows, question).tables(),

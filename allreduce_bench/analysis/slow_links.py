@@ -90,8 +90,8 @@ class Verdict:
         if hosts <= 2:
             message = "One pair has none to be judged against"
             return [Finding("links", "unknown", message, tolerated=True)]
-        if lacking := np.count_nonzero(np.triu(np.isnan(self._gb_s), 1)):
-            message = f"No slow node or link is seen, but {lacking} pairs have no figure"
+        if lacking := np.count_nonzero(np.triu(~(self._gb_s > 0), 1)):
+            message = f"No slow node or link is seen, but {lacking} pairs show no bandwidth"
             return [Finding("links", "unknown", message)]
         return [Finding("links", "pass", "No slow node or link")]
 

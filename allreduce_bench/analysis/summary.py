@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from allreduce_bench.analysis.gates import name_case
 from allreduce_bench.analysis.series import (
     Estimate,
     efficiency,
@@ -15,7 +16,7 @@ from allreduce_bench.analysis.series import (
     workers_of,
 )
 from allreduce_bench.results.console import aligned, number
-from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
+from allreduce_bench.results.rows import BenchmarkRow, CollectiveRow, Row, TrainingRow
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import format_bytes
 
@@ -40,6 +41,9 @@ def summary_tables(rows: Sequence[Row]) -> list[Table]:
 def summary_lines(rows: Sequence[Row]) -> list[str]:
     tables = summary_tables(rows)
     lines = [line for table in tables for line in table.lines()]
+    wrong = (row for row in rows if isinstance(row, BenchmarkRow) and row.status == "wrong")
+    for case in dict.fromkeys(map(name_case, wrong)):
+        lines.append(f"# {case} gave a wrong result in a launch, which no figure above shows")
     if any(row[table.header.index(_INTERVAL)] == "-" for table in tables for row in table.rows):
         lines.append(
             f"# An interval needs {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches or more (--repeats)"

@@ -32,16 +32,11 @@ def contests(rivals: Sequence[Series]) -> dict[int, Contest]:
     return found
 
 
-def without_wrong(
-    series: Sequence[Series], rows: Sequence[Row]
-) -> tuple[list[Series], list[Series]]:
-    """Those that never gave a wrong result, and those that did at some size or in some launch."""
+def without_wrong(series: Sequence[Series], rows: Sequence[Row]) -> list[Series]:
+    """Those that gave no wrong result at any size, or in any launch."""
     wrong = [row for row in rows if isinstance(row, CollectiveRow) and row.status == "wrong"]
     tainted = [_identity(one.settings) for one in group(wrong, "size_bytes")]
-    return (
-        [one for one in series if _identity(one.settings) not in tainted],
-        [one for one in series if _identity(one.settings) in tainted],
-    )
+    return [one for one in series if _identity(one.settings) not in tainted]
 
 
 def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _TITLES = {
     "result": "Wrong results",
     "missing": "Missing from the new results",
     "crash": "Launches that ended early",
+    "coverage": "Skipped in the new results",
     "added": "Not judged, with nothing older to compare",
     "baseline": "Old results that were not used, as another label or setting was nearer",
 }
@@ -147,7 +148,9 @@ def _conclusion(comparison: Comparison) -> str:
     if not speeds:
         return "Nothing was judged"
     if speeds["unknown"] == speeds.total():
-        return f"Too few launches to say, so nothing was judged. {MORE_LAUNCHES}"
+        has_intervals = all(change.interval for change in comparison.changes)
+        reason = "Too noisy" if has_intervals else "Too few launches"
+        return f"{reason} to say, so nothing was judged. {MORE_LAUNCHES}"
     doubts = []
     if speeds["warn"]:
         doubts.append(f"{speeds['warn']} look that much slower, within the noise")

@@ -18,3 +18,4 @@ def judging(command: str, args: Namespace) -> Iterator[tuple[list[Finding], Call
     files = FindingFiles(command, outputs.paths(*FORMATS), sys.stdout.write)
     with files.collecting() as findings:
         yield findings, partial(print, file=sys.stderr if outputs.takes_stdout else sys.stdout)
+        sys.stdout.flush()  # output that is lost must show in the findings

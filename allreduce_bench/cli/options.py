@@ -2,12 +2,15 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
+from allreduce_bench.results.finding_files import FORMATS, FindingFiles, unfinished
 from allreduce_bench.version import VERSION
 
 
@@ -24,10 +27,29 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--version", action="version", version=f"allreduce-bench {VERSION}")
 
+    def parse_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
+        try:
+            return super().parse_args(args)
+        except BadInput as error:
+            _withdraw_findings(self.prog.split()[-1], args, error)
+            raise
+
     def error(self, message: str) -> NoReturn:
         if "--mpi-args: expected one" in message:
             message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
         raise BadInput(f"{message}. See `{self.prog} --help`")
+
+
+def _withdraw_findings(command: str, args: Sequence[str], error: BadInput) -> None:
+    """A command line that cannot be parsed must not leave the last run's pass standing either."""
+    words = [part for word in args for part in word.split("=", 1)]
+    for name in FORMATS:
+        for flag, path in pairwise(words):
+            if flag == f"--{name}" and Path(path).is_file():
+                with suppress(BadInput):
+                    files = FindingFiles(command, {name: Path(path)}, print)
+                    files.findings.append(unfinished(str(error)))
+                    files.end()
 
 
 def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:

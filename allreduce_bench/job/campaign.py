@@ -69,6 +69,9 @@ class Campaign:
             console.warn(f"starting afresh, as the journal {self._path} {reason}")
             return
         console.aside(f"Resuming: {len(self.exit_codes)} of {self.total} launches are done")
+        for finding in self._journal.findings:
+            if finding.fails:
+                console.say(f"{finding.status.upper()}: in an earlier launch, {finding}")
         files.rows += rows
         files.replaces = self._journal.running
         files.add_findings(self._journal.findings)

@@ -32,6 +32,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
     files = job_type.open_files(args, console)
     with files.verdicts.collecting():
         exit_code = _launch(job_type(args), argv, files, console)
+        console.flush()  # output that is lost must show in the findings
     console.flush()
     return exit_code
 

@@ -99,6 +99,7 @@ class Rank:
         world.leave()
         watchdog.stop()
         if self._files:
+            self._console.flush()  # output that is lost must not leave a pass
             self._files.verdicts.end()
             draw_plot(self._files, self._console)
         self._console.flush()

@@ -16,6 +16,9 @@ from allreduce_bench.cases.dtypes import Array, is_integer
 from allreduce_bench.measure.patterns import Pattern, within_tolerance
 
 _PERIODS_PER_BLOCK = 32  # bounds numpy's temporaries
+_LEAST_SPOILED = 32
+_PAGE_BYTES = 4096
+_SPOIL_STEP = 389  # as in check.c
 _LEAST_DELAY_SECONDS = 0.002
 _LONGEST_DELAY_SECONDS = 1.0
 
@@ -35,6 +38,7 @@ class CheckedOperation:
     def __init__(self, operation: Operation) -> None:
         self.world, self.calls_per_step = operation.world, operation.calls_per_step
         self.error: str | None = None  # this rank's first
+        self.note: str | None = None
         self._operation = operation
         self._case = case = operation.case
         self._pattern = Pattern(case, self.world.size)
@@ -49,6 +53,7 @@ class CheckedOperation:
             self._load_fixed_point()
         else:
             self._load_round(0)
+        self._phase = np.zeros(1, np.uint64)
         self._mismatch = np.zeros(3, np.uint64)  # native.h's Mismatch
         self._between_steps = None
         if isinstance(operation, PlannedOperation) and native.AVAILABLE:
@@ -133,6 +138,7 @@ class CheckedOperation:
         self._load_round(0)
         is_sum = self._case.collective.reduces and self._case.op in ("sum", "avg")
         constant = np.full(self._pattern.period, 0 if is_sum else 1, self._case.dtype)
+        self.note = f"timed on {'zeros' if is_sum else 'ones'}"
         self._input_periods = [constant] * len(self._input_periods)
         self._expected = [part._replace(period=constant) for part in self._expected]
         self._poison_and_fill()
@@ -152,16 +158,20 @@ class CheckedOperation:
     def _before_step(self) -> None:
         if self._refills:
             self._poison_and_fill()
-        for spot in self._spots():
-            spot[:] = self._poison
+        self._phase += _SPOIL_STEP
+        for part, stride in self._to_spoil():
+            part[int(self._phase[0]) % stride :: stride] = part[-1:] = self._poison
 
-    def _spots(self) -> Iterator[Array]:
-        """A few elements of each output, which only a step that really ran can put right."""
-        inputs, outputs = self._operation.inputs, self._operation.outputs
-        for tensor, start, length, _ in self._expected:
-            part = outputs[tensor][start : start + length]
-            if not (self._case.in_place or np.may_share_memory(part, inputs[tensor])):
-                yield from (part[at : at + 1] for at in {0, length // 2, length - 1})
+    def _to_spoil(self) -> Iterator[tuple[Array, int]]:
+        """Outputs, each with a stride at which to spoil it, so that a skipped part shows.
+
+        Spoiling every element would leave the output in the cache, and change the next step's time.
+        """
+        inputs = self._operation.inputs
+        for expected in self._expected:
+            part = self._output(expected)
+            if not (self._case.in_place or np.may_share_memory(part, inputs[expected.tensor])):
+                yield part, max(1, min(part.size // _LEAST_SPOILED, _PAGE_BYTES // part.itemsize))
 
     def _compare(self) -> None:
         self._operation.read()
@@ -177,8 +187,10 @@ class CheckedOperation:
     def _plan_checks(self, before: NativePlan, after: NativePlan) -> None:
         """`_before_step` and `_compare` for the C loop, in which no Python runs."""
         extension = native.extension
-        for spot in self._spots():
-            before.copy(self._poison, spot)
+        for part, stride in self._to_spoil():
+            before.c(
+                extension.spoil, part, part.size, part.itemsize, stride, self._poison, self._phase
+            )
         if self._refills:
             for values, period in zip(self._operation.inputs, self._input_periods, strict=True):
                 before.c(extension.fill_periodic, values, values.nbytes, period, period.nbytes)

@@ -57,9 +57,13 @@ class Runner:
             row.status, row.note = "skipped", str(shortfall)
             return Measurement(case, row)
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
-        row.loop, row.note = operation.loop, operation.note
+        checked = CheckedOperation(operation)
+        row.loop, row.note = (
+            operation.loop,
+            "; ".join(filter(None, [operation.note, checked.note])) or None,
+        )
         row.parameters = format_parameters(conditions(world, self.name) | {"loop": row.loop})
-        warmup, steps, error = self._time_and_check(operation, remark)
+        warmup, steps, error = self._time_and_check(checked, remark)
         operation.close()
         if error:
             # The speed of a wrong answer is no result, so the row gets no figures.
@@ -79,8 +83,9 @@ class Runner:
             raise NoRoom(shortfall)
         return self.backend.prepare(case, world)
 
-    def _time_and_check(self, operation: Operation, remark: str) -> tuple[Steps, Steps, str | None]:
-        checked = CheckedOperation(operation)
+    def _time_and_check(
+        self, checked: CheckedOperation, remark: str
+    ) -> tuple[Steps, Steps, str | None]:
         self.world.progress.enter("timing", remark=remark)
         warmup = warm_up(checked, self.warmup_steps)
         steps = take_steps(checked, self.steps)

@@ -6,6 +6,7 @@ MAX_ARGUMENTS: int
 copy_bytes: int
 wait_asleep: int
 fill_periodic: int
+spoil: int
 compare_periodic: int
 shm_allreduce: int
 shm_allreduce_resident: int

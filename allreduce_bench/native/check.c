@@ -3,11 +3,22 @@
 
 #include "native.h"
 
+enum { SPOIL_STEP = 389 }; /* a prime, so that every phase comes round */
+
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes) {
     for (size_t at = 0; at < bytes; at += period_bytes)
         memcpy(to + at, period, smaller(period_bytes, bytes - at));
+    return 0;
+}
+
+/* Every `stride`th element and the last, from a phase that moves on with each call. */
+int spoil(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase) {
+    *phase += SPOIL_STEP;
+    for (size_t at = *phase % stride; at < count; at += stride)
+        memcpy(to + at * itemsize, poison, itemsize);
+    memcpy(to + (count - 1) * itemsize, poison, itemsize);
     return 0;
 }
 

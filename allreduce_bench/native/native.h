@@ -25,6 +25,7 @@ typedef struct {
 } Mismatch;
 
 int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes);
+int spoil(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase);
 int compare_periodic(const char *found, size_t count, const char *period, size_t period_count,
                      size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first);
 

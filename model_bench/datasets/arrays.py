@@ -1,7 +1,6 @@
 """Images and labels as the arrays of an .npz."""
 
 import math
-import re
 import zipfile
 from pathlib import Path
 
@@ -74,7 +73,13 @@ def _channels_last(path: Path, images: Array, notes: list[str]) -> Array:
     """As N x height x width x channels."""
     side = math.isqrt(images.shape[1])
     if images.ndim == 2 and side**2 == images.shape[1]:
+        notes.append(f"Each row of {side**2} values is read as an image of {side}x{side}")
         images = images.reshape(-1, side, side)
+    elif images.ndim == 2:
+        notes.append(
+            f"Each row is read as {images.shape[1]} features. If it is an image, save it with its "
+            "height, width and channels"
+        )
     if images.ndim < 4:
         return images.reshape(len(images), *(*images.shape[1:], 1, 1)[:3])
     first, middle, last = images.shape[1:]
@@ -139,7 +144,7 @@ def _choose_arrays(path: Path, names: list[str]) -> list[tuple[str, str]]:
         """A name is its kind, with its part before or after it, as x_train, train_x or trainX."""
         by_kind: dict[str, str] = {}
         for name in names:
-            words = words_of(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[XY])(?=[A-Za-z])", "_", name))
+            words = words_of(name)
             rest = [word for word in words if not part_named_in(word)]
             if part_named_in(" ".join(words)) == part and len(rest) == 1:
                 by_kind.setdefault(rest[0], name)

@@ -23,7 +23,9 @@ _MOST_SHOWN = 20
 
 
 def words_of(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", name.lower())
+    """Of x_train, trainX, Xtrain or TRAIN alike."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\b[XY])(?=[A-Za-z])", " ", name)
+    return re.findall(r"[a-z]+|\d+", spaced.lower())
 
 
 def part_named_in(name: str) -> str | None:
@@ -62,6 +64,11 @@ class Dataset:
         if self.classes < 2 or not self.train.size:
             raise BadInput(
                 "the data needs two classes or more, and samples to train on. Check --data-dir"
+            )
+        if self.classes > max(_HELD_OUT_EVERY, len(labels) / 2):
+            raise BadInput(
+                f"{len(labels)} samples have {self.classes} different labels, so those are not "
+                "classes. Give a class for each sample"
             )
 
     def description(self) -> Iterator[str]:

@@ -84,12 +84,19 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _refuse_if_not_classes(path: Path) -> None:
-    """Folders that each hold the same folders are parts under other names, or cannot be told."""
     folders = subfolders(path)
+    if len(folders) == 1:
+        raise BadInput(f"{path} holds only one folder. If the data is in it, give {folders[0]}")
+    names = {_folded(folder.name) for folder in folders}
     inside = Counter(_folded(inner.name) for folder in folders for inner in subfolders(folder))
-    shared = [name for name, times in inside.items() if times > 1]
-    named_parts = {part_named_in(folder.name) for folder in folders}
-    if len(shared) > 1 or (TRAIN in named_parts and named_parts & {TEST, VALIDATION}):
+    parts = {part_named_in(folder.name) for folder in folders}
+    signs = (
+        sum(times > 1 for times in inside.values()) > 1,  # each holds the same classes
+        len(names & inside.keys()) > 1 and len(names - inside.keys()) == 1,  # one copies the rest
+        TRAIN in parts and parts & {TEST, VALIDATION},
+        names & {"test", "testing", "val", "validation"},
+    )
+    if any(signs):
         raise BadInput(
             f"the folders in {path} ({some([folder.name for folder in folders])}) look like parts "
             f"of a dataset, not like its classes. {_LAYOUT}"

@@ -105,6 +105,48 @@ def test_nor_by_a_copy_of_the_old_launches(command, random):
     assert command(old, old).ok().out.endswith("Nothing was judged\n")
 
 
+def test_nor_by_one_that_went_through_a_spreadsheet(command, random):
+    old = noisy_launches(random, 30)
+    retouched = [replace(row, timestamp="1/2/25", time_us=round(row.time_us, 2)) for row in old]
+    assert command(retouched, [*old, *noisy_launches(random, 3, 2)]).out.count("30 v 3 ") == 26
+
+
+def test_what_one_label_lacks_is_not_made_up_for_by_another(command, random):
+    def launches(label, **changes):
+        return noisy_launches(random, label=label, **changes)
+
+    def without_4_bytes(rows):
+        return [row for row in rows if row.size_bytes > 4]
+
+    old = [*launches("tcp"), *launches("ib")]
+    lost = command(old, [*launches("tcp"), *without_4_bytes(launches("ib"))])
+    assert lost.code == 1 and "  [ib] mpi at 4 B" in lost.out
+    old = [*launches(None), *launches(None, backend="cpu")]
+    history = [*launches("monday"), *launches("monday", backend="cpu")]
+    lost = command(old, [*history, *without_4_bytes(launches("today"))], "--strict")
+    assert lost.code == 1 and "mpi, under [today], at 4 B" in lost.out
+    assert "cpu has no launch under the latest label, [today]" in lost.out
+
+
+def test_after_an_upgrade_each_setting_meets_its_own_baseline(command, random):
+    def launches(mpi, default, tcp):
+        return [
+            *noisy_launches(random, slowdown=default, parameters=f"mpi={mpi}"),
+            *noisy_launches(random, slowdown=tcp, parameters=f"btl=tcp;mpi={mpi}"),
+        ]
+
+    finished = command(launches(4, 1, 3), launches(5, 2, 3))
+    regressions = [line for line in finished.out.splitlines() if "REGRESSION" in line]
+    assert len(regressions) == 26
+    assert all(line.startswith("mpi btl=unset -> mpi btl=unset") for line in regressions)
+
+
+def test_a_new_backend_that_was_only_skipped_is_not_passed_over(command, random):
+    skipped = collective_row(time_us=None, backend="nccl", status="skipped", note="no room")
+    finished = command(noisy_launches(random), [*noisy_launches(random), skipped], "--strict")
+    assert finished.code == 1 and "nccl allreduce float32 sum was not measured" in finished.out
+
+
 def test_settings_are_compared_across_but_never_pooled(command, random):
     def launches(algorithm, slowdown):
         return noisy_launches(random, 3, slowdown, parameters=f"ALGORITHM={algorithm};mpi=4")

@@ -68,7 +68,13 @@ def test_the_model_is_float32_whatever_the_sweep_was(fit):
     doubles, floats = (
         cells(fit(from_32_mib(dtype=name)), "Pred") for name in ("float64", "float32")
     )
-    assert doubles == floats
+    assert doubles[0][:3] == floats[0][:3]
+    assert "priced as the same bytes of float64" in doubles[0][-1]
+
+
+def test_a_projection_takes_the_sweep_that_is_most_like_gradients(fit):
+    out = fit([*sweep(gb_s=2, hosts=2), *sweep(gb_s=10, hosts=2, dtype="int8", op="max")])
+    assert projected(out)[2] == pytest.approx(RESNET50_BYTES / 2e6, rel=0.01)
 
 
 def test_half_precision_gradients_can_be_asked_for(fit):
@@ -107,7 +113,8 @@ def test_no_winner_that_gave_a_wrong_result(fit):
     *right, last = sweep(factor=0.1, backend="cheat")
     out = fit([*sweep(), *sweep(factor=9, backend="slow"), *right, replace(last, status="wrong")])
     assert [row[-1] for row in cells(out, "Fastest")] == ["mpi"]
-    assert out.count("cheat") == out.count("cheat gave a wrong result") == 1
+    assert out.count("cheat") == out.count("cheat np=2 allreduce float32 sum gave a wrong") == 1
+    assert "gave a wrong result" in fit([*right[:2], replace(last, status="wrong")])
 
 
 def test_a_real_log_that_starts_at_32_mib(real_logs, tmp_path):

@@ -55,6 +55,11 @@ def test_older_rows_are_parted_by_their_loop_and_their_metadata(tmp_path):
     ]
 
 
+def test_medians_do_not_hide_a_launch_that_was_wrong():
+    rows = [collective_row(), collective_row(time_us=None, status="wrong", run_id="r2")]
+    assert "gave a wrong result" in "\n".join(summary_lines(rows))
+
+
 def efficiencies(lines):
     return [line.split()[-1] for line in lines[2:] if not line.startswith("#")]
 

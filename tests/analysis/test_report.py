@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from allreduce_bench.analysis.plots import panels
+from allreduce_bench.results.metadata import append_metadata
 from tests.support.results import (
     collective_row,
     link_rows,
@@ -95,6 +96,13 @@ def test_scaling_has_error_bars_and_the_ideal_line():
     assert list(axes.lines[0].get_ydata()) == [100, 300]
     assert list(axes.lines[-1].get_ydata()) == [100, 400]
     assert axes.collections[0].get_segments()[1].tolist() == [[4, 292], [4, 308]]
+
+
+def test_a_report_says_that_a_launch_ended_early(tmp_path):
+    path = save(tmp_path / "r.csv", sweep()[:10])
+    append_metadata(path, "r1", {"planned_rows": 25})
+    in_process("report", path, "-o", tmp_path / "r.html").ok()
+    assert "with 10 of its 25 rows" in (tmp_path / "r.html").read_text()
 
 
 def test_a_report_does_not_overwrite_results(files):

@@ -40,6 +40,9 @@ def test_a_closed_stdout(tmp_path):
 def test_a_pipe_that_closes_and_a_device_that_is_full(tmp_path):
     closed = run(["bash", "-c", f"set -o pipefail; {BENCH} --sizes 4:1K | head -1"])
     assert (closed.code, closed.err) == (141, "")
+    lost = f"{BENCH} --sizes 4 --csv - --json {tmp_path}/f.json >/dev/full"
+    assert "No space" in run(["sh", "-c", lost]).error()
+    assert '"verdict": "unknown"' in (tmp_path / "f.json").read_text()
     path = save(tmp_path / "r.csv", sweep())
     assert (
         "No space" in run(["sh", "-c", f"python -m allreduce_bench fit {path} >/dev/full"]).error()

@@ -21,7 +21,7 @@ def resumed(path, hosts=()):
     campaign, console = Campaign(["command"], [2], 3, hosts), KeptConsole()
     files = ResultFiles("test", Outputs(csv=path), CollectiveRow, print)
     campaign.resume(files, console)
-    return campaign, files, console.err
+    return campaign, files, console.err + console.out
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def path(tmp_path):
 
 def test_a_resume_keeps_the_rows_the_findings_and_the_exit_code(path):
     campaign, files, said = resumed(path)
-    assert said == "Resuming: 1 of 3 launches are done\n"
+    assert said == "Resuming: 1 of 3 launches are done\nFAIL: in an earlier launch, too slow\n"
     assert (len(files.rows), files.verdicts.findings, campaign.exit_codes) == (
         1,
         [FAILED_GATE],

@@ -48,6 +48,12 @@ def test_calls_back_to_back_in_place_are_checked_too(name):
     flags = "--sizes 1K --steps 2 --timing pipelined --in-place"
     finished = job_on_threads(Measure, f"--backend {FAULTS}:Honest,{FAULTS}:{name} {flags}")
     assert finished.column("status") == ["ok", "wrong"]
+    assert finished.rows[0]["note"] == "timed on zeros"
+
+
+def test_a_part_that_one_step_left_unwritten_is_caught():
+    flags = f"--backend {FAULTS}:SkipsAChunkNowAndThen --sizes 256,1M --steps 9"
+    assert job_on_threads(Measure, flags).column("status") == ["wrong"] * 2
 
 
 def test_a_fault_that_one_element_shows_only_in_a_later_round():

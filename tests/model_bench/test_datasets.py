@@ -63,6 +63,10 @@ def test_what_is_not_used_is_said(tmp_path, layout, said):
     [
         ("setA/cat setA/dog setB/cat setB/dog", "look like parts"),
         ("train test", "look like parts"),
+        ("trainA trainB testA testB", "look like parts"),
+        ("cat dog test", "look like parts"),
+        ("rose tulip flowers/rose flowers/tulip", "look like parts"),
+        ("PetImages/Cat PetImages/Dog", "give .*PetImages"),
         ("cat dog test/cat test/dog", "cannot tell which"),
         ("train/cat train/dog test/cats test/dog", "no training sample has: cats"),
         ("cat Cat dog", "two folders that spell cat"),
@@ -105,6 +109,7 @@ def test_channels_first_and_last_give_the_same_images(tmp_path, shape):
     [
         ({"x_train": np.ones((12, 7, 8, 9)), "x_test": np.ones((12, 7, 8, 9))}, "first or last"),
         ({"y_test": LABELS + 1}, "no training sample has: 2"),
+        ({"y_train": np.arange(12), "x_test": None}, "are not classes"),
         ({"y_train": LABELS / 3}, "not whole numbers"),
         ({"y_train": np.ones((12, 2))}, "not one-hot"),
         ({"x_test": np.full((12, 5, 5), 255)}, "Scale both alike"),
@@ -114,7 +119,7 @@ def test_arrays_that_could_mislead_are_refused(tmp_path, changes, cause):
     images = np.ones((12, 5, 5))
     arrays = {"x_train": images, "y_train": LABELS, "x_test": images, "y_test": LABELS}
     with pytest.raises(BadInput, match=cause):
-        archive(tmp_path, **arrays | changes)
+        archive(tmp_path, **{k: v for k, v in (arrays | changes).items() if v is not None})
 
 
 def test_arrays_that_are_not_used_are_said(tmp_path):

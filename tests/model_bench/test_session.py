@@ -132,9 +132,7 @@ def test_weights_that_are_not_finite_are_reported_and_replace_no_checkpoint(tmp_
     finished = train_softmax(f"--checkpoint-dir {tmp_path}", trainer=Diverges)
     assert finished.code == 1
     assert "the weights are not finite" in finished.rows[0]["note"]
-    assert (
-        "keeps the checkpoint that it had" in finished.err and "weights equal" not in finished.out
-    )
+    assert "so it is not saved" in finished.err and "weights equal" not in finished.out
     assert (tmp_path / "checkpoint.npz").read_bytes() == good
 
 
@@ -145,6 +143,14 @@ def test_a_pass_that_ends_not_finite_has_no_accuracy_and_fails(few_digits):
         1,
         [True, False],
     )
+
+
+def test_a_loss_that_has_blown_up_is_a_warning():
+    class BlowsUp(Softmax):
+        def step(self, step):
+            return super().step(step)._replace(loss=1e20)
+
+    assert "the model has diverged" in train_softmax(trainer=BlowsUp).ok().err
 
 
 def test_resuming_on_other_data_or_another_strategy_warns(tmp_path, few_digits):

@@ -24,7 +24,7 @@ def parser_of(entry, *words):
         raise _Caught(parser)
 
     try:
-        with mock.patch.object(argparse.ArgumentParser, "parse_args", catch):
+        with mock.patch.object(argparse.ArgumentParser, "parse_known_args", catch):
             entry(list(words))
     except _Caught as caught:
         return caught.args[0]

@@ -100,6 +100,11 @@ def test_links_names_what_to_drain(tmp_path):
     assert "SLOW NODE: c" in finished.err
 
 
+def test_links_that_carry_nothing_are_no_pass(tmp_path):
+    path = save(tmp_path / "l.csv", link_rows("abcd", lambda a, b: 0.0))
+    assert in_process("links", "--from", path).code == 1
+
+
 def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
     path = save(tmp_path / "r.csv", sweep())
     before = path.read_bytes()
@@ -108,7 +113,10 @@ def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
     assert "same file" in in_process("--csv", "-", "--junit", "-").error()
 
 
-@pytest.mark.parametrize("command", ["compare no.csv no.csv", "links --from no.csv", "--sizes 4Q"])
+@pytest.mark.parametrize(
+    "command",
+    ["compare no.csv no.csv", "links --from no.csv", "--sizes 4Q", "compare a b --threshold 5,5%"],
+)
 def test_a_refusal_does_not_leave_the_last_pass_standing(tmp_path, command):
     path = tmp_path / "f.json"
     path.write_text(json_exporter.render("compare", FINDINGS[1:2]))

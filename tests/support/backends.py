@@ -108,6 +108,16 @@ class WrongEveryTenthCall(Honest):
             operation.outputs[0][77] += 1
 
 
+class SkipsAChunkNowAndThen(Honest):
+    def step(self, operation, world):
+        operation.calls = getattr(operation, "calls", 0) + 1
+        chunk = operation.outputs[0].reshape(16, -1)[3]
+        before = chunk.copy()
+        super().step(operation, world)
+        if operation.calls == 5:
+            chunk[:] = before
+
+
 class DropsRank3(Honest):
     def step(self, operation, world):
         terms = world.allgather(operation.inputs[0])
