@@ -1,6 +1,7 @@
 """Lines for the user."""
 
 import os
+import select
 import shutil
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,7 +13,7 @@ _PATIENCE_SECONDS = 0.2
 
 
 class _Stream:
-    """Writes from a thread, so that a pager which stops reading holds up neither ranks nor rows."""
+    """Leaves waiting to a thread, so that a pager holds up neither ranks nor rows."""
 
     def __init__(self, descriptor: int) -> None:
         # Our own copy still works while stderr is shut to silence a library.
@@ -21,13 +22,20 @@ class _Stream:
         self._last: Future[None] | None = None
 
     def write(self, content: bytes) -> None:
-        is_held_up = self._last is not None and not self._last.done()
-        if not is_held_up:
-            self.flush()
-        self._last = self._thread.submit(self._write_all, content)
-        if not is_held_up:
+        if self._last and not self._last.done():
+            self._last = self._thread.submit(self._write_all, content)
+            return
+        self.flush()
+        # Waking the thread for each line is slow where ranks spin on every core.
+        if len(content) <= select.PIPE_BUF and self._has_room():
+            self._write_all(content)
+        else:
+            self._last = self._thread.submit(self._write_all, content)
             # Nothing is left to run beside the next timed step.
             wait([self._last], _PATIENCE_SECONDS)
+
+    def _has_room(self) -> bool:
+        return bool(select.select([], [self._descriptor], [], 0)[1])
 
     def flush(self) -> None:
         """Wait for the reader, and raise what writing met, such as a closed pipe."""

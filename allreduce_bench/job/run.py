@@ -38,6 +38,7 @@ class Run:
     def say(self, line: str = "") -> None:
         if self.world.rank == 0:
             self.console.say(line)
+            self.world.progress.beat()
 
     def report(self, *findings: Finding) -> None:
         self.findings += findings

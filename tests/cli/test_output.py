@@ -20,13 +20,16 @@ BENCH = "python -m allreduce_bench --backend mpi"
 @pytest.mark.parametrize("launcher", ["", mpirun(2)])
 def test_a_pager_that_waits_loses_no_line_and_accuses_no_rank(tmp_path, launcher):
     flags = (
-        f"--sizes 4,8,16 --steps 5000 --warmup-steps 0 --verbose --timeout 2 --csv {tmp_path}/r.csv"
+        f"--sizes 4,8,16 --steps 5000 --warmup-steps 0 --verbose --timeout 3 --csv {tmp_path}/r.csv"
     )
     with started(f"{launcher} {BENCH} {flags}") as process:
-        wait_until(lambda: read_rows(tmp_path / "r.csv"))
-        time.sleep(12)  # longer than the timeout, and than the wait for an mpirun that lingers
+        shown = os.read(process.stdout.fileno(), 1)
+        # The last is longer than the timeout, and than the wait for an mpirun that lingers.
+        for pause in (2, 2, 9):
+            time.sleep(pause)
+            shown += os.read(process.stdout.fileno(), 1 << 16)
         finished = finish(process).ok()
-    assert finished.out.count("\nstep ") == 15_000
+    assert (shown.decode() + finished.out).count("\nstep ") == 15_000
     assert len(read_rows(tmp_path / "r.csv")) == 3
 
 

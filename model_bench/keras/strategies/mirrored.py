@@ -47,7 +47,8 @@ class Mirrored(Strategy):
         own = [tensors_of(worker) for worker in self.own_workers]
 
         def total(tensors: list[Tensor]) -> Tensor:
-            return tf.distribute.get_replica_context().all_reduce("sum", tensors)
+            placed = [tf.identity(tensor) for tensor in tensors]  # on this replica's device
+            return tf.distribute.get_replica_context().all_reduce("sum", placed)
 
         sums = self.replica.compile(lambda parts: self._on_replicas(total, parts))(own)
         return list(sums[-1]), range(self.workers)
