@@ -8,6 +8,9 @@ from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.plan import NativePlan, Plan, new_plan
 from allreduce_bench.cases.dtypes import Array
 
+# Checking this much stays in a core's own cache, and disturbs other ranks less than a barrier.
+_LIGHT_CHECK_BYTES = 64 << 10
+
 
 class PlannedOperation(Operation):
     """Subclasses call `make_plan` once they are set up."""
@@ -48,7 +51,8 @@ class PlannedOperation(Operation):
         """What runs before each timed step and after it: `add`'s calls, with the barriers."""
         before, after = NativePlan(self.case), NativePlan(self.case)
         comm = self.world.require_mpi("the timing loop")
-        after.mpi("MPI_Barrier", comm)  # what follows must not slow a rank that is still timed
+        if self.case.size_bytes > _LIGHT_CHECK_BYTES:
+            after.mpi("MPI_Barrier", comm)  # what follows must not slow a rank that is still timed
         add(before, after)
         before.mpi("MPI_Barrier", comm)
         return before, after
