@@ -2,24 +2,31 @@
 PYTHON ?= python3
 VENV := .venv
 PEERS := .venv-peers
+NO_MPI := .venv-torch
+INTEL := .venv-intel
+TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PACKAGING := pyproject.toml setup.py $(wildcard allreduce_bench/native/*.[ch])
 
-.PHONY: bench setup quick test lint peers installs
+.PHONY: bench setup quick test gpu-check lint peers installs
 
 bench: $(VENV)/.core
 	@mkdir -p out
 	$(BIN)/python -m allreduce_bench -np 2 --csv out/allreduce.csv --plot out/allreduce.png
 	@echo "The rows are in out/allreduce.csv, and the plot is out/allreduce.png"
 
-setup: $(VENV)/.horovod $(VENV)/.cupy
+setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.cupy
 
 quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m 'not slow' $(TESTS)
 
-test: setup $(PEERS)/.mpich
+test: setup $(PEERS)/.mpich $(NO_MPI)/.torch $(if $(filter x86_64,$(shell uname -m)),$(INTEL)/.mpi)
 	$(BIN)/python -m pytest $(TESTS)
+
+# Installs nothing: it runs on the torch or CuPy that $(PYTHON) has.
+gpu-check:
+	$(PYTHON) -m tests.programs.gpu_check
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,13 +34,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-peers: $(VENV)/.horovod $(PEERS)/.torch
+peers: $(VENV)/.horovod $(VENV)/.torch $(PEERS)/.mpich
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 installs:
 	tests/installs.sh $(PYTHON)
 
-$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg $(NO_MPI)/pyvenv.cfg $(INTEL)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(VENV)/.core: $(PACKAGING) | $(VENV)/pyvenv.cfg
@@ -49,16 +56,24 @@ $(VENV)/.horovod: $(VENV)/.dev
 	$(BIN)/python -m allreduce_bench install-horovod
 	@touch $@
 
+$(VENV)/.torch: | $(VENV)/.dev
+	$(BIN)/python $(PIP_INSTALL) $(TORCH)
+	@touch $@
+
 # The real CuPy, off the import path: the tests hold their stand-in against its signatures.
 $(VENV)/.cupy: | $(VENV)/.dev
 	$(BIN)/python $(PIP_INSTALL) --upgrade --target $(VENV)/real-cupy cupy-cuda12x nvidia-nccl-cu12
 	@touch $@
 
-# MPICH cannot share an environment with Open MPI.
+# No two MPIs can share an environment, and one environment must have none.
 $(PEERS)/.mpich: pyproject.toml | $(PEERS)/pyvenv.cfg $(VENV)/.core
 	$(PEERS)/bin/python $(PIP_INSTALL) -e . mpich
 	@touch $@
 
-$(PEERS)/.torch: $(PEERS)/.mpich
-	$(PEERS)/bin/python $(PIP_INSTALL) torch==2.13.0
+$(INTEL)/.mpi: pyproject.toml | $(INTEL)/pyvenv.cfg $(VENV)/.core
+	$(INTEL)/bin/python $(PIP_INSTALL) -e . impi-rt
+	@touch $@
+
+$(NO_MPI)/.torch: pyproject.toml | $(NO_MPI)/pyvenv.cfg $(VENV)/.core
+	$(NO_MPI)/bin/python $(PIP_INSTALL) -e '.[torch]' $(TORCH)
 	@touch $@

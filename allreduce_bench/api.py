@@ -3,41 +3,53 @@
 import atexit
 import operator
 import sys
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from allreduce_bench.backends.registry import needs_threads, parse_backends, require_backend
+from allreduce_bench.backends.registry import (
+    needs_threads,
+    parse_backends,
+    require_backend,
+    resolved,
+)
 from allreduce_bench.cases.case import SWEEP, Case
-from allreduce_bench.cases.dtypes import DTYPES, dtype_named
-from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput, choose
+from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
+from allreduce_bench.defaults import Default
+from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput
 from allreduce_bench.measure.runner import Runner, running
 from allreduce_bench.results.rows import CollectiveRow, new_run_id
 from allreduce_bench.world import NO_LAUNCHER, World, detect_launcher, join
 
+_CPU = Default("CPU")
+
 
 def all_reduce_benchmark(
-    sizes: Iterable[int], dtype: object = "float32", method: str = "CPU"
+    sizes: Iterable[int], dtype: object = "float32", method: str = _CPU
 ) -> list[CollectiveRow]:
     """Measure and check the all-reduce of a group of tensors. Call it on every rank of a job.
 
-    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy or TensorFlow dtype.
-    `method` is a backend, or several with commas between. Every rank gets a row per backend.
+    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy, TensorFlow or
+    PyTorch dtype.
+    `method` is a backend, or several with commas between; without MPI the default is the
+    launcher's own. Every rank gets a row per backend.
     Raises ValueError for bad arguments or a backend that cannot run.
     """
     counts = _counts(sizes)
     name = np.dtype(dtype).name if isinstance(dtype, type) else getattr(dtype, "name", dtype)
     case = Case(
         counts,
-        dtype=dtype_named(choose("dtype", str(name), DTYPES)),
+        dtype=dtype_named(choose_dtype(str(name).removeprefix("torch."))),
         workload=SWEEP if len(counts) == 1 else "tensors",
         tensors=len(counts),
     )
     backends = parse_backends(method)
-    world = _world()
+    world = _world(backends)
+    if method is _CPU and world.launcher.own_backend:
+        backends = [world.launcher.own_backend]
     if len(set(world.allgather(repr((counts, case.dtype, backends))))) > 1:
         raise BadInput("the ranks gave different arguments. Give all the same")
+    backends = resolved(backends, world)
     for backend_name in backends:
         require_backend(backend_name, world)
     rows, run_id = [], world.broadcast(new_run_id())
@@ -57,12 +69,17 @@ def _counts(sizes: Iterable[int]) -> tuple[int, ...]:
     return counts
 
 
-@cache
-def _world() -> World:
-    level = "multiple" if needs_threads(None) else None
-    world = join(detect_launcher() or NO_LAUNCHER, thread_level=level)
-    atexit.register(_leave, world)
-    return world
+_joined: list[World] = []
+
+
+def _world(backends: Sequence[str]) -> World:
+    """Joined once, so at a thread level that later calls can use too, where that is safe."""
+    if not _joined:
+        level = "multiple" if needs_threads(backends) else "single"
+        launcher = detect_launcher() or NO_LAUNCHER
+        _joined.append(join(launcher, thread_level=level, prefers_threads=needs_threads(None)))
+        atexit.register(_leave, _joined[0])
+    return _joined[0]
 
 
 def _leave(world: World) -> None:

@@ -94,7 +94,7 @@ def gradients(targets: Targets, launches: int) -> None:
     for packing, flag in (("fused", "--fuse"), ("unfused", "")):
         model = f"--model ResNet50 {flag} --backend"
         unpinned = [*bench(f"{model} tensorflow,horovod"), "--mpi-args=--bind-to none"]
-        gloo = bench(f"{model} benchmarks.gloo_backend:Gloo --in-place", MPICH)
+        gloo = [*bench(f"{model} torch-gloo --in-place"), "--mpi-args=--bind-to none"]
         contestants |= {
             f"{packing} MPICH": times(bench(f"{model} mpi {PINNED}", MPICH), "backend"),
             f"{packing} ours": times(bench(f"{model} mpi,cpu"), "backend"),
@@ -112,7 +112,7 @@ def gradients(targets: Targets, launches: int) -> None:
             "Open MPI": medians[f"{packing} ours"]["mpi"],
             "MPICH": medians[f"{packing} MPICH"]["mpi"],
             "Horovod": medians[f"{packing} graph"]["horovod"],
-            "PyTorch Gloo": medians[f"{packing} Gloo"]["benchmarks.gloo_backend:Gloo"],
+            "PyTorch Gloo": medians[f"{packing} Gloo"]["torch-gloo"],
             "TensorFlow": medians[f"{packing} graph"]["tensorflow"],
             "tuned Open MPI": medians[f"{packing} tuned"]["mpi"],
         }

@@ -19,7 +19,7 @@ from allreduce_bench.results.console import aligned, number
 
 ROOT = Path(__file__).resolve().parent.parent
 OPEN_MPI = Path(sys.executable).parent
-MPICH = ROOT / ".venv-peers" / "bin"  # also holds PyTorch
+MPICH = ROOT / ".venv-peers" / "bin"
 ENVIRONMENT = {
     **os.environ,
     "PATH": path_with_interpreter_first(),

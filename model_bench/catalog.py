@@ -9,6 +9,7 @@ class Entry(NamedTuple):
     needs_mpi: bool = False
     has_servers: bool = False
     has_towers: bool = False
+    needs_threads: bool = False  # it calls MPI from two threads at once
     is_asynchronous: bool = False  # a worker does not wait for the others
 
 
@@ -23,6 +24,15 @@ STRATEGIES = {
     "towers-ps": Entry("towers_ps:TowersWithServer", needs_mpi=True, has_towers=True),
     "multi-worker": Entry("multi_worker:MultiWorker", needs_mpi=True),
     "sma": Entry("sma:ModelAveraging", uses_backend=True),
-    "pair-averaging": Entry("pair_averaging:PairAveraging", needs_mpi=True, is_asynchronous=True),
+    "pair-averaging": Entry(
+        "pair_averaging:PairAveraging", needs_mpi=True, needs_threads=True, is_asynchronous=True
+    ),
 }
-KUNGFU_NAMES = {"sync-sgd": "allreduce", "async-sgd": "pair-averaging", "sma": "sma"}
+# Each is a strategy, and for some a backend.
+KUNGFU_NAMES = {
+    "sync-sgd": ("allreduce", None),
+    "sync-sgd-nccl": ("allreduce", "nccl"),
+    "sync-sgd-hierarchical-nccl": ("allreduce", "nccl+cpu"),
+    "async-sgd": ("pair-averaging", None),
+    "sma": ("sma", None),
+}

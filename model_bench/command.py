@@ -21,7 +21,7 @@ class Train(Job):
     command = ("model_bench",)
     row_type = TrainingRow
     wants_all_cores = True
-    needs_threads = True
+    prefers_threads = True
 
     @staticmethod
     def parser() -> Parser:
@@ -30,6 +30,7 @@ class Train(Job):
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
         settings = self._settings = options.settings_from(args)
+        self.thread_level = settings.least_thread_level
         entries = [STRATEGIES[name] for name in settings.strategies]
         if all(entry.has_towers for entry in entries):
             self.default_ranks = 1

@@ -18,7 +18,7 @@ from allreduce_bench.units import parse_bytes
 from model_bench.catalog import KUNGFU_NAMES, STRATEGIES
 from model_bench.settings import Settings
 
-BACKENDS = ("horovod", "cpu", "mpi", "nccl")
+BACKENDS = ("horovod", "cpu", "mpi", "nccl", "nccl+cpu", "torch-gloo")
 OPTIMIZERS = ("sgd", "momentum", "adam")
 
 
@@ -50,6 +50,7 @@ def make_parser() -> Parser:
     add("--backend", help=f"{', '.join(BACKENDS)} (default: cpu on CPUs)")
     add("--fp16-allreduce", action="store_true", help="exchange gradients as float16")
     add("--fusion-size", metavar="SIZE", help="pack gradients into buckets of up to this size")
+    add("--fuse", action="store_true", help="pack all gradients into one buffer, as in KungFu")
     add(
         "--overlap",
         choices=("auto", "on", "off"),
@@ -80,10 +81,11 @@ def make_parser() -> Parser:
 
 def settings_from(args: Namespace) -> Settings:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    strategies, backend = _strategies_and_backend(args)
     given |= {
-        "strategies": _strategies(args),
+        "strategies": strategies,
         "optimizer": args.optimizer and choose("optimizer", args.optimizer, OPTIMIZERS),
-        "backend": args.backend and choose("backend", args.backend, BACKENDS),
+        "backend": backend,
         "fusion_size": None if args.fusion_size is None else parse_bytes(args.fusion_size),
         "resize_schedule": None
         if args.resize_schedule is None
@@ -96,16 +98,19 @@ def settings_from(args: Namespace) -> Settings:
     return settings
 
 
-def _strategies(args: Namespace) -> tuple[str, ...] | None:
+def _strategies_and_backend(args: Namespace) -> tuple[tuple[str, ...] | None, str | None]:
+    backend = args.backend and choose("backend", args.backend, BACKENDS)
     if args.kf_optimizer is None:
-        return (
-            None
-            if args.strategy is None
-            else tuple(choose_many("strategy", args.strategy, STRATEGIES))
-        )
+        if args.strategy is None:
+            return None, backend
+        return tuple(choose_many("strategy", args.strategy, STRATEGIES)), backend
     if args.strategy:
         raise BadInput("--kf-optimizer and --strategy say the same thing. Give only one")
-    return (KUNGFU_NAMES[choose("KungFu optimizer", args.kf_optimizer, KUNGFU_NAMES)],)
+    name = choose("KungFu optimizer", args.kf_optimizer, KUNGFU_NAMES)
+    strategy, implied = KUNGFU_NAMES[name]
+    if implied and backend not in (None, implied):
+        raise BadInput(f"{name} means --backend {implied}, not {backend}. Drop --backend")
+    return (strategy,), implied or backend
 
 
 def _schedule(text: str) -> tuple[tuple[int, int], ...]:
@@ -129,6 +134,16 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
             exchange_flags and not takes_backend,
             "--backend, --fp16-allreduce, --fusion-size and --overlap apply to allreduce and sma. "
             "Drop them",
+        ),
+        (
+            # Pair averaging always sends the model as one buffer.
+            s.fuse and not takes_backend and "pair-averaging" not in s.strategies,
+            "--fuse applies to allreduce and sma. Drop it",
+        ),
+        (s.fuse and s.fusion_size, "--fuse and --fusion-size both set the buckets. Give only one"),
+        (
+            s.overlap == "on" and (s.fuse or s.backend == "nccl+cpu"),
+            "with --fuse or nccl+cpu nothing is sent until the backward pass ends. Drop --overlap",
         ),
         (
             (args.num_ps or s.no_split_var) and not any(entry.has_servers for entry in entries),
@@ -168,11 +183,11 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
             f"there is no {s.data_dir}. Give a folder of images, or an .npz",
         ),
         (
-            s.backend == "nccl" and s.no_cuda,
+            s.backend in ("nccl", "nccl+cpu") and s.no_cuda,
             "NCCL needs a GPU. Drop --no-cuda, or choose another backend",
         ),
         (
-            args.thread_level not in (None, "multiple"),
+            args.thread_level not in (None, "multiple", s.least_thread_level),
             "training calls MPI from several threads. Drop --thread-level",
         ),
     ]

@@ -7,8 +7,10 @@ from allreduce_bench.analysis.summary import strategy_table
 from allreduce_bench.backends.registry import default_training_backend
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Run
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world import SharedRefusal
+from allreduce_bench.world.gpus import hosts_with_gpus, shared_visible_gpu
 from model_bench import checkpoint
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import open_dataset
@@ -35,11 +37,24 @@ class Session:
         if not backend and any(STRATEGIES[name].uses_backend for name in settings.strategies):
             backend = default_training_backend(world, on_gpu=framework.device == "GPU")
         self._settings = replace(settings, seed=seed, backend=backend)
+        run.describe_libraries()
+        self._warn_of_gpus()
         path = settings.data_dir
         self._data = world.together(
             lambda: open_dataset(path, bool(settings.num_passes)) if path else None
         )
         self._model = framework.find_model(self._settings, self._data)
+
+    def _warn_of_gpus(self) -> None:
+        run, framework = self._run, self._framework
+        if shared := shared_visible_gpu(run.world, framework.gpus):
+            run.warn(Finding("setup", "warn", shared, subject="GPUs"))
+        idle = hosts_with_gpus(run.world)
+        if idle and framework.device == "CPU" and not self._settings.no_cuda:
+            others = f" and {len(idle) - 1} more hosts" if idle[1:] else ""
+            message = f"training runs on the CPU, though there is a GPU on {idle[0]}{others}"
+            remedy = f"{framework.to_get_gpus}, or pass --no-cuda"
+            run.warn(Finding("setup", "warn", message, remedy, "GPUs", tuple(idle)))
 
     def train(self) -> None:
         run, names = self._run, self._settings.strategies

@@ -23,6 +23,7 @@ class Settings:
     backend: str | None = None
     fp16_allreduce: bool = False
     fusion_size: int | None = None
+    fuse: bool = False
     overlap: str = "auto"
     explain: bool = False
     strategies: tuple[str, ...] = ("allreduce",)
@@ -49,12 +50,18 @@ class Settings:
     def is_elastic(self) -> bool:
         return bool(self.resize_schedule or self.resize_from)
 
+    @property
+    def least_thread_level(self) -> str:
+        """MPI's. Overlapping calls it from another thread, but only from one at a time."""
+        is_concurrent = any(STRATEGIES[name].needs_threads for name in self.strategies)
+        return "multiple" if is_concurrent or self.backend == "horovod" else "serialized"
+
     def overlaps(self, across_hosts: bool) -> bool:
         """Whether gradients are sent during the backward pass."""
         if self.overlap != "auto":
             return self.overlap == "on"
         # Only a graph yields its gradients one by one, and inside a host sending takes a core.
-        return across_hosts and self.execution == "graph"
+        return across_hosts and self.execution == "graph" and not self.fuse
 
     @property
     def towers(self) -> int:

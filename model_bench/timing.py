@@ -71,12 +71,11 @@ def run_interval(
     trainer.world.barrier()
     for index in range(iterations if interval.workers else 0):
         first = len(interval.step_seconds)
+        results = []
         start = asked = time.perf_counter()
         for step in itertools.islice(steps, steps_per_iteration):
             given, wall_clock = time.perf_counter(), time.time()
-            result = trainer.step(step)
-            interval.losses.append(result.loss)
-            interval.compute_seconds.append(result.computed_at - wall_clock)
+            results.append((wall_clock, trainer.step(step)))
             interval.input_seconds.append(given - asked)
             interval.step_samples.append(step.samples)
             now = time.perf_counter()
@@ -85,6 +84,9 @@ def run_interval(
             asked = now
         trainer.wait_for_devices()
         interval.seconds.append(time.perf_counter() - start)
+        for began, result in results:
+            interval.losses.append(float(result.loss))
+            interval.compute_seconds.append(float(result.computed_at) - began)
         interval.samples.append(sum(interval.step_samples[first:]))
         if not after_iteration(
             index, interval.samples[-1] / interval.seconds[-1] / interval.workers

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world import World
@@ -20,8 +20,10 @@ class Step(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    loss: float  # this process's weighted part
-    computed_at: float  # the wall clock when its gradients were ready
+    """Either may still be on a device, and reading it then waits for that."""
+
+    loss: SupportsFloat  # this process's weighted part
+    computed_at: SupportsFloat  # the wall clock when its gradients were ready
 
 
 class Received(NamedTuple):
@@ -144,6 +146,8 @@ class Framework(ABC):
 
     device: str  # CPU or GPU
     threads: int
+    gpus: int = 0  # that it could use on this rank, which took one
+    to_get_gpus = ""
     packages: Sequence[str]  # whose versions can change its speed
     memory_errors: tuple[type[Exception], ...]
 

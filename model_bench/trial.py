@@ -246,5 +246,6 @@ class Trial:
         found["cprofile"] = "on" if settings.cprofile else None
         if STRATEGIES[self.strategy].uses_backend:
             # As asked: what is chosen without them follows from the row's other columns.
-            found |= {"overlap": settings.overlap, "fusion_size": settings.fusion_size}
+            size = "all" if settings.fuse else settings.fusion_size
+            found |= {"overlap": settings.overlap, "fusion_size": size}
         return found

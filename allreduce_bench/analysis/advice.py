@@ -18,7 +18,7 @@ from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import MIB, format_bytes, format_time
 
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
-_SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing")
+_SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing", "groups", "group")
 _TASK_AND_BACKEND = ("label", "backend", "algorithm_requested", "collective", "dtype", "op", "np")
 _NO_WINNER = "too close to call"
 _FULL_SWEEP = "--sizes 4:256M (nccl-tests: -b 8 -e 256M -f 2)"
@@ -151,6 +151,7 @@ class Advice:
         model = max(
             self._allreduces,
             key=lambda m: (
+                (m.series.settings["hosts"] or 1) > 1 and not m.series.settings["groups"],
                 m.series.settings["hosts"] or 1,
                 m.series.settings["np"],
                 -len(self._unlike_gradients(m)),
@@ -167,6 +168,8 @@ class Advice:
             notes.append(f"The row for {hosts} hosts is from the sweep of {model.series.name}")
             if caveat := self._priced_by_bytes(model):
                 notes[-1] += f", {caveat}"
+            if groups := model.series.settings["groups"]:
+                notes[-1] += f", while {groups} groups shared the network"
         projection = None
         if hop_us and question.link_gb_s:
             projection = Projection(sizes, question.link_gb_s, hop_us)

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow
+
+# The parameters that the metadata lacks.
+_ASKED_BY_FLAGS = ("rotate", "split", "overlap", "fusion_size", "cprofile")
 
 
 def facts_of(results: Results) -> dict[str, str]:
@@ -18,6 +22,9 @@ def facts_of(results: Results) -> dict[str, str]:
     for row in results.rows:
         if isinstance(row, BenchmarkRow):
             values.setdefault("source", set()).add(row.source)
+            for name, value in parse_parameters(getattr(row, "parameters", None)).items():
+                if name in _ASKED_BY_FLAGS:
+                    values.setdefault(name, set()).add(value)
             if row.oversubscribed is not None:
                 values.setdefault("oversubscribed", set()).add(str(row.oversubscribed).lower())
     return {name: ", ".join(sorted(seen)) for name, seen in sorted(values.items())}
@@ -29,7 +36,7 @@ def differences(old: Results, new: Results) -> list[str]:
     lines = []
     if not (old.environments and new.environments):
         lines.append("not all is known: a side has no .meta.jsonl file beside its CSV")
-        names = before.keys() & after.keys()
+        names &= (before.keys() & after.keys()) | set(_ASKED_BY_FLAGS)
     return lines + [
         f"{name}: {before.get(name, 'unset')} -> {after.get(name, 'unset')}"
         for name in sorted(names)

@@ -11,10 +11,15 @@ from allreduce_bench.units import counted, format_bytes
 def name_case(row: BenchmarkRow) -> str:
     what = ""
     if isinstance(row, CollectiveRow):
-        what = f"{row.collective} {format_bytes(row.size_bytes or 0)} {row.dtype}"
+        size = f"{format_bytes(row.size_bytes)} {row.dtype}" if row.size_bytes else None
+        what = " ".join(filter(None, [row.collective, size, _name_group(row)]))
     elif isinstance(row, TrainingRow):
         what = f"{row.model} {row.strategy}"
     return f"{row.backend} {what} np={row.np}"
+
+
+def _name_group(row: CollectiveRow) -> str | None:
+    return None if row.group is None else f"group {row.group}"
 
 
 def wrong_result(row: BenchmarkRow) -> Finding:
@@ -23,7 +28,7 @@ def wrong_result(row: BenchmarkRow) -> Finding:
 
 
 def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) -> Iterator[Finding]:
-    """A default backend that lacks a case is no news. One that was asked for it is."""
+    """A default backend that lacks a case is no news, unless all do. One that was named is."""
     for series, members in _by_series(rows).items():
         yield from (wrong_result(row) for row in members if row.status == "wrong")
         right = sum(row.status == "ok" for row in members)
@@ -33,7 +38,8 @@ def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) ->
         elif right and not any(row.status == "wrong" for row in members):
             message = f"{series} is right in {counted(right, 'case')}"
             yield Finding("result", "pass", message, subject=series)
-        yield from _coverage(series, members, backends_were_named)
+        is_news = backends_were_named or _no_backend_has(members[0], rows)
+        yield from _coverage(series, members, is_news)
 
 
 def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -46,8 +52,12 @@ def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
 def busbw_findings(
     rows: Sequence[CollectiveRow], least: float, backends_were_named: bool
 ) -> Iterator[Finding]:
-    """Each backend and task must reach `least` at its best size."""
-    for series, members in _by_series(rows).items():
+    """Each backend, task and group must reach `least` at its best size."""
+    sized = [row for row in rows if row.size_bytes]
+    if not sized:
+        message = f"a barrier has no busbw to hold against {least:g}"
+        yield Finding("busbw", "unknown", message, "Add a collective that moves data")
+    for series, members in _by_series(sized).items():
         if rates := [row.busbw_gb_s for row in members if row.busbw_gb_s]:
             peak = max(rates)
             yield Finding(
@@ -59,10 +69,20 @@ def busbw_findings(
                 limit=least,
                 unit="GB/s",
             )
-        elif backends_were_named or any(row.status != "unsupported" for row in members):
+        elif (
+            backends_were_named
+            or any(row.status != "unsupported" for row in members)
+            or _no_backend_has(members[0], sized)
+        ):
             why = "one rank communicates nothing" if members[0].np == 1 else members[-1].note
             message = f"{series} has no busbw to hold against {least:g}: {why}"
             yield Finding("busbw", "unknown", message, subject=series, limit=least, unit="GB/s")
+
+
+def _no_backend_has(case: CollectiveRow, rows: Sequence[CollectiveRow]) -> bool:
+    task = (case.collective, case.dtype, case.op)
+    alike = (row for row in rows if (row.collective, row.dtype, row.op) == task)
+    return all(row.status == "unsupported" for row in alike)
 
 
 def _coverage(
@@ -85,5 +105,5 @@ def _by_series(rows: Sequence[CollectiveRow]) -> dict[str, list[CollectiveRow]]:
     found: dict[str, list[CollectiveRow]] = {}
     for row in rows:
         parts = (row.backend, row.algorithm_requested, row.collective, row.dtype, row.op)
-        found.setdefault(" ".join(filter(None, parts)), []).append(row)
+        found.setdefault(" ".join(filter(None, [*parts, _name_group(row)])), []).append(row)
     return found

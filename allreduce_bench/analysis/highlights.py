@@ -8,6 +8,7 @@ from allreduce_bench.analysis.gates import wrong_result
 from allreduce_bench.analysis.naming import describe
 from allreduce_bench.analysis.series import (
     Series,
+    barriers,
     efficiency,
     estimate,
     fewer_threads,
@@ -27,6 +28,9 @@ from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
 
 _MOST_OF_A_KIND = 12
+_SAME_TASK = (
+    *("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion", "groups", "group"),
+)
 
 
 def faults(results: Results) -> list[str]:
@@ -43,7 +47,7 @@ def faults(results: Results) -> list[str]:
 
 
 def highlights(rows: Sequence[Row]) -> list[str]:
-    kinds = (_sweeps, _models, _training, _healthy_links, _caveats)
+    kinds = (_sweeps, _barriers, _models, _training, _healthy_links, _caveats)
     return [line for kind in kinds for line in _some(list(kind(rows)))]
 
 
@@ -68,12 +72,16 @@ def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
             )
 
 
+def _barriers(rows: Sequence[Row]) -> Iterator[str]:
+    for series in barriers(rows):
+        time = format_time(median_of(series.points[0], "time_us"))
+        yield f"{series.name} takes {time} for a barrier on {series.settings['np']} ranks."
+
+
 def _models(rows: Sequence[Row]) -> Iterator[str]:
     rivals: dict[str, list[Series]] = {}
     for series in without_wrong(model_runs(rows), rows):
-        task = describe(
-            series.settings, ("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion")
-        )
+        task = describe(series.settings, _SAME_TASK)
         rivals.setdefault(task, []).append(series)
     for task, entrants in rivals.items():
         by_size = contests(entrants)

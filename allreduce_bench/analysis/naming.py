@@ -14,6 +14,8 @@ _NAMED_WITH_KEY = {
     "hosts": "hosts",
     "fusion": "fusion",
     "tensors": "tensors",
+    "groups": "groups",
+    "group": "group",
     "workers": "workers",
     "num_ps": "servers",
     "batch_size": "batch",
@@ -27,7 +29,7 @@ _NAMED_WITH_KEY = {
 
 def distinct_names(cases: Sequence[Settings]) -> list[str]:
     """For each case its backend, and whichever settings tell it from the others."""
-    always = {"backend", "buffers", "strategy", "label", "source"}
+    always = {"backend", "buffers", "strategy", "label", "source", "group"}
     shown = _varying(cases) | always
     names = [describe(case, shown) for case in cases]
     namesakes: dict[str, list[int]] = {}

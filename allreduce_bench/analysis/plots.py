@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from allreduce_bench.analysis.series import (
     Series,
+    barriers,
     estimate,
     median_of,
     model_runs,
@@ -55,6 +56,7 @@ def panels(rows: Sequence[Row]) -> Iterator[Panel]:
     kinds: list[tuple[list[Series], Callable[[list[Series], SubFigure], None]]] = [
         *((series, _draw_sweep) for series in by_collective.values()),
         (model_runs(rows), _draw_models),
+        (barriers(rows), _draw_models),
         (scaling(rows), _draw_scaling),
     ]
     for every, draw in kinds:
@@ -152,7 +154,7 @@ def _draw_models(every: list[Series], place: SubFigure) -> None:
             axes.bar_label(bars, [label], padding=4)
             workload = series.settings["workload"]
             shown = series.name if workload in series.name else f"{workload} {series.name}"
-            names.append(f"{shown} ({format_bytes(size)})")
+            names.append(f"{shown} ({format_bytes(size)})" if size else series.name)
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.margins(x=0.25)

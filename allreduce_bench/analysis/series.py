@@ -27,7 +27,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     CollectiveRow: (
         *_SHARED,
         *("algorithm_requested", "buffers", "collective", "workload", "tensors", "dtype", "op"),
-        *("in_place", "timing", "size_bytes"),
+        *("in_place", "timing", "groups", "group", "size_bytes"),
     ),
     TrainingRow: (
         *_SHARED,
@@ -131,9 +131,12 @@ def shared_description(series: Sequence[Series]) -> str:
 
 
 def sweeps(rows: Iterable[Row]) -> list[Series]:
-    return group(
-        [row for row in measured(rows, CollectiveRow) if row.workload == "sweep"], "size_bytes"
-    )
+    sized = (row for row in measured(rows, CollectiveRow) if row.size_bytes)
+    return group([row for row in sized if row.workload == "sweep"], "size_bytes")
+
+
+def barriers(rows: Iterable[Row]) -> list[Series]:
+    return group([row for row in measured(rows, CollectiveRow) if not row.size_bytes], "size_bytes")
 
 
 def model_runs(rows: Iterable[Row]) -> list[Series]:

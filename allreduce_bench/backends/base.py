@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from allreduce_bench.backends.buffers import allocate, block_bytes, lay_out
+from allreduce_bench.backends.pool import Pool
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world import World
@@ -56,6 +57,14 @@ class Operation(ABC):
         for _ in range(calls):
             self.run()
 
+    def make_pool(self, slots: int) -> Pool:
+        """For a backend that `can_rotate`. May raise NoRoom, on every rank."""
+        raise NotImplementedError
+
+    def line_up(self) -> None:
+        """Have every rank of the job start the next step together."""
+        self.world.job.barrier()
+
     @property
     def calls_per_step(self) -> int:
         return PIPELINED_CALLS if self.case.timing == "pipelined" else 1
@@ -69,7 +78,7 @@ class Operation(ABC):
         seconds, clock = np.empty(steps), time.perf_counter
         run = self.run if calls == 1 else lambda: self.run_back_to_back(calls)
         for step in range(steps):
-            self.world.barrier()
+            self.line_up()
             start = clock()
             run()
             seconds[step] = (clock() - start) / calls
@@ -83,10 +92,17 @@ class Backend(ABC):
     device = "cpu"
     # Host memory used, as a multiple of the input and output.
     memory_factor = 1.0
+    can_rotate = False
+    # Set by `start`: what will make its figures mislead, with the remedy.
+    caveat: str | None = None
 
     def missing(self, world: World) -> str | None:
         """What keeps this backend from running at all, with the remedy. Called on every rank."""
         return None
+
+    def library_facts(self, world: World) -> dict[str, str]:
+        """What it runs on that no package's version tells. The same keys on every rank."""
+        return {}
 
     def start(self, world: World) -> None:  # noqa: B027
         """Called on every rank before this backend's first case."""

@@ -26,6 +26,15 @@ def address(array: Array) -> int:
     return pointer
 
 
+def moved(views: Sequence[Array], block: Array, other: Array) -> list[Array]:
+    """Views of `block`, as the same views of another block."""
+    starts = [address(view) - address(block) for view in views]
+    return [
+        other[start : start + view.nbytes].view(view.dtype)
+        for start, view in zip(starts, views, strict=True)
+    ]
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 

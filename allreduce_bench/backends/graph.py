@@ -5,7 +5,8 @@ from typing import Any
 
 from allreduce_bench.backends.base import Backend, Operation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.frameworks.loading import load_tensorflow
+from allreduce_bench.cases.dtypes import is_fp8
+from allreduce_bench.frameworks.loading import load_tensorflow, wait_for_local_devices
 from allreduce_bench.world import World
 
 
@@ -15,7 +16,9 @@ class GraphBackend(Backend):
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.in_place:
             return "TensorFlow's tensors cannot be changed in place"
-        if max(case.counts) >= 1 << 31:
+        if is_fp8(case.dtype):
+            return "its collectives have no fp8"
+        if case.largest_count >= 1 << 31:
             return "it cannot count 2^31 elements or more"
         return None
 
@@ -28,7 +31,7 @@ class GraphOperation(Operation):
     ) -> None:
         super().__init__(case, world)
         tf = load_tensorflow()
-        self._wait = tf.test.experimental.sync_devices if "GPU" in device else lambda: None
+        self._wait: Callable[[], None] = wait_for_local_devices if "GPU" in device else lambda: None
         self._results: list[Any] = []
         with tf.device(device):
             self._variables = [tf.Variable(values) for values in self.inputs]

@@ -6,20 +6,24 @@ from typing import Any
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.graph import GraphBackend, GraphOperation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import REDUCE, REDUCE_SCATTER, ROOT, SENDRECV
+from allreduce_bench.cases.collectives import REDUCE_SCATTER, ROOT
 from allreduce_bench.cases.dtypes import is_integer
-from allreduce_bench.frameworks.loading import load_horovod, pin_gpu
+from allreduce_bench.frameworks.loading import count_tensorflow_gpus, load_horovod, pin_gpu
 from allreduce_bench.world import World
+from allreduce_bench.world.gpus import shared_visible_gpu
 
 _OPS = {"sum": "Sum", "avg": "Average", "min": "Min", "max": "Max", "prod": "Product"}
+_COLLECTIVES = ("allreduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
 
 
 class HorovodBackend(GraphBackend):
     def start(self, world: World) -> None:
         self._hvd = world.together(load_horovod)
         # Without NCCL, Horovod would move GPU tensors through the host.
-        on_gpu = pin_gpu(world.local_rank) and self._hvd.nccl_built()
+        on_gpu = pin_gpu(world.gpu_index) and self._hvd.nccl_built()
         self.device = "gpu" if all(world.allgather(on_gpu)) else "cpu"
+        if self.device == "gpu":
+            self.caveat = shared_visible_gpu(world, count_tensorflow_gpus())
         # Under --gloo the World itself runs on Horovod, and keeps it running.
         self._is_over_mpi = world.launcher.transport != "horovod"
         if self._is_over_mpi:
@@ -27,12 +31,12 @@ class HorovodBackend(GraphBackend):
 
     def unsupported(self, case: Case, world: World) -> str | None:
         collective, dtype = case.collective, case.dtype
-        if collective in (REDUCE, SENDRECV):
+        if collective.name not in _COLLECTIVES:
             return f"Horovod has no {collective.name}"
         if dtype.name == "bfloat16":
             return "Horovod has no bfloat16"
-        if collective is REDUCE_SCATTER and (dtype.name == "int8" or case.op not in ("sum", "avg")):
-            return "Horovod's reduce_scatter has only sum and avg, and no int8"
+        if collective is REDUCE_SCATTER and (dtype.itemsize == 1 or case.op not in ("sum", "avg")):
+            return "Horovod's reduce_scatter has only sum and avg, and no 8-bit dtype"
         if collective.reduces and case.op == "avg" and is_integer(dtype):
             return "Horovod averages by a floating-point factor, which is not exact for integers"
         over_mpi = self.device == "cpu" and self._is_over_mpi

@@ -11,14 +11,13 @@ from allreduce_bench.backends.plan import Plan
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import (
-    ALLGATHER,
-    ALLTOALL,
+    BARRIER,
     BROADCAST,
     CHUNK_ALIGNMENT_BYTES,
     REDUCE_SCATTER,
     ROOT,
 )
-from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cases.dtypes import Array, is_fp8
 from allreduce_bench.world import World
 
 COUNT_LIMIT = 1 << 31  # counts are C ints
@@ -26,12 +25,14 @@ COUNT_LIMIT = 1 << 31  # counts are C ints
 
 class MpiBackend(Backend):
     memory_factor = 1.5  # the library's scratch buffer
+    can_rotate = True
 
     def unsupported(self, case: Case, world: World) -> str | None:
-        chunk = max(case.counts) * case.dtype.itemsize // world.size
-        too_long = chunk // CHUNK_ALIGNMENT_BYTES >= COUNT_LIMIT
-        if case.collective in (ALLGATHER, ALLTOALL) and too_long:
-            return "MPI cannot count a share this large"
+        if is_fp8(case.dtype):
+            return "MPI has no fp8"
+        chunk = case.largest_count * case.dtype.itemsize // world.size
+        if _only_moves_chunks(case) and chunk // CHUNK_ALIGNMENT_BYTES >= COUNT_LIMIT:
+            return "MPI cannot count a chunk this large"
         return None
 
     def prepare(self, case: Case, world: World) -> Operation:
@@ -43,7 +44,7 @@ class MpiOperation(PlannedOperation):
         super().__init__(case, world)
         self._datatype = mpi_types.datatype(case.dtype)
         self._op = mpi_types.operation(case.dtype, case.op)
-        self._segmented = max(case.counts) >= COUNT_LIMIT
+        self._segmented = case.largest_count >= COUNT_LIMIT
         if case.collective is BROADCAST and world.rank == ROOT:
             self.outputs = self.inputs
         if case.collective is REDUCE_SCATTER and case.in_place and not self._segmented:
@@ -60,10 +61,13 @@ class MpiOperation(PlannedOperation):
             yield "avg emulated as a sum, then a division"
         if case.collective is BROADCAST and not case.in_place:
             yield "MPI_Bcast has one buffer, so the root copies nothing"
-        if self._segmented and case.collective not in (ALLGATHER, ALLTOALL):
+        if self._segmented and not _only_moves_chunks(case):
             yield "sent in chunks, as MPI counts are 32-bit"
 
     def build(self, plan: Plan) -> None:
+        if self.case.collective is BARRIER:
+            plan.mpi("MPI_Barrier", self.world.comm)
+            return
         add_calls = getattr(self, f"_{self.case.collective.name}")
         for source, result in zip(self.inputs, self.outputs, strict=True):
             if self.case.collective.has_chunks:
@@ -112,6 +116,16 @@ class MpiOperation(PlannedOperation):
         chunk = self._chunk(result)
         plan.mpi("MPI_Alltoall", self._sent(source), *chunk, result, *chunk, self.world.comm)
 
+    def _gather(self, plan: Plan, source: Array, result: Array) -> None:
+        chunk = self._chunk(result)
+        sent = self._sent(source) if self.world.rank == ROOT else source
+        plan.mpi("MPI_Gather", sent, *chunk, result, *chunk, ROOT, self.world.comm)
+
+    def _scatter(self, plan: Plan, source: Array, result: Array) -> None:
+        chunk = self._chunk(source)
+        received = MPI.IN_PLACE if self.case.in_place and self.world.rank == ROOT else result
+        plan.mpi("MPI_Scatter", source, *chunk, received, *chunk, ROOT, self.world.comm)
+
     def _sendrecv(self, plan: Plan, source: Array, result: Array) -> None:
         rank, size, comm = self.world.rank, self.world.size, self.world.comm
         message = (source.size, self._datatype)
@@ -127,6 +141,10 @@ class MpiOperation(PlannedOperation):
         if self._segmented:
             return whole.nbytes // self.world.size // CHUNK_ALIGNMENT_BYTES, _wide_datatype()
         return whole.size // self.world.size, self._datatype
+
+
+def _only_moves_chunks(case: Case) -> bool:
+    return case.collective.has_chunks and not case.collective.reduces
 
 
 def segments(source: Array, result: Array) -> Iterator[tuple[Array, Array]]:

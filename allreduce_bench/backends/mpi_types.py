@@ -16,6 +16,7 @@ _DATATYPES = {
     "float32": MPI.FLOAT,
     "float64": MPI.DOUBLE,
     "int8": MPI.INT8_T,
+    "uint8": MPI.UINT8_T,
     "int32": MPI.INT32_T,
     "int64": MPI.INT64_T,
 }

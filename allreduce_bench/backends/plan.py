@@ -125,6 +125,22 @@ class NativePlan(Plan):
 
         return move
 
+    def rotate(self, pool: Array) -> None:
+        """Finish a plan on the first row of `pool`, so that each run moves it on to the next."""
+        self._packed()
+        places = np.array(self._pointers, np.uintp)
+        pointers = self._table.reshape(-1)[places]
+        first = np.uint64(address(pool))
+        self._rotating = places[(pointers >= first) & (pointers < first + np.uint64(pool[0].size))]
+        how = (self._rotating, self._rotating.size, pool[0].size, address(pool), pool.size)
+        self.c(native.extension.rotate_pointers, None, *how)
+        table, _ = self._packed()
+        self._table[-1, 1] = table  # that call's first argument is the table that holds it
+
+    def repeat(self, other: "NativePlan", times: int) -> None:
+        """Add runs of a finished plan."""
+        self.c(native.extension.repeat_plan, *other._packed(), times)
+
     def _packed(self) -> tuple[int, int]:
         if self._packed_as[1] != len(self._calls):
             self._table = np.array(self._calls, np.uint64)

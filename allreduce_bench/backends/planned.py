@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
+from allreduce_bench.backends.buffers import moved
 from allreduce_bench.backends.plan import NativePlan, Plan, new_plan
+from allreduce_bench.backends.pool import HostPool
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.world import World
 
 # Checking this much stays in a core's own cache, and disturbs other ranks less than a barrier.
 _LIGHT_CHECK_BYTES = 64 << 10
@@ -39,25 +42,40 @@ class PlannedOperation(Operation):
     def run(self) -> None:
         self._plan.run()
 
+    def plan_on(self, block: Array) -> Plan:
+        """The same step, on another block."""
+        plan, own = new_plan(self.case), (self.inputs, self.outputs)
+        self.inputs, self.outputs = (moved(views, self.block, block) for views in own)
+        self.build(plan)
+        self.inputs, self.outputs = own
+        return plan
+
+    def make_pool(self, slots: int) -> HostPool:
+        return HostPool(slots, self.block.size, lambda block: self.plan_on(block).run)
+
     def time_calls(self, calls: int, steps: int) -> Array:
         if not isinstance(self._plan, NativePlan):
             return super().time_calls(calls, steps)
-        before, after = self.plans_between_steps()
-        return self.time_between(before, after, calls, steps)
+        return self.native_timer(self.world, calls)(steps)
 
-    def plans_between_steps(
-        self, add: Callable[[NativePlan, NativePlan], None] = lambda before, after: None
-    ) -> tuple[NativePlan, NativePlan]:
-        """What runs before each timed step and after it: `add`'s calls, with the barriers."""
-        before, after = NativePlan(self.case), NativePlan(self.case)
-        comm = self.world.require_mpi("the timing loop")
+    def native_timer(
+        self,
+        together: World,
+        calls: int,
+        add: Callable[[NativePlan, NativePlan], None] = lambda before, after: None,
+        plan: Plan | None = None,
+    ) -> Callable[[int], Array]:
+        """Times steps in C. `add` gives the untimed calls before and after each."""
+        timed, before, after = plan or self._plan, NativePlan(self.case), NativePlan(self.case)
+        assert isinstance(timed, NativePlan)
+        comm = together.require_mpi("the timing loop")
         if self.case.size_bytes > _LIGHT_CHECK_BYTES:
             after.mpi("MPI_Barrier", comm)  # what follows must not slow a rank that is still timed
         add(before, after)
         before.mpi("MPI_Barrier", comm)
-        return before, after
 
-    def time_between(self, before: NativePlan, after: NativePlan, calls: int, steps: int) -> Array:
-        assert isinstance(self._plan, NativePlan)
-        self.world.arrive()
-        return self._plan.time(before, after, calls, steps)
+        def time(steps: int) -> Array:
+            together.arrive()
+            return timed.time(before, after, calls, steps)
+
+        return time

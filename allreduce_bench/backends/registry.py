@@ -1,15 +1,16 @@
 """Backends by name. Each is imported only when it is asked for."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 from allreduce_bench.backends.base import Backend
-from allreduce_bench.backends.nccl.gpu import cupy_missing
+from allreduce_bench.backends.nccl.gpu import count_gpus, cupy_missing
 from allreduce_bench.errors import BadInput, choose, first_line
 from allreduce_bench.frameworks.loading import horovod_has_nccl, horovod_missing, tensorflow_missing
+from allreduce_bench.frameworks.torch import count_torch_gpus, torch_missing, torch_nccl_missing
 from allreduce_bench.world import SharedRefusal, World
 
 
@@ -23,7 +24,8 @@ class BackendRecord:
     slow_to_start: bool = True
     has_algorithms: bool = False  # it takes --algorithm and --buffers
     uses_shared_memory: bool = False  # inside a host, so that a call there costs very little
-    needs_gpu: bool = False
+    count_gpus: Callable[[], int] | None = None  # those that it can use, if it needs one
+    is_installed_anyway: bool = False  # so that having it is no sign that it should work here
     packages: tuple[str, ...] = ()  # whose versions can change its speed
     is_default: bool = False  # wherever it can run
     why_not_installed: Callable[[], str | None] = lambda: None
@@ -50,7 +52,7 @@ BACKENDS = {
     ),
     "nccl": BackendRecord(
         "allreduce_bench.backends.nccl.backend:NcclBackend",
-        needs_gpu=True,
+        count_gpus=count_gpus,
         packages=_CUPY,
         is_default=True,
         why_not_installed=cupy_missing,
@@ -58,9 +60,21 @@ BACKENDS = {
     "nccl+cpu": BackendRecord(
         "allreduce_bench.backends.nccl.hierarchy:NcclCpuBackend",
         needs_mpi=True,
-        needs_gpu=True,
+        count_gpus=count_gpus,
         packages=("allreduce-bench", *_CUPY),
         why_not_installed=cupy_missing,
+    ),
+    "torch-gloo": BackendRecord(
+        "allreduce_bench.backends.torch.gloo:GlooBackend",
+        packages=("torch",),
+        why_not_installed=torch_missing,
+    ),
+    "torch-nccl": BackendRecord(
+        "allreduce_bench.backends.torch.nccl:TorchNcclBackend",
+        count_gpus=count_torch_gpus,
+        is_installed_anyway=True,  # pip's usual torch is a CUDA build
+        packages=("torch",),
+        why_not_installed=torch_nccl_missing,
     ),
     "tensorflow": BackendRecord(
         "allreduce_bench.backends.tensorflow:TensorFlowBackend",
@@ -70,12 +84,14 @@ BACKENDS = {
     ),
     "horovod": BackendRecord(
         "allreduce_bench.backends.horovod:HorovodBackend",
+        needs_mpi=True,
         needs_threads=True,
         packages=("horovod", "tensorflow"),
         is_default=True,
         why_not_installed=horovod_missing,
     ),
 }
+TORCH = "torch"  # whichever of the two suits the device
 _DEFAULTS = [name for name, record in BACKENDS.items() if record.is_default]
 
 
@@ -86,16 +102,27 @@ def record_of(name: str) -> BackendRecord:
 
 def parse_backends(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
+    known = [*BACKENDS, TORCH]
     try:
-        built_in = {choose("backend", name, BACKENDS) for name in names if ":" not in name}
+        built_in = {choose("backend", name, known) for name in names if ":" not in name}
     except BadInput as error:
         raise BadInput(f"{error}, or module:Class") from None
     own = dict.fromkeys(name for name in names if ":" in name)
-    return [*(name for name in BACKENDS if name in built_in), *own]
+    return [*(name for name in known if name in built_in), *own]
+
+
+def resolved(names: Sequence[str], world: World) -> list[str]:
+    """With `torch` replaced by the backend that it stands for in this job. Collective."""
+    if TORCH not in names:
+        return list(names)
+    chosen = "torch-nccl" if any(world.allgather(count_torch_gpus())) else "torch-gloo"
+    return parse_backends(",".join(chosen if name == TORCH else name for name in names))
 
 
 def default_backends(world: World) -> dict[str, str | None]:
     """What to measure when nothing is asked for, each with why it cannot run. Collective."""
+    if world.launcher.own_backend == TORCH:
+        return {name: why_missing(name, world) for name in ("torch-gloo", "torch-nccl")}
     if world.launcher.own_backend:
         return {world.launcher.own_backend: None}
     return {name: why_missing(name, world) for name in _DEFAULTS}
@@ -103,11 +130,13 @@ def default_backends(world: World) -> dict[str, str | None]:
 
 def default_training_backend(world: World, on_gpu: bool) -> str:
     """What sums gradients when nothing is asked for. Collective."""
-    if world.launcher.own_backend:
-        return world.launcher.own_backend
+    own = world.launcher.own_backend
+    if own not in (None, TORCH):
+        return str(own)
     if not on_gpu:
-        return "cpu"
-    name = "horovod" if all(world.allgather(horovod_has_nccl())) else "nccl"
+        return "torch-gloo" if own else "cpu"
+    has_horovod = not why_ruled_out("horovod", world) and horovod_has_nccl()
+    name = "horovod" if all(world.allgather(has_horovod)) else "nccl"
     require_backend(name, world)
     return name
 
@@ -121,17 +150,24 @@ def needs_threads(names: Iterable[str] | None) -> bool:
 
 def why_missing(name: str, world: World) -> str | None:
     """Why the backend cannot run in this job. The same answer on every rank."""
-    problem = why_ruled_out(name, world) or record_of(name).why_not_installed()
-    return world.first_problem(problem) or world.first_problem(
-        world.together(lambda: make_backend(name)).missing(world)
-    )
+    own_problem = why_ruled_out(name, world) or record_of(name).why_not_installed()
+    if problem := world.first_problem(own_problem):
+        return problem
+    backend = world.together(lambda: make_backend(name))
+    if problem := world.first_problem(backend.missing(world)):
+        return problem
+    # Now, since the metadata is saved with the first row, which may be another backend's.
+    if facts := backend.library_facts(world):
+        world.libraries[name] = {key: world.each(value) for key, value in facts.items()}
+    return None
 
 
 def why_ruled_out(name: str, world: World) -> str | None:
     """How the user's own choice of launcher or thread level keeps the backend out."""
     record = record_of(name)
-    if record.needs_mpi and (problem := world.why_no_mpi("it")):
-        return f"{problem}, or use --backend {world.launcher.own_backend}"
+    own = world.launcher.own_backend
+    if record.needs_mpi and name != own and (problem := world.why_no_mpi("it")):
+        return f"{problem}, or use --backend {own}"
     lacks_threads = record.needs_threads and world.thread_level not in (None, "multiple")
     if lacks_threads and not record.why_not_installed():
         return "it calls MPI from a thread of its own. Use --thread-level multiple"

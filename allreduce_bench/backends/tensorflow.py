@@ -26,8 +26,8 @@ class TensorFlowBackend(GraphBackend):
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.collective not in (ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL):
             return f"TensorFlow has no {case.collective.name} on the CPU"
-        if case.dtype.name == "int8":
-            return "TensorFlow's collectives have no int8"
+        if case.dtype.name in ("int8", "uint8"):
+            return f"TensorFlow's collectives have no {case.dtype.name}"
         if case.dtype.name == "bfloat16" and case.collective in (BROADCAST, ALLGATHER):
             return f"TensorFlow's {case.collective.name} has no bfloat16"
         if world.size == 1:

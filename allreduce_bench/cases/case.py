@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from allreduce_bench.cases.collectives import ALLREDUCE, Collective
-from allreduce_bench.cases.dtypes import DType, dtype_named
+from allreduce_bench.cases.dtypes import DType, dtype_named, name_of
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import format_bytes
 
@@ -28,6 +28,7 @@ class Case:
     fusion: Fusion = field(default_factory=Fusion)
     asked_bytes: int | None = None
     in_background: bool = False  # it runs beside other work, so its waits should sleep
+    rotates: bool = False  # each call is on buffers that have left the cache
 
     def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
         """This case on buffers of `sizes` bytes, each rounded down. It may be left with none."""
@@ -39,6 +40,10 @@ class Case:
     @property
     def size_bytes(self) -> int:
         return sum(self.counts) * self.dtype.itemsize
+
+    @property
+    def largest_count(self) -> int:
+        return max(self.counts, default=0)
 
     def input_counts(self, ranks: int) -> list[int]:
         return [self.collective.input_count(count, ranks) for count in self.counts]
@@ -54,6 +59,8 @@ class Case:
         return elements * self.dtype.itemsize
 
     def __str__(self) -> str:
+        if not self.collective.moves_data:
+            return self.collective.name
         what = format_bytes(self.size_bytes) if self.workload == SWEEP else self.workload
         op = f" {self.op}" if self.collective.reduces else ""
-        return f"{self.collective.name} {what} {self.dtype.name}{op}"
+        return f"{self.collective.name} {what} {name_of(self.dtype)}{op}"

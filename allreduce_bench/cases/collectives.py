@@ -29,6 +29,8 @@ class Collective:
     has_chunks: bool = False
     input_is_chunk: bool = False
     output_is_chunk: bool = False
+    has_root: bool = False
+    moves_data: bool = True
 
     def size_unit(self, itemsize: int, ranks: int) -> int:
         """S is rounded down to a multiple of this many bytes."""
@@ -59,12 +61,14 @@ BROADCAST = Collective(
     "broadcast",
     bus_factor=lambda n: 1,
     expected=lambda count, rank, n: [Segment(0, count, (ROOT,))],
+    has_root=True,
 )
 REDUCE = Collective(
     "reduce",
     bus_factor=lambda n: 1,
     expected=lambda count, rank, n: [Segment(0, count, range(n))] if rank == ROOT else [],
     reduces=True,
+    has_root=True,
 )
 ALLGATHER = Collective(
     "allgather",
@@ -92,8 +96,30 @@ SENDRECV = Collective(
     bus_factor=lambda n: 1,
     expected=lambda count, rank, n: [Segment(0, count, ((rank - 1) % n,))],
 )
+GATHER = Collective(
+    "gather",
+    bus_factor=_all_but_own_chunk,
+    expected=lambda count, rank, n: _chunk_from_each(count // n, n, 0) if rank == ROOT else [],
+    has_chunks=True,
+    input_is_chunk=True,
+    has_root=True,
+)
+SCATTER = Collective(
+    "scatter",
+    bus_factor=_all_but_own_chunk,
+    expected=lambda count, rank, n: [Segment(0, count // n, (ROOT,), rank * (count // n))],
+    has_chunks=True,
+    output_is_chunk=True,
+    has_root=True,
+)
+BARRIER = Collective(
+    "barrier", bus_factor=lambda n: 0, expected=lambda count, rank, n: [], moves_data=False
+)
 
 COLLECTIVES = {
     collective.name: collective
-    for collective in (ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV)
+    for collective in (
+        *(ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV),
+        *(GATHER, SCATTER, BARRIER),
+    )
 }

@@ -5,11 +5,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.errors import choose
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
-DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "int32", "int64")
-SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+# By nccl-tests' names, which imported rows have too.
+FP8 = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
+DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", *FP8)
+_OUR_NAMES = {theirs: ours for ours, theirs in FP8.items()}
+SIGNIFICANT_BITS = {
+    "f8e5m2": 3,
+    "f8e4m3": 4,
+    "bfloat16": 8,
+    "float16": 11,
+    "float32": 24,
+    "float64": 53,
+}
 
 # `avg` is a sum, then `divide`.
 OPS: dict[str, np.ufunc] = {
@@ -21,24 +33,37 @@ OPS: dict[str, np.ufunc] = {
 }
 
 
+def choose_dtype(text: str) -> str:
+    """One of DTYPES. numpy's and PyTorch's names for fp8 work too."""
+    return choose("dtype", _OUR_NAMES.get(text.strip().lower(), text), DTYPES)
+
+
 def dtype_named(name: str) -> DType:
-    if name == "bfloat16":
+    if name == "bfloat16" or name in FP8:
         import ml_dtypes  # can take a second, which every rank would pay
 
-        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        dtype: DType = np.dtype(getattr(ml_dtypes, FP8.get(name, name)))
+        return dtype
     return np.dtype(name)
 
 
+def name_of(dtype: DType) -> str:
+    return _OUR_NAMES.get(dtype.name, dtype.name)
+
+
 def is_integer(dtype: DType) -> bool:
-    return dtype.kind == "i"
+    return dtype.kind in "iu"
+
+
+def is_fp8(dtype: DType) -> bool:
+    return dtype.name in _OUR_NAMES
 
 
 def exact_limit(dtype: DType) -> int:
     """The dtype holds every whole number of this magnitude or less."""
     if is_integer(dtype):
         return int(np.iinfo(dtype).max)
-    return 1 << SIGNIFICANT_BITS[dtype.name]
+    return 1 << SIGNIFICANT_BITS[name_of(dtype)]
 
 
 def divide(values: Array, divisor: int) -> None:
@@ -46,8 +71,8 @@ def divide(values: Array, divisor: int) -> None:
     if is_integer(values.dtype):
         wide = np.int64(divisor)
         values[:] = (values - np.fmod(values, wide)) // wide
-    elif values.itemsize == 2:
-        # A half dtype cannot hold every rank count.
+    elif values.itemsize <= 2:
+        # A narrow dtype cannot hold every rank count.
         values[:] = values.astype(np.float32) / np.float32(divisor)
     else:
         values /= divisor

@@ -10,7 +10,7 @@ MAX_SIZES = 10_000
 
 
 def parse_sizes(text: str) -> list[int]:
-    """Read a comma-separated list of sizes and ranges: `4:64M`, `4:64M:x4`, `1K,1.5M`."""
+    """Read a list of sizes and ranges: `4:64M`, `4:64M:x4`, `1M:8M:+1M`, `1K,1.5M`."""
     sizes: list[int] = []
     for item in text.split(","):
         sizes += _parse_range(item) if ":" in item else [parse_bytes(item)]
@@ -19,16 +19,20 @@ def parse_sizes(text: str) -> list[int]:
 
 def _parse_range(text: str) -> list[int]:
     first, last, *rest = text.split(":")
-    factor = _parse_factor(":".join(rest), text) if rest else 2.0
+    step = ":".join(rest) if rest else "x2"
+    if step.startswith("+"):
+        factor, increment = 1.0, parse_bytes(step[1:])
+    else:
+        factor, increment = _parse_factor(step, text), 1
     size, end = parse_bytes(first), parse_bytes(last)
     if size > end:
         raise BadInput(f"the size range {text!r} runs backwards. Put the smaller first: 4:64M")
     sizes = []
     while size <= end:
         sizes.append(size)
-        size = max(size + 1, int(size * factor))
+        size = max(size + increment, int(size * factor))
         if len(sizes) > MAX_SIZES:
-            raise BadInput(f"{text!r} holds over {MAX_SIZES:,} sizes. Use a larger factor")
+            raise BadInput(f"{text!r} holds over {MAX_SIZES:,} sizes. Use a larger step")
     return sizes
 
 

@@ -39,6 +39,9 @@ class Workload:
             self.collectives, self.dtypes, self.ops, algorithms
         ):
             collective, itemsize = COLLECTIVES[name], dtype_named(dtype).itemsize
+            if not collective.moves_data:
+                yield Case(collective=collective, timing=base.timing, algorithm=algorithm)
+                continue
             case = replace(
                 base,
                 collective=collective,

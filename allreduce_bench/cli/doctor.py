@@ -9,8 +9,10 @@ from allreduce_bench.cli.options import Parser, add_launch_options
 from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
 from allreduce_bench.frameworks import loading
 from allreduce_bench.frameworks.mpi_library import library_name, library_path
+from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.job.launching import can_start_ranks
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.measure.probe import probe
 from allreduce_bench.results.findings import Finding
@@ -23,7 +25,7 @@ class Doctor(Job):
     command = ("allreduce_bench", "doctor")
     wants_all_cores = True
     warns_at_start = False
-    needs_threads = registry.needs_threads(None)
+    prefers_threads = registry.needs_threads(None)
 
     @staticmethod
     def parser() -> Parser:
@@ -42,7 +44,7 @@ class Doctor(Job):
             run.say(f"# MPI library: {library_path()}")
         versions = world.facts[0].versions
         run.say("# " + ", ".join(f"{name} {versions[name]}" for name in versions if name != "mpi"))
-        warnings = diagnose(world.facts, self.wants_all_cores)
+        warnings = diagnose(world.facts, self.wants_all_cores, world.thread_level)
         if problem := world.first_problem(None if native.AVAILABLE else _NO_EXTENSION):
             remedy = "Install a C compiler and Python's headers, then reinstall"
             warnings.append(Finding("setup", "warn", problem, remedy, "C extension"))
@@ -53,16 +55,17 @@ class Doctor(Job):
             run.say("No warnings about the set-up")
         for name in registry.BACKENDS:
             outcome, finding = probe(name, world, run.id)
-            run.say(f"{name:11}{outcome}")
+            run.say(f"{name:12}{outcome}")
             if finding:
                 run.report(finding)
+        run.describe_libraries()
         for finding in run.findings:
             if finding.fails:
                 run.say(f"{finding.status.upper()}: {finding.message}")
 
 
 def main(argv: Sequence[str]) -> int:
-    if detect_launcher():
+    if detect_launcher() or can_start_ranks():
         return run_job(Doctor, argv)
     args = Doctor.parser().parse_args(argv)
     try:
@@ -72,7 +75,9 @@ def main(argv: Sequence[str]) -> int:
         with judging("doctor", args) as (findings, say):
             findings.append(Finding("backend", "unknown", f"No backend can be tried: {error}"))
             say(str(findings[0]))
-            for problem in dict.fromkeys([loading.tensorflow_missing(), loading.horovod_missing()]):
+            for problem in dict.fromkeys(
+                [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]
+            ):
                 if problem:
                     say(f"Also: {problem}")
         return EXIT_BAD_INPUT

@@ -62,6 +62,10 @@ class Links(Job):
     def run(self, run: Run) -> None:
         survey = LinkSurvey(run.world, self._size)
         run.say(f"# links: {run.describe()}; {format_bytes(self._size)} messages")
+        if run.world.why_no_mpi("") and any(rank.rdma_ports for rank in run.world.facts):
+            message = "without MPI the links are measured over TCP, not over the hosts' RDMA ports"
+            remedy = "Start it with mpirun, or measure with --backend torch-nccl and --split"
+            run.warn(Finding("links", "unknown", message, remedy, "RDMA", tolerated=True))
         survey.measure(self._tolerance, run.say)
         if run.world.rank == 0:
             run.record(*survey.rows(run.id))

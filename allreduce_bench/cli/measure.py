@@ -1,14 +1,17 @@
 """The default command: measure collectives."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
 from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.backends import registry
-from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.split import asked_split
 from allreduce_bench.cli.main import COMMANDS
+from allreduce_bench.cli.nccl_tests import add_nccl_tests_options, as_our_flags
 from allreduce_bench.cli.options import (
     Parser,
     add_launch_options,
@@ -19,7 +22,8 @@ from allreduce_bench.cli.options import (
 from allreduce_bench.cli.workload import add_workload_options, workload_from
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run, run_job
-from allreduce_bench.measure.availability import missing_backend
+from allreduce_bench.measure.availability import choose_backends
+from allreduce_bench.measure.groups import Groups
 from allreduce_bench.measure.runner import Measurement, Runner, running
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
 from allreduce_bench.results.findings import Finding
@@ -47,8 +51,8 @@ class Measure(Job):
             "--backend",
             "--method",
             metavar="LIST",
-            help=f"{', '.join(registry.BACKENDS)}, or module:Class (default: mpi,cpu, and "
-            "nccl and horovod where they can run)",
+            help=f"{', '.join(registry.BACKENDS)}, torch, or module:Class (default: mpi,cpu, "
+            "and nccl and horovod where they can run; under torchrun, torch's two)",
         )
         add(
             "--steps", type=whole_number(1), metavar="N", help="default: until the median is steady"
@@ -62,14 +66,16 @@ class Measure(Job):
             help="exit 1 unless each backend's best size reaches this bus bandwidth",
         )
         add_workload_options(parser)
+        add_nccl_tests_options(parser)
         add_launch_options(parser)
         add_output_options(parser)
         return parser
 
     def __init__(self, args: Namespace) -> None:
+        args = self._args = as_our_flags(args)
         super().__init__(args)
-        self._args = args
         self._workload = workload_from(args)
+        self._split = asked_split(args.split, os.environ)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
             takers = [name for name, record in registry.BACKENDS.items() if record.has_algorithms]
@@ -77,16 +83,23 @@ class Measure(Job):
                 f"--algorithm and --buffers apply to the {' or '.join(takers)} backend. Add it to "
                 "--backend"
             )
-        self.needs_threads = registry.needs_threads(self._asked)
+        self.prefers_threads = registry.needs_threads(self._asked)
+        if self._asked and self.prefers_threads:
+            self.thread_level = "multiple"
+
+    def check_ranks(self, ranks: int) -> None:
+        if self._split and not self._split.needs_hosts:
+            self._split.groups([""] * ranks)
 
     def run(self, run: Run) -> None:
         world = run.world
+        self._groups = Groups(world, self._split)
         records = map(registry.record_of, self._asked or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
-        for name in self._asked or ():
-            require_backend(name, world)
-        names = self._asked or self._default_backends(run)
-        run.planned_rows = sum(len(self._cases(name, run)) for name in names)
+        names, left_out = choose_backends(self._asked, world, bool(self.launch.thread_level))
+        for finding in left_out:
+            self._report_missing(run, finding)
+        run.planned_rows = len(self._groups) * sum(len(self._cases(name)) for name in names)
         self._table = self._make_table(names)
         self._print_header(run, names)
         rows: list[CollectiveRow] = []
@@ -96,71 +109,84 @@ class Measure(Job):
             except SharedRefusal as refusal:
                 if self._asked:
                     raise
-                left_out = Finding(
-                    "backend", "unknown", f"{name} was left out: {refusal}", None, name
-                )
-                self._report_missing(run, left_out)
+                message = f"{name} was left out: {refusal}"
+                self._report_missing(run, Finding("backend", "unknown", message, None, name))
         for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
         self._judge(run, rows)
 
-    def _default_backends(self, run: Run) -> list[str]:
-        problems = registry.default_backends(run.world)
-        for name, problem in problems.items():
-            if problem and (finding := missing_backend(name, problem, run.world)):
-                self._report_missing(run, finding)
-        return [name for name, problem in problems.items() if not problem]
-
     def _report_missing(self, run: Run, finding: Finding) -> None:
         """A gate is on every backend that should have run."""
         run.warn(replace(finding, tolerated=not self._args.min_busbw))
 
-    def _cases(self, backend: str, run: Run) -> list[Case]:
-        return self._workload.cases(run.world.size, _has_algorithms([backend]))
+    def _cases(self, backend: str) -> list[Case]:
+        return self._workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
-        rows = []
-        with running(name, run.world) as backend:
+        rows, groups = [], self._groups
+        with running(name, groups.own) as backend:
+            if caveat := run.world.first_problem(backend.caveat):
+                run.warn(Finding("setup", "warn", f"in {name}, {caveat}", subject=name))
             steps = (self._args.steps, self._args.warmup_steps)
-            runner = Runner(name, backend, run.world, run.id, *steps)
-            for measurement in runner.measure_all(self._cases(name, run)):
-                self._publish(run, measurement)
-                rows.append(measurement.row)
+            runner = Runner(name, backend, groups.own, run.id, *steps, {"split": groups.split})
+            for measurement in runner.measure_all(self._cases(name)):
+                found = groups.rows(measurement.row)
+                self._publish(run, measurement, found)
+                rows += found
         return rows
 
-    def _publish(self, run: Run, measurement: Measurement) -> None:
-        case, row = measurement.case, measurement.row
-        run.record(row)
-        if measurement.warmup and measurement.steps:
-            settings = filter(None, (row.backend, row.algorithm_requested, row.buffers))
+    def _publish(self, run: Run, own: Measurement, rows: list[CollectiveRow]) -> None:
+        case, first = own.case, rows[0]
+        run.record(*rows)
+        if any(row.status == "ok" for row in rows):
+            settings = filter(None, (first.backend, first.algorithm_requested, first.buffers))
             label = f"{' '.join(settings)} {case} ({case.size_bytes} B)"
-            run.record_samples(label, measurement.steps.own, run.world)
-            if self._args.verbose:
-                for title, steps in (
-                    ("warmup step", measurement.warmup),
-                    ("step", measurement.steps),
-                ):
-                    for index, seconds in enumerate(steps.slowest, 1):
-                        run.say(f"{title} {index}, {_step_text(row, seconds * 1e6)}")
-        run.say(self._table.line(row))
+            run.record_samples(label, own.steps.own if own.steps else (), run.world)
+        if own.warmup and own.steps and self._args.verbose:
+            whose = "rank 0's group, " if self._groups.split else ""
+            for title, steps in (("warmup step", own.warmup), ("step", own.steps)):
+                for index, seconds in enumerate(steps.slowest, 1):
+                    run.say(f"{whose}{title} {index}, {_step_text(own.row, seconds * 1e6)}")
+        for row in rows:
+            run.say(self._table.line(row))
 
     def _make_table(self, backends: list[str]) -> CollectiveTable:
         workload = self._workload
         lists = {"collective": workload.collectives, "dtype": workload.dtypes, "op": workload.ops}
         varying = [name for name, values in lists.items() if len(values) > 1]
+        if self._groups.split:
+            varying.insert(0, "group")
         algorithms = workload.algorithms if _has_algorithms(backends) else ()
         return CollectiveTable(backends, varying, algorithms)
 
     def _print_header(self, run: Run, backends: list[str]) -> None:
         workload, args = self._workload, self._args
-        what = [",".join(workload.collectives), ",".join(workload.dtypes), ",".join(workload.ops)]
-        what += ["in place" if args.in_place else "out of place", f"{args.timing.lower()} timing"]
+        what, collectives = [",".join(workload.collectives)], workload.collectives
+        moves_data = any(COLLECTIVES[name].moves_data for name in collectives)
+        if moves_data:
+            what.append(",".join(workload.dtypes))
+        if any(COLLECTIVES[name].reduces for name in collectives):
+            what.append(",".join(workload.ops))
+        if moves_data:
+            what.append("in place" if args.in_place else "out of place")
+        what.append(f"{args.timing.lower()} timing")
+        if args.rotate:
+            what.append("rotating buffers")
         if workload.tensors:
             model = workload.base
             what.append(f"{model.workload}: {model.tensors} tensors, fusion {model.fusion}")
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
+        for line in self._groups.lines():
+            run.say(f"# {line}")
+        run.describe_libraries()
+        if args.check == 0:
+            run.say("# -c 0 changes nothing: every step is checked, outside the timed region")
+        if args.gpus and not any(registry.record_of(name).count_gpus for name in backends):
+            message = "-g asks for GPUs, but neither nccl nor torch-nccl is among the backends"
+            remedy = "Name one in --backend, to run it or to learn why it cannot"
+            self._report_missing(run, Finding("backend", "unknown", message, remedy, "GPUs"))
         if "mpi" in backends and run.world.thread_level != "single":
             run.say(
                 "# MPI takes locks at this thread level, which adds up to a microsecond or so to "

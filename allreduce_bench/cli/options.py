@@ -2,11 +2,12 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
@@ -34,9 +35,16 @@ class Parser(argparse.ArgumentParser):
             _withdraw_findings(self.prog.split()[-1], args, error)
             raise
 
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """`allow_abbrev` does not stop `-n` being taken for `-np`. Only `-b8` is left working."""
+        found = super()._get_option_tuples(option_string)
+        return [match for match in found if match[1] == option_string[:2]]
+
     def error(self, message: str) -> NoReturn:
         if "--mpi-args: expected one" in message:
             message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
+        if re.search(r"unrecognized arguments:.* -n\b", message) and "-np" in self.format_usage():
+            message += ". For the number of ranks, write -np"
         raise BadInput(f"{message}. See `{self.prog} --help`")
 
 
@@ -100,7 +108,7 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
         help="MPI's thread level (default: single, or multiple where it is needed)",
     )
     add("--supervised", help=argparse.SUPPRESS)
-    parser.set_defaults(repeats=None)
+    parser.set_defaults(repeats=None, gpus=None)
     add_finding_options(parser)
 
 

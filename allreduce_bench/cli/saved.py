@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from allreduce_bench.cases.dtypes import DTYPES
+from allreduce_bench.cases.dtypes import choose_dtype
 from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.cli.options import Parser, positive_number
-from allreduce_bench.errors import BadInput, choose
+from allreduce_bench.errors import BadInput
 from allreduce_bench.results.older_rows import recover_parameters
 from allreduce_bench.results.reading import Results, read_results
 from allreduce_bench.results.rows import SampleRow
@@ -53,7 +53,7 @@ def add_question_options(parser: Parser) -> None:
 def question_from(args: Namespace) -> "Question":
     from allreduce_bench.analysis.advice import Question
 
-    dtype = choose("dtype", args.dtype, DTYPES)
+    dtype = choose_dtype(args.dtype)
     return Question(
         *model_tensors(args.model), dtype, args.link_gb_s, args.latency_us, args.compute_ms
     )

@@ -5,12 +5,13 @@ from argparse import Namespace
 from allreduce_bench.cases.algorithms import ALGORITHMS, AUTO, parse_algorithms
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.dtypes import DTYPES, OPS
+from allreduce_bench.cases.dtypes import DTYPES, OPS, choose_dtype
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.models import MODELS, model_tensors
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
 from allreduce_bench.cases.workload import Workload
 from allreduce_bench.cli.options import Parser, whole_number
+from allreduce_bench.defaults import Default
 from allreduce_bench.errors import BadInput, choose, choose_many
 from allreduce_bench.units import parse_bytes
 
@@ -20,9 +21,6 @@ def add_workload_options(parser: Parser) -> None:
     add = group.add_argument
     add("--collective", default="allreduce", metavar="LIST", help=", ".join(COLLECTIVES))
     add("--sizes", metavar="LIST", help=f"{DEFAULT_SIZES} (the default), 4:64M:x4, 1K,1.5M")
-    add("-b", "--minbytes", metavar="SIZE", help="first size, as in nccl-tests")
-    add("-e", "--maxbytes", metavar="SIZE", help="last size")
-    add("-f", "--stepfactor", metavar="FACTOR", help="from one size to the next")
     add("--model", help=f"gradients of {', '.join(MODELS)}, or of a .safetensors file")
     add("--max-count", type=whole_number(0), metavar="N", help="only the first N tensors")
     pack = group.add_mutually_exclusive_group().add_argument
@@ -30,16 +28,25 @@ def add_workload_options(parser: Parser) -> None:
     pack("--fusion-size", metavar="SIZE", help="in buckets of up to this size")
     pack("--num-packs", type=whole_number(1), metavar="N", help="in N equal buffers")
     pack("--fuse-small", metavar="SIZE", help="tensors up to this size in one buffer, others alone")
-    add("--dtype", default="float32", metavar="LIST", help=", ".join(DTYPES))
-    add("--op", default="sum", metavar="LIST", help=", ".join(OPS))
+    add("--dtype", default=Default("float32"), metavar="LIST", help=", ".join(DTYPES))
+    add("--op", default=Default("sum"), metavar="LIST", help=", ".join(OPS))
     add("--in-place", action="store_true", help="one buffer for input and output")
     add("--algorithm", metavar="LIST", help=f"for cpu: {', '.join(ALGORITHMS)}, or tree:32K/ring")
     add("--buffers", metavar="KIND", help="for cpu: private (the default), or resident")
-    add("--timing", default="isolated", metavar="KIND", help="isolated (the default) or pipelined")
+    add(
+        "--timing",
+        default=Default("isolated"),
+        metavar="KIND",
+        help="isolated (the default) or pipelined",
+    )
+    add("--rotate", action="store_true", help="walk through buffers that no cache can hold")
+    add("--split", metavar="HOW", help='groups that run at once: hosts, rails, "MOD 8", "DIV 8"')
 
 
 def workload_from(args: Namespace) -> Workload:
-    name, sizes, fusion = SWEEP, _sizes(args), _fusion(args)
+    name, sizes, fusion = SWEEP, [], _fusion(args)
+    if args.sizes is not None:
+        sizes = parse_sizes(args.sizes)
     tensors: list[int] = []
     if args.model is not None:
         if sizes:
@@ -56,26 +63,18 @@ def workload_from(args: Namespace) -> Workload:
         workload=name,
         tensors=len(tensors) or 1,
         fusion=fusion,
+        rotates=args.rotate,
     )
     return Workload(
         base,
         sizes,
         tensors,
         collectives=choose_many("collective", args.collective, COLLECTIVES),
-        dtypes=choose_many("dtype", args.dtype, DTYPES),
+        dtypes=list(dict.fromkeys(map(choose_dtype, args.dtype.split(",")))),
         ops=choose_many("op", args.op, OPS),
         algorithms=parse_algorithms(AUTO if args.algorithm is None else args.algorithm),
         buffers=choose("kind of buffers", args.buffers or "private", ("private", "resident")),
     )
-
-
-def _sizes(args: Namespace) -> list[int]:
-    if (args.minbytes, args.maxbytes, args.stepfactor) == (None, None, None):
-        return [] if args.sizes is None else parse_sizes(args.sizes)
-    if args.sizes is not None:
-        raise BadInput("--sizes and -b, -e, -f say the same thing. Give only one")
-    first, last = DEFAULT_SIZES.split(":")
-    return parse_sizes(f"{args.minbytes or first}:{args.maxbytes or last}:x{args.stepfactor or 2}")
 
 
 def _fusion(args: Namespace) -> Fusion:

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import INSTALL_HOROVOD
 from allreduce_bench.frameworks.mpi_library import (
     INSTALL_MPI,
     find_program,
@@ -25,6 +26,19 @@ _XLA_OPS = "horovod/tensorflow/xla_mpi_ops.cc"
 # horovodrun imports TensorFlow to see what was built, and mutes Python's stderr but not C++'s.
 _BUILD_CHECK = "horovod/common/util.py"
 _MUTE_PYTHON = "sys.stderr = open(os.devnull, 'w')"
+# TensorFlow no longer exports this function, which a build for GPUs calls.
+_GPU_OPS = "horovod/tensorflow/mpi_ops.cc"
+_STREAM_DECLARATION = re.compile(
+    r"// Forward declaration of AsGpuStreamValue.*?(?=#endif // HAVE_GPU)", re.DOTALL
+)
+STREAM_DEFINITION = """#include "xla/stream_executor/stream.h"
+namespace stream_executor::gpu {
+static GpuStreamHandle AsGpuStreamValue(Stream* stream) {
+  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);
+}
+}
+"""
+_LOADS = "from allreduce_bench.frameworks.loading import load_horovod; load_horovod()"
 _PERCENT_BUILT = re.compile(r"\[\s*(\d+)%\]")
 
 
@@ -70,12 +84,32 @@ def build_and_install(with_nccl: bool, report: Callable[[str], None]) -> None:
         _pip(["wheel", "-v", *from_source, "-w", folder, str(source)], environment, report)
         report("Installing")
         wheel = str(next(work.glob("horovod-*.whl")))
+        _pip(["install", "--target", str(work / "trial"), wheel], os.environ, report)
+        check_that_it_loads(work / "trial")
         _pip(["install", "--force-reinstall", "--no-deps", wheel], os.environ, report)
         _pip(["install", wheel], os.environ, report)
 
 
+def check_that_it_loads(folder: Path) -> None:
+    """Before it replaces a Horovod that works. A missing symbol shows only now."""
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path}
+    trial = subprocess.run(
+        [sys.executable, "-c", _LOADS], env=environment, capture_output=True, text=True
+    )
+    if trial.returncode:
+        last_line = trial.stderr.strip().rpartition("\n")[2]
+        cause = last_line.partition("BadInput: ")[2].removesuffix(f". {INSTALL_HOROVOD}")
+        raise BadInput(
+            f"the new build is not installed, and nothing was changed. {cause or last_line}. Try "
+            "another version of TensorFlow"
+        )
+
+
 def _patch(source: Path) -> None:
     (source / _XLA_OPS).write_text("")
+    ops = source / _GPU_OPS
+    ops.write_text(_STREAM_DECLARATION.sub(STREAM_DEFINITION, ops.read_text()))
     check = source / _BUILD_CHECK
     mute_all = f"{_MUTE_PYTHON}; os.dup2(sys.stderr.fileno(), 2)"
     check.write_text(check.read_text().replace(_MUTE_PYTHON, mute_all))

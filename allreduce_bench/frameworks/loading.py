@@ -42,7 +42,7 @@ def load_tensorflow() -> Any:
     if _QUIET:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    with quietly(), _uncollected():
+    with quietly(), uncollected():
         try:
             tf = import_module("tensorflow")
         except ImportError as error:
@@ -78,20 +78,33 @@ def horovod_has_nccl() -> bool:
         return False
 
 
-def pin_gpu(local_rank: int) -> bool:
+def count_tensorflow_gpus() -> int:
+    """Those that it could use, before one was pinned."""
+    return len(load_tensorflow().config.list_physical_devices("GPU"))
+
+
+def pin_gpu(index: int) -> bool:
     """Leave TensorFlow only this rank's GPU, before it first runs. Says whether there is one."""
     tf = load_tensorflow()
     gpus = tf.config.get_visible_devices("GPU")
     if gpus:
         with suppress(RuntimeError):  # already running, on the GPU pinned before
-            own = gpus[local_rank % len(gpus)]
+            own = gpus[index % len(gpus)]
             tf.config.set_visible_devices(own, "GPU")
             tf.config.experimental.set_memory_growth(own, True)
     return bool(gpus)
 
 
+def wait_for_local_devices(kind: str = "GPU") -> None:
+    """TensorFlow's own `sync_devices` also visits other workers' devices, and fails there."""
+    tf = load_tensorflow()
+    for index in range(len(tf.config.get_visible_devices(kind))):
+        with tf.device(f"{kind}:{index}"):
+            tf.raw_ops.SyncDevice()
+
+
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """An import makes millions of lasting objects. Scanning them slows start-up, steps and exit."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -3,13 +3,16 @@
 import ctypes
 import os
 import shutil
+import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from allreduce_bench.errors import BadInput
+from allreduce_bench.errors import BadInput, first_line
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -39,6 +42,8 @@ def load_mpi() -> None:
     """
     if "mpi4py.MPI" in sys.modules:
         return
+    if find_spec("mpi4py") is None:
+        raise BadInput("mpi4py is not installed. Run: pip install mpi4py")
     import mpi4py
 
     mpi4py.rc(initialize=False, finalize=False)
@@ -46,19 +51,56 @@ def load_mpi() -> None:
     with suppress(ImportError):
         vars(import_module("mpi4py._mpiabi"))["LIBMPI_MODE"] = os.RTLD_NOW | os.RTLD_LOCAL
     try:
-        import_module("mpi4py.MPI")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
-        raise BadInput(f"mpi4py found no MPI library ({reason}). {INSTALL_MPI}") from None
+        raise BadInput(_why_not_loaded(first_line(error))) from None
+
+
+def _why_not_loaded(reason: str) -> str:
+    path = library_path()
+    if not path:
+        return f"mpi4py found no MPI library ({reason}). {INSTALL_MPI}"
+    rebuild = "build mpi4py against it: pip install --force-reinstall --no-binary mpi4py mpi4py"
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if abi_version := getattr(ctypes.CDLL(path), "MPI_Abi_get_version", None):
+        abi_version(ctypes.byref(major), ctypes.byref(minor))
+    if major.value > 0:
+        return (
+            f"{path} has the MPI-5 ABI, which this mpi4py was not built for. Name that MPI's "
+            f"ordinary libmpi in MPI4PY_LIBMPI, or {rebuild}"
+        )
+    return f"mpi4py cannot use {path} ({reason}). Try to {rebuild}"
+
+
+def mpi_missing() -> str | None:
+    try:
+        load_mpi()
+    except BadInput as error:
+        return str(error)
+    return None
+
+
+def loaded_library(*names: str) -> str | None:
+    """The file that this process has loaded whose name starts with one of these."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        path = line.split(maxsplit=5)[-1]
+        if Path(path).name.startswith(names):
+            return path
+    return None
 
 
 def library_path() -> str | None:
-    """The libmpi file that this process has loaded."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        path = line.split(maxsplit=5)[-1]
-        if Path(path).name.startswith(("libmpi.so", "libmpich.so", "libmpi_cray.so")):
-            return path
-    return None
+    return loaded_library("libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_abi.so")
+
+
+def ucx_has_threads() -> bool:
+    """Whether UCX says that it was built with them."""
+    program = shutil.which("ucx_info")
+    if not program:
+        return False
+    return b"--enable-mt" in subprocess.run([program, "-v"], capture_output=True).stdout
 
 
 def library_name() -> str:

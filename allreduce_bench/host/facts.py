@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-import psutil
-
-from allreduce_bench.host import limits, variables
+from allreduce_bench.host import gpus, limits, network, variables
 from allreduce_bench.version import VERSION
 
 _PACKAGES = (
@@ -20,6 +18,7 @@ _PACKAGES = (
     "tensorflow",
     "keras",
     "horovod",
+    "torch",
     "cupy-cuda12x",
     "cupy-cuda13x",
     "nvidia-nccl-cu12",
@@ -39,7 +38,9 @@ class RankFacts:
     memory: int
     shared_memory: int
     kernel: str
-    interfaces: frozenset[str]
+    interfaces: dict[str, network.Interface]
+    rdma_ports: dict[str, network.Interface]
+    gpus: list[str]
     versions: dict[str, str]
     settings: dict[str, str]
     setting_digests: dict[str, str]
@@ -52,8 +53,9 @@ def own_facts(library: str = "") -> RankFacts:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
+    if driver := gpus.driver_version():
+        versions["nvidia-driver"] = driver
     host, machine = socket.gethostname(), limits.machine_id()
-    link_state = psutil.net_if_stats()
     return RankFacts(
         host=host,
         host_id=f"{host} {machine}",
@@ -62,20 +64,23 @@ def own_facts(library: str = "") -> RankFacts:
         launcher_cores=frozenset(limits.launcher_cores()),
         cpu_quota=limits.cpu_quota(),
         processor=limits.processor_name(),
-        memory=psutil.virtual_memory().total,
+        memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         shared_memory=limits.free_shared_memory(),
         kernel=platform.release(),
-        interfaces=frozenset(
-            name
-            for name, addresses in psutil.net_if_addrs().items()
-            if name in link_state
-            and link_state[name].isup
-            and any(address.family == socket.AF_INET for address in addresses)
-        ),
+        interfaces=network.interfaces(),
+        rdma_ports=network.rdma_ports(),
+        gpus=gpus.models(),
         versions=versions,
         settings=variables.recorded(os.environ),
         setting_digests=variables.digests(os.environ),
     )
+
+
+def threads_may_cost_the_network(facts: RankFacts) -> bool:
+    """At thread level `multiple`, Open MPI silently trades a UCX that lacks threads for TCP."""
+    pml = facts.settings.get("OMPI_MCA_pml", "")
+    may_use_ucx = not pml or ("ucx" in pml) != pml.startswith("^")
+    return facts.versions["mpi"].startswith("Open MPI") and bool(facts.rdma_ports) and may_use_ucx
 
 
 def describe_environment(facts: Sequence[RankFacts]) -> dict[str, Any]:
@@ -93,6 +98,13 @@ def describe_environment(facts: Sequence[RankFacts]) -> dict[str, Any]:
                 "cores_per_rank": len(rank.cores),
                 "memory_gib": round(rank.memory / 2**30),
                 "kernel": rank.kernel,
+                "gpus": rank.gpus,
+                "gpu_driver": rank.versions.get("nvidia-driver"),
+                "interfaces": {
+                    name: interface._asdict()
+                    for name, interface in (rank.interfaces | rank.rdma_ports).items()
+                    if name != "lo"
+                },
             }
             for rank in {rank.host_id: rank for rank in facts}.values()
         ],

@@ -6,10 +6,8 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _CGROUPS = Path("/sys/fs/cgroup")
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -18,12 +16,14 @@ _MEMORY_FILES = (
 
 def available_memory() -> int:
     """Bytes that can be allocated without swapping or meeting the cgroup's limit."""
+    import psutil  # `make gpu-check` runs without it
+
     room = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
-            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            limit, usage = read_setting(folder / limit_file), read_setting(folder / usage_file)
             if limit.isdecimal() and usage.isdecimal():
-                statistics = _read(folder / "memory.stat").split()
+                statistics = read_setting(folder / "memory.stat").split()
                 cache = dict(zip(statistics[::2], statistics[1::2], strict=False))
                 room.append(int(limit) - int(usage) + int(cache.get(reclaimable, 0)))
     return max(0, min(room))
@@ -41,9 +41,9 @@ def cpu_quota() -> float:
     """The cgroup's limit on processor time, in cores; infinite if there is none."""
     quotas = [math.inf]
     for folder in _cgroup_folders("cpu"):
-        quota, *period = _read(folder / "cpu.max").split() or [
-            _read(folder / "cpu.cfs_quota_us"),
-            _read(folder / "cpu.cfs_period_us"),
+        quota, *period = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / "cpu.cfs_quota_us"),
+            read_setting(folder / "cpu.cfs_period_us"),
         ]
         if quota.isdecimal() and period and period[0].isdecimal():
             quotas.append(int(quota) / int(period[0]))
@@ -61,27 +61,25 @@ def launcher_cores() -> set[int]:
 
 def machine_id() -> str:
     """The same for containers on one machine, which share its cores and memory."""
-    return _read(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+    return read_setting(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
 
 
 def processor_name() -> str:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
+    for line in read_setting(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
 
 
-def has_nvidia_gpu() -> bool:
-    """By the PCI bus, which shows a GPU whether or not its driver works."""
-    return any(
-        _read(device / "vendor") == "0x10de" and _read(device / "class").startswith("0x03")
-        for device in _PCI_DEVICES.glob("*")
-    )
+def largest_cache() -> int:
+    """In bytes; 0 if the kernel does not say."""
+    sizes = (read_setting(path).removesuffix("K") for path in _CACHES.glob("index*/size"))
+    return max((int(size) << 10 for size in sizes if size.isdecimal()), default=0)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, in either version of the hierarchy."""
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in read_setting(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -89,7 +87,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
                 yield _CGROUPS / controllers / folder
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -18,8 +18,8 @@ class Family:
     """The variables whose names start with `prefix`. Lists hold the starts of what follows it."""
 
     prefix: str
-    forwarded: bool = False  # to other hosts, when we start Open MPI
-    compared: bool = False  # between ranks, by a digest
+    forwarded: bool = True  # to other hosts, when we start Open MPI
+    compared: bool = True  # between ranks, by a digest
     recorded: bool = True  # it can change the speed, so its value is saved
     per_launch: str = ""  # a launcher's bookkeeping, which is neither compared nor recorded
     per_host: str = ""  # may rightly differ between hosts
@@ -33,18 +33,13 @@ class Family:
 
 
 FAMILIES = (
-    Family("NCCL_", forwarded=True, compared=True, per_launch="HOSTID COMM_ID"),
+    Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT"),
+    Family("HOROVOD_", per_launch="RANK SIZE LOCAL_ CROSS_ HOSTNAME GLOO_RENDEZVOUS_"),
     Family(
-        "HOROVOD_",
-        forwarded=True,
-        compared=True,
-        per_launch="RANK SIZE LOCAL_ CROSS_ HOSTNAME GLOO_RENDEZVOUS_",
-    ),
-    Family(
-        "OMPI_MCA_",  # Open MPI forwards its own
-        compared=True,
+        "OMPI_MCA_",
+        forwarded=False,  # Open MPI forwards its own
         per_launch="orte_ ess pmix plm ras routed initial_wdir shmem_ mpi_oversubscribe cpu_type "
-        "num_procs rmaps_base_oversubscribe",
+        "num_procs rmaps_base_oversubscribe mca_base_env_list",
         per_host="mpi_yield_when_idle",
     ),
     Family(
@@ -52,21 +47,25 @@ FAMILIES = (
         per_launch="MPIRUN ROOT CMD HYDRA_ INFO_ INTERNAL_ PIN_INFO PIN_MAPPING RETURN_WIN_",
     ),
     Family("MPICH_", per_launch="INTERFACE_HOSTNAME"),
-    Family("MPIR_CVAR_", per_launch="CH3_INTERFACE_HOSTNAME"),
-    *(Family(prefix, forwarded=True) for prefix in ("UCX_", "FI_", "MALLOC_")),
-    *map(Family, ("UCC_", "HCOLL_", "SHARP_", "OFI_NCCL_", "RCCL_", "PSM3_", "OMP_")),
-    Family("TF_", forwarded=True, recorded=False),  # Terraform keeps its secrets under it too
-    *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "LD_PRELOAD")),
-    Family("MPI4PY_", forwarded=True, recorded=False),
+    Family("MPIR_CVAR_", per_launch="CH3_INTERFACE_HOSTNAME", per_host="ENABLE_HEAVY_YIELD"),
+    Family("CUDA_", per_host="VISIBLE_DEVICES"),
+    Family("UCX_", per_host="NET_DEVICES"),
+    Family("GLOO_", per_host="SOCKET_IFNAME"),
+    *map(Family, ("FI_", "UCC_", "HCOLL_", "SHARP_", "OFI_NCCL_", "RCCL_", "PSM2_", "PSM3_")),
+    *map(Family, ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_")),
+    *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "KERAS_")),
+    *map(Family, ("OMP_", "MALLOC_", "LD_PRELOAD", "OPAL_PREFIX")),
+    Family("TF_", compared=False, recorded=False),  # Terraform keeps its secrets under it too
+    Family("MPI4PY_", compared=False, recorded=False),
     *(
-        Family(name, forwarded=True, recorded=False, is_whole_name=True)
+        Family(name, compared=False, recorded=False, is_whole_name=True)
         for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
     ),
 )
 
 
 def forwarded(environment: Mapping[str, str]) -> list[str]:
-    return [name for name, family in _members(environment) if family.forwarded]
+    return sorted({name for name, family in _members(environment) if family.forwarded})
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:

@@ -24,6 +24,7 @@ class LaunchOptions:
     repeats: int | None = None
     timeout: float | None = None
     thread_level: str | None = None
+    gpus: int | None = None  # nccl-tests' GPUs for each process, each of which becomes a rank
     supervised: str | None = None  # the run id, on a rank that we launched
 
     @classmethod
@@ -38,7 +39,9 @@ class Job(ABC):
     row_type: ClassVar[type[Row]] = Row
     default_ranks = 2
     wants_all_cores = False
-    needs_threads = False
+    # What MPI must start at, and whether `multiple` is worth having where it is safe.
+    thread_level = "single"
+    prefers_threads = False
     warns_at_start = True
 
     def __init__(self, args: Namespace) -> None:

@@ -2,14 +2,15 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
+from allreduce_bench.frameworks.mpi_library import ucx_has_threads
 from allreduce_bench.host.cores import bound_cores, by_machine, usable_cores
-from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.host.facts import RankFacts, threads_may_cost_the_network
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.units import MIB, counted, format_bytes
 from allreduce_bench.world.progress import name_ranks
@@ -18,7 +19,9 @@ SMALL_SHARED_MEMORY = 256 * MIB
 _LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")
 
 
-def diagnose(facts: Sequence[RankFacts], wants_all_cores: bool) -> list[Finding]:
+def diagnose(
+    facts: Sequence[RankFacts], wants_all_cores: bool, thread_level: str | None = None
+) -> list[Finding]:
     """`wants_all_cores` is for work that runs on many threads, where idle cores are a loss."""
     return [
         *_differences(facts),
@@ -26,7 +29,8 @@ def diagnose(facts: Sequence[RankFacts], wants_all_cores: bool) -> list[Finding]
         *(_idle_cores(facts) if wants_all_cores else ()),
         *_small_shared_memory(facts),
         *_interfaces(facts),
-        *_shadowed_mpi(),
+        *(_shadowed_mpi() if thread_level else ()),
+        *(_threads_without_ucx(facts) if thread_level == "multiple" else ()),
         *_horovodrun_with_open_mpi_5(facts[0].versions["mpi"]),
     ]
 
@@ -43,7 +47,7 @@ def _differences(facts: Sequence[RankFacts]) -> Iterator[Finding]:
         yield from _difference(f"the version of {name}", values, hosts, remedy)
     for name in sorted({name for rank in facts for name in rank.setting_digests}):
         values = [_shown_setting(rank, name) for rank in facts]
-        remedy = f"Pass it to every rank, with `mpirun -x {name}`"
+        remedy = f"Give every rank the same; with Open MPI, pass `-x {name}`"
         yield from _difference(name, values, hosts, remedy)
 
 
@@ -109,13 +113,24 @@ def _small_shared_memory(facts: Sequence[RankFacts]) -> Iterator[Finding]:
 def _interfaces(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     if len({rank.host_id for rank in facts}) == 1:
         return
-    shared = frozenset.intersection(*(rank.interfaces for rank in facts))
+    shared = set.intersection(*(set(rank.interfaces) for rank in facts))
     if all(name.startswith(_LOCAL_INTERFACES) for name in shared):
         yield _warning(
             "interfaces",
             f"the only network interfaces that all hosts share by name are local ones "
             f"({', '.join(sorted(shared)) or 'none'}), and traffic sent there never arrives",
             "Name the real network in `--mca btl_tcp_if_include SUBNET` and NCCL_SOCKET_IFNAME",
+        )
+
+
+def _threads_without_ucx(facts: Sequence[RankFacts]) -> Iterator[Finding]:
+    spans_hosts = len({rank.host_id for rank in facts}) > 1
+    if spans_hosts and threads_may_cost_the_network(facts[0]) and not ucx_has_threads():
+        yield _warning(
+            "threads",
+            "MPI runs at thread level multiple, at which Open MPI falls back to TCP unless UCX "
+            "was built with --enable-mt, and `ucx_info -v` does not show that",
+            "Pass `--mca pml ucx` to make that an error, or leave out what needs threads",
         )
 
 
@@ -135,6 +150,20 @@ def _shadowed_mpi() -> Iterator[Finding]:
                 f"To measure that one, run: pip uninstall {wheels[0]}",
             )
             return
+
+
+def shadowed_nccl(libraries: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+    """CuPy and PyTorch load pip's NCCL even where a module has put the site's on the path."""
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    others = (Path(folder, "libnccl.so.2") for folder in folders if "-packages" not in folder)
+    sites = next((path for path in others if path.exists()), None)
+    for path in dict.fromkeys(facts.get("nccl_path", "") for facts in libraries.values()):
+        if sites and "-packages/" in path:
+            yield _warning(
+                "NCCL",
+                f"pip's {path} shadows {sites}, which may be tuned for this network",
+                f"To measure that one, set LD_PRELOAD={sites}",
+            )
 
 
 def _horovodrun_with_open_mpi_5(library: str) -> Iterator[Finding]:

@@ -1,19 +1,24 @@
-"""Running a job: as a rank if a launcher started us, else by starting mpirun ourselves."""
+"""Running a job: as a rank if a launcher started us, else by starting one ourselves."""
 
 import shlex
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
+from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
+from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.campaign import Campaign
 from allreduce_bench.job.closing import draw_plot, print_summary
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile
-from allreduce_bench.job.mpirun import Mpirun
+from allreduce_bench.job.mpirun import Mpirun, find_mpirun
 from allreduce_bench.job.rank import Rank
+from allreduce_bench.job.starter import Starter
 from allreduce_bench.job.supervisor import Supervisor
+from allreduce_bench.job.torchrun import Torchrun
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.world import detect_launcher
@@ -26,7 +31,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
     if args.supervised:
         # Launching again from here would never end.
         raise BadInput(
-            "mpirun did not tell this process its rank. Start the job with the launcher itself"
+            "the launcher did not tell this process its rank. Start the job with it yourself"
         )
     console = Console(terminal=sys.stderr.isatty())
     files = job_type.open_files(args, console)
@@ -39,23 +44,20 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
 
 def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch
-    try:
-        extra_arguments = shlex.split(asked.mpi_args)
-    except ValueError as error:
-        raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
-    mpirun = Mpirun(_hosts(asked), extra_arguments, asked.oversubscribe, not job.wants_all_cores)
-    rank_counts = asked.np or [sum(host.slots for host in mpirun.hosts) or job.default_ranks]
+    starter = _starter(job)
+    usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
+    rank_counts = [count * (asked.gpus or 1) for count in asked.np or ()] or [usual]
     for ranks in rank_counts:
-        mpirun.check_slots(ranks)
+        starter.check_slots(ranks)
         job.check_ranks(ranks)
-    campaign = Campaign([*job.command, *argv], rank_counts, asked.repeats or 1, mpirun.hosts)
+    campaign = Campaign([*job.command, *argv], rank_counts, asked.repeats or 1, starter.hosts)
     campaign.resume(files, console)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for index, ranks in campaign.remaining():
         if campaign.total > 1:
             console.say(f"# Launch {index + 1} of {campaign.total}")
         run_id = campaign.start_launch()
-        supervisor = Supervisor(mpirun, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
+        supervisor = Supervisor(starter, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
         program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
         exit_code = supervisor.run(program)
         campaign.finish_launch(exit_code, files.verdicts.findings)
@@ -72,7 +74,32 @@ def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console)
     return max(campaign.exit_codes)
 
 
+def can_start_ranks() -> bool:
+    return not (mpi_missing() if find_mpirun() else torch_missing())
+
+
+def _starter(job: Job) -> Starter:
+    asked = job.launch
+    try:
+        extra_arguments = shlex.split(asked.mpi_args)
+    except ValueError as error:
+        raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
+    hosts = _hosts(asked)
+    if find_mpirun() or torch_missing():
+        return Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
+    if hosts or extra_arguments:
+        raise BadInput(
+            "--hostfile, -H and --mpi-args need mpirun, and there is none beside Python or on "
+            "PATH. On each host run: torchrun --nnodes HOSTS --nproc-per-node RANKS --node-rank "
+            f"INDEX --master-addr FIRST_HOST -m {' '.join(job.command)}. Or get MPI. {INSTALL_MPI}"
+        )
+    return Torchrun()
+
+
 def _hosts(asked: LaunchOptions) -> list[Host]:
-    if asked.hostfile:
-        return read_hostfile(asked.hostfile)
-    return [] if asked.hosts is None else parse_host_list(asked.hosts)
+    hosts = read_hostfile(asked.hostfile) if asked.hostfile else []
+    if asked.hosts is not None:
+        hosts = parse_host_list(asked.hosts)
+    if (asked.gpus or 1) == 1:
+        return hosts
+    return [replace(host, slots=host.slots * (asked.gpus or 1), max_slots=None) for host in hosts]

@@ -1,41 +1,67 @@
-"""The mpirun that starts a job: its command line, and its process."""
+"""Starting a job with mpirun."""
 
-import ctypes
 import os
-import signal
+import re
 import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import psutil
-
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.mpi_library import (
-    INSTALL_MPI,
-    find_program,
-    path_with_interpreter_first,
-)
+from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, find_program
 from allreduce_bench.host import variables
-from allreduce_bench.job.hostfile import Host, format_hostfile
+from allreduce_bench.job.hostfile import format_hostfile
+from allreduce_bench.job.starter import LostRank, Reports, Starter
 
-_PR_SET_PDEATHSIG = 1
-_OPEN_MPI_SEGMENTS = ("/dev/shm/vader_segment.", "/dev/shm/sm_segment.", "/dev/shm/osc_sm.")
+_VARIABLE_LIST = "mca_base_env_list"
+_RULE = re.compile(r"-{50,}|={50,}")
+_LOST_RANK = re.compile(
+    r"(?:process rank|=\s+RANK) (?P<rank>\d+) (?:with )?PID|=\s+PID (?P<pid>\d+) RUNNING AT"
+)
+_SIGNAL = re.compile(r"signal:? (\d+)", re.IGNORECASE)
+
+
+def find_mpirun() -> str | None:
+    return find_program("mpirun", "mpiexec")
+
+
+class _BoxedReports(Reports):
+    _is_in_a_box = False
+
+    def take(self, line: str, is_stdout: bool) -> bool:
+        if _RULE.fullmatch(line):
+            self._is_in_a_box = not self._is_in_a_box
+        elif not ((self._is_in_a_box and not is_stdout) or line.startswith("=   ")):
+            return False
+        self.lines.append(line)
+        return True
+
+    @property
+    def has_taken_over_stdout(self) -> bool:
+        return any("BAD TERMINATION" in line for line in self.lines)
+
+    def lost_rank(self, ranks_by_pid: Mapping[int, int]) -> LostRank | None:
+        text = "\n".join(self.lines)
+        lost, cause = _LOST_RANK.findall(text), _SIGNAL.search(text)
+        if len(lost) != 1:  # Intel MPI lists the ranks that it killed itself just the same
+            return None
+        rank = int(lost[0][0]) if lost[0][0] else ranks_by_pid.get(int(lost[0][1]))
+        return None if rank is None else LostRank(rank, cause[1] if cause else None)
 
 
 @dataclass(frozen=True)
-class Mpirun:
-    hosts: Sequence[Host] = ()
+class Mpirun(Starter):
+    name = "mpirun"
+    reports = _BoxedReports
+
     extra_arguments: Sequence[str] = ()
     oversubscribe: bool = False
     bind: bool = True
 
     @cached_property
     def program(self) -> str:
-        if found := find_program("mpirun", "mpiexec"):
+        if found := find_mpirun():
             return found
         raise BadInput(f"there is no mpirun beside Python or on PATH. {INSTALL_MPI}")
 
@@ -56,43 +82,60 @@ class Mpirun:
             )
 
     def command(self, ranks: int, program: Sequence[str], folder: Path) -> list[str]:
-        """The whole command line. A clean hostfile for it is written into `folder`."""
         words = [self.program, "-np", str(ranks)]
         if self.hosts:
             hostfile = folder / "hostfile"
             dialect = "openmpi" if self.is_open_mpi else "mpich"
             hostfile.write_text(format_hostfile(self.hosts, dialect))
-            words += ["--hostfile" if self.is_open_mpi else "-f", str(hostfile)]
+            # Under -f, Intel MPI ignores the slots.
+            words += ["--hostfile" if self.is_open_mpi else "-machinefile", str(hostfile)]
         if self.is_open_mpi:
-            words += self._open_mpi_arguments(ranks)
+            return [
+                *words,
+                *self._open_mpi_arguments(ranks),
+                *self._forwarding_arguments(),
+                *program,
+            ]
         return [*words, *self.extra_arguments, *program]
 
-    @contextmanager
-    def started(self, ranks: int, program: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
-        """Start mpirun, and leave none of its processes behind."""
-        prctl = ctypes.CDLL(None).prctl
+    def environment(self) -> dict[str, str]:
+        environment = super().environment()
+        if self.is_open_mpi and self._sites_list:
+            environment[f"OMPI_MCA_{_VARIABLE_LIST}"] = self._with_ours(self._sites_list)
+        return environment
 
-        def prepare_child() -> None:
-            # If we are killed outright, mpirun is still told to end the job.
-            prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-            # Ctrl-C reaches it through us alone. At a second signal it leaves without cleaning up.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    @cached_property
+    def _sites_list(self) -> str:
+        """Variables to forward, from any of Open MPI's files or the environment."""
+        return self._parameters.get(_VARIABLE_LIST, "")
 
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            subprocess.Popen(
-                self.command(ranks, program, Path(folder)),
-                env={**os.environ, "PATH": path_with_interpreter_first()},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                preexec_fn=prepare_child,
-            ) as process,
-        ):
-            try:
-                yield process
-            finally:
-                _end(process)
+    @cached_property
+    def _parameters(self) -> dict[str, str]:
+        ompi_info = Path(self.program).with_name("ompi_info")
+        listed = ""
+        if ompi_info.exists():
+            command = [str(ompi_info), "--param", "mca", "base", "--level", "9", "--parsable"]
+            listed = subprocess.run(command, capture_output=True, text=True).stdout
+        values = re.findall(rf':param:({_VARIABLE_LIST}\w*):value:"?(.*?)"?$', listed, re.MULTILINE)
+        name = f"OMPI_MCA_{_VARIABLE_LIST}"
+        return dict(values) | ({_VARIABLE_LIST: os.environ[name]} if name in os.environ else {})
+
+    def _with_ours(self, given: str) -> str:
+        delimiter = self._parameters.get(f"{_VARIABLE_LIST}_delimiter") or ";"
+        theirs = [entry for entry in given.split(delimiter) if entry]
+        named = {entry.partition("=")[0] for entry in theirs}
+        ours = [name for name in variables.forwarded(os.environ) if name not in named]
+        return delimiter.join([*theirs, *ours])
+
+    def _forwarding_arguments(self) -> list[str]:
+        """The user's arguments, with ours. Open MPI aborts if given both -x and a list."""
+        words = list(self.extra_arguments)
+        if _VARIABLE_LIST in words[:-1]:
+            value = words.index(_VARIABLE_LIST) + 1
+            words[value] = self._with_ours(words[value])
+        elif not self._sites_list:
+            words[:0] = [word for name in variables.forwarded(os.environ) for word in ("-x", name)]
+        return words
 
     def _open_mpi_arguments(self, ranks: int) -> list[str]:
         words = ["--allow-run-as-root"] if os.geteuid() == 0 else []
@@ -104,35 +147,4 @@ class Mpirun:
         is_confined = not self.hosts and (cores < (os.cpu_count() or 1) or ranks > cores)
         if "bind-to" not in given and (is_confined or not self.bind):
             words += ["--bind-to", "none"]
-        for name in variables.forwarded(os.environ):
-            words += ["-x", name]
         return words
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-        process.wait(0.3)
-        return
-    family: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        family = psutil.Process(process.pid).children(recursive=True)
-    segments = _segments_of(family)
-    process.terminate()  # lets mpirun end the ranks on other hosts
-    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-        process.wait(4)
-    process.kill()
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()
-    process.wait()
-    for segment in segments:
-        segment.unlink(missing_ok=True)
-
-
-def _segments_of(family: Sequence[psutil.Process]) -> set[Path]:
-    """Open MPI's files in /dev/shm, which only a clean exit removes."""
-    paths: set[str] = set()
-    for member in family:
-        with suppress(psutil.Error):
-            paths.update(mapping.path for mapping in member.memory_maps())
-    return {Path(path) for path in paths if path.startswith(_OPEN_MPI_SEGMENTS)}

@@ -18,7 +18,7 @@ from allreduce_bench.errors import (
     BadInput,
     describe_error,
 )
-from allreduce_bench.job.base import Job, LaunchOptions
+from allreduce_bench.job.base import Job
 from allreduce_bench.job.closing import draw_plot
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.diagnosis import diagnose
@@ -32,7 +32,10 @@ from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import new_run_id
 from allreduce_bench.world import Launcher, SharedRefusal, World, join
-from allreduce_bench.world.progress import Progress
+from allreduce_bench.world.progress import Progress, name_ranks
+from allreduce_bench.world.torch import is_lost_peer
+
+_TIME_TO_SPEAK_SECONDS = 8  # for a lower rank with the same fault, which then ends the job
 
 
 class Rank:
@@ -47,6 +50,7 @@ class Rank:
         self._progress = Progress(self._announce)
         self._world: World | None = None
         self._roll_call: RollCall | None = None
+        self._watchdog: Watchdog | None = None
 
     def main(self) -> int:
         self._console.event(
@@ -60,6 +64,8 @@ class Rank:
         except KeyboardInterrupt:
             self._fail("interrupted", EXIT_INTERRUPTED)
         except Exception as error:
+            if is_lost_peer(error):
+                self._name_lost_ranks()
             self._fail(
                 f"rank {self._launcher.rank} on {socket.gethostname()} failed during "
                 f"{self._progress.where}: {describe_error(error)}",
@@ -74,7 +80,9 @@ class Rank:
         except BadInput as error:
             refusal = str(error)
         timeout = job.launch.timeout if job else None
-        watchdog = Watchdog(self._launcher.rank, timeout, self._progress, self._console)
+        watchdog = self._watchdog = Watchdog(
+            self._launcher.rank, timeout, self._progress, self._console
+        )
         watchdog.start()
         try:
             world = self._join(job, watchdog)
@@ -96,22 +104,34 @@ class Rank:
         watchdog.connect(None)
         if self._roll_call:
             self._roll_call.close()
+        if self._launcher.transport == "torch" and not self._events:
+            # Each host has a launcher of its own, and none may report a pass for a job that failed.
+            watchdog.stop()
+            self._finish_output()
+            exit_code = world.broadcast(exit_code)
+            world.leave()
+            return exit_code
         world.leave()
         watchdog.stop()
+        self._finish_output()
+        # One failing rank is enough, and mpirun would kill the rest for it.
+        return EXIT_OK if self._events or world.rank != 0 else exit_code
+
+    def _finish_output(self) -> None:
         if self._files:
             self._console.flush()  # output that is lost must not leave a pass
             self._files.verdicts.end()
             draw_plot(self._files, self._console)
         self._console.flush()
-        # One failing rank is enough, and mpirun would kill the rest for it.
-        return EXIT_OK if self._events or world.rank != 0 else exit_code
 
     def _work(self, job: Job, world: World) -> int:
+        if not self._launcher.size_variable:
+            world.together(lambda: self._check_size(job, world.size))
         run_id = world.broadcast(job.launch.supervised or new_run_id())
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
         if world.rank == 0 and job.warns_at_start:
-            for warning in diagnose(world.facts, job.wants_all_cores):
+            for warning in diagnose(world.facts, job.wants_all_cores, world.thread_level):
                 run.warn(warning)
         job.run(run)
         self._progress.enter("shutdown", "")
@@ -127,24 +147,35 @@ class Rank:
         if launcher.rank == 0 and not self._events:
             self._files = self._job_type.open_files(args, self._console)
             self._files.verdicts.begin()
-        asked = LaunchOptions.from_args(args)
-        launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
-        if not asked.supervised and (launches or asked.np not in (None, [launcher.size])):
-            raise BadInput(
-                f"{launcher.name} has already started {launcher.size} ranks, so -np, --hostfile, "
-                "-H, --mpi-args and --repeats cannot apply. Drop them, or drop the launcher"
-            )
         job = self._job_type(args)
-        job.check_ranks(launcher.size)
+        if launcher.size_variable:
+            self._check_size(job, launcher.size)
         job.before_joining(launcher)
         return job
 
+    def _check_size(self, job: Job, size: int) -> None:
+        asked, name = job.launch, self._launcher.name
+        launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
+        if not asked.supervised and (launches or asked.np not in (None, [size])):
+            raise BadInput(
+                f"{name} has already started {size} ranks, so -np, --hostfile, -H, --mpi-args and "
+                "--repeats cannot apply. Drop them, or drop the launcher"
+            )
+        if not asked.supervised and asked.gpus and asked.gpus > 1:
+            raise BadInput(
+                f"we drive one GPU from each rank, and {name} has started only {size}. Have it "
+                f"start {asked.gpus} times as many, and pass -g 1"
+            )
+        job.check_ranks(size)
+
     def _join(self, job: Job | None, watchdog: Watchdog) -> World:
-        level = None
-        if job:
-            level = job.launch.thread_level or ("multiple" if job.needs_threads else None)
-        needs_roll_call = self._launcher.spans_hosts and not self._events
-        world = self._world = join(self._launcher, self._progress, level, needs_roll_call)
+        if job and job.launch.thread_level:
+            world = join(self._launcher, self._progress, job.launch.thread_level)
+        else:
+            level, prefers = (job.thread_level, job.prefers_threads) if job else ("single", False)
+            needs_roll_call = self._launcher.spans_hosts and not self._events
+            world = join(self._launcher, self._progress, level, prefers, needs_roll_call)
+        self._world = world
         self._progress.enter("set-up")
         self._roll_call = open_roll_call(world)
         if self._roll_call and self._roll_call.works_from_a_thread:
@@ -170,6 +201,31 @@ class Rank:
             self._console.status(status)
             self._console.event("phase", where=progress.where, status=status)
 
+    def _name_lost_ranks(self) -> None:
+        """Gloo fails the ranks that are left, so ask who is gone. Returns if nobody is."""
+        roll_call, world = self._roll_call, self._world
+        if not (roll_call and world and self._watchdog):
+            return
+        if roll_call.was_called:
+            self._console.aside("Another rank has ended the job, and its output says why")
+            exit_now(EXIT_JOB_FAILED)
+        self._watchdog.connect(None)
+        positions = roll_call.call()
+        if positions is None:  # a lower rank is asking too
+            self._watchdog.connect(roll_call, world.hosts)
+            time.sleep(_TIME_TO_SPEAK_SECONDS)
+            exit_now(EXIT_JOB_FAILED)
+        if lost := [rank for rank in range(world.size) if rank not in positions]:
+            cause = roll_call.outage or (
+                f"{name_ranks(lost, world.hosts)} ended. Look in its output, and in that host's "
+                "kernel log for a crash or the out-of-memory killer"
+            )
+            self._console.error(
+                f"a connection closed during {self._progress.where}: {cause}", EXIT_JOB_FAILED
+            )
+            roll_call.close()
+            exit_now(EXIT_JOB_FAILED)
+
     def _fail(self, message: str, exit_code: int) -> NoReturn:
         """End the job from this rank alone; the others may be waiting anywhere."""
         if self._roll_call:
@@ -177,7 +233,7 @@ class Rank:
         else:
             is_first = self._launcher.rank == 0 or self._console.supervised
         if not is_first:
-            time.sleep(8)  # time for a lower rank with the same fault to speak and end the job
+            time.sleep(_TIME_TO_SPEAK_SECONDS)
         if is_first or not self._roll_call:
             self._console.error(message, exit_code)
         if self._roll_call:

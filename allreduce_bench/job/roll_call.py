@@ -3,14 +3,20 @@
 import json
 import shutil
 import tempfile
+import threading
+import time
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.world import World
-from allreduce_bench.world.progress import Position, Progress
+from allreduce_bench.world.progress import Position, Progress, name_ranks
+from allreduce_bench.world.torch import PATIENCE, store_address
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -18,12 +24,15 @@ if TYPE_CHECKING:
 _CALL, _ANSWER, _FAILING = range(3)
 ANSWER_SECONDS = 3.0
 _FAILURE_NEIGHBOURS = 8
+_STORE_POLL_SECONDS = 0.4
 
 
 def open_roll_call(world: World) -> "RollCall | None":
     """The best way that this job has, if any. Collective."""
     if world.host_count == 1:
         return LocalRollCall(world.rank, world.size, world.progress, world.broadcast(uuid4().hex))
+    if world.launcher.transport == "torch":
+        return StoreRollCall(world)
     return None if world.why_no_mpi("a roll call") else MpiRollCall(world)
 
 
@@ -32,7 +41,13 @@ class RollCall(ABC):
 
     def __init__(self, rank: int, size: int, progress: Progress) -> None:
         self.rank, self.size = rank, size
+        self.was_called = False
         self._progress = progress
+
+    @property
+    def outage(self) -> str | None:
+        """Why no message gets through, if none does. Then silence says nothing of a rank."""
+        return None
 
     @abstractmethod
     def _send(self, message: object, peer: int, tag: int) -> None: ...
@@ -47,6 +62,7 @@ class RollCall(ABC):
         """Answer every call that has come in, and return the callers."""
         callers: list[int] = self._receive(_CALL)
         for caller in callers:
+            self.was_called = True
             self._send((self.rank, self._progress.position()), caller, _ANSWER)
         return callers
 
@@ -95,6 +111,60 @@ class MpiRollCall(RollCall):
             while message := self._comm.improbe(tag=tag):
                 messages.append(message.recv())
         return messages
+
+
+class StoreRollCall(RollCall):
+    """Through torch's key-value store. A call to it can hang, so a thread of ours makes them."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world.rank, world.size, world.progress)
+        dist, (host, port) = load_torch().distributed, store_address()
+        own_connection = dist.TCPStore(host, int(port), timeout=PATIENCE)
+        self._store = dist.PrefixStore(world.broadcast(uuid4().hex), own_connection)
+        self._keeper = name_ranks([0], world.hosts)
+        self._outbox: SimpleQueue[tuple[int, str] | None] = SimpleQueue()
+        self._inboxes: list[deque[Any]] = [deque() for _ in (_CALL, _ANSWER, _FAILING)]
+        self._last_contact = time.monotonic()
+        self._carrier = threading.Thread(target=self._carry, daemon=True)
+        self._carrier.start()
+
+    @property
+    def outage(self) -> str | None:
+        if time.monotonic() - self._last_contact < ANSWER_SECONDS - _STORE_POLL_SECONDS:
+            return None
+        return (
+            f"{self._keeper} did not answer, and the ranks ask each other through that host. Look "
+            "there for a stopped process or a hung host, and for a cut link between it and this one"
+        )
+
+    def _send(self, message: object, peer: int, tag: int) -> None:
+        self._outbox.put((peer, json.dumps([tag, message])))
+
+    def _receive(self, tag: int) -> list[Any]:
+        inbox, messages = self._inboxes[tag], []
+        with suppress(IndexError):
+            while True:
+                messages.append(inbox.popleft())
+        return messages
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._carrier.join(1)
+
+    def _carry(self) -> None:
+        store, received = self._store, 0
+        with suppress(RuntimeError):  # the store is gone, which shows as an outage
+            while True:
+                with suppress(Empty):
+                    if not (letter := self._outbox.get(timeout=_STORE_POLL_SECONDS)):
+                        return
+                    peer, text = letter
+                    store.set(f"{peer}/{store.add(str(peer), 1)}", text)
+                while store.check([f"{self.rank}/{received + 1}"]):
+                    received += 1
+                    tag, message = json.loads(store.get(f"{self.rank}/{received}"))
+                    self._inboxes[tag].append(message)
+                self._last_contact = time.monotonic()
 
 
 class LocalRollCall(RollCall):

@@ -6,6 +6,7 @@ import numpy as np
 
 from allreduce_bench.host.facts import describe_environment
 from allreduce_bench.job.console import Console
+from allreduce_bench.job.diagnosis import shadowed_nccl
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Recorder
 from allreduce_bench.results.rows import Row, now
@@ -56,11 +57,22 @@ class Run:
         names = [world.hosts[leader] for leader in world.leaders]
         if len(names) > _HOSTS_SHOWN:
             names[_HOSTS_SHOWN:] = ["..."]
-        level = f", thread level {world.thread_level}" if world.thread_level else ""
+        how = f", thread level {world.thread_level}" if world.thread_level else ""
+        if world.launcher.transport == "torch":
+            how = f" under {world.launcher.name}"
         return (
             f"{counted(world.size, 'rank')} on {counted(world.host_count, 'host')} "
-            f"({', '.join(names)}), {world.facts[0].versions['mpi']}{level}"
+            f"({', '.join(names)}), {world.facts[0].versions['mpi']}{how}"
         )
+
+    def describe_libraries(self) -> None:
+        """Of the backends that have been found able to run."""
+        driver = self.world.facts[0].versions.get("nvidia-driver", "unknown")
+        for name, facts in self.world.libraries.items():
+            shown = ", ".join(f"{key} {value}" for key, value in facts.items())
+            self.say(f"# {name}: {shown}, driver {driver}")
+        for warning in shadowed_nccl(self.world.libraries):
+            self.warn(warning)
 
     def record(self, *rows: Row) -> None:
         if not self._recorder:
@@ -69,6 +81,8 @@ class Run:
             self._has_recorded = True
             facts: dict[str, object] = {"timestamp": now(), "thread_level": self.world.thread_level}
             facts["planned_rows"] = self.planned_rows
+            facts["launcher"] = self.world.launcher.name
+            facts["libraries"] = self.world.libraries
             self._recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
         self._recorder.add_rows(rows)
 

@@ -1,7 +1,6 @@
-"""Runs one mpirun to its end: passes its output on, and gives every ending one message."""
+"""Runs one launcher to its end: passes its output on, and gives every ending one message."""
 
 import os
-import re
 import selectors
 import subprocess
 import time
@@ -14,8 +13,8 @@ from allreduce_bench.errors import EXIT_JOB_FAILED
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.events import RecordReceiver, parse_event
 from allreduce_bench.job.hostfile import Host
-from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
+from allreduce_bench.job.starter import Starter
 from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
 from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding
@@ -24,18 +23,15 @@ from allreduce_bench.world.progress import STARTING, Position, describe_hang, na
 
 _LINGER_SECONDS = 8.0
 _PROBE_SECONDS = 10.0
-_RULE = re.compile(r"-{50,}|={50,}")
-_LOST_RANK = re.compile(r"process rank (?P<rank>\d+) with PID|=\s+PID (?P<pid>\d+) RUNNING AT")
-_SIGNAL = re.compile(r"signal (\d+)")
 
 
 class Supervisor:
     def __init__(
-        self, mpirun: Mpirun, ranks: int, timeout: float, console: Console, recorder: Recorder
+        self, starter: Starter, ranks: int, timeout: float, console: Console, recorder: Recorder
     ) -> None:
         self._recorder = recorder
         self._records = RecordReceiver(recorder)
-        self._mpirun = mpirun
+        self._starter = starter
         self._timeout = timeout
         self._console = console
         self._hosts: list[str | None] = [None] * ranks
@@ -45,13 +41,11 @@ class Supervisor:
         self._where = STARTING
         self._exit_code: int | None = None
         self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
-        # mpirun's own boxed reports, shown only if the ranks leave no better word.
-        self._reports: list[str] = []
-        self._in_report = False
+        self._reports = starter.reports()
 
     def run(self, program: Sequence[str]) -> int:
         try:
-            with self._mpirun.started(len(self._hosts), program) as process:
+            with self._starter.started(len(self._hosts), program) as process:
                 timed_out = not self._relay(process)
         finally:
             self._records.finish()
@@ -61,8 +55,8 @@ class Supervisor:
             return EXIT_JOB_FAILED
         if self._records.has_lost_records:
             self._end_with(
-                "some results were lost or garbled on their way through mpirun, and are not saved. "
-                "Drop any --mpi-args that filter or reformat the ranks' output",
+                f"some results were lost or garbled on their way through {self._starter.name}, "
+                "and are not saved. Drop any --mpi-args that filter or reformat the ranks' output",
                 EXIT_JOB_FAILED,
             )
             return EXIT_JOB_FAILED
@@ -78,7 +72,7 @@ class Supervisor:
         )
 
     def _relay(self, process: "subprocess.Popen[bytes]") -> bool:
-        """Handle mpirun's output until it ends (True) or the deadline passes (False)."""
+        """Handle the launcher's output until it ends (True) or the deadline passes (False)."""
         assert process.stdout and process.stderr
         unfinished = {process.stdout.fileno(): b"", process.stderr.fileno(): b""}
         with selectors.DefaultSelector() as selector:
@@ -104,18 +98,12 @@ class Supervisor:
     def _take_line(self, line: str, is_stdout: bool) -> None:
         if event := parse_event(line):
             self._take_event(event)
-        elif _RULE.fullmatch(line):
-            self._in_report = not self._in_report
-            self._reports.append(line)
-        elif (self._in_report and not is_stdout) or line.startswith("=   "):
-            self._reports.append(line)
-        elif is_stdout and not self._reports_failure():
+        elif self._reports.take(line, is_stdout):
+            return
+        elif is_stdout and not self._reports.has_taken_over_stdout:
             self._console.say(line)
         elif not self._exit_code:
             self._console.aside(line)
-
-    def _reports_failure(self) -> bool:
-        return bool(self._reports) and any("BAD TERMINATION" in line for line in self._reports)
 
     def _take_event(self, event: dict[str, Any]) -> None:
         kind = event["kind"]
@@ -158,26 +146,26 @@ class Supervisor:
         if timed_out:
             silent = name_ranks(range(min(2, len(self._hosts))), self._hosts)
             return f"no progress during {self._where}: {silent} stopped answering"
-        reports = "\n".join(self._reports)
-        lost, cause = _LOST_RANK.search(reports), _SIGNAL.search(reports)
-        rank = lost and (int(lost["rank"]) if lost["rank"] else self._pids.get(int(lost["pid"])))
-        if rank is not None:
-            how = f"was killed by signal {cause[1]}" if cause else "ended"
+        if lost := self._reports.lost_rank(self._pids):
+            how = f"was killed by signal {lost.signal}" if lost.signal else "ended"
             return (
-                f"{name_ranks([rank], self._hosts)} {how} during {self._where}. Look in that "
+                f"{name_ranks([lost.rank], self._hosts)} {how} during {self._where}. Look in that "
                 "host's kernel log for a crash or the out-of-memory killer"
             )
         self._show_reports()
-        return f"mpirun ended with status {status} during {self._where}. Its own words are above"
+        return (
+            f"{self._starter.name} ended with status {status} during {self._where}. Its own words "
+            "are above"
+        )
 
     def _show_reports(self) -> None:
-        for line in self._reports:
+        for line in self._reports.lines:
             self._console.aside(line)
 
     def _unreachable_hosts(self) -> str:
         """One unreachable host keeps every rank from starting, so try each host alone."""
         started = {host.split(".")[0] for host in self._hosts if host}
-        doubtful = [host for host in self._mpirun.hosts if host.name.split(".")[0] not in started]
+        doubtful = [host for host in self._starter.hosts if host.name.split(".")[0] not in started]
         if not started:
             with ThreadPoolExecutor(32) as pool:
                 answers = list(pool.map(self._answers, doubtful))
@@ -186,7 +174,7 @@ class Supervisor:
         return f", and nothing ran on {names}" if names else ""
 
     def _answers(self, host: Host) -> bool:
-        with replace(self._mpirun, hosts=[host]).started(1, ["true"]) as process:
+        with replace(self._starter, hosts=[host]).started(1, ["true"]) as process:
             try:
                 process.communicate(timeout=min(self._timeout, _PROBE_SECONDS))
             except subprocess.TimeoutExpired:

@@ -88,7 +88,8 @@ class Watchdog(threading.Thread):
             # Others are still working: this rank is a spare, or has finished early.
             self._quiet_until = self._clock.now() + min(limit, ANSWER_SECONDS * 10) / 2
         else:
-            self._console.error(describe_hang(positions, self._hosts), EXIT_JOB_FAILED)
+            message = describe_hang(positions, self._hosts, self._roll_call.outage)
+            self._console.error(message, EXIT_JOB_FAILED)
             self._roll_call.close()
             self.end_job()
 
@@ -105,7 +106,7 @@ class Watchdog(threading.Thread):
         if self._console.supervised:
             self._report_waiting(expired=True)
         else:
-            clue = "never started" if position.where == STARTING else "did not arrive"
+            clue = "never started" if position.where.startswith(STARTING) else "did not arrive"
             self._console.error(
                 f"no progress for {position.idle_seconds:.0f} s during {position.where}: rank "
                 f"{self._rank} on {socket.gethostname()} is waiting at call {position.arrivals}. "

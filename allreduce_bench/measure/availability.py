@@ -1,14 +1,53 @@
 """What it means that a backend cannot run: nothing, something not measured, or a fault."""
 
-import os
+from collections.abc import Sequence
 
-from allreduce_bench.backends.nccl.gpu import count_gpus
-from allreduce_bench.backends.registry import record_of, why_ruled_out
-from allreduce_bench.host.limits import has_nvidia_gpu
+from allreduce_bench.backends.registry import (
+    TORCH,
+    default_backends,
+    record_of,
+    require_backend,
+    resolved,
+    why_missing,
+    why_ruled_out,
+)
+from allreduce_bench.host import gpus
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.world import World
+from allreduce_bench.world.gpus import hosts_with_gpus
 
 _NAME_OTHERS = "To measure without it, name the others in --backend"
+
+
+def choose_backends(
+    asked: Sequence[str] | None, world: World, thread_level_was_asked: bool
+) -> tuple[list[str], list[Finding]]:
+    """Those to measure, and findings on those that should have been. Collective."""
+    if asked:
+        names = resolved(asked, world)
+        for name in names:
+            require_backend(name, world)
+        fell_back = TORCH in asked and "torch-nccl" not in names
+        problems = {"torch-nccl": why_missing("torch-nccl", world)} if fell_back else {}
+    else:
+        problems = default_backends(world)
+        names = [name for name, problem in problems.items() if not problem]
+    findings = [
+        missing_backend(name, problem, world)
+        or (None if thread_level_was_asked else _left_out_for_the_network(name, world))
+        for name, problem in problems.items()
+        if problem
+    ]
+    return names, [finding for finding in findings if finding]
+
+
+def _left_out_for_the_network(name: str, world: World) -> Finding | None:
+    record = record_of(name)
+    lacks_threads = world.thread_level not in (None, "multiple")
+    if not (record.needs_threads and lacks_threads) or record.why_not_installed():
+        return None
+    message = f"{name} was left out, as its thread level can move Open MPI from UCX to TCP"
+    return Finding("backend", "warn", message, f"Measure it apart, with --backend {name}", name)
 
 
 def missing_backend(name: str, problem: str, world: World) -> Finding | None:
@@ -19,19 +58,20 @@ def missing_backend(name: str, problem: str, world: World) -> Finding | None:
     is_installed = any(world.allgather(record.why_not_installed() is None))
     message = f"{name} was left out: {problem}"
     unknown = Finding("backend", "unknown", message, _NAME_OTHERS, name)
-    if not record.needs_gpu:
+    if not record.count_gpus:
         return unknown if is_installed else None
-    if all(world.allgather(os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"))):
+    if all(world.allgather(gpus.are_hidden())):
         return None
-    gpus = world.allgather(count_gpus())
-    lacking = [host for host, count in zip(world.hosts, gpus, strict=True) if count < max(gpus)]
+    working, present = world.allgather(record.count_gpus()), hosts_with_gpus(world)
+    most = max(working)
+    lacking = [host for host, count in zip(world.hosts, working, strict=True) if count < most]
     if lacking:
         hosts = tuple(dict.fromkeys(lacking))
         message += f". Fewer GPUs work on {', '.join(hosts)} than elsewhere"
         return Finding("backend", "fail", message, _NAME_OTHERS, name, hosts, drains=True)
-    if is_installed and not any(gpus):
+    if is_installed and not most and (present or not record.is_installed_anyway):
         return unknown
-    # The GPUs may well be healthy: there are more ranks than GPUs, or no CuPy to try them with.
-    if any(gpus) or any(world.allgather(has_nvidia_gpu())):
+    # The GPUs may well be healthy: there are more ranks than GPUs, or nothing to try them with.
+    if most or present:
         return Finding("backend", "unknown", message, _NAME_OTHERS, name, tolerated=True)
     return None

@@ -1,7 +1,7 @@
 """Running an operation on known inputs, and comparing every step's result with the answer."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
+from allreduce_bench.backends.buffers import moved
 from allreduce_bench.backends.plan import NativePlan
 from allreduce_bench.backends.planned import PlannedOperation
-from allreduce_bench.cases.collectives import BROADCAST, ROOT
-from allreduce_bench.cases.dtypes import Array, is_integer
+from allreduce_bench.cases.collectives import BARRIER, BROADCAST, ROOT, SCATTER
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.measure.patterns import Pattern, within_tolerance
 
 _PERIODS_PER_BLOCK = 32  # bounds numpy's temporaries
@@ -44,9 +45,7 @@ class CheckedOperation:
         self._pattern = Pattern(case, self.world.size)
         # Each tensor takes up the pattern at its own place, so that swapped tensors are caught.
         self._offsets = [0, *accumulate(case.counts)]
-        # No answer is NaN, or this far below 0.
-        poison = 0x80 if is_integer(case.dtype) else 0xFF
-        self._poison = np.full(case.dtype.itemsize, poison, np.uint8).view(case.dtype)
+        self._poison = self._pattern.poison
         # In place, a step spoils its inputs. Calls back to back must have some that it cannot.
         self._refills = case.in_place and self.calls_per_step == 1
         if case.in_place and not self._refills:
@@ -55,27 +54,30 @@ class CheckedOperation:
             self._load_round(0)
         self._phase = np.zeros(1, np.uint64)
         self._mismatch = np.zeros(3, np.uint64)  # native.h's Mismatch
-        self._between_steps = None
+        self._native_timer: Callable[[int], Array] | None = None
         if isinstance(operation, PlannedOperation) and native.AVAILABLE:
-            self._between_steps = operation.plans_between_steps(self._plan_checks)
+            self._native_timer = self._make_native_timer(operation)
 
     def time(self, steps: int) -> Array:
-        if self._between_steps:
-            assert isinstance(self._operation, PlannedOperation)
-            seconds = self._operation.time_between(*self._between_steps, self.calls_per_step, steps)
-            self._take_native_mismatch()
-            return seconds
-        seconds = np.empty(steps)
-        for step in range(steps):
-            self._before_step()
-            seconds[step] = self._operation.time(1)[0]
-            self.world.barrier()  # a check must not slow a rank that is still being timed
-            self._compare()
+        if not self._native_timer:
+            return np.array([self._time_and_check_one() for _ in range(steps)])
+        seconds = self._native_timer(steps)
+        self._take_native_mismatch()
         return seconds
+
+    def _time_and_check_one(self) -> float:
+        self._before_step()
+        seconds = float(self._operation.time(1)[0])
+        self.world.job.barrier()  # a check must not slow a rank that is still being timed
+        self._read_and_compare()
+        return seconds
+
+    def _make_native_timer(self, operation: PlannedOperation) -> Callable[[int], Array]:
+        return operation.native_timer(self.world.job, self.calls_per_step, self._plan_checks)
 
     def finish(self, step_seconds: float) -> None:
         """The checks that the timed steps cannot make."""
-        if not self._between_steps and self.world.size > 1:
+        if self.world.size > 1 and (self._case.collective is BARRIER or not self._native_timer):
             self._check_that_a_step_waits(step_seconds)
         # Of calls back to back only the last is seen, so as many again are seen one by one.
         rounds = self._pattern.rounds
@@ -84,15 +86,24 @@ class CheckedOperation:
             self._load_round(call % rounds)
             self.world.barrier()
             self._operation.run()
-            self._compare()
+            self._read_and_compare()
+
+    def release(self) -> None:
+        """Free what this holds beside the operation."""
 
     def _check_that_a_step_waits(self, step_seconds: float) -> None:
         """No rank can be done before a rank that it needs has begun. So start one late."""
         world, case = self.world, self._case
-        late = ROOT if case.collective is BROADCAST else world.size - 1
-        segments = case.collective.expected(case.counts[0], world.rank, world.size)
-        needs_it = world.rank != late and any(late in segment.ranks for segment in segments)
-        for _ in range(3 if step_seconds < 0.01 else 1):
+        latecomers = [ROOT if case.collective in (BROADCAST, SCATTER) else world.size - 1]
+        if case.collective is BARRIER:
+            latecomers += [0, world.size // 2]  # this is all that there is to check
+        elif step_seconds < 0.01:
+            latecomers *= 3
+        segments = case.collective.expected(case.largest_count, world.rank, world.size)
+        for late in latecomers:
+            needs_it = world.rank != late and (
+                case.collective is BARRIER or any(late in segment.ranks for segment in segments)
+            )
             self._before_step()
             world.barrier()
             start = time.perf_counter()
@@ -109,10 +120,10 @@ class CheckedOperation:
                 self._operation.run()
             if needs_it and time.perf_counter() - start < 0.9 * delay:
                 self._fail(
-                    f"a step ended before rank {late} had begun it, so its work was skipped or "
-                    "left for later, and its time means nothing"
+                    f"a step ended before rank {world.job_ranks[late]} had begun it, so its work "
+                    "was skipped or left for later, and its time means nothing"
                 )
-            self._compare()
+            self._read_and_compare()
 
     def _load_round(self, round_: int) -> None:
         rank, ranks, pattern = self.world.rank, self.world.size, self._pattern
@@ -173,8 +184,11 @@ class CheckedOperation:
             if not (self._case.in_place or np.may_share_memory(part, inputs[expected.tensor])):
                 yield part, max(1, min(part.size // _LEAST_SPOILED, _PAGE_BYTES // part.itemsize))
 
-    def _compare(self) -> None:
+    def _read_and_compare(self) -> None:
         self._operation.read()
+        self._compare()
+
+    def _compare(self) -> None:
         for expected in self._expected:
             for start, block in _blocks(self._output(expected), expected.period.size):
                 wanted = expected.period[: block.shape[1]]
@@ -194,11 +208,14 @@ class CheckedOperation:
         if self._refills:
             for values, period in zip(self._operation.inputs, self._input_periods, strict=True):
                 before.c(extension.fill_periodic, values, values.nbytes, period, period.nbytes)
-        for index, expected in enumerate(self._expected):
-            found, period = self._output(expected), expected.period
-            arrays = (found, found.size, period, period.size, found.itemsize)
+        self._plan_comparison(after, self._operation.block)
+
+    def _plan_comparison(self, plan: NativePlan, block: Array) -> None:
+        parts = moved([*map(self._output, self._expected)], self._operation.block, block)
+        for index, (found, expected) in enumerate(zip(parts, self._expected, strict=True)):
+            arrays = (found, found.size, expected.period, expected.period.size, found.itemsize)
             how = (self._pattern.tolerance, index + 1, self._mismatch)
-            after.c(extension.compare_periodic, *arrays, *how)
+            plan.c(native.extension.compare_periodic, *arrays, *how)
 
     def _take_native_mismatch(self) -> None:
         if number := int(self._mismatch[0]):

@@ -11,6 +11,10 @@ def conditions(world: World, backend: str, packages: Iterable[str] = ()) -> dict
     """For the `parameters` column. `packages` are those in use beside the backend's."""
     versions = world.facts[0].versions
     used = {name: versions.get(name) for name in (*record_of(backend).packages, *packages)}
+    libraries = world.libraries.get(backend, {})
+    if libraries:
+        used |= {name: value for name, value in libraries.items() if not name.endswith("_path")}
+        used["nvidia-driver"] = versions.get("nvidia-driver")
     return _of_the_job(world) | used
 
 

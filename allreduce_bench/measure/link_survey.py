@@ -16,7 +16,6 @@ class LinkSurvey:
     """Its members are the hosts, or on one host the ranks. Only rank 0 holds the matrix."""
 
     def __init__(self, world: World, size_bytes: int) -> None:
-        world.require_mpi("links")
         if shortfall := world.memory_shortfall(size_bytes):
             raise SharedRefusal(f"links {shortfall}. Lower --size")
         self._world, self._size_bytes = world, size_bytes

@@ -46,7 +46,8 @@ class LinkMeter:
     """`ranks[i]` is the rank that stands for member i."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
-        self._world, self._comm, self._ranks = world, world.require_mpi("links"), ranks
+        self._world, self._ranks = world, ranks
+        self._send, self._receive = world.point_to_point("links")
         self._member = ranks.index(world.rank) if world.rank in ranks else None
         self._payload = allocate(1 if self._member is None else size_bytes)
         self._payload[:] = 1
@@ -71,8 +72,8 @@ class LinkMeter:
         seconds = []
         for message in self._messages():
             start = time.perf_counter()
-            self._comm.Send(message, peer)
-            self._comm.Recv(self._token, peer)
+            self._send(message, peer)
+            self._receive(self._token, peer)
             seconds.append(time.perf_counter() - start)
             self._world.progress.beat()
         latency = float(np.median(seconds[:_PINGS])) / 2
@@ -81,8 +82,8 @@ class LinkMeter:
 
     def _follow(self, peer: int) -> None:
         for message in self._messages():
-            self._comm.Recv(message, peer)
-            self._comm.Send(self._token, peer)
+            self._receive(message, peer)
+            self._send(self._token, peer)
             self._world.progress.beat()
 
     def _messages(self) -> list[Array]:

@@ -2,44 +2,53 @@
 
 A rank's input repeats one period of whole numbers. A dtype may have too little room for a term
 from every rank, so at each position only one group of ranks counts, and the groups take turns.
-Rounds come in pairs of opposite sign, and go on until every group has had a position.
+Rounds come in pairs of opposite sign, or for an unsigned dtype of ranges that do not meet. They go
+on until every group has had a position.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.dtypes import OPS, Array, exact_limit, is_integer
+from allreduce_bench.cases.dtypes import OPS, Array, exact_limit, is_fp8, is_integer, name_of
 
 PERIOD = 4093  # a prime, so that a piece that lands in the wrong place does not line up
 _LARGEST = 1 << 62
+# Beyond these an integer mean is always 0 or 1, and fp8 cannot hold the factor 1/ranks.
+_MOST_TO_AVERAGE = {"int8": 127, "uint8": 127, "f8e4m3": 1 << 6, "f8e5m2": 1 << 14}
 
 
 def why_uncheckable(case: Case, ranks: int) -> str | None:
-    is_integer_mean = case.collective.reduces and case.op == "avg" and is_integer(case.dtype)
-    if is_integer_mean and ranks > exact_limit(case.dtype):
-        return (
-            f"an {case.dtype.name} sum cannot reach {ranks}, so its mean over {ranks} ranks is "
-            "always 0, and cannot be checked"
-        )
-    return None
+    name = name_of(case.dtype)
+    if (
+        not case.collective.reduces
+        or case.op != "avg"
+        or ranks <= _MOST_TO_AVERAGE.get(name, ranks)
+    ):
+        return None
+    return f"{name} has too few values for a mean over {ranks} ranks to be checked"
 
 
 class Pattern:
     def __init__(self, case: Case, ranks: int) -> None:
         self._dtype, self._ranks = case.dtype, ranks
         self._op = case.op if case.collective.reduces else "copy"
-        self._limit = min(exact_limit(case.dtype), _LARGEST)
-        self.period = min(PERIOD, sum(case.counts))
+        self._is_unsigned = case.dtype.kind == "u"
+        # No answer has these bits: they are NaN, or beyond the limit.
+        poison = 0x80 if case.dtype.kind == "i" else 0xFF
+        self.poison = np.full(case.dtype.itemsize, poison, np.uint8).view(case.dtype)
+        self._limit = min(exact_limit(case.dtype), _LARGEST) - self._is_unsigned
+        self.period = min(PERIOD, sum(case.counts) or 1)
         self._positions = np.arange(self.period)
         self._groups = -(-ranks // self._most_in_a_group())
         self._members = -(-ranks // self._groups)
         self.rounds = 2 * -(-self._groups // self.period)
         # In units in the last place. The factor 1/ranks, each product and each sum may round.
-        rounds_off = self._op == "avg" and not is_integer(case.dtype) and ranks & (ranks - 1)
-        self.tolerance = self._members + 4 if rounds_off else 0
+        self.tolerance = 0
+        if self._op == "avg" and not is_integer(case.dtype) and ranks & (ranks - 1):
+            self.tolerance = 2 if is_fp8(case.dtype) else self._members + 4
 
     def input(self, rank: int, round_: int) -> Array:
         """One period of a rank's input. No partial result, in any order, leaves the exact range."""
@@ -67,13 +76,13 @@ class Pattern:
         if self._op in ("min", "max"):
             return 1
         if self._op == "prod":
-            return int(math.log(self._limit, 3))
+            return int(math.log(self._limit, 6 if self._is_unsigned else 3))
         if self._op == "sum":
             return self._limit // 8
         if self._op == "avg" and is_integer(self._dtype):
             return max(1, self._limit // (8 * self._ranks))  # each term outweighs the divisor
         if self._op == "avg":
-            return math.isqrt(self._limit) // 4  # each term outweighs the rounding
+            return max(1, math.isqrt(self._limit) // 4)  # each term outweighs the rounding
         return self._ranks
 
     def _group_in_turn(self, round_: int) -> Array:
@@ -89,6 +98,8 @@ class Pattern:
 
         limit, half = self._limit, self._limit // 2
         counts = ranks % self._groups == self._group_in_turn(round_)
+        if self._is_unsigned:
+            return self._unsigned_terms(between, signs > 0, counts)
         if self._op == "copy":
             return signs * between(1, limit)
         if self._op in ("min", "max"):
@@ -107,6 +118,25 @@ class Pattern:
         if self._op == "avg" and is_integer(self._dtype):
             least, most = max(least, self._ranks), max(most, min(2 * self._ranks, limit))
         return np.where(counts, signs * between(least, most), 0)
+
+    def _unsigned_terms(
+        self, between: Callable[[int, int], Array], is_high: Array, counts: Array
+    ) -> Array:
+        def either_half(least: int, most: int) -> Array:
+            middle = (least + most) // 2
+            return np.where(is_high, between(middle + 1, most), between(least, middle))
+
+        limit, half = self._limit, self._limit // 2
+        if self._op == "copy":
+            return either_half(1, limit)
+        if self._op == "min":
+            return np.where(counts, either_half(1, half), between(half + 1, limit))
+        if self._op == "max":
+            return np.where(counts, either_half(half + 1, limit), between(1, half))
+        if self._op == "prod":
+            return np.where(counts, np.where(is_high, 2 * between(1, 2) + 1, 2 * between(1, 3)), 1)
+        unit = self._ranks if self._op == "avg" else 1
+        return np.where(counts, unit * either_half(1, limit // self._members // unit), 0)
 
 
 def _scrambled(keys: Array) -> Array:

@@ -27,6 +27,9 @@ def probe(name: str, world: World, run_id: str) -> Probe:
             row = Runner(name, backend, world, run_id, steps=1, warmup_steps=0).measure(_CASE).row
     except SharedRefusal as refusal:
         return Probe(f"cannot run: {refusal}", missing_backend(name, str(refusal), world))
+    if row.status == "ok" and backend.caveat:
+        warning = Finding("backend", "warn", f"{name} works, but {backend.caveat}", subject=name)
+        return Probe(f"works, but {backend.caveat}", warning)
     if row.status == "ok":
         outcome = f"works, on the {backend.device.upper()}"
         return Probe(outcome, Finding("backend", "pass", f"{name} {outcome}", subject=name))

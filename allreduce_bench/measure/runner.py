@@ -1,24 +1,28 @@
 """Measuring one case on one backend: prepare, warm up, time, check, and make the row."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.buffers import block_bytes
 from allreduce_bench.backends.registry import make_backend, record_of
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cases.dtypes import name_of
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
+from allreduce_bench.measure.rotation import RotatedOperation, pool_slots
 from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
 from allreduce_bench.results.uncertainty import spread
-from allreduce_bench.world import World
+from allreduce_bench.world import SharedRefusal, World
 
 
 @dataclass(frozen=True)
@@ -37,33 +41,36 @@ class Runner:
     run_id: str
     steps: int | None = None
     warmup_steps: int | None = None
+    parameters: Mapping[str, object] = field(default_factory=dict)
 
     def measure(self, case: Case, remark: str = "") -> Measurement:
+        """Groups side by side all measure a case, or all leave it out."""
         row, world = self._blank_row(case), self.world
         world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
-        if not case.counts:
-            unit = case.collective.size_unit(case.dtype.itemsize, world.size)
+        if case.collective.moves_data and not case.counts:
+            ranks = math.lcm(*world.job.allgather(world.size))
+            unit = case.collective.size_unit(case.dtype.itemsize, ranks)
             row.status, row.note = "skipped", f"{TOO_SMALL} {unit} B"
             return Measurement(case, row)
-        if reason := world.first_problem(self.backend.unsupported(case, world)):
+        if reason := world.job.first_problem(self._why_unsupported(case)):
             row.status, row.note = "unsupported", reason
             return Measurement(case, row)
-        if reason := why_uncheckable(case, world.size):
+        if reason := world.job.first_problem(why_uncheckable(case, world.size)):
             row.status, row.note = "skipped", reason
             return Measurement(case, row)
         try:
-            operation = self._prepare(case)
+            operation, checked = self._prepare(case)
         except NoRoom as shortfall:
             row.status, row.note = "skipped", str(shortfall)
             return Measurement(case, row)
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
-        checked = CheckedOperation(operation)
         row.loop, row.note = (
             operation.loop,
             "; ".join(filter(None, [operation.note, checked.note])) or None,
         )
-        row.parameters = format_parameters(conditions(world, self.name) | {"loop": row.loop})
+        row.parameters = self._parameters(case, row.loop)
         warmup, steps, error = self._time_and_check(checked, remark)
+        checked.release()
         operation.close()
         if error:
             # The speed of a wrong answer is no result, so the row gets no figures.
@@ -76,12 +83,36 @@ class Runner:
         for index, case in enumerate(cases, 1):
             yield self.measure(case, remark=f"[{index}/{len(cases)}]")
 
-    def _prepare(self, case: Case) -> Operation:
+    def _why_unsupported(self, case: Case) -> str | None:
+        if case.rotates and not self.backend.can_rotate:
+            return f"{self.name} cannot move its buffers, as --rotate needs"
+        return self.backend.unsupported(case, self.world)
+
+    def _prepare(self, case: Case) -> tuple[Operation, CheckedOperation]:
         world = self.world
         needed = int(case.buffer_bytes(world.size) * self.backend.memory_factor)
-        if shortfall := world.memory_shortfall(needed):
+        if case.rotates:
+            needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
+        if shortfall := world.job.memory_shortfall(needed):
             raise NoRoom(shortfall)
-        return self.backend.prepare(case, world)
+        operation = checked = None
+        try:
+            operation = self.backend.prepare(case, world)
+            checked = (RotatedOperation if case.rotates else CheckedOperation)(operation)
+        except NoRoom as error:
+            shortfall = str(error)
+        if shortfall := world.job.first_problem(shortfall):
+            if checked:
+                checked.release()
+            if operation:
+                operation.close()
+            raise NoRoom(shortfall)
+        assert operation and checked
+        return operation, checked
+
+    def _parameters(self, case: Case, loop: str | None = None) -> str | None:
+        own = {"loop": loop, "rotate": "on" if case.rotates else None}
+        return format_parameters({**conditions(self.world, self.name), **own, **self.parameters})
 
     def _time_and_check(
         self, checked: CheckedOperation, remark: str
@@ -94,7 +125,7 @@ class Runner:
         return warmup, steps, self.world.first_problem(checked.error)
 
     def _blank_row(self, case: Case) -> CollectiveRow:
-        has_algorithms = record_of(self.name).has_algorithms
+        has_algorithms, moves_data = record_of(self.name).has_algorithms, case.collective.moves_data
         return CollectiveRow(
             run_id=self.run_id,
             timestamp=now(),
@@ -109,13 +140,13 @@ class Runner:
             algorithm_requested=case.algorithm if has_algorithms else None,
             buffers=case.buffers if has_algorithms else None,
             workload=case.workload,
-            tensors=case.tensors,
-            size_bytes=case.size_bytes or case.asked_bytes,
-            dtype=case.dtype.name,
+            tensors=case.tensors if moves_data else None,
+            size_bytes=case.size_bytes or case.asked_bytes or 0,
+            dtype=name_of(case.dtype) if moves_data else None,
             op=case.op if case.collective.reduces else None,
-            in_place=case.in_place,
+            in_place=case.in_place if moves_data else None,
             timing=case.timing,
-            parameters=format_parameters(conditions(self.world, self.name)),
+            parameters=self._parameters(case),
         )
 
     def _fill_figures(self, row: CollectiveRow, steps: Steps) -> None:
@@ -136,10 +167,14 @@ class Runner:
 def running(name: str, world: World) -> Iterator[Backend]:
     """Start a backend for its own cases only. After a fault it is left for the abort to end."""
     world.progress.enter("start-up", f"the {name} backend", slow=record_of(name).slow_to_start)
-    backend = make_backend(name)
-    backend.start(world)
-    world.barrier()
+    backend, refusal = make_backend(name), None
+    try:
+        backend.start(world)
+    except SharedRefusal as error:  # shared by its own group only
+        refusal = str(error)
+    if refusal := world.job.first_problem(refusal):
+        raise SharedRefusal(refusal)
     yield backend
     world.progress.enter("shutdown", f"the {name} backend")
-    world.barrier()
+    world.job.barrier()
     backend.stop()

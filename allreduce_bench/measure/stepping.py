@@ -32,7 +32,8 @@ class Steps:
 class _Series:
     def __init__(self, operation: CheckedOperation) -> None:
         self._operation = operation
-        self.own = self.slowest = np.empty(0)
+        # `pace` is the whole job's slowest, so that groups side by side take the same steps.
+        self.own = self.slowest = self.pace = np.empty(0)
         self.seconds = 0.0  # of the budget
 
     def extend(self, most: int) -> None:
@@ -42,12 +43,15 @@ class _Series:
         start = time.perf_counter()
         own = operation.time(max(1, min(most - taken, affordable, 8 * taken)))
         with_checks = time.perf_counter() - start
-        slowest = operation.world.reduce(np.append(own, with_checks), "max")
+        world = operation.world
+        slowest = world.reduce(np.append(own, with_checks), "max")
+        pace = slowest if world.job is world else world.job.reduce(slowest, "max")
         self.own = np.append(self.own, own)
         self.slowest = np.append(self.slowest, slowest[:-1])
-        timed = float(slowest[:-1].sum()) * operation.calls_per_step
+        self.pace = np.append(self.pace, pace[:-1])
+        timed = float(pace[:-1].sum()) * operation.calls_per_step
         # Copying a result back from a device to check it can take far longer than the step.
-        self.seconds += max(timed, float(slowest[-1]) / _MOST_WALL_TIME_PER_TIMED)
+        self.seconds += max(timed, float(pace[-1]) / _MOST_WALL_TIME_PER_TIMED)
 
     def fill(self, steps: int) -> Steps:
         while self.slowest.size < steps:
@@ -69,7 +73,7 @@ def take_steps(operation: CheckedOperation, steps: int | None) -> Steps:
     if steps is None:
         steps = MIN_STEPS
         while series.slowest.size < MAX_STEPS and series.seconds < BUDGET_SECONDS:
-            if series.seconds >= MIN_SECONDS and _is_steady(series.slowest):
+            if series.seconds >= MIN_SECONDS and _is_steady(series.pace):
                 break
             series.extend(MAX_STEPS)
     return series.fill(steps)

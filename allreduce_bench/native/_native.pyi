@@ -5,6 +5,8 @@ MAX_ARGUMENTS: int
 # Addresses of C functions; native.h has their signatures.
 copy_bytes: int
 wait_asleep: int
+repeat_plan: int
+rotate_pointers: int
 fill_periodic: int
 spoil: int
 compare_periodic: int

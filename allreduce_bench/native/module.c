@@ -85,6 +85,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (EXPORT(MAX_ARGUMENTS) || EXPORT(copy_bytes) || EXPORT(wait_asleep) ||
+                   EXPORT(repeat_plan) || EXPORT(rotate_pointers) ||
                    EXPORT(fill_periodic) || EXPORT(spoil) || EXPORT(compare_periodic) ||
                    EXPORT(shm_allreduce) || EXPORT(shm_allreduce_resident) || EXPORT(shm_broadcast)))
         Py_CLEAR(module);

@@ -17,6 +17,9 @@ typedef struct {
 
 int run_plan(Plan plan);
 int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps, double *seconds);
+int repeat_plan(const Call *calls, size_t count, size_t repeats);
+int rotate_pointers(uintptr_t *words, const size_t *places, size_t count, size_t slot_bytes,
+                    uintptr_t pool, size_t pool_bytes);
 int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status);
 
 /* check.c. Arrays that repeat one period, the last time perhaps in part. */
@@ -38,7 +41,7 @@ typedef struct {
     Combine combine[OP_COUNT];
     Divide divide;
 } Kernels;
-enum { DTYPE_COUNT = 7, HALF_COUNT = 2 }; /* the half dtypes come first */
+enum { DTYPE_COUNT = 8, HALF_COUNT = 2 }; /* the half dtypes come first */
 
 extern const Kernels portable_kernels[DTYPE_COUNT];
 const Kernels *best_kernels(void);

@@ -69,6 +69,7 @@ static inline uint16_t to_float16(float value) {
     KERNELS(set##_float32, float, float, float, SAME, SAME)                        \
     KERNELS(set##_float64, double, double, double, SAME, SAME)                     \
     KERNELS(set##_int8, int8_t, int32_t, uint8_t, SAME, SAME)                      \
+    KERNELS(set##_uint8, uint8_t, int32_t, uint8_t, SAME, SAME)                    \
     KERNELS(set##_int32, int32_t, int32_t, uint32_t, SAME, SAME)                   \
     KERNELS(set##_int64, int64_t, int64_t, uint64_t, SAME, SAME)
 
@@ -77,7 +78,8 @@ static inline uint16_t to_float16(float value) {
 #define TABLE(set)                                                                 \
     {ENTRY("float16", set##_float16), ENTRY("bfloat16", set##_bfloat16),           \
      ENTRY("float32", set##_float32), ENTRY("float64", set##_float64),             \
-     ENTRY("int8", set##_int8), ENTRY("int32", set##_int32), ENTRY("int64", set##_int64)}
+     ENTRY("int8", set##_int8), ENTRY("uint8", set##_uint8),                       \
+     ENTRY("int32", set##_int32), ENTRY("int64", set##_int64)}
 
 #define TARGET
 KERNELS(portable_float16, uint16_t, float, float, from_float16, to_float16)

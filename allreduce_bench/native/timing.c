@@ -29,6 +29,22 @@ int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps,
     return 0;
 }
 
+int repeat_plan(const Call *calls, size_t count, size_t repeats) {
+    int error = 0;
+    while (repeats-- && !error) error = run_plan((Plan){calls, count});
+    return error;
+}
+
+/* Moves the words of a plan that point into one slot of a pool on to the next slot. */
+int rotate_pointers(Word *words, const size_t *places, size_t count, size_t slot_bytes, Word pool,
+                    size_t pool_bytes) {
+    for (const size_t *place = places; place < places + count; place++) {
+        Word next = words[*place] + slot_bytes;
+        words[*place] = next < pool + pool_bytes ? next : next - pool_bytes;
+    }
+    return 0;
+}
+
 /* MPI_Wait spins, which takes a core from the training step that it runs beside. */
 int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status) {
     for (;;) {

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_bytes
 
@@ -55,8 +56,12 @@ def collective_result_line(row: CollectiveRow) -> str | None:
         "op": ("sum",),
         "in_place": (False,),
         "timing": ("isolated",),
+        "group": (None,),
+        "groups": (None,),
     }
     attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) not in usual[key]}
+    if "rotate" in parse_parameters(row.parameters):
+        attributes["rotate"] = True
     return result_line(
         row.equivalent_mean_gib_s, row.equivalent_1p96sd_gib_s, attributes, "(GiB/s)"
     )
@@ -75,6 +80,7 @@ class CollectiveTable:
         self, backends: Sequence[str], varying: Sequence[str], algorithms: Sequence[str]
     ) -> None:
         settings = {
+            "group": _Column("group", 5, lambda row: str(row.group)),
             "collective": _Column("collective", -14, lambda row: row.collective),
             "dtype": _Column("dtype", -8, lambda row: row.dtype),
             "op": _Column("op", -4, lambda row: row.op),
@@ -85,7 +91,7 @@ class CollectiveTable:
             _Column("buffers", -8, lambda row: row.buffers),
         ]
         self._columns = [
-            _Column("backend", -max(7, *map(len, backends)), lambda row: row.backend),
+            _Column("backend", -max(map(len, ["backend", *backends])), lambda row: row.backend),
             *(algorithm_columns if algorithms else []),
             *(settings[name] for name in varying),
             _Column("size", 9, lambda row: format_bytes(row.size_bytes or 0)),

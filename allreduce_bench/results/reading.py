@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results import cells
 from allreduce_bench.results.header import SEARCHED_LINES, column_name, find_header, is_header
@@ -27,6 +27,7 @@ from allreduce_bench.text import read_lines
 
 _SAMPLED_LINES = 2000
 _REMEMBERED_CELLS = 4096  # for each column, so that rows share equal values
+_NOT_POSITIVE = "is not above 0; if a spreadsheet rounded it, show more decimals"
 _KEY_COLUMNS = {"schema", "run_id"}
 _CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}
 _LOWER_CASE = {*_CHOICES, "device", "dtype", "op", "timing", "buffers", "fusion", "strategy"}
@@ -34,7 +35,7 @@ _POSITIVE = {
     "np",
     "hosts",
     "workers",
-    "size_bytes",
+    "groups",
     "time_us",
     "time_mean_us",
     "img_sec",
@@ -178,6 +179,8 @@ class _Reader:
             elif required:
                 raise BadInput(f"{place} has no {column}. Restore that column or cell")
         row = ROW_TYPES[schema](**values)
+        if values.get("size_bytes") == 0 and values.get("collective") != BARRIER.name:
+            raise BadInput(f"{place}: size_bytes '0' {_NOT_POSITIVE}. Correct that cell")
         if lacking := _lacking_figure(row):
             raise BadInput(
                 f"{place} has no {lacking}, though it was measured. Restore that column or cell"
@@ -214,8 +217,8 @@ def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
                 raise ValueError(f"is not one of {', '.join(_CHOICES[name])}")
             return text
         value = (cells.parse_int if kind is int else cells.parse_float)(cell, mark)
-        if name in _POSITIVE and value <= 0:
-            raise ValueError("is not above 0; if a spreadsheet rounded it, show more decimals")
+        if (name in _POSITIVE and value <= 0) or (name == "size_bytes" and value < 0):
+            raise ValueError(_NOT_POSITIVE)
         return value
 
     return [

@@ -88,6 +88,8 @@ class CollectiveRow(BenchmarkRow):
     equivalent_mean_gib_s: float | None = None
     equivalent_1p96sd_gib_s: float | None = None
     parameters: str | None = None
+    group: int | None = None
+    groups: int | None = None
 
 
 @dataclass(kw_only=True, slots=True)

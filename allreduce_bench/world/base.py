@@ -1,7 +1,8 @@
 """The ranks of a job, and the little that they need to agree on things."""
 
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 T = TypeVar("T")
+Transfer = Callable[[Array, int], object]
 _USABLE_MEMORY_FRACTION = 0.9
 
 
@@ -34,14 +36,14 @@ class World(ABC):
         launcher: Launcher,
         facts: RankFacts,
         progress: Progress,
-        whole_job: bool = True,
+        parent: "World | None" = None,
     ) -> None:
         self.rank = rank
         self.size = size
         self.launcher = launcher
         self.progress = progress
         # Only calls that every rank of the job makes can tell the watchdog who is behind.
-        self.arrive = progress.arrive if whole_job else progress.beat
+        self.arrive = progress.beat if parent else progress.arrive
         self.facts = self.allgather(facts)
         self.hosts = [rank_facts.host for rank_facts in self.facts]
         by_host: dict[str, list[int]] = {}
@@ -53,6 +55,13 @@ class World(ABC):
         self.local_rank = self.local_ranks.index(rank)
         self.local_size = len(self.local_ranks)
         self.oversubscribed = is_oversubscribed(self.facts)
+        # By the rank's place in the whole job, or two groups on a host would both take GPU 0.
+        self.gpu_index: int = parent.gpu_index if parent else self.local_rank
+        # For one of several groups that run at once, all of them together.
+        self.job: World = self
+        self.job_ranks: Sequence[int] = range(size)
+        # By backend, what its libraries and devices turned out to be.
+        self.libraries: dict[str, dict[str, str]] = parent.libraries if parent else {}
 
     @property
     def thread_level(self) -> str | None:
@@ -85,6 +94,14 @@ class World(ABC):
         """The world of the ranks that give the same color, or None for a rank that gives None."""
         raise SharedRefusal(self.why_no_mpi("splitting the job"))
 
+    def group(self, color: int) -> "World":
+        """Like `split`, for groups that are timed side by side. The job decides for them all."""
+        group = self.split(color)
+        assert group
+        group.job, group.oversubscribed = self, self.oversubscribed
+        group.job_ranks = group.allgather(self.rank)
+        return group
+
     def split_by_host(self) -> "tuple[World, World | None]":
         """The world of this rank's host, and on each host's first rank, the world of those."""
         host = self.split(self.local_ranks[0])
@@ -92,8 +109,9 @@ class World(ABC):
         return host, self.split(0 if self.local_rank == 0 else None)
 
     def gather(self, value: T) -> list[T]:
-        """Like `allgather`, but only rank 0 is sure to get the values."""
-        return self.allgather(value)
+        """Like `allgather`, but ranks other than 0 get an empty list."""
+        values = self.allgather(value)
+        return [] if self.rank else values
 
     def broadcast(self, value: T) -> T:
         return self.allgather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
@@ -106,6 +124,11 @@ class World(ABC):
         """The elementwise maximum or sum over ranks, on every rank."""
         result: Array = getattr(np, op)(self.allgather(values), axis=0)
         return result
+
+    def point_to_point(self, what: str) -> tuple[Transfer, Transfer]:
+        """Functions that send a flat array of bytes to a rank, and receive one from it."""
+        comm = self.require_mpi(what)
+        return comm.Send, comm.Recv
 
     @abstractmethod
     def close(self) -> None: ...
@@ -123,7 +146,8 @@ class World(ABC):
         for rank, found in enumerate(problems):
             if found:
                 shared = all(other == found for other in problems)
-                return found if shared else f"on rank {rank} ({self.hosts[rank]}): {found}"
+                where = f"on rank {self.job_ranks[rank]} ({self.hosts[rank]})"
+                return found if shared else f"{where}: {found}"
         return None
 
     def together(self, action: Callable[[], T]) -> T:
@@ -135,6 +159,25 @@ class World(ABC):
         if problem := self.first_problem(None):
             raise SharedRefusal(problem)
         return result
+
+    def each(self, value: str) -> str:
+        """Where ranks differ, all of their values."""
+        return "|".join(sorted(set(self.allgather(value))))
+
+    def require_resolvable(self, hosts: Iterable[str], library: str) -> None:
+        """Libraries retry a name that they cannot resolve for ever."""
+
+        def resolve() -> None:
+            for host in set(hosts) if self.host_count > 1 else ():
+                try:
+                    socket.getaddrinfo(host, None)
+                except OSError:
+                    raise BadInput(
+                        f"{library} connects by host name, and {host} does not resolve. Add it "
+                        "to DNS or /etc/hosts"
+                    ) from None
+
+        self.together(resolve)
 
     def memory_shortfall(self, bytes_per_rank: int) -> str | None:
         """Why some host could not give each of its ranks this much more, or None."""

@@ -7,7 +7,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.host import variables
 from allreduce_bench.host.cores import is_oversubscribed
-from allreduce_bench.host.facts import RankFacts, own_facts
+from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
 from allreduce_bench.world.base import World
 from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import STARTING, Progress
@@ -16,21 +16,39 @@ from allreduce_bench.world.progress import STARTING, Progress
 def join(
     launcher: Launcher,
     progress: Progress | None = None,
-    thread_level: str | None = None,
+    thread_level: str = "single",
+    prefers_threads: bool = False,
     needs_roll_call: bool = False,
 ) -> World:
-    """`needs_roll_call` says that the watchdogs can reach each other only through the World."""
+    """MPI starts at `thread_level`, or for either of the other two at `multiple`, if that is safe.
+
+    `needs_roll_call` says that the watchdogs can reach each other only through the World.
+    """
     progress = progress or Progress()
     if launcher.transport == "horovod":
         from allreduce_bench.world.horovod import HorovodWorld
 
         progress.enter(STARTING, slow=True)
         return HorovodWorld(launcher, own_facts(launcher.name), progress)
+    if launcher.transport == "torch":
+        from allreduce_bench.world.torch import TorchWorld, launchers_store, store_address
+
+        meeting = f"the WORLD_SIZE={launcher.size} ranks that meet at {':'.join(store_address())}"
+        progress.enter(STARTING, meeting, slow=True)
+        store, facts = launchers_store(launcher), own_facts("torch.distributed")
+        world = TorchWorld(store, launcher.rank, launcher.size, launcher, facts, progress)
+        progress.case = ""
+        return world
     library = mpi_library.library_name()
     facts = own_facts(library)
     _yield_if_oversubscribed(launcher, facts)
     facts = replace(facts, settings=variables.recorded(os.environ))
-    comm = mpi_library.start_mpi(thread_level or _default_thread_level(library, needs_roll_call))
+    # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
+    # rank is worth Open MPI's, but not MPICH's, which cost several times more.
+    wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
+    if wants_threads and not threads_may_cost_the_network(facts):
+        thread_level = "multiple"
+    comm = mpi_library.start_mpi(thread_level)
     if comm.size < launcher.size:
         raise BadInput(
             f"{launcher.name} started {launcher.size} processes, but {library} sees {comm.size}: "
@@ -41,15 +59,6 @@ def join(
     from allreduce_bench.world.mpi import MpiWorld, with_mpi_host
 
     return MpiWorld(comm.Dup(), launcher, with_mpi_host(facts, comm), progress)
-
-
-def _default_thread_level(library: str, needs_roll_call: bool) -> str:
-    """Any level above `single` puts locks in every MPI call, which shows at small sizes.
-
-    Only `multiple` lets a watchdog call MPI to name a missing rank. That is worth Open MPI's
-    locks, but not MPICH's, which cost several times more.
-    """
-    return "multiple" if needs_roll_call and library.startswith("Open MPI") else "single"
 
 
 def _yield_if_oversubscribed(launcher: Launcher, facts: RankFacts) -> None:

@@ -42,10 +42,10 @@ class MpiWorld(World):
         launcher: Launcher,
         facts: RankFacts,
         progress: Progress,
-        whole_job: bool = True,
+        parent: World | None = None,
     ) -> None:
         self.comm = comm
-        super().__init__(comm.rank, comm.size, launcher, facts, progress, whole_job)
+        super().__init__(comm.rank, comm.size, launcher, facts, progress, parent)
 
     @property
     def thread_level(self) -> str:
@@ -90,7 +90,7 @@ class MpiWorld(World):
         if color is None:
             return None
         facts = self.facts[self.rank]
-        return MpiWorld(MPI.Intracomm(comm), self.launcher, facts, self.progress, whole_job=False)
+        return MpiWorld(MPI.Intracomm(comm), self.launcher, facts, self.progress, self)
 
     def close(self) -> None:
         self.comm.Free()

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ClusterShell.RangeSet import RangeSet
-
 STARTING = "start-up"
 # Loading TensorFlow or compiling a model is one long silent step, whatever the timeout.
 SLOW_PHASE_SECONDS = 180.0
@@ -83,6 +81,8 @@ class Progress:
 
 
 def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
+    from ClusterShell.RangeSet import RangeSet  # `make gpu-check` runs without it
+
     by_host: dict[str | None, list[int]] = {}
     for rank in ranks:
         by_host.setdefault(hosts[rank], []).append(rank)
@@ -96,14 +96,18 @@ def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
     return ", ".join(names)
 
 
-def describe_hang(positions: Mapping[int, Position], hosts: Sequence[str | None]) -> str:
+def describe_hang(
+    positions: Mapping[int, Position], hosts: Sequence[str | None], outage: str | None = None
+) -> str:
     """Say who holds up the job, from the positions of the ranks that could be heard."""
     front = max(positions.values())
     silent = [rank for rank in range(len(hosts)) if rank not in positions]
     late = [rank for rank, position in positions.items() if position.arrivals < front.arrivals]
     usual_line = statistics.mode(positions[rank].line for rank in sorted(positions))
     astray = sorted(rank for rank, position in positions.items() if position.line != usual_line)
-    if silent:
+    if outage:
+        cause = outage
+    elif silent:
         cause = (
             f"{name_ranks(silent, hosts)} did not arrive, and did not answer. Look there for a "
             "stopped process, a hung host or a cut link"

@@ -13,13 +13,13 @@ from allreduce_bench.world.base import World
 def multi_worker_strategy(world: World) -> Any:
     """TensorFlow allows one per process, made before it runs anything else."""
     tf = world.together(load_tensorflow)
-    has_gpu = pin_gpu(world.local_rank)
+    has_gpu = pin_gpu(world.gpu_index)
     host = "localhost" if world.host_count == 1 else world.hosts[world.rank]
     # Each port is held until all are chosen, so no two ranks of a host get the same one.
     with socket.socket() as holder:
         holder.bind(("", 0))
         addresses = world.allgather(f"{host}:{holder.getsockname()[1]}")
-    world.together(lambda: _check_resolvable(world))
+    world.require_resolvable(world.hosts, "TensorFlow")
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses}),
         task_type="worker",
@@ -35,15 +35,3 @@ def multi_worker_strategy(world: World) -> Any:
             f"TensorFlow's collectives did not start: {first_line(error)}. Use them before any "
             "other TensorFlow work in the process"
         ) from None
-
-
-def _check_resolvable(world: World) -> None:
-    """gRPC would retry a name that it cannot resolve for ever."""
-    for host in set(world.hosts) if world.host_count > 1 else ():
-        try:
-            socket.getaddrinfo(host, None)
-        except OSError:
-            raise BadInput(
-                f"TensorFlow connects by host name, and {host} does not resolve. Add it to DNS "
-                "or /etc/hosts"
-            ) from None

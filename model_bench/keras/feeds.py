@@ -1,7 +1,7 @@
 """Batches for each worker's steps, from synthetic or real data."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +24,19 @@ class Batch(NamedTuple):
 
 
 def synthetic_steps(
-    assignment: Assignment, shape: Shape, classes: int, seed: int
+    assignment: Assignment, shape: Shape, classes: int, seed: int, devices: Sequence[str]
 ) -> Iterator[Step]:
     """The same batch for ever. Samples are numbered across workers, as in one large batch."""
     size, batches = assignment.batch_size, []
-    for worker in assignment.own:
+    for worker, device in zip(assignment.own, devices, strict=False):
         randoms = [np.random.default_rng([seed, worker * size + i]) for i in range(size)]
         images = np.stack([random.random(shape, np.float32) for random in randoms])
         labels = np.array([random.integers(classes) for random in randoms], np.int32)
         weights = np.full(
             size, 1 / (size * (assignment.workers if assignment.summed else 1)), np.float32
         )
-        batches.append(Batch(*(tf.identity(part) for part in (images, labels, weights))))
+        with tf.device(device):
+            batches.append(Batch(*(tf.identity(part) for part in (images, labels, weights))))
     return itertools.repeat(Step(batches, size * len(assignment.own)))
 
 

@@ -25,8 +25,3 @@ def flat_view(tensor: Tensor) -> Array:
 def tensor_on(array: Array) -> Tensor:
     """A tensor that shares the array's memory, and so shows whatever is written there later."""
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-
-
-def wait_for_devices() -> None:
-    if tf.config.get_visible_devices("GPU"):
-        tf.test.experimental.sync_devices()

@@ -19,6 +19,8 @@ def before_joining(settings: Settings, launcher: Launcher) -> None:
     if settings.no_cuda:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if launcher.transport == "horovod":
+        if settings.fusion_size:  # Horovod reads it as it starts, which joining makes it do
+            os.environ["HOROVOD_FUSION_THRESHOLD"] = str(settings.fusion_size)
         # Joining runs TensorFlow, which fixes its threads before the ranks can compare notes.
         from model_bench.keras.resources import set_threads
 

@@ -38,7 +38,7 @@ def configure(settings: Settings, world: World) -> tuple[str, int]:
         )
     if gpus:
         if not towers:
-            pin_gpu(world.local_rank)
+            pin_gpu(world.gpu_index)
         return "GPU", threads
     if towers:
         logical = [tf.config.LogicalDeviceConfiguration()] * towers

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.frameworks.loading import count_tensorflow_gpus, wait_for_local_devices
 from allreduce_bench.world import World
 from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
 from model_bench.datasets import Dataset
 from model_bench.keras import feeds, resources
 from model_bench.keras.exchange.choice import make_exchange
-from model_bench.keras.framework import Tensor, keras, tf, wait_for_devices
+from model_bench.keras.framework import Tensor, keras, tf
 from model_bench.keras.images import Images, images_of
 from model_bench.keras.models import ModelMaker, least_memory
 from model_bench.keras.replica import Replica
@@ -34,10 +35,14 @@ from model_bench.trainer import (
 class KerasFramework(Framework):
     packages = ("tensorflow", "keras")
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
+    to_get_gpus = (
+        "Check nvidia-smi and CUDA_VISIBLE_DEVICES, run: pip install 'tensorflow[and-cuda]'"
+    )
 
     def __init__(self, settings: Settings, world: World) -> None:
         self._world = world
         self.device, self.threads = resources.configure(settings, world)
+        self.gpus = count_tensorflow_gpus()
         if "multi-worker" in settings.strategies:
             multi_worker_strategy(world)  # it must come before any other TensorFlow work
 
@@ -94,7 +99,8 @@ class KerasTrainer(Trainer):
 
     def synthetic_steps(self) -> Iterator[Step]:
         classes, seed = self._replica.model.output_shape[1], self._context.settings.seed or 0
-        return feeds.synthetic_steps(self.assignment, self._replica.shape, classes, seed)
+        devices = self._strategy.devices
+        return feeds.synthetic_steps(self.assignment, self._replica.shape, classes, seed, devices)
 
     def real_steps(self, samples: Array) -> Iterator[Step]:
         assert self._images
@@ -102,10 +108,10 @@ class KerasTrainer(Trainer):
 
     def step(self, step: Step) -> StepResult:
         outcome = self._strategy.step(step.batches)
-        return StepResult(float(outcome.loss), float(outcome.computed_at))
+        return StepResult(outcome.loss, outcome.computed_at)
 
     def wait_for_devices(self) -> None:
-        wait_for_devices()
+        wait_for_local_devices()
 
     def finish_interval(self) -> None:
         self._strategy.finish()
@@ -175,7 +181,7 @@ class KerasTrainer(Trainer):
 
         def call() -> None:
             step(tensors)
-            wait_for_devices()
+            wait_for_local_devices()
 
         yield call
         exchange.disconnect()

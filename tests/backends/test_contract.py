@@ -5,33 +5,48 @@ from functools import cache
 
 import pytest
 
-from tests.support.running import NO_EXTENSION, STAND_IN_GPU, mpirun, run
+from tests.support.running import (
+    NO_EXTENSION,
+    STAND_IN_GPU,
+    WITHOUT_MPI,
+    hiding,
+    mpirun,
+    run,
+    torchrun,
+)
 
 pytestmark = pytest.mark.slow
 
+ON_STAND_IN_CUDA = "-m tests.programs.on_stand_in_cuda tests.programs.contract"
+CONTRACT = "-m tests.programs.contract"
 LAUNCHES = {
-    "native": ("mpi cpu", None),
-    "numpy": ("mpi cpu", NO_EXTENSION),
-    "stand-in": ("nccl nccl+cpu", STAND_IN_GPU),
-    "graph": ("tensorflow horovod", None),
+    "native": (f"{mpirun(3)} python {CONTRACT} mpi cpu torch-gloo", None),
+    "numpy": (f"{mpirun(3)} python {CONTRACT} mpi cpu", NO_EXTENSION),
+    "stand-in": (f"{mpirun(3)} python {CONTRACT} nccl nccl+cpu", STAND_IN_GPU),
+    "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
+    "torchrun": (f"{torchrun(3)} python {CONTRACT} nccl torch-gloo", WITHOUT_MPI | STAND_IN_GPU),
+    "stand-in cuda": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} torch-nccl", WITHOUT_MPI),
 }
-# A backend, the launch that it shares, and how many of the 266 cases it has.
+# A backend, the launch that it shares, and how many of the 421 cases it has.
 SUBJECTS = [
-    ("mpi", "native", 266),
-    ("cpu", "native", 70),
-    ("mpi", "numpy", 266),
-    ("cpu", "numpy", 70),
-    ("nccl", "stand-in", 252),
-    ("nccl+cpu", "stand-in", 70),
+    ("mpi", "native", 337),
+    ("cpu", "native", 80),
+    ("torch-gloo", "native", 321),
+    ("mpi", "numpy", 337),
+    ("cpu", "numpy", 80),
+    ("nccl", "stand-in", 401),
+    ("nccl+cpu", "stand-in", 80),
     ("tensorflow", "graph", 46),
-    ("horovod", "graph", 50),
+    ("horovod", "graph", 57),
+    ("nccl", "torchrun", 401),
+    ("torch-gloo", "torchrun", 321),
+    ("torch-nccl", "stand-in cuda", 401),
 ]
 
 
 @cache
 def outcomes(launch):
-    names, env = LAUNCHES[launch]
-    return json.loads(run(f"{mpirun(3)} python -m tests.programs.contract {names}", env).ok().out)
+    return json.loads(run(*LAUNCHES[launch]).ok().out)
 
 
 def hold_to_contract(found, supported):
@@ -51,6 +66,7 @@ def test_contract(backend, launch, supported):
         ("mpi", "native", "allreduce float16 sum"),
         ("mpi", "native", "reduce float32 avg"),
         ("nccl", "stand-in", "alltoall int32 sum"),
+        ("nccl", "stand-in", "barrier float32 sum"),
         ("nccl+cpu", "stand-in", "allreduce float32 avg"),
     ],
 )
@@ -61,11 +77,35 @@ def test_what_is_emulated_says_so(backend, launch, case):
 
 def test_the_hierarchy_on_uneven_hosts(cluster):
     command = f"{cluster.mpirun(2, 1)} python -m tests.programs.contract nccl+cpu"
-    hold_to_contract(json.loads(run(command, STAND_IN_GPU).ok().out)["nccl+cpu"], 70)
+    hold_to_contract(json.loads(run(command, STAND_IN_GPU).ok().out)["nccl+cpu"], 80)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "supported"), [("nccl", 252), ("nccl+cpu", 70)])
-def test_contract_on_a_gpu(two_gpu_ranks, backend, supported):
-    finished = run(f"{two_gpu_ranks} python -m tests.programs.contract {backend}").ok()
-    hold_to_contract(json.loads(finished.out.splitlines()[-1])[backend], supported)
+def test_the_hierarchy_on_a_gpu(two_gpu_ranks):
+    finished = run(f"{two_gpu_ranks} python {CONTRACT} nccl+cpu").ok()
+    hold_to_contract(json.loads(finished.out.splitlines()[-1])["nccl+cpu"], 80)
+
+
+@pytest.mark.gpu
+def test_gpu_check_on_a_gpu(two_gpu_ranks):
+    assert run("make gpu-check").ok().out.endswith("PASS\n")
+
+
+OTHER_DEPENDENCIES = (
+    *("mpi4py", "tensorflow", "psutil", "ClusterShell", "scipy", "charset_normalizer", "tabulate"),
+    *("matplotlib", "junitparser", "prometheus_client", "safetensors"),
+)
+
+
+@pytest.mark.parametrize("also_hidden", [(), ("torch",)])
+def test_gpu_check_needs_only_numpy_and_a_way_to_nccl(also_hidden):
+    env = hiding(*OTHER_DEPENDENCIES, *also_hidden) | {"STAND_IN_GPUS": "1"}
+    env["PYTHONPATH"] = STAND_IN_GPU["PYTHONPATH"]
+    out = run("make --silent gpu-check PYTHON=python", env).ok().out
+    assert "share one GPU" in out and "401 ok, 0 wrong" in out and out.count(" ok: ") == 4
+    assert "torch-nccl  not run" in out and out.endswith("PASS\n")
+
+
+def test_gpu_check_fails_with_no_gpu():
+    finished = run("make gpu-check PYTHON=python", {"CUDA_VISIBLE_DEVICES": "-1"})
+    assert finished.code and "FAIL: neither torch nor CuPy sees a GPU" in finished.err

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.cluster import write_script
-from tests.support.running import ROOT, STAND_IN_GPU, bench, hiding, run, train
+from tests.support.running import ROOT, STAND_IN_GPU, bench, hiding, read_rows, run, train
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def test_the_stand_in_has_the_real_signatures():
     real = json.loads(run("python -m tests.programs.cupy_surface", REAL_CUPY).ok().out)
     assert real.pop("version") and not stand_in.pop("version")
     ours = {name: shape for name, shape in stand_in.items() if not name.startswith("codes.")}
-    assert len(ours) == 27
+    assert len(ours) == 29
     assert real["comm"][:3] == ours.pop("comm")  # newer releases add an optional fourth
     assert ours == {name: real.get(name) for name in ours}
     assert real["codes.ours"] == real["codes.real"]
@@ -72,6 +72,18 @@ def test_gpus_that_were_hidden_on_purpose_are_no_finding():
     assert bench(f"{QUICK} --min-busbw 1e-9", env=env).ok().err == ""
 
 
+def test_the_library_and_the_gpu_are_recorded_though_another_backend_runs_first(tmp_path):
+    command = f"python -m allreduce_bench --backend mpi,nccl {QUICK} --csv {tmp_path}/r.csv"
+    out = run(f"{command} --dtype f8e4m3,int8", STAND_IN_GPU | {"STAND_IN_NCCL": "22105"}).ok().out
+    assert "# nccl: nccl 2.21.5, nccl_path linked in, gpu Stand-in" in out
+    assert "unsupported: NCCL has fp8 from version 2.24" in out
+    saved = json.loads((tmp_path / "r.csv.meta.jsonl").read_text())
+    assert saved["libraries"]["nccl"]["nccl"] == "2.21.5"
+    assert {"gpus", "gpu_driver", "interfaces"} <= set(saved["hosts"][0])
+    *_, row = read_rows(tmp_path / "r.csv")
+    assert "gpu=Stand-in" in row["parameters"] and "nccl=2.21.5" in row["parameters"]
+
+
 def test_a_size_beyond_the_gpu_is_skipped():
     finished = bench("--backend nccl --sizes 1K,1G --steps 2", env=STAND_IN_GPU).ok()
     assert finished.column("status") == ["ok", "skipped"]
@@ -87,4 +99,4 @@ def test_a_sweep_on_a_gpu(two_gpu_ranks):
 @pytest.mark.gpu
 def test_training_on_a_gpu(two_gpu_ranks):
     (row,) = train("--model SmallCNN --backend nccl --num-iters 2", two_gpu_ranks).ok().rows
-    assert (row["status"], row["replica_distance"]) == ("ok", "0")
+    assert (row["status"], row["replica_distance"], row["device"]) == ("ok", "0", "gpu")

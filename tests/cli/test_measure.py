@@ -7,7 +7,9 @@ import subprocess
 
 import pytest
 
+from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.cli.measure import Measure
+from tests.support.results import collective_row
 from tests.support.running import (
     ENVIRONMENT,
     bench,
@@ -258,3 +260,14 @@ def test_the_python_function():
     )
     finished = run([*mpirun(2).split(), "python", "-c", program]).ok()
     assert finished.out.count("[('mpi', 10020, 'ok', 2), ('cpu', 10020, 'ok', 2)]") == 2
+
+
+def test_a_case_that_no_default_backend_has_does_not_pass_a_gate():
+    lacked = collective_row(dtype="f8e4m3", status="unsupported", time_us=None, note="no fp8")
+    for others, statuses in (
+        ([], {"pass", "unknown"}),
+        ([collective_row(dtype="f8e4m3", backend="nccl")], {"pass"}),
+    ):
+        rows = [collective_row(), lacked, *others]
+        for findings in (busbw_findings(rows, 1e-9, False), result_findings(rows, False)):
+            assert {found.status for found in findings} == statuses

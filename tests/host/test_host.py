@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.host import cores_of, limits, variables
+from allreduce_bench.host import cores_of, gpus, limits, network, variables
 from tests.support.threads import facts_on
 
 
@@ -22,12 +22,45 @@ def test_a_ranks_cores(affinities, quota, wanted):
 
 
 def test_a_gpu_is_seen_on_the_bus_without_its_driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(gpus, "_DEVICE_FILES", tmp_path)
     for kind, is_gpu in (("0x068000", False), ("0x030200", True)):  # an NVSwitch, then a GPU
         (tmp_path / kind).mkdir()
         (tmp_path / kind / "vendor").write_text("0x10de\n")
         (tmp_path / kind / "class").write_text(f"{kind}\n")
-        assert limits.has_nvidia_gpu() == is_gpu
+        assert gpus.has_nvidia_gpu() == is_gpu
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("kind", ["x86_64 Kernel Module ", "Open Kernel Module for x86_64 "])
+def test_the_driver_and_the_models(tmp_path, monkeypatch, kind):
+    version = f"NVRM version: NVIDIA UNIX {kind} 550.54.15  Tue Mar  5 2024\nGCC version: 12.3.0 "
+    card = "Model: \t\t NVIDIA H100 80GB HBM3\nIRQ:   \t\t 16\n"
+    write_files(tmp_path, {"version": version, "gpus/0000:18:00.0/information": card})
+    monkeypatch.setattr(gpus, "_DRIVER", tmp_path)
+    assert (gpus.driver_version(), gpus.models()) == ("550.54.15", ["NVIDIA H100 80GB HBM3"])
+
+
+def test_only_active_rdma_ports_count(tmp_path, monkeypatch):
+    ports = {"mlx5_0/ports/1": "4: ACTIVE", "mlx5_1/ports/1": "1: DOWN"}
+    for port, state in ports.items():
+        write_files(tmp_path / port, {"state": state, "rate": "200 Gb/sec (4X HDR)"})
+    monkeypatch.setattr(network, "_RDMA_DEVICES", tmp_path)
+    assert network.rdma_ports() == {"mlx5_0:1": (200_000, None)}
+
+
+def test_every_family_that_can_change_the_speed_is_forwarded_compared_and_recorded():
+    names = """CUDA_DEVICE_MAX_CONNECTIONS OMP_NUM_THREADS LD_PRELOAD UCC_TLS HCOLL_ENABLE_SHARP
+        SHARP_COLL_ENABLE_SAT OFI_NCCL_PROTOCOL RCCL_MSCCL_ENABLE PSM3_NIC XLA_FLAGS KERAS_BACKEND
+        OPAL_PREFIX I_MPI_FABRICS MPICH_ASYNC_PROGRESS MPIR_CVAR_DEVICE_COLLECTIVES NCCL_IB_HCA"""
+    environment = dict.fromkeys(sorted(names.split()), "x")
+    for kept in (variables.forwarded, variables.digests, variables.recorded):
+        assert list(kept(environment)) == list(environment)
 
 
 def test_nothing_that_looks_like_a_secret_or_changes_with_each_launch_is_recorded():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.host.facts import own_facts
-from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.job.diagnosis import diagnose, shadowed_nccl
 from tests.support.running import STAND_IN_GPU, hiding, mpirun, run
 
 HEALTHY = replace(
@@ -14,7 +14,7 @@ HEALTHY = replace(
     launcher_cores=frozenset(range(4)),
     cpu_quota=float("inf"),
     shared_memory=1 << 33,
-    interfaces=frozenset({"lo", "eth0"}),
+    interfaces=dict.fromkeys(["lo", "eth0"]),
 )
 OTHER_HOST = replace(HEALTHY, host="far", host_id="far", machine="far")
 
@@ -34,12 +34,31 @@ def test_a_healthy_job_gets_no_warning():
         ({"cpu_quota": 0.5}, "oversubscribed.* on far"),
         ({"cores": frozenset({0})}, "3 of 4 cores on far idle.*--bind-to none"),
         ({"shared_memory": 64 << 20}, "/dev/shm on far"),
-        ({"interfaces": frozenset({"lo", "docker0", "ib0"})}, "btl_tcp_if_include"),
+        ({"interfaces": dict.fromkeys(["lo", "docker0", "ib0"])}, "btl_tcp_if_include"),
     ],
 )
 def test_each_trouble_is_named_with_its_host(changes, warning):
     (found,) = warnings(HEALTHY, replace(OTHER_HOST, **changes))
     assert re.search(warning, found)
+
+
+def test_threads_on_a_fast_network_are_warned_of():
+    facts = [
+        replace(rank, rdma_ports={"mlx5_0:1": None}, settings={}) for rank in (HEALTHY, OTHER_HOST)
+    ]
+    for level, is_warned in (("multiple", True), ("serialized", False)):
+        assert (
+            any(found.subject == "threads" for found in diagnose(facts, False, level)) == is_warned
+        )
+
+
+def test_pips_nccl_in_front_of_the_sites(tmp_path, monkeypatch):
+    pips = {"nccl": {"nccl_path": "/env/lib/site-packages/nvidia/nccl/lib/libnccl.so.2"}}
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    assert not list(shadowed_nccl(pips))
+    (tmp_path / "libnccl.so.2").touch()
+    assert f"LD_PRELOAD={tmp_path}/libnccl.so.2" in str(*shadowed_nccl(pips))
+    assert not list(shadowed_nccl({"nccl": {"nccl_path": f"{tmp_path}/libnccl.so.2"}}))
 
 
 @pytest.mark.slow
@@ -56,7 +75,7 @@ def test_horovodrun_with_open_mpi_5(tmp_path):
 @pytest.mark.slow
 def test_doctor_alone_tries_every_backend():
     out = run("python -m allreduce_bench doctor", hiding("cupy")).ok().out
-    for name in ("mpi", "cpu", "tensorflow", "horovod"):
+    for name in ("mpi", "cpu", "torch-gloo", "tensorflow", "horovod"):
         assert re.search(rf"^{name} +works", out, re.M), out
     assert re.search(r"^nccl +cannot run: CuPy .*pip install", out, re.M)
 

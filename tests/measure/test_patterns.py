@@ -32,7 +32,7 @@ def right_answers(op, terms, random):
     ranks, shuffled = len(terms), random.permutation(terms)
     yield reduced(op, shuffled, ranks, in_a_line)
     yield reduced(op, shuffled, ranks, in_a_tree)
-    if op == "avg" and terms.dtype.kind != "i":
+    if op == "avg" and terms.dtype.kind not in "iu":
         yield (terms.astype(np.float64).sum(axis=0) / ranks).astype(terms.dtype)
         yield in_a_line(op, shuffled * terms.dtype.type(1 / ranks))  # as NCCL does
 
@@ -44,16 +44,19 @@ def wrong_answers(op, terms, rank):
     found = {
         "dropped": reduced(op, np.delete(terms, rank, 0), ranks),
         "zeros": np.zeros_like(right),
-        "the result's sign lost": abs(right),
-        "every sign lost": reduced(op, abs(terms), ranks),
-        "one rank's sign lost": reduced(op, unsigned, ranks),
     }
+    is_signed = terms.dtype.kind != "u"
+    if is_signed:
+        found["the result's sign lost"] = abs(right)
+        found["every sign lost"] = reduced(op, abs(terms), ranks)
+        found["one rank's sign lost"] = reduced(op, unsigned, ranks)
     if op in ("min", "max"):
         # Counting a rank twice changes neither, unless it takes the place of another.
         found["doubled"] = reduced(
             op, terms[[*range(rank), rank - 1, *range(rank + 1, ranks)]], ranks
         )
-        found["unsigned"] = reduced(op, terms.view(f"u{terms.itemsize}"), ranks).view(terms.dtype)
+        misread = terms.view(f"{'u' if is_signed else 'i'}{terms.itemsize}")
+        found["the sign bit misread"] = reduced(op, misread, ranks).view(terms.dtype)
     else:
         found["doubled"] = reduced(op, np.concatenate([terms, terms[[rank]]]), ranks)
     return found
@@ -62,7 +65,7 @@ def wrong_answers(op, terms, rank):
 def hold(name, op, ranks, count, rank):
     case, random = Case((count,), dtype=dtype_named(name), op=op), np.random.default_rng(0)
     if why_uncheckable(case, ranks):
-        assert (name, op, ranks > 127) == ("int8", "avg", True)
+        assert op == "avg" and ranks > {"int8": 127, "uint8": 127, "f8e4m3": 64}[name]
         return
     pattern = Pattern(case, ranks)
     rounds = range(pattern.rounds)

@@ -10,10 +10,12 @@ from allreduce_bench.measure import stepping
 
 def operation(seconds, noise=0.0):
     random = np.random.default_rng(0)
+    world = SimpleNamespace(reduce=lambda times, op: times)
+    world.job = world
     return SimpleNamespace(
         calls_per_step=1,
         time=lambda steps: seconds * np.exp(random.normal(0, noise, steps)),
-        world=SimpleNamespace(reduce=lambda times, op: times),
+        world=world,
     )
 
 

@@ -17,6 +17,7 @@ from tests.support.running import (
     read_rows,
     run,
     started,
+    torchrun,
     train,
     train_together,
     wait_until,
@@ -80,6 +81,20 @@ def test_under_gloo_with_half_precision_and_one_iteration(keras_facts):
     assert row["img_sec_1p96sd"] == row["img_sec_ci95"] == ""
     assert "+-" not in finished.out
     assert finished.err == ""
+
+
+@pytest.mark.slow
+def test_under_gloo_horovod_is_given_the_fusion_size_before_it_starts():
+    flags = f"--model tests.support.models:normalised {QUICK} --num-iters 1 --fusion-size 4K"
+    (row,) = train(flags, "horovodrun --gloo -np 2").ok().rows
+    assert "HOROVOD_FUSION_THRESHOLD=4096" in row["parameters"]  # read as the rank joins
+
+
+@pytest.mark.slow
+def test_under_torchrun():
+    flags = f"--model tests.support.models:normalised {QUICK} --num-iters 1 --overlap on"
+    (row,) = train(flags, torchrun(2)).ok().rows
+    assert (row["backend"], row["np"], row["status"]) == ("torch-gloo", "2", "ok")
 
 
 @pytest.mark.slow
@@ -193,7 +208,7 @@ def test_a_missing_package(hidden, flags, fix):
         ("--resize-schedule 3", "ITERATIONS:WORKERS"),
         ("--strategy towers -np 2", "runs in one process"),
         ("--strategy ps-sink", "Did you mean ps-sync"),
-        ("--kf-optimizer sgd", "sync-sgd, async-sgd, sma"),
+        ("--kf-optimizer sgd", "nccl, async-sgd, sma"),
         ("--num-passes 2", "Add --data-dir"),
         ("--data-dir /no/such/folder", "there is no"),
     ],

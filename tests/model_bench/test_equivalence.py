@@ -21,8 +21,11 @@ RUNS = {
         "multi-worker": "--strategy multi-worker --batch-size 6",
         "overlapped": "--backend cpu --overlap on --fusion-size 4K --xla --batch-size 6",
         "mpi": "--backend mpi --eager --batch-size 6",
-        "nccl": "--backend nccl --batch-size 6",
+        "nccl": "--kf-optimizer sync-sgd-nccl --overlap on --batch-size 6",
+        "hierarchical": "--kf-optimizer sync-sgd-hierarchical-nccl --fuse --batch-size 6",
+        "gloo": "--backend torch-gloo --batch-size 6",
         "horovod": "--backend horovod --batch-size 6",
+        "fused-horovod": "--backend horovod --fuse --batch-size 6",
     },
     4: {"servers": "--strategy ps-sync --batch-size 6 --num-ps 2 --num-passes 1"},
     3: {
@@ -64,6 +67,22 @@ def test_same_weights_as_one_process(trained, name):
         assert found == pytest.approx(wanted, rel=1e-4)
 
 
+def test_kungfus_names_and_fuse(trained):
+    def used(name):
+        row = trained(name)[0].rows[0]
+        return row["backend"], row["fusion"], row["note"]
+
+    assert used("nccl") == ("nccl", f"buckets:{4 << 20}", "overlapped")
+    assert used("hierarchical")[:2] == ("nccl+cpu", "all")
+    assert used("horovod")[1] == f"buckets:{128 << 20}"
+    assert used("fused-horovod")[1] == "all"
+
+
+def test_other_devices_get_each_steps_sums_and_their_own_batches():
+    out = run(f"{mpirun(2)} python -m tests.programs.other_devices").ok().out
+    assert out.split() == ["3.0", "30.0", "CPU:0", "CPU:1"]
+
+
 def test_parameter_servers_too_even_across_a_resume(trained):
     finished, state = trained("servers")
     assert "at step 4, after pass 1" in finished.out
@@ -73,4 +92,4 @@ def test_parameter_servers_too_even_across_a_resume(trained):
 
 def test_the_exchange_for_gpus_sums_every_bucket():
     command = f"{mpirun(2)} python -m tests.programs.device_exchange"
-    assert run(command, STAND_IN_GPU).ok().out == "3 12\n"
+    assert run(command, STAND_IN_GPU).ok().out == "3 12\n" * 3

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
+from allreduce_bench.host import gpus
 from model_bench.settings import Settings
-from tests.support.softmax import Softmax, train_softmax
+from tests.support.softmax import Numpy, Softmax, train_softmax
 
 
 class SlowOnRank1(Softmax):
@@ -229,3 +230,32 @@ def test_resizing_gives_a_row_a_phase():
 )
 def test_when_a_run_overlaps(settings, inside_a_host, across_hosts):
     assert (settings.overlaps(False), settings.overlaps(True)) == (inside_a_host, across_hosts)
+
+
+@pytest.mark.parametrize(("flags", "is_warned"), [("", True), ("--no-cuda", False)])
+def test_a_gpu_host_that_trains_on_its_cpu_is_warned_of(monkeypatch, flags, is_warned):
+    monkeypatch.setattr(gpus, "has_nvidia_gpu", lambda: True)
+    err = train_softmax(flags).ok().err
+    assert ("training runs on the CPU, though there is a GPU on here" in err) == is_warned
+
+
+@pytest.mark.parametrize(("count", "is_warned"), [(1, True), (2, False)])
+def test_ranks_that_share_a_gpu_are_warned_of(monkeypatch, count, is_warned):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(Numpy, "gpus", count)
+    assert ("ranks 0 and 1 share GPU 0" in train_softmax().ok().err) == is_warned
+
+
+def test_the_loss_is_fetched_only_once_the_devices_are_done():
+    class Lazy(Softmax):
+        is_busy = False
+
+        def step(self, step):
+            self.is_busy, result = True, super().step(step)
+            fetch = {"__float__": lambda _: np.nan if self.is_busy else result.loss}
+            return result._replace(loss=type("OnDevice", (), fetch)())
+
+        def wait_for_devices(self):
+            self.is_busy = False
+
+    assert train_softmax(trainer=Lazy).ok().column("loss") == train_softmax().column("loss")

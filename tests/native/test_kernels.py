@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 
 from allreduce_bench.backends.buffers import address
-from allreduce_bench.cases.dtypes import DTYPES, OPS, divide, dtype_named
+from allreduce_bench.cases.dtypes import DTYPES, FP8, OPS, divide, dtype_named
 from allreduce_bench.native import extension
 
 pytestmark = [
     pytest.mark.parametrize("portable", [False, True]),
-    pytest.mark.parametrize("dtype", [*map(dtype_named, DTYPES)], ids=str),
+    pytest.mark.parametrize(
+        "dtype", [dtype_named(name) for name in DTYPES if name not in FP8], ids=str
+    ),
 ]
 
 
 def operands(dtype):
-    if dtype.kind == "i":
-        edges = np.array([0, 1, -1, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    if dtype.kind in "iu":
+        edges = np.array([0, 1, -1, np.iinfo(dtype).min, np.iinfo(dtype).max]).astype(dtype)
     else:
         edges = np.array([0, -0.0, 1, np.inf, -np.inf, np.nan, 65504, 6e-8, 3e38, 1e308])
         with np.errstate(all="ignore"):

@@ -6,17 +6,18 @@ from itertools import product
 
 from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
+from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named, name_of
 from allreduce_bench.measure.runner import running
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 
 
-def cases(ranks):
-    for collective, dtype, in_place in product(COLLECTIVES.values(), DTYPES, (False, True)):
+def cases(ranks, dtypes):
+    yield Case((), BARRIER)
+    for collective, dtype, in_place in product(COLLECTIVES.values(), dtypes, (False, True)):
         counts = (16 * ranks, 1008 * ranks) if collective.has_chunks else (1, 1001)
-        for op in OPS if collective.reduces else ["sum"]:
+        for op in OPS if collective.reduces else ["sum"] if collective.moves_data else []:
             yield Case(counts, collective, dtype_named(dtype), op, in_place)
 
 
@@ -32,15 +33,20 @@ def outcome(backend, case, world):
     return f"ok: {operation.note}" if right and right_again and timed else "wrong"
 
 
-with joined() as world:
-    outcomes = {}
-    for name in sys.argv[1:]:
-        require_backend(name, world)
-        with running(name, world) as backend:
-            outcomes[name] = {
-                f"{case.collective.name} {case.dtype.name} {case.op}"
-                + " in-place" * case.in_place: outcome(backend, case, world)
-                for case in cases(world.size)
-            }
-    if world.rank == 0:
-        print(json.dumps(outcomes))
+def outcomes_of(backend, world, dtypes=DTYPES):
+    return {
+        f"{case.collective.name} {name_of(case.dtype)} {case.op}"
+        + " in-place" * case.in_place: outcome(backend, case, world)
+        for case in cases(world.size, dtypes)
+    }
+
+
+if __name__ == "__main__":
+    with joined() as world:
+        outcomes = {}
+        for name in sys.argv[1:]:
+            require_backend(name, world)
+            with running(name, world) as backend:
+                outcomes[name] = outcomes_of(backend, world)
+        if world.rank == 0:
+            print(json.dumps(outcomes))

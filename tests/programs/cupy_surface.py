@@ -8,6 +8,7 @@ import cupy
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS
 from allreduce_bench.backends.nccl.gpu import load_cupy
+from allreduce_bench.cases.dtypes import FP8
 
 
 def parameters(function):
@@ -33,7 +34,7 @@ for prefix, owner in (("runtime", runtime), ("nccl", nccl), ("comm", nccl.NcclCo
             surface[f"{prefix}.{name}"] = parameters(found)
 communicator = nccl.NcclCommunicator
 surface["comm"] = parameters(communicator if surface["version"] else communicator.__init__)
-codes = {name: code for name, code in (DATATYPES | OPS).items() if name != "avg"}
+codes = {name: code for name, code in (DATATYPES | OPS).items() if name not in ("avg", *FP8)}
 surface["codes.ours"] = codes
 surface["codes.real"] = {name: getattr(nccl, f"NCCL_{name.upper()}", None) for name in codes}
 print(json.dumps(surface))

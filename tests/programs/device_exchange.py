@@ -4,7 +4,11 @@ import numpy as np
 from cupy.cuda import runtime
 
 from allreduce_bench.cases.fusion import Fusion
-from model_bench.keras.exchange.device import DeviceExchange
+from model_bench.keras.exchange.device import (
+    DeviceExchange,
+    HierarchicalExchange,
+    OverlappedDeviceExchange,
+)
 from model_bench.keras.framework import tf
 from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
@@ -13,26 +17,25 @@ from tests.support.models import normalised
 
 runtime._on_device = runtime._on_host
 
-with joined() as world:
-    replica = Replica(normalised(), (6,), Settings(eager=True))
-    exchange = DeviceExchange(replica, "float32", Fusion("buckets", 80))
+
+def buckets_and_right_sums(kind, world):
+    replica = Replica(normalised(), (6,), Settings(eager=kind is not OverlappedDeviceExchange))
+    exchange = kind(replica, "float32", Fusion("buckets", 80))
     exchange.connect(world)
     ramps = [
         np.arange(n, dtype="f4").reshape(v.shape)
         for n, v in zip(replica.counts, replica.variables, strict=True)
     ]
-    sums = []
-    step = exchange.make_step(
-        lambda scale, offer: offer([tf.constant(scale * ramp) for ramp in ramps]),
-        lambda totals, _: sums.append([total.numpy().copy() for total in totals]),
-    )
-    step(world.rank + 1)
-    step(10 * (world.rank + 1))
+    right = 0
+    for scale in (1, 10):
+        totals = exchange.sum_of([tf.constant(scale * (world.rank + 1) * ramp) for ramp in ramps])
+        right += sum(map(np.array_equal, totals, (3 * scale * ramp for ramp in ramps)))
     exchange.disconnect()
-    right = [
-        np.array_equal(total, scale * ramp)
-        for scale, totals in zip((3, 30), sums, strict=True)
-        for total, ramp in zip(totals, ramps, strict=True)
-    ]
-    if world.rank == 0:
-        print(len(exchange.buckets), sum(right))
+    return len(exchange.buckets), right
+
+
+with joined() as world:
+    for kind in (DeviceExchange, OverlappedDeviceExchange, HierarchicalExchange):
+        found = buckets_and_right_sums(kind, world)
+        if world.rank == 0:
+            print(*found)

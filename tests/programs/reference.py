@@ -13,14 +13,16 @@ def expected(case, terms, rank):
     if name in ("allreduce", "reduce", "reduce_scatter"):
         total = reduce(OPS[case.op], terms)
         if case.op == "avg":
-            total = np.trunc(total / ranks) if case.dtype.kind == "i" else total / ranks
+            total = np.trunc(total / ranks) if case.dtype.kind in "iu" else total / ranks
         if name == "reduce":
             return None if rank else total
         return np.split(total, ranks)[rank] if name == "reduce_scatter" else total
     if name == "alltoall":
         return np.concatenate([np.split(term, ranks)[rank] for term in terms])
-    if name == "allgather":
-        return np.concatenate(terms)
+    if name in ("allgather", "gather"):
+        return None if name == "gather" and rank else np.concatenate(terms)
+    if name == "scatter":
+        return np.split(terms[0], ranks)[rank]
     return terms[0] if name == "broadcast" else terms[rank - 1]
 
 
@@ -28,8 +30,11 @@ def agrees_with_numpy(operation, seed):
     case, world = operation.case, operation.world
     # Small enough for int8 and bfloat16 to hold every partial result on five ranks.
     limit = 2 if case.op == "prod" else 25
+    if case.dtype.name.startswith("float8"):
+        limit = 1 if case.collective.reduces else 8
+    least = 0 if case.dtype.kind == "u" else -limit
     random = np.random.default_rng(seed)
-    inputs = [random.integers(-limit, limit + 1, (world.size, a.size)) for a in operation.inputs]
+    inputs = [random.integers(least, limit + 1, (world.size, a.size)) for a in operation.inputs]
     for output in operation.outputs:
         output[:] = 99
     for values, terms in zip(operation.inputs, inputs, strict=True):
@@ -37,9 +42,9 @@ def agrees_with_numpy(operation, seed):
     operation.write()
     operation.run()
     operation.read()
-    is_rounded = case.op == "avg" and case.dtype.kind != "i"
+    is_rounded = case.op == "avg" and case.dtype.kind not in "iu"
     slack = (
-        25 * world.size * {2: 2.0**-8, 4: 2.0**-24, 8: 2.0**-53}[case.dtype.itemsize]
+        limit * world.size * {1: 2.0**-4, 2: 2.0**-8, 4: 2.0**-24, 8: 2.0**-53}[case.dtype.itemsize]
         if is_rounded
         else 0
     )

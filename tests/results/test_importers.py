@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from allreduce_bench.results.reading import read_results
 from tests.support.running import in_process, read_rows
 
 DEVICES = "".join(f"#  Rank  {n} Group  0 Pid 1{n} on gpu{n // 2} device  0\n" for n in range(4))
@@ -178,3 +179,18 @@ def test_a_table_of_pairs_from_a_spreadsheet(imported):
     links = [(row["src"], row["dst"], row["gb_s"]) for row in imported(table).ok().rows]
     assert links == [("gpu1", "gpu3", "13.468"), ("gpu3", "gpu1", "13.468")]
     assert "line 3 needs" in imported(table.replace("13,468", "NaN")).error()
+
+
+def test_a_split_nccl_tests_run_is_of_its_groups(tmp_path):
+    ranks = (
+        f"#  Rank  {n} Group  {n % 2} Pid 7 on node{n // 2} device {n % 2}\n" for n in range(4)
+    )
+    figures = "104.9   10.00   10.00      0"
+    (tmp_path / "log").write_text(
+        f"# nThread 1 nGpus 1\n# Using devices\n{''.join(ranks)}# time (us)\n"
+        f"1048576  262144  float  sum  -1  {figures}  {figures}\n"
+    )
+    flags = ("--collective", "allreduce", "--csv", tmp_path / "r.csv")
+    in_process("import", tmp_path / "log", *flags).ok()
+    row = read_results([tmp_path / "r.csv"]).rows[0]
+    assert (row.np, row.hosts, row.groups, row.group) == (2, 2, 2, None)

@@ -6,7 +6,9 @@ from functools import reduce
 import numpy as np
 
 from allreduce_bench import Backend, Operation
+from allreduce_bench.backends.base import NoRoom
 from allreduce_bench.cases.dtypes import OPS, divide
+from allreduce_bench.world import SharedRefusal
 
 
 class Honest(Backend):
@@ -164,3 +166,28 @@ class FailsOnThreeRanks(Honest):
     def start(self, world):
         if world.size == 3:
             raise OSError("no third rank")
+
+
+class WrongBesideRank3(Honest):
+    def step(self, operation, world):
+        super().step(operation, world)
+        if world.job_ranks[world.rank] == 3:
+            operation.outputs[0][0] += 1
+
+
+class NoRoomBesideRank3(Honest):
+    def prepare(self, case, world):
+        if 3 in world.job_ranks and case.size_bytes > 1024:
+            raise NoRoom("it is full")
+        return super().prepare(case, world)
+
+
+class RefusesBesideRank3(Honest):
+    def start(self, world):
+        if 3 in world.job_ranks:
+            raise SharedRefusal("it will not")
+
+
+class Barrier(Honest):
+    def step(self, operation, world):
+        world.barrier()

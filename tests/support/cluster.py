@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 SUBNET = "10.77.0"
@@ -41,6 +42,7 @@ class Cluster:
         self.hosts = [f"node{number}" for number in range(1, size + 1)]
         self.rate = rate
         self._prefix = f"arb{os.getpid()}-"
+        self._ports = count(29500)
 
     def __enter__(self):
         try:
@@ -86,6 +88,14 @@ class Cluster:
     def mpirun(self, *slots):
         hosts = f"-np {sum(slots)} --hostfile {self.hostfile(*slots)}"
         return f"{self.on()} mpirun {hosts} {self.mpi_args}"
+
+    def torchruns(self, *slots):
+        """A command for each host."""
+        job = f"--nnodes {len(slots)} --master-addr node1 --master-port {next(self._ports)}"
+        return [
+            f"{self.on(host)} torchrun {job} --node-rank {index} --nproc-per-node {ranks}"
+            for index, (host, ranks) in enumerate(zip(self.hosts, slots, strict=False))
+        ]
 
     def hostfile(self, *slots):
         path = self.folder / f"hosts-{'-'.join(map(str, slots))}"

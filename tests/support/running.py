@@ -38,6 +38,8 @@ ENVIRONMENT = {
 }
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
 ON_MPICH = {"PATH": f"{ROOT / '.venv-peers' / 'bin'}:{os.environ['PATH']}"}
+ON_INTEL_MPI = {"PATH": f"{ROOT / '.venv-intel' / 'bin'}:{os.environ['PATH']}"}
+WITHOUT_MPI = {"PATH": f"{ROOT / '.venv-torch' / 'bin'}:/usr/sbin:/usr/bin:/sbin:/bin"}
 may_start = True
 
 
@@ -80,6 +82,10 @@ def words(command):
 
 def mpirun(ranks):
     return f"mpirun -np {ranks} --oversubscribe --bind-to none"
+
+
+def torchrun(ranks):
+    return f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} --no-python"
 
 
 def read_rows(path):
@@ -179,7 +185,8 @@ def ranks_of(process):
     found = {}
     for member in psutil.Process(process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if rank := member.environ().get("OMPI_COMM_WORLD_RANK"):
+            variables = member.environ()
+            if rank := variables.get("OMPI_COMM_WORLD_RANK") or variables.get("RANK"):
                 found[int(rank)] = member
     return found
 

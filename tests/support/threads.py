@@ -31,9 +31,9 @@ class Meeting:
 
 
 class ThreadWorld(World):
-    def __init__(self, rank, meeting, facts, progress):
+    def __init__(self, rank, meeting, facts, progress, parent=None):
         self._meeting = meeting
-        super().__init__(rank, len(meeting.values), THREADS, facts, progress)
+        super().__init__(rank, len(meeting.values), THREADS, facts, progress, parent)
 
     def barrier(self):
         self.arrive()
@@ -55,7 +55,8 @@ class ThreadWorld(World):
         meeting = self.allgather(own)[members[0]]
         if color is None:
             return None
-        return ThreadWorld(members.index(self.rank), meeting, self.facts[self.rank], self.progress)
+        facts = self.facts[self.rank]
+        return ThreadWorld(members.index(self.rank), meeting, facts, self.progress, self)
 
     def close(self):
         pass

@@ -19,7 +19,7 @@ from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
-from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cases.dtypes import Array, is_fp8
 from allreduce_bench.units import KIB
 from allreduce_bench.world import World
 
@@ -46,12 +46,18 @@ class Topology:
 
 
 class CpuBackend(Backend):
+    can_rotate = True
+
     def start(self, world: World) -> None:
         self._topology = Topology(world)
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.collective is not ALLREDUCE:
             return "cpu has only allreduce"
+        if is_fp8(case.dtype):
+            return "cpu has no fp8"
+        if case.rotates and case.buffers == "resident":
+            return "resident buffers stay in one place, so they cannot rotate"
         rule = parse_rule(case.algorithm)
         asks_for_shm = any(pick(rule, n * case.dtype.itemsize) == "shm" for n in set(case.counts))
         if asks_for_shm and self._topology.hosts > 1:

@@ -1,7 +1,6 @@
 """This rank's GPU: finding it, its memory, and one stream on it."""
 
 import os
-import socket
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,6 +10,7 @@ from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.world import World
+from allreduce_bench.world.gpus import nccl_host, shared_gpu
 
 _INSTALL = "From the checkout, run: pip install '.[cuda12]' (or cuda13)"
 _CUDA_NOT_READY = 600
@@ -49,11 +49,6 @@ def load_cupy() -> tuple[Any, Any]:
     return runtime, nccl
 
 
-def _nccl_host() -> str:
-    """NCCL takes ranks with different NCCL_HOSTID values to be on different hosts."""
-    return os.environ.get("NCCL_HOSTID") or socket.gethostname()
-
-
 def own_device(runtime: Any, world: World) -> int:
     try:
         devices: int = runtime.getDeviceCount()
@@ -62,36 +57,43 @@ def own_device(runtime: Any, world: World) -> int:
         devices, cause = 0, first_line(error)
     if not devices:
         raise BadInput(f"there is no GPU ({cause}). Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return world.local_rank % devices
+    return world.gpu_index % devices
 
 
 def gpu_problem(world: World) -> str | None:
     """Why not every rank has a GPU of its own. Collective."""
-    problem = place = None
+    problem = bus_id = None
     try:
         runtime, _ = load_cupy()
         # By PCI id: with CUDA_VISIBLE_DEVICES, every rank's GPU may be number 0.
-        place = (_nccl_host(), runtime.deviceGetPCIBusId(own_device(runtime, world)))
+        bus_id = runtime.deviceGetPCIBusId(own_device(runtime, world))
     except BadInput as error:
         problem = str(error)
-    if problem := world.first_problem(problem):
-        return problem
-    owners: dict[object, int] = {}
-    for rank, found in enumerate(world.allgather(place)):
-        if found and owners.setdefault(found, rank) != rank:
-            return (
-                f"ranks {owners[found]} and {rank} share GPU {found[1]} on {found[0]}. Start at "
-                "most one rank per GPU"
-            )
-    return None
+    return world.first_problem(problem) or shared_gpu(world, nccl_host(world), bus_id)
+
+
+def nccl_version() -> tuple[int, int, int]:
+    code: int = load_cupy()[1].get_version()
+    return code // 10000, code // 100 % 100, code % 100
+
+
+def device_properties(world: World) -> dict[str, Any]:
+    runtime, _ = load_cupy()
+    properties: dict[str, Any] = runtime.getDeviceProperties(own_device(runtime, world))
+    return properties
 
 
 class Gpu:
     def __init__(self, world: World) -> None:
         self.runtime, self.nccl = load_cupy()
-        self.runtime.setDevice(own_device(self.runtime, world))
+        self._device = own_device(self.runtime, world)
+        self.make_current()
         self.stream = self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking)
         self.communicator: Any = None
+
+    def make_current(self) -> None:
+        """Every thread starts on GPU 0."""
+        self.runtime.setDevice(self._device)
 
     def connect(self, world: World) -> None:
         unique_id = world.broadcast(self.nccl.get_unique_id() if world.rank == 0 else None)
@@ -109,6 +111,7 @@ class Gpu:
         """Poll: a blocking wait would never learn that a peer has failed."""
         query, stream, polls = self.runtime.streamQuery, self.stream, 0
         while (status := query(stream)) == _CUDA_NOT_READY:
+            os.sched_yield()  # NCCL's proxy thread may have no other core
             polls += 1
             if polls % _POLLS_PER_ERROR_CHECK == 0:
                 self.communicator.check_async_error()

@@ -9,11 +9,13 @@ from allreduce_bench.backends.nccl.gpu import Gpu
 from allreduce_bench.backends.plan import new_plan
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cases.dtypes import is_fp8
 from allreduce_bench.world import World
 
 
 class NcclCpuBackend(NcclBackend):
     memory_factor = 1.5
+    can_rotate = False
 
     def start(self, world: World) -> None:
         self._node, self._leaders = world.split_by_host()
@@ -24,10 +26,12 @@ class NcclCpuBackend(NcclBackend):
             self._cpu.start(self._leaders)
 
     def unsupported(self, case: Case, world: World) -> str | None:
+        if is_fp8(case.dtype):
+            return "nccl+cpu has no fp8"
         return None if case.collective is ALLREDUCE else "nccl+cpu has only allreduce"
 
-    def prepare(self, case: Case, world: World) -> Operation:
-        operation = _Hierarchy(case, world, self.gpu)
+    def prepare(self, case: Case, world: World) -> "Hierarchy":
+        operation = Hierarchy(case, world, self.gpu)
         # One host has nothing to send, unless the sum must be divided.
         if self._leaders and (self._leaders.size > 1 or case.op == "avg"):
             summed = replace(case, op=operation.op, in_place=True)
@@ -42,7 +46,7 @@ class NcclCpuBackend(NcclBackend):
         self._node.close()
 
 
-class _Hierarchy(DeviceOperation):
+class Hierarchy(DeviceOperation):
     def __init__(self, case: Case, world: World, gpu: Gpu) -> None:
         super().__init__(case, world, gpu)
         # A mean of the hosts' means would be wrong for uneven hosts.
@@ -63,11 +67,15 @@ class _Hierarchy(DeviceOperation):
             self._division.average(total, self.world.size)
 
     def run(self) -> None:
+        self.run_on(self._tensors)
+
+    def run_on(self, tensors: list[tuple[int, int, int]]) -> None:
+        """Each is the device addresses of a source and a result, and their count."""
         gpu, datatype = self.gpu, DATATYPES[self.case.dtype.name]
-        for source, result, count in self._tensors:
+        for source, result, count in tensors:
             gpu.communicator.reduce(source, result, count, datatype, OPS[self.op], 0, gpu.stream)
         if self._between_hosts:
-            staged = list(zip(self._between_hosts.inputs, self._tensors, strict=True))
+            staged = list(zip(self._between_hosts.inputs, tensors, strict=True))
             for values, (_, result, _) in staged:
                 gpu.download(values, result)
             gpu.wait()
@@ -75,7 +83,7 @@ class _Hierarchy(DeviceOperation):
             self._division.run()
             for values, (_, result, _) in staged:
                 gpu.upload(result, values)
-        for _, result, count in self._tensors:
+        for _, result, count in tensors:
             gpu.communicator.broadcast(result, result, count, datatype, 0, gpu.stream)
         gpu.wait()
 

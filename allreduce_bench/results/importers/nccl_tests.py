@@ -28,6 +28,7 @@ _ROW = re.compile(
 )
 _PROGRAM = re.compile(r"\b([a-z_]+)_(?:perf|test)\b")
 _RANK = re.compile(r"^[#\s]*(?:Rank\s+(\d+)\s.*?\bon\s+(\S+)|Device\s+(\d+) ->)", re.MULTILINE)
+_GROUP = re.compile(r"^[#\s]*Rank\s+\d+\s+Group\s+(\d+)\s.*?\bon\s+(\S+)", re.MULTILINE)
 _FAILURE = re.compile(r".*(?:Test (?:NCCL |CUDA )?failure|Test timeout|bounds values.*FAILED).*")
 _NOISE = r":\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN|TRACE).*\n"
 # The lines that open a run, in the order they are printed.
@@ -120,11 +121,16 @@ class _Reading:
         chunks = self.ranks if collective.has_chunks else 1
         if self.size(timing) != timing.elements * _DTYPES[timing.dtype][1] * chunks:
             return False
+        if not collective.moves_data:
+            return False
         if collective.reduces and timing.op in (None, "none", "N/A"):
             return False
-        if name in ("allgather", "broadcast") and timing.op not in (None, "none"):
+        if name in ("allgather", "broadcast", "gather", "scatter") and timing.op not in (
+            None,
+            "none",
+        ):
             return False
-        if (name in ("broadcast", "reduce")) != (timing.root is not None and timing.root >= 0):
+        if collective.has_root != (timing.root is not None and timing.root >= 0):
             return False
         work = self.size(timing) * collective.bus_factor(self.ranks) / self.unit_us / 1e3
         time, slack = float(timing.time), _half_unit(timing.time)
@@ -140,6 +146,14 @@ class _Run:
         settle("the number of ranks", "-np", ranks, given.ranks)
         self._ranks = ranks or given.ranks or 0
         self._hosts = len({host for _, host, _ in devices}) if len(devices) == ranks else None
+        # A split run prints one table: the mean time of all groups, and rates for rank 0's.
+        groups: dict[str, list[str]] = {}
+        for group, host in _GROUP.findall(text):
+            groups.setdefault(group, []).append(host)
+        self._groups = len(groups) if len(groups) > 1 else None
+        if self._groups:
+            first = next(iter(groups.values()))
+            self._ranks, self._hosts = len(first), len(set(first))
 
     def rows(self) -> list[Row]:
         reading = self._reading()
@@ -170,6 +184,7 @@ class _Run:
                 time_us=time_us,
                 statistic="mean",
                 time_mean_us=time_us,
+                groups=self._groups,
             )
             fill_rates(row)
             rows.append(row)
@@ -217,4 +232,6 @@ class _Run:
             named = {name}
         if self._given.collective:
             return [self._given.collective]
-        return list(named if len(named) == 1 else COLLECTIVES)
+        return list(
+            named if len(named) == 1 else (n for n, c in COLLECTIVES.items() if c.moves_data)
+        )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.importers.common import NUMBER, Given, ImportedRun, sections, settle
 from allreduce_bench.results.rates import fill_rates
@@ -21,6 +21,8 @@ _TESTS = {
     "Allgather Latency": "allgather",
     "Reduce_scatter Latency": "reduce_scatter",
     "All-to-All Personalized Exchange Latency": "alltoall",
+    "Gather Latency": "gather",
+    "Scatter Latency": "scatter",
 }
 _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
 
@@ -37,6 +39,8 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             )
         named = _TESTS[title[2]] if title else None
         settle("the collective", "--collective", named, given.collective)
+        if given.collective == BARRIER.name:
+            raise BadInput("a barrier has no sizes, and this log has. Check --collective")
         launches = _LAUNCH.findall(before)
         ranks = int(launches[-1]) if launches else None
         settle("the number of ranks", "-np", ranks, given.ranks)
@@ -48,7 +52,7 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
 def _rows(run: str, name: str, ranks: int, device: str) -> Iterator[Row]:
     collective, dtype = COLLECTIVES[name], None
     # OSU's size for these is what one rank sends to one other.
-    chunks = ranks if name in ("allgather", "alltoall") else 1
+    chunks = ranks if collective.has_chunks and not collective.reduces else 1
     for line in run.split("\n"):
         if datatype := re.search(r"Datatype: (\w+)", line):
             dtype = _DTYPES.get(datatype[1], datatype[1].lower())

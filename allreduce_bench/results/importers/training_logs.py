@@ -17,6 +17,7 @@ _RANKS = re.compile(r"(?:Number of [CG]PUs:|Total img/sec on) (\d+)")
 _KUNGFU_STRATEGIES = {
     "sync-sgd": "allreduce",
     "sync-sgd-nccl": "allreduce",
+    "sync-sgd-hierarchical-nccl": "allreduce",
     "async-sgd": "pair-averaging",
 }
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from allreduce_bench.cases.dtypes import dtype_named
@@ -24,9 +25,8 @@ class GradientExchange(ABC):
         # Last layer first: that is the order in which gradients appear.
         last = len(replica.counts) - 1
         sizes = [count * self.dtype.itemsize for count in reversed(replica.counts)]
-        self.buckets = [
-            [last - place for place in group] for group in buckets(sizes, fusion.amount)
-        ]
+        limit = sum(sizes) if fusion.kind == "all" else fusion.amount
+        self.buckets = [[last - place for place in group] for group in buckets(sizes, limit)]
         self.counts = [sum(replica.counts[index] for index in bucket) for bucket in self.buckets]
 
     @abstractmethod
@@ -87,3 +87,18 @@ class BetweenGraphs(GradientExchange):
 
     @abstractmethod
     def sum(self, packed: list[Tensor]) -> list[Tensor]: ...
+
+
+def as_they_appear(packed: list[Tensor], send: Callable[[int, Tensor], None]) -> list[Tensor]:
+    """Graph ops that call `send` with each bucket's index and values, once it is computed."""
+
+    def call(index: int, bucket: Tensor) -> bool:
+        send(index, bucket)
+        return True
+
+    # Chained, because every rank must start the buckets in the same order.
+    done: list[Tensor] = []
+    for index, bucket in enumerate(packed):
+        with tf.control_dependencies(done):
+            done = [tf.py_function(partial(call, index), [bucket], tf.bool)]
+    return done

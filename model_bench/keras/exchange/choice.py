@@ -7,33 +7,49 @@ from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import MIB
 from allreduce_bench.world import World
 from model_bench.keras.exchange.base import GradientExchange
-from model_bench.keras.exchange.device import DeviceExchange
+from model_bench.keras.exchange.device import (
+    DeviceExchange,
+    HierarchicalExchange,
+    OverlappedDeviceExchange,
+)
 from model_bench.keras.exchange.horovod import HorovodExchange
 from model_bench.keras.exchange.host import HostExchange
 from model_bench.keras.exchange.overlapped import OverlappedExchange
 from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
 
-_BUCKET_BYTES = 64 * MIB  # Horovod's default too
+_BUCKET_BYTES = 64 * MIB
+_HOROVODS_BUCKET_BYTES = 128 * MIB
 _OVERLAPPED_BUCKET_BYTES = 4 * MIB
 
 
 def make_exchange(
     settings: Settings, replica: Replica, world: World, device: str
 ) -> GradientExchange:
-    name, size = settings.backend, settings.fusion_size
+    name = settings.backend
     assert name
     dtype = "float16" if settings.fp16_allreduce else "float32"
+
+    def fusion(usual_bytes: int) -> Fusion:
+        if settings.fuse:
+            return Fusion("all")
+        size = settings.fusion_size or usual_bytes
+        return Fusion("buckets", size) if size else Fusion()
+
     if name == "horovod":
         threshold = os.environ.get("HOROVOD_FUSION_THRESHOLD", "")
-        size = size or (int(threshold) if threshold.isdecimal() else _BUCKET_BYTES)
-        return HorovodExchange(replica, dtype, Fusion("buckets", size) if size else Fusion())
+        usual = int(threshold) if threshold.isdecimal() else _HOROVODS_BUCKET_BYTES
+        return HorovodExchange(replica, dtype, fusion(usual))
+    record = record_of(name)
+    # NCCL's kernels would compete with the backward pass's, so it overlaps only when asked.
+    overlaps = settings.overlaps(world.host_count > 1 and not record.count_gpus)
+    buckets = fusion(_OVERLAPPED_BUCKET_BYTES if overlaps else _BUCKET_BYTES)
+    if name == "nccl+cpu" and device == "GPU":
+        return HierarchicalExchange(replica, dtype, buckets)
     if name == "nccl" and device == "GPU":
-        return DeviceExchange(replica, dtype, Fusion("buckets", size or _BUCKET_BYTES))
-    if settings.overlaps(world.host_count > 1) and name != "nccl":
-        fusion = Fusion("buckets", size or _OVERLAPPED_BUCKET_BYTES)
-        return OverlappedExchange(replica, dtype, fusion, make_backend(name))
-    # In shared memory a call costs less than copying a gradient into a bucket would.
-    is_unfused = record_of(name).uses_shared_memory and world.host_count == 1 and not size
-    fusion = Fusion() if is_unfused else Fusion("buckets", size or _BUCKET_BYTES)
-    return HostExchange(replica, dtype, fusion, make_backend(name))
+        return (OverlappedDeviceExchange if overlaps else DeviceExchange)(replica, dtype, buckets)
+    if overlaps:
+        return OverlappedExchange(replica, dtype, buckets, make_backend(name))
+    if record.uses_shared_memory and world.host_count == 1:
+        buckets = fusion(0)  # there a call costs less than copying a gradient into a bucket would
+    return HostExchange(replica, dtype, buckets, make_backend(name))

@@ -3,9 +3,13 @@
 import ctypes
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
+from allreduce_bench.backends.nccl.hierarchy import Hierarchy, NcclCpuBackend
+from allreduce_bench.cases.case import Case
+from allreduce_bench.frameworks.loading import wait_for_local_devices
 from allreduce_bench.world import World
-from model_bench.keras.exchange.base import BetweenGraphs
-from model_bench.keras.framework import Tensor, tf, wait_for_devices
+from model_bench.keras.exchange.base import BetweenGraphs, as_they_appear
+from model_bench.keras.exchange.host import prepared
+from model_bench.keras.framework import Tensor, tf
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -13,8 +17,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class DeviceExchange(BetweenGraphs):
+    backend_type = NcclBackend
+
     def connect(self, world: World) -> None:
-        self._backend = NcclBackend()
+        self._backend = self.backend_type()
         self._backend.start(world)
         # Not tf.zeros, which may hand out one cached buffer twice.
         self._sums = [tf.random.uniform([count], dtype=self.dtype.name) for count in self.counts]
@@ -24,11 +30,61 @@ class DeviceExchange(BetweenGraphs):
         self._backend.stop()
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
+        wait_for_local_devices()  # TensorFlow computes on a stream of its own
+        for index, bucket in enumerate(packed):
+            self._enqueue(index, bucket)
+        self._backend.gpu.wait()
+        return self._sums
+
+    def _enqueue(self, index: int, bucket: Tensor) -> None:
         gpu, how = self._backend.gpu, (DATATYPES[self.dtype.name], OPS["sum"])
-        wait_for_devices()  # TensorFlow computes on a stream of its own
-        for bucket, target, count in zip(packed, self._targets, self.counts, strict=True):
-            gpu.communicator.allReduce(_address(bucket), target, count, *how, gpu.stream)
-        gpu.wait()
+        buffers = (_address(bucket), self._targets[index], self.counts[index])
+        gpu.communicator.allReduce(*buffers, *how, gpu.stream)
+
+
+class OverlappedDeviceExchange(DeviceExchange):
+    """Starts each bucket on NCCL's stream while the backward pass works on the next."""
+
+    note = "overlapped"
+
+    def connect(self, world: World) -> None:
+        super().connect(world)
+        self._in_flight: list[Tensor] = []  # or TensorFlow would use their memory again
+
+    def hand_over(self, packed: list[Tensor]) -> list[Tensor]:
+        return as_they_appear(packed, self._send)
+
+    def _send(self, index: int, bucket: Tensor) -> None:
+        self._backend.gpu.make_current()
+        self._in_flight.append(tf.identity(bucket))  # on the GPU, wherever this op was placed
+        wait_for_local_devices()
+        self._enqueue(index, self._in_flight[-1])
+
+    def sum(self, packed: list[Tensor]) -> list[Tensor]:
+        self._backend.gpu.wait()
+        self._in_flight.clear()
+        return self._sums
+
+
+class HierarchicalExchange(DeviceExchange):
+    """NCCL inside each host, and the CPU between hosts."""
+
+    backend_type = NcclCpuBackend
+
+    def connect(self, world: World) -> None:
+        super().connect(world)
+        case = Case(tuple(self.counts), dtype=self.dtype, in_place=True)
+        self._operation = prepared(self._backend, case, world)
+
+    def disconnect(self) -> None:
+        self._operation.close()
+        super().disconnect()
+
+    def sum(self, packed: list[Tensor]) -> list[Tensor]:
+        assert isinstance(self._operation, Hierarchy)
+        wait_for_local_devices()
+        sources = map(_address, packed)
+        self._operation.run_on([*zip(sources, self._targets, self.counts, strict=True)])
         return self._sums
 
 

@@ -28,12 +28,13 @@ class HorovodExchange(GradientExchange):
         def step(argument: Any) -> Any:
             tensors: list[Tensor] = []
             rest = produce(argument, tensors.extend)
+            is_packed = self.fusion.kind == "all"
             # Horovod's DistributedGradientTape does this too, but fails on Keras 3 variables.
             sums = [
                 hvd.allreduce(tensor, op=hvd.Sum, compression=compression, name=f"gradient_{index}")
-                for index, tensor in enumerate(tensors)
+                for index, tensor in enumerate(self.pack(tensors) if is_packed else tensors)
             ]
-            consume(sums, rest)
+            consume(self.unpack(sums) if is_packed else sums, rest)
             return rest
 
         return self.replica.compile(step)

@@ -22,15 +22,11 @@ class HostExchange(BetweenGraphs):
 
     def connect(self, world: World) -> None:
         self._backend.start(world)
-        try:
-            self.operations = [self._backend.prepare(case, world) for case in self.cases()]
-        except NoRoom as shortfall:
-            raise SharedRefusal(
-                f"the gradients' buffer {shortfall}. Choose a smaller model"
-            ) from None
-        self.sums = [
-            tensor_on(output) for operation in self.operations for output in operation.outputs
-        ]
+        self.operations = [prepared(self._backend, case, world) for case in self.cases()]
+
+    def sums(self) -> list[Tensor]:
+        """Made anew each step: TensorFlow keeps its first copy of a tensor on another device."""
+        return [tensor_on(output) for operation in self.operations for output in operation.outputs]
 
     def disconnect(self) -> None:
         for operation in self.operations:
@@ -39,7 +35,14 @@ class HostExchange(BetweenGraphs):
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
         run_on(self.operations[0], packed)
-        return self.sums
+        return self.sums()
+
+
+def prepared(backend: Backend, case: Case, world: World) -> Operation:
+    try:
+        return backend.prepare(case, world)
+    except NoRoom as shortfall:
+        raise SharedRefusal(f"the gradients' buffer {shortfall}. Choose a smaller model") from None
 
 
 def run_on(operation: Operation, tensors: list[Tensor]) -> None:

@@ -1,12 +1,12 @@
 """Sends each bucket while the backward pass works on the next."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.world import World
+from model_bench.keras.exchange.base import as_they_appear
 from model_bench.keras.exchange.host import HostExchange, run_on
-from model_bench.keras.framework import Tensor, tf
+from model_bench.keras.framework import Tensor
 
 
 class OverlappedExchange(HostExchange):
@@ -25,18 +25,12 @@ class OverlappedExchange(HostExchange):
         super().disconnect()
 
     def hand_over(self, packed: list[Tensor]) -> list[Tensor]:
-        # Chained, because every rank must start the buckets in the same order.
-        done: list[Tensor] = []
-        for index, bucket in enumerate(packed):
-            with tf.control_dependencies(done):
-                done = [tf.py_function(partial(self._send, index), [bucket], tf.bool)]
-        return done
+        return as_they_appear(packed, self._send)
 
-    def _send(self, index: int, bucket: Tensor) -> bool:
+    def _send(self, index: int, bucket: Tensor) -> None:
         self._sending.append(self._sender.submit(run_on, self.operations[index], [bucket]))
-        return True
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
         while self._sending:
             self._sending.pop().result()
-        return self.sums
+        return self.sums()

@@ -41,6 +41,7 @@ class Strategy(ABC):
         self.settings, self.world = context.settings, context.world
         self.workers = self.world.size
         self.own_workers: Sequence[int] = [self.world.rank]
+        self.devices = [f"{context.device}:0"]  # of those workers
 
     @property
     def assignment(self) -> Assignment:

@@ -11,3 +11,4 @@ class Towers(Mirrored):
         devices = [f"{context.device}:{index}" for index in range(towers)]
         super().__init__(context, tf.distribute.MirroredStrategy(devices))
         self.workers, self.own_workers = towers, range(towers)
+        self.devices = devices

@@ -20,7 +20,7 @@ class TowersWithServer(Strategy):
         super().__init__(context)
         self.workers = self.settings.num_towers
         self.own_workers = range(self.workers)
-        self._device = context.device
+        self.devices = [f"{context.device}:{tower}" for tower in self.own_workers]
         with tf.device(_SERVER):
             self.replica = context.make_replica()
         self._step = self.replica.compile(self._train)
@@ -28,7 +28,7 @@ class TowersWithServer(Strategy):
     def _train(self, batches: list[Batch]) -> Outcome:
         results = []
         for tower, batch in enumerate(batches):
-            with tf.device(f"{self._device}:{tower}"):
+            with tf.device(self.devices[tower]):
                 results.append(self.replica.gradients(batch))
         gradients, outcomes = zip(*results, strict=True)
         losses, times = zip(*outcomes, strict=True)
@@ -42,7 +42,7 @@ class TowersWithServer(Strategy):
     def send(self, tensors_of: TensorsOf) -> tuple[list[Tensor], Sequence[int]]:
         parts = []
         for tower in self.own_workers:
-            with tf.device(f"{self._device}:{tower}"):
+            with tf.device(self.devices[tower]):
                 parts.append(tensors_of(tower))
         with tf.device(_SERVER):
             return _summed(parts), self.own_workers

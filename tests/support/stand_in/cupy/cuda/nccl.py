@@ -1,5 +1,6 @@
 """Every call is an allgather through rank 0, over a Unix socket, and then numpy."""
 
+import os
 import tempfile
 import time
 from functools import reduce
@@ -16,9 +17,14 @@ available = True
 
 # In the order of ncclDataType_t and ncclRedOp_t.
 _TYPES = [*"i1 u1 i4 u4 i8 u8 f2 f4 f8".split(), ml_dtypes.bfloat16]  # noqa: SIM905
+_TYPES += [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 _OPS = [np.add, np.multiply, np.maximum, np.minimum, np.add]
 _AVG = 4
 _group = None
+
+
+def get_version():
+    return int(os.environ.get("STAND_IN_NCCL", 22705))
 
 
 def get_unique_id():
@@ -53,7 +59,7 @@ def _reduced(terms, op):
     total = reduce(_OPS[op], terms)
     if op != _AVG:
         return total
-    if total.dtype.kind == "i":
+    if total.dtype.kind in "iu":
         return np.sign(total) * (abs(total.astype(np.int64)) // len(terms))
     return total.astype(np.float64) / len(terms)
 

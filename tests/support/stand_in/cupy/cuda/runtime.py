@@ -40,6 +40,10 @@ def deviceGetPCIBusId(device):
     return f"0000:{device:02x}:00.0"
 
 
+def getDeviceProperties(device):
+    return {"name": b"Stand-in", "major": 9}
+
+
 def memGetInfo():
     return _MEMORY - sum(block.size for block in _blocks.values()), _MEMORY
 

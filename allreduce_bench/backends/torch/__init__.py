@@ -1,0 +1,1 @@
+"""torch.distributed, through the calls that a PyTorch program makes."""

@@ -1,0 +1,40 @@
+"""This machine's GPUs, as the kernel shows them. No CUDA is loaded here."""
+
+import os
+import re
+from pathlib import Path
+
+from allreduce_bench.host.limits import read_setting
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_DRIVER = Path("/proc/driver/nvidia")
+_DEVICE_FILES = Path("/dev")
+
+
+def has_nvidia_gpu() -> bool:
+    """The PCI bus shows a GPU whether or not its driver works. Some sandboxes have no bus."""
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or any(
+        read_setting(device / "vendor") == "0x10de"
+        and read_setting(device / "class").startswith("0x03")
+        for device in _PCI_DEVICES.glob("*")
+    )
+
+
+def are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def visible_id(index: int) -> str:
+    """What the host calls the GPU that this process knows by `index`."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return (listed[index].strip() if index < len(listed) else "") or str(index)
+
+
+def driver_version() -> str | None:
+    found = re.search(r"Module.*?\s(\d+\.[\d.]+)\s", read_setting(_DRIVER / "version"))
+    return found[1] if found else None
+
+
+def models() -> list[str]:
+    cards = map(read_setting, sorted(_DRIVER.glob("gpus/*/information")))
+    return [name.strip() for card in cards for name in re.findall(r"^Model:(.*)", card, re.M)]

@@ -1,0 +1,38 @@
+"""This machine's network interfaces."""
+
+import re
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from allreduce_bench.host.limits import read_setting
+
+_RDMA_DEVICES = Path("/sys/class/infiniband")  # RoCE and EFA are there too
+
+
+class Interface(NamedTuple):
+    mbit_s: int | None
+    mtu: int | None
+
+
+def interfaces() -> dict[str, Interface]:
+    """Those that are up, and have an IPv4 address."""
+    import psutil  # `make gpu-check` runs without it
+
+    addresses = psutil.net_if_addrs()
+    return {
+        name: Interface(state.speed or None, state.mtu)
+        for name, state in psutil.net_if_stats().items()
+        if state.isup and any(one.family == socket.AF_INET for one in addresses.get(name, ()))
+    }
+
+
+def rdma_ports() -> dict[str, Interface]:
+    """The active ones, as `device:port`. The kernel does not show their MTU."""
+    found = {}
+    for port in sorted(_RDMA_DEVICES.glob("*/ports/*")):
+        if "ACTIVE" in read_setting(port / "state"):
+            gbit_s = re.match(r"[\d.]+(?= Gb)", read_setting(port / "rate"))
+            speed = round(float(gbit_s[0]) * 1000) if gbit_s else None
+            found[f"{port.parent.parent.name}:{port.name}"] = Interface(speed, None)
+    return found

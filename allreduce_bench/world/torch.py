@@ -1,0 +1,183 @@
+"""A World over torch.distributed's Gloo, for torchrun and launchers like it."""
+
+import os
+import pickle
+import re
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from ipaddress import ip_address
+from itertools import count
+from typing import Any, Literal, TypeVar
+from uuid import uuid4
+
+import numpy as np
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.errors import BadInput, first_line
+from allreduce_bench.frameworks.torch import load_torch
+from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.world.base import Transfer, World
+from allreduce_bench.world.launchers import Launcher
+from allreduce_bench.world.progress import Progress
+
+T = TypeVar("T")
+
+# The watchdog ends a job that hangs. Unlike torch's timeouts, it can say who held it up.
+PATIENCE = timedelta(days=7)
+_DEFAULT_PORT = "29500"  # torchrun's
+_LOST_PEER = re.compile(r"(?:closed|reset) by (?:remote )?peer|Broken pipe|ncclRemoteError")
+
+
+def launchers_store(launcher: Launcher) -> Any:
+    """Our part of the key-value store at MASTER_ADDR, through which the ranks find each other."""
+    dist = load_torch().distributed
+    os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+    if launcher.rank >= launcher.size:
+        raise BadInput(
+            f"RANK={launcher.rank} is not below WORLD_SIZE={launcher.size}. Count ranks from 0"
+        )
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+    except (RuntimeError, ValueError) as error:
+        raise BadInput(
+            f"cannot meet the other ranks at {':'.join(store_address())}: {first_line(error)}. "
+            "Check MASTER_ADDR and MASTER_PORT"
+        ) from None
+    # torchrun keeps the store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"allreduce-bench/{attempt}", store)
+
+
+def store_address() -> tuple[str, str]:
+    return os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", _DEFAULT_PORT)
+
+
+def new_store(world: World) -> Any:
+    """An empty store for the ranks of any World. Collective."""
+    dist = load_torch().distributed
+    if isinstance(world, TorchWorld):
+        return dist.PrefixStore(world.broadcast(uuid4().hex), world.store)
+    world.require_resolvable(world.hosts[:1], "torch.distributed")
+    host = "127.0.0.1" if world.host_count == 1 else world.hosts[0]
+    if world.rank == 0:
+        server = dist.TCPStore(host, 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+        world.broadcast(server.port)
+        return server
+    return dist.TCPStore(host, world.broadcast(0), timeout=PATIENCE)
+
+
+def gloo_refusal(error: Exception) -> BadInput:
+    return BadInput(
+        f"Gloo cannot connect the ranks: {first_line(error)}. Name the network interface in "
+        "GLOO_SOCKET_IFNAME, and check that no firewall is between the hosts"
+    )
+
+
+def require_reachable_by_gloo(world: World) -> None:
+    """Gloo listens on the address of the host's name, and many systems map that to loopback."""
+
+    def check() -> None:
+        if world.host_count > 1 and (problem := _why_gloo_is_unreachable()):
+            raise BadInput(problem)
+
+    world.together(check)
+
+
+def _why_gloo_is_unreachable() -> str | None:
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return None
+    host = socket.gethostname()
+    with suppress(OSError):
+        found = socket.getaddrinfo(host, None)
+        if not ip_address(found[0][4][0]).is_loopback:
+            return None
+    return (
+        f"Gloo would listen on loopback, where no other host can reach it, as {host} resolves to "
+        "no other address. Name the network interface in GLOO_SOCKET_IFNAME"
+    )
+
+
+def is_lost_peer(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+
+
+class TorchWorld(World):
+    """Has a group of its own, and leaves torch's default group to backends and to users."""
+
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        launcher: Launcher,
+        facts: RankFacts,
+        progress: Progress,
+        parent: World | None = None,
+    ) -> None:
+        self._torch = load_torch()
+        self._dist = self._torch.distributed
+        self.store = store
+        self._splits = count()
+        try:
+            own_keys = self._dist.PrefixStore("world", store)
+            self._gloo = self._dist.ProcessGroupGloo(own_keys, rank, size, PATIENCE)
+        except RuntimeError as error:
+            raise gloo_refusal(error) from None
+        super().__init__(rank, size, launcher, facts, progress, parent)
+
+    def barrier(self) -> None:
+        self.arrive()
+        self._gloo.barrier().wait()
+
+    def allgather(self, value: T) -> list[T]:
+        self.arrive()
+        payload = np.frombuffer(pickle.dumps(value), np.uint8)
+        lengths = self._allgather_array(np.array([payload.size])).reshape(-1)
+        payloads = self._allgather_array(np.pad(payload, (0, lengths.max() - payload.size)))
+        return [pickle.loads(part.data) for part in payloads]  # pickle ignores the padding
+
+    def broadcast(self, value: T) -> T:
+        payload = np.frombuffer(bytearray(pickle.dumps(value)), np.uint8)
+        length = np.array([payload.size])
+        self.broadcast_array(length)
+        if self.rank:
+            payload = np.empty(length[0], np.uint8)
+        self.broadcast_array(payload)
+        received: T = pickle.loads(payload.data)
+        return received
+
+    def broadcast_array(self, values: Array) -> None:
+        self.arrive()
+        self._gloo.broadcast(self._torch.from_numpy(values.view(np.uint8)), 0).wait()
+
+    def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
+        self.arrive()
+        result, how = np.array(values), getattr(self._dist.ReduceOp, op.upper())
+        self._gloo.allreduce(self._torch.from_numpy(result), how).wait()
+        return result
+
+    def point_to_point(self, what: str) -> tuple[Transfer, Transfer]:
+        gloo, tensor = self._gloo, self._torch.from_numpy
+        return (
+            lambda values, peer: gloo.send([tensor(values)], peer, 0).wait(),
+            lambda values, peer: gloo.recv([tensor(values)], peer, 0).wait(),
+        )
+
+    def split(self, color: int | None) -> "TorchWorld | None":
+        members = [rank for rank, other in enumerate(self.allgather(color)) if other == color]
+        store = self._dist.PrefixStore(f"split {next(self._splits)} {color}", self.store)
+        if color is None:
+            return None
+        place, facts = (members.index(self.rank), len(members)), self.facts[self.rank]
+        return TorchWorld(store, *place, self.launcher, facts, self.progress, self)
+
+    def close(self) -> None:
+        self.barrier()  # a rank that hangs up early fails the others' last call
+        del self._gloo
+
+    def _allgather_array(self, values: Array) -> Array:
+        gathered = np.empty((self._gloo.size(), values.size), values.dtype)
+        parts = list(self._torch.from_numpy(gathered))
+        self._gloo.allgather([parts], [self._torch.from_numpy(values)]).wait()
+        return gathered

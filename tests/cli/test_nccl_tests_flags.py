@@ -1,0 +1,77 @@
+import pytest
+
+from allreduce_bench.cli.measure import Measure
+from allreduce_bench.cli.nccl_tests import as_our_flags
+from model_bench.cli import main as model_bench
+from tests.support.running import STAND_IN_GPU, bench, in_process, mpirun
+from tests.support.threads import job_on_threads
+
+
+def ours(flags):
+    return vars(as_our_flags(Measure.parser().parse_args(flags.split())))
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        (
+            "-b 8 -e 128M -f 2 -g 1 -n 20 -w 5 -d half -o sum -c 1",
+            {"sizes": "8:128M:x2", "gpus": 1, "steps": 20, "warmup_steps": 5, "dtype": "float16"},
+        ),
+        ("-b8 -e1G -f4 -g8 -n100", {"sizes": "8:1G:x4", "gpus": 8, "steps": 100, "np": None}),
+        ("-b 1M -e 4M -i 1M -z 0", {"sizes": "1M:4M:+1M", "timing": "pipelined"}),
+        ("-b 1M -e 4M -i 1M -f 2 -z 1", {"sizes": "1M:4M:x2", "timing": "isolated"}),
+        ("-b 0 -e 4M -f 1", {"sizes": "1M:4M:+1M"}),
+        ("-b 0 -e 4M -f 2 -o max -T 60", {"sizes": "4:4M:x2", "op": "max", "timeout": 60}),
+        (
+            "--minbytes 8 --iters 7 --op all -t 1 -r 0 -G 0",
+            {"op": "sum,prod,min,max,avg", "steps": 7},
+        ),
+        ("-np 4", {"np": [4], "steps": None, "sizes": None}),
+    ],
+)
+def test_what_a_pasted_command_means(flags, wanted):
+    assert {name: ours(flags)[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-n 1000", "Write --steps 1000 or -np 1000"),
+        ("-g 1 -t 8", "-t 8. We run one process for each GPU: use -g"),
+        ("-b 8 -G 10", "The nearest is -z 0"),
+        ("-b 8 -z 2", "The nearest is -z 1"),
+        ("-b 8 -d uint32", "The nearest is -d int32"),
+        ("-b 8 -o mulsum", "The nearest is -o avg"),
+        ("-b 0 -e 0", "--collective barrier"),
+        ("-b 8 -n 5 --steps 6", "--steps and -n say the same thing"),
+        ("-b 8 -z 0 --timing isolated", "--timing and -z say the same thing"),
+        ("-b 128M", "is above -e 64M. Raise -e"),
+        ("-b 8 -i 0", "-i 0 would"),
+        ("-b 8 --sizes 4", "say the same thing"),
+        ("--back mpi", "unrecognized arguments: --back"),
+        ("links -n 4", "For the number of ranks, write -np"),
+        ("doctor -n 4", "For the number of ranks, write -np"),
+    ],
+)
+def test_what_is_refused(flags, message):
+    assert message in in_process(*flags.split()).error()
+
+
+def test_model_bench_takes_no_flag_by_its_prefix():
+    assert "write -np" in in_process("-n", "1000", entry=model_bench).error()
+
+
+def test_a_gate_does_not_pass_on_the_cpu_when_gpus_were_asked_for():
+    finished = job_on_threads(Measure, "-b 1K -e 3K -i 1K -g 1 -n 2 --min-busbw 1e-9")
+    assert finished.column("size_bytes") == ["1024", "2048", "3072"]
+    assert finished.code == 1 and "-g asks for GPUs" in finished.err
+
+
+@pytest.mark.slow
+def test_a_rank_for_each_gpu():
+    flags = "--backend nccl -b 8 -e 32 -f 2 -g 3 -n 4 -w 1 -d half -o sum -c 1"
+    rows = bench(flags, env=STAND_IN_GPU).ok().rows
+    found = [(row["np"], row["steps"], row["dtype"], row["status"]) for row in rows]
+    assert found == [("3", "4", "float16", "ok")] * 3
+    assert "3 times as many, and pass -g 1" in bench(flags, mpirun(2), STAND_IN_GPU).error()

@@ -1,0 +1,126 @@
+"""`make gpu-check`: the contract and a few timed sizes on two ranks, for each way to NCCL.
+
+It needs only numpy, and torch or CuPy. With one GPU the ranks share it, and NCCL is told that they
+are on two hosts: that shows whether results are right, and nothing of the GPU's speed.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from allreduce_bench.backends.nccl.gpu import count_gpus
+from allreduce_bench.backends.registry import record_of, why_missing
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.dtypes import DTYPES, FP8
+from allreduce_bench.frameworks.torch import count_torch_gpus
+from allreduce_bench.host import limits, network, own_facts
+from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.world import Launcher, World, detect_launcher, join
+from allreduce_bench.world.progress import Progress
+from tests.programs.contract import outcomes_of
+
+RANKS = 2
+PATIENCE_SECONDS = 540
+TIMED = {
+    "1 KiB": Case((1 << 8,)),
+    "1 MiB": Case((1 << 18,)),
+    "1 MiB pipelined": Case((1 << 18,), timing="pipelined"),
+    "16 MiB rotating": Case((1 << 22,), rotates=True),
+}
+
+
+class PipeWorld(World):
+    """Two ranks, for a machine with no torch."""
+
+    def __init__(self, rank, pipe):
+        self._pipe = pipe
+        super().__init__(rank, RANKS, Launcher("gpu-check"), own_facts(), Progress())
+
+    def allgather(self, value):
+        self._pipe.send(value)
+        other = self._pipe.recv()
+        return [other, value] if self.rank else [value, other]
+
+    def barrier(self):
+        self.allgather(None)
+
+    def broadcast_array(self, values):
+        values[:] = self.broadcast(values)
+
+    def close(self):
+        self.barrier()
+
+
+def check(name, world, say):
+    """Whether the backend is right; None if it is not installed."""
+    if problem := why_missing(name, world):
+        say(f"{name:12}not run: {problem}")
+        return None if record_of(name).why_not_installed() else False
+    narrow = () if find_spec("ml_dtypes") else ("bfloat16", *FP8)
+    with running(name, world) as backend:
+        found = outcomes_of(backend, world, [dtype for dtype in DTYPES if dtype not in narrow])
+        runner = Runner(name, backend, world, "gpu-check")
+        rows = {title: runner.measure(case).row for title, case in TIMED.items()}
+    kinds = [outcome.partition(":")[0] for outcome in found.values()]
+    counts = ", ".join(f"{kinds.count(kind)} {kind}" for kind in ("ok", "wrong", "unsupported"))
+    say(f"{name:12}{', '.join(f'{key} {value}' for key, value in world.libraries[name].items())}")
+    say(f"{'':12}{'contract':17}{counts}")
+    for case in [case for case, outcome in found.items() if outcome == "wrong"][:10]:
+        say(f"{'':12}WRONG: {case}")
+    if narrow:
+        say(f"{'':12}{'not run':17}{', '.join(narrow)}, which need ml_dtypes")
+    for title, row in rows.items():
+        say(
+            f"{'':12}{title:17}{row.status}: {f'{row.time_us:.1f} us' if row.time_us else row.note}"
+        )
+    return "wrong" not in kinds and all(row.status == "ok" for row in rows.values())
+
+
+def be_a_rank(rank, make_world):
+    if "ONE_GPU" in os.environ:
+        os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    if not find_spec("psutil"):
+        network.interfaces = dict
+        limits.available_memory = lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    world = make_world()
+    say = (lambda line: None) if rank else (lambda line: print(line, flush=True))
+    verdicts = [check(name, world, say) for name in ("nccl", "torch-nccl")]
+    passed = True in verdicts and False not in verdicts
+    say("PASS" if passed else "FAIL")
+    world.leave()
+    sys.exit(not passed)
+
+
+def over_a_pipe(rank, pipe):
+    be_a_rank(rank, lambda: PipeWorld(rank, pipe))
+
+
+def launch():
+    gpus = max(count_gpus(), count_torch_gpus())
+    if not gpus:
+        sys.exit("FAIL: neither torch nor CuPy sees a GPU. Check nvidia-smi, or pass PYTHON=")
+    if gpus == 1:
+        os.environ["ONE_GPU"] = "1"
+        print("Two ranks share one GPU, over sockets: the times say nothing of it", flush=True)
+    if find_spec("torch"):
+        torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        program = [f"--nproc-per-node={RANKS}", "-m", __spec__.name]
+        command = ["timeout", str(PATIENCE_SECONDS), sys.executable, "-m", *torchrun, *program]
+        return subprocess.run(command, env={"OMP_NUM_THREADS": "1", **os.environ}).returncode
+    spawn = multiprocessing.get_context("spawn")
+    ranks = [
+        spawn.Process(target=over_a_pipe, args=own, daemon=True) for own in enumerate(spawn.Pipe())
+    ]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(PATIENCE_SECONDS / RANKS)
+    return any(rank.exitcode != 0 for rank in ranks)
+
+
+if __name__ == "__main__":
+    if launcher := detect_launcher():
+        be_a_rank(launcher.rank, lambda: join(launcher))
+    sys.exit(launch())

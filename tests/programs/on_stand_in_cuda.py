@@ -1,0 +1,83 @@
+"""Runs a module with a stand-in for PyTorch's CUDA: the CPU plays each GPU, and Gloo plays NCCL.
+
+The calls are the real torch.distributed's, but for the reductions that Gloo lacks.
+"""
+
+import os
+import runpy
+import sys
+from itertools import cycle
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+GPUS = int(os.environ.get("STAND_IN_GPUS", 8))
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+REDUCTIONS = {"SUM": torch.sum, "PRODUCT": torch.prod, "MIN": torch.amin, "MAX": torch.amax}
+real = SimpleNamespace(**vars(dist), zeros=torch.zeros)
+current = []
+
+
+def zeros(*shape, device=None, **options):
+    assert device in (None, *current[-1:]), "memory on another rank's GPU"
+    return real.zeros(*shape, **options)
+
+
+def init_process_group(backend, device_id=None, **options):
+    assert device_id == (current[-1] if backend == "nccl" else None)
+    real.init_process_group("gloo", **options)
+
+
+def reduced(tensor, op, group):
+    terms = torch.empty(dist.get_world_size(group), tensor.numel(), dtype=tensor.dtype)
+    real.all_gather_single(terms.view(-1).view(torch.uint8), tensor.view(torch.uint8), group)
+    total = REDUCTIONS.get(op.name, torch.sum)(
+        terms.double() if tensor.is_floating_point() else terms, 0
+    )
+    if op.name == "AVG":
+        total = total.div(len(terms), rounding_mode=None if tensor.is_floating_point() else "trunc")
+    return total.to(tensor.dtype)
+
+
+def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+    tensor.copy_(reduced(tensor, op, group))
+
+
+def reduce(tensor, dst, op, group, async_op):
+    total = reduced(tensor, op, group)
+    if dist.get_rank() == dst:
+        tensor.copy_(total)
+
+
+def reduce_scatter_single(output, input, op, group, async_op):
+    output.copy_(reduced(input, op, group).view(-1, output.numel())[dist.get_rank()])
+
+
+def with_fp8(function):
+    def as_bytes(value):
+        if isinstance(value, list):
+            return [*map(as_bytes, value)]
+        return value.view(torch.uint8) if getattr(value, "dtype", None) in FP8 else value
+
+    return lambda *arguments, **options: function(*map(as_bytes, arguments), **options)
+
+
+torch.zeros, torch.version.cuda = zeros, "stand-in"
+vars(torch.cuda).update(
+    device_count=lambda: GPUS,
+    set_device=current.append,
+    get_device_properties=lambda index: SimpleNamespace(name="Stand-in", major=9, uuid=f"u{index}"),
+    mem_get_info=lambda device: (1 << 30, 1 << 30),
+    current_stream=lambda device: SimpleNamespace(query=cycle([False, True]).__next__),
+    is_available=lambda: GPUS > 0,
+    nccl=SimpleNamespace(version=lambda: (2, 27, 5)),
+)
+dist.is_nccl_available = lambda: True
+for replacement in (init_process_group, all_reduce, reduce, reduce_scatter_single):
+    setattr(dist, replacement.__name__, replacement)
+for name in ("broadcast", "all_gather_single", "all_to_all_single", "gather", "scatter", "P2POp"):
+    setattr(dist, name, with_fp8(getattr(real, name)))
+
+sys.argv.pop(0)
+runpy.run_module(sys.argv[0], run_name="__main__")
