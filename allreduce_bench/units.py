@@ -11,6 +11,15 @@ GIB = 1 << 30
 
 _PREFIXES = "KMGT"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([KMGT])(?:I?B)?|B)?", re.ASCII)
+_NUMBER = r"\d{1,9}(?:\.\d{1,9})?"
+_RATE = re.compile(
+    rf"(?P<number>{_NUMBER})\s*(?P<prefix>[MGTmgt])"
+    r"(?:(?P<bytes>B/s|(?i:bytes?/s))|b/s|bps|(?i:bits?(?:/s)?))",
+    re.ASCII,
+)
+_DURATION = re.compile(
+    rf"(?:({_NUMBER})\s*h)?\s*(?:({_NUMBER})\s*m(?:in)?)?\s*(?:({_NUMBER})\s*s)?", re.ASCII
+)
 
 
 def parse_bytes(text: str) -> int:
@@ -25,6 +34,27 @@ def parse_bytes(text: str) -> int:
         f"bad size {text!r}. Give 1 byte or more, as a number with an optional K, M, G or T, "
         "such as 4096, 64K or 1.5M"
     )
+
+
+def parse_link_rate(text: str) -> float:
+    """`100gbit`, `100 Gb/s`, `100Gbps` or `12.5GB/s`, in GB/s. Every prefix is a power of 1000."""
+    match = _RATE.fullmatch(text.strip())
+    if not match or not float(match["number"]):
+        raise BadInput(
+            f"bad link rate {text!r}. Give it with a unit that tells bits from bytes, such as "
+            "100gbit or 12.5GB/s"
+        )
+    per_second = float(match["number"]) * 1000.0 ** (_PREFIXES.index(match["prefix"].upper()) - 2)
+    return per_second if match["bytes"] else per_second / 8
+
+
+def parse_duration(text: str) -> float:
+    """`90s`, `10m` or `1h30m`, in seconds."""
+    match = _DURATION.fullmatch(text.strip().lower())
+    parts = zip(match.groups(), (3600, 60, 1), strict=True) if match else ()
+    if seconds := sum(float(part or 0) * scale for part, scale in parts):
+        return seconds
+    raise BadInput(f"bad duration {text!r}. Give it with a unit, such as 90s, 10m or 2h")
 
 
 def format_bytes(size: float) -> str:

@@ -14,7 +14,7 @@ SECTIONS = {
     "halves": ("collectives", 21),
     "growth": ("collectives", 21),
     "link": ("network", 21),
-    "slow_hosts": ("network", 10),
+    "accept": ("network", 10),
     "prediction": ("cost_model", 7),
     "training": ("training", 5),
     "strategies": ("training", 5),

@@ -1,11 +1,16 @@
 """Hosts joined at 1 Gbit/s: the test cluster of network namespaces. Needs root."""
 
+import json
+import re
 import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
+from allreduce_bench.results.host_lists import fold_hosts
 from benchmarks.harness import Figures, Targets, bench, interleave, launch, rows_of, table
 from tests.support.cluster import Cluster, why_no_namespaces
 
@@ -48,17 +53,55 @@ def link(targets: Targets, launches: int) -> None:
         targets.hold(f"the same in the best launch on {hosts} hosts", highest[hosts] / rate, most=1)
 
 
-def slow_hosts(targets: Targets, launches: int) -> None:
-    def accused() -> list[str]:
-        output = launch(across(cluster, 4, bench("links")), exit_codes=(0, 1)).output
-        return [line.split(" (")[0] for line in output.splitlines() if line.startswith("SLOW")]
+def accept(targets: Targets, launches: int) -> None:
+    def outcome(flags: str = "") -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            command = across(cluster, 6, bench(f"accept --out {folder} {flags}"))
+            finished = launch(command, exit_codes=(0, 1))
+            drain = json.loads(Path(folder, "findings.json").read_text())["drain"]
+        seconds.append(finished.seconds)
+        lines = re.findall(r"^(?:SLOW|NOT MEASURED|DRAIN|PASS|FAIL)[^(\n]*", finished.output, re.M)
+        found = sorted(re.sub(r"(EVERYWHERE).*", r"\1", line).strip() for line in lines)
+        print(f"{finished.seconds:4.0f} s  {'; '.join(found)}", flush=True)
+        return [*found, *drain]
 
-    with cluster_of(4) as cluster:
-        with cluster.slow_host("node3", "500mbit"):
-            node_named = accused() == ["SLOW NODE: node3"]
-        with cluster.slow_link("node2", "node4", "500mbit"):
-            link_named = accused() == ["SLOW LINK: node2 node4"]
-        clean = sum(not accused() for _ in range(launches))
-    targets.hold("a host at half speed is named, and nothing else", node_named, 1)
-    targets.hold("a link at half speed is named, and nothing else", link_named, 1)
-    targets.hold(f"share of {launches} healthy runs that name nobody", clean / launches, 1)
+    def slowed(*hosts: str) -> AbstractContextManager[object]:
+        stack = ExitStack()
+        for host in hosts:
+            stack.enter_context(cluster.slow_host(host, "500mbit"))
+        return stack
+
+    def drained(kind: str, *hosts: str) -> list[str]:
+        return [f"DRAIN: {fold_hosts(hosts)}", "FAIL", *(f"{kind}: {h}" for h in hosts), *hosts]
+
+    seconds: list[float] = []
+    with cluster_of(6) as cluster:
+        half = cluster.hosts[3:]
+        for what, fault, flags, wanted in (
+            ("a host at half speed", partial(slowed, "node3"), "", drained("SLOW NODE", "node3")),
+            ("half of the hosts", partial(slowed, *half), "", drained("SLOW NODE", *half)),
+            (
+                "a link",
+                partial(cluster.slow_link, "node2", "node4", "500mbit"),
+                "",
+                ["FAIL", "SLOW LINK: node2 node4"],
+            ),
+            (
+                "an uplink at a fifth",
+                partial(cluster.rack, half, "200mbit"),
+                "",
+                ["FAIL", "SLOW BETWEEN: node[1-3] node[4-6]"],
+            ),
+            (
+                "an unplugged host",
+                partial(cluster.unplugged, "node5"),
+                "",
+                drained("NOT MEASURED", "node5"),
+            ),
+            ("every link", slowed, "--link-rate 2gbit", ["FAIL", "SLOW EVERYWHERE"]),
+        ):
+            with fault():
+                targets.hold(f"{what} is named, and nothing else", outcome(flags) == wanted, 1)
+        passes = sum(outcome() == ["PASS"] for _ in range(launches))
+    targets.hold(f"share of {launches} healthy runs that pass", passes / launches, 1)
+    targets.hold("seconds for six hosts, the longest run", max(seconds), most=120)

@@ -16,10 +16,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    """Four hosts joined at 1 Gbit/s."""
+    """Six hosts joined at 1 Gbit/s."""
     if reason := why_no_namespaces():
         pytest.skip(reason)
-    with Cluster(tmp_path_factory.mktemp("cluster"), 4) as hosts:
+    with Cluster(tmp_path_factory.mktemp("cluster"), 6) as hosts:
         yield hosts
 
 

@@ -23,7 +23,7 @@ def test_the_readmes_commands(tmp_path):
     for command in using.splitlines():
         assert run(command, cwd=tmp_path).ok().out
     assert (tmp_path / "sweep.png").exists()
-    assert "trains SmallCNN" in (tmp_path / "report.html").read_text()
+    assert "SmallCNN trains at" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow

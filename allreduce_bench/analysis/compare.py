@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from allreduce_bench.analysis.compare_links import compare_links
 from allreduce_bench.analysis.completeness import short_launches
 from allreduce_bench.analysis.gates import left_out, wrong_result
 from allreduce_bench.analysis.naming import describe, distinct_names
@@ -35,7 +36,7 @@ class Change(Ratio):
 
 @dataclass
 class Comparison:
-    """Findings are of `speed`, `result`, `missing`, `crash`, `baseline`, `added` or `coverage`."""
+    """docs/findings.md lists the checks that its findings are of."""
 
     threshold: float
     changes: list[Change] = field(default_factory=list)
@@ -62,6 +63,8 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
         before, after = (group(measured(rows, kind), axis) for rows in (old.rows, new_rows))
         if new_rows:
             _compare_series(comparison, before, after, axis)
+    if new_rows:
+        comparison.findings += compare_links(old.rows, new_rows, threshold)
     for is_mean in (False, True):
         bound([change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean])
     comparison.findings += [_speed(comparison, change) for change in comparison.changes]

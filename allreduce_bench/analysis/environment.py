@@ -9,6 +9,16 @@ from allreduce_bench.results.rows import BenchmarkRow
 
 # The parameters that the metadata lacks.
 _ASKED_BY_FLAGS = ("rotate", "split", "overlap", "fusion_size", "cprofile")
+_OF_ONE_LAUNCH = (
+    "timestamp",
+    "hosts.ranks",
+    "planned_rows",
+    "replaces",
+    "command",
+    "memory_gb_s",
+    "link_",
+    "found_faults",
+)
 
 
 def facts_of(results: Results) -> dict[str, str]:
@@ -17,7 +27,7 @@ def facts_of(results: Results) -> dict[str, str]:
     run_ids = {row.run_id for row in results.rows}
     for run_id, environment in results.environments.items():
         for name, value in _flatten("", environment) if run_id in run_ids else ():
-            if name not in ("timestamp", "hosts.ranks", "planned_rows", "replaces"):
+            if not name.startswith(_OF_ONE_LAUNCH):
                 values.setdefault(name, set()).add(value)
     for row in results.rows:
         if isinstance(row, BenchmarkRow):

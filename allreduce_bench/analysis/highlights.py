@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from allreduce_bench.analysis.completeness import short_launches
-from allreduce_bench.analysis.gates import wrong_result
-from allreduce_bench.analysis.naming import describe
+from allreduce_bench.analysis.naming import describe, distinct_names, qualifiers
 from allreduce_bench.analysis.series import (
     Series,
     barriers,
@@ -18,11 +16,8 @@ from allreduce_bench.analysis.series import (
     sweeps,
     workers_of,
 )
-from allreduce_bench.analysis.slow_links import Verdict, matrices
 from allreduce_bench.analysis.winners import contests, without_wrong
 from allreduce_bench.results.console import number
-from allreduce_bench.results.findings import verdict_of
-from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
@@ -33,21 +28,8 @@ _SAME_TASK = (
 )
 
 
-def faults(results: Results) -> list[str]:
-    rows = results.rows
-    benchmark = [row for row in rows if isinstance(row, BenchmarkRow)]
-    wrong = dict.fromkeys(wrong_result(row) for row in benchmark if row.status == "wrong")
-    lines = _some([f"Wrong result: {case}." for case in wrong])
-    short = short_launches(rows, results.environments)
-    lines += _some([f"Ended early: {launch.message}." for launch in short if launch.is_certain])
-    for run_id, matrix in matrices(rows).items():
-        found = (finding for finding in Verdict(matrix).findings() if finding.fails)
-        lines += _some([f"{finding}, in run {run_id}." for finding in found])
-    return lines
-
-
 def highlights(rows: Sequence[Row]) -> list[str]:
-    kinds = (_sweeps, _barriers, _models, _training, _healthy_links, _caveats)
+    kinds = (_sweeps, _barriers, _models, _training, _caveats)
     return [line for kind in kinds for line in _some(list(kind(rows)))]
 
 
@@ -59,17 +41,23 @@ def _some(lines: list[str]) -> list[str]:
 
 
 def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
-    for series in sweeps(rows):
+    every = sweeps(rows)
+    for series, brackets in zip(every, _qualifiers(every, "collective", "np"), strict=True):
         rates = {
             size: e.median for size, p in series.points.items() if (e := estimate(p, "busbw_gb_s"))
         }
         if rates:
-            smallest, best = min(rates), max(rates, key=rates.__getitem__)
+            smallest, best, said = min(rates), max(rates, key=rates.__getitem__), series.settings
             yield (
-                f"{series.name} takes {format_time(median_of(series.points[smallest], 'time_us'))} "
-                f"for {format_bytes(smallest)} on {series.settings['np']} ranks. Its bus bandwidth "
-                f"peaks at {number(rates[best])} GB/s, at {format_bytes(best)}."
+                f"On {said['np']} ranks, {said['collective']} over {said['backend']}{brackets} "
+                f"takes {format_time(median_of(series.points[smallest], 'time_us'))} for "
+                f"{format_bytes(smallest)}. Its bus bandwidth peaks at {number(rates[best])} GB/s, "
+                f"at {format_bytes(best)}."
             )
+
+
+def _qualifiers(every: Sequence[Series], *said: str) -> list[str]:
+    return qualifiers([series.settings for series in every], ("backend", *said))
 
 
 def _barriers(rows: Sequence[Row]) -> Iterator[str]:
@@ -83,8 +71,10 @@ def _models(rows: Sequence[Row]) -> Iterator[str]:
     for series in without_wrong(model_runs(rows), rows):
         task = describe(series.settings, _SAME_TASK)
         rivals.setdefault(task, []).append(series)
-    for task, entrants in rivals.items():
+    for entrants in rivals.values():
         by_size = contests(entrants)
+        short = distinct_names([series.settings for series in entrants], ("backend", "group"))
+        names = dict(zip(map(id, entrants), short, strict=True))
         for size in sorted({size for series in entrants for size in series.points}):
             contest = by_size.get(size)
             best, *others = (
@@ -93,30 +83,37 @@ def _models(rows: Sequence[Row]) -> Iterator[str]:
             time, lead = median_of(best.points[size], "time_us"), ""
             if contest and contest.winner:
                 ratio = median_of(others[0].points[size], "time_us") / time
-                lead = f", {ratio:.2f} times as fast as {others[0].name}"
+                lead = f", {ratio:.2f} times as fast as {names[id(others[0])]}"
             elif contest:
-                lead = f", too close to {others[0].name} to call"
-            yield f"For {task}, {best.name} takes {format_time(time)}{lead}."
+                lead = f", too close to {names[id(others[0])]} to call"
+            said = best.settings
+            packing = "unfused" if said["fusion"] == "none" else f"fused as {said['fusion']}"
+            yield (
+                f"On {said['np']} ranks, {said['collective']} of {said['workload']}'s "
+                f"{said['dtype']} tensors, {packing}, takes {format_time(time)} over "
+                f"{names[id(best)]}{lead}."
+            )
 
 
 def _training(rows: Sequence[Row]) -> Iterator[str]:
-    for series in scaling(rows):
-        widest = max(series.points.values(), key=workers_of)
+    every = scaling(rows)
+    for series, brackets in zip(every, _qualifiers(every, "model"), strict=True):
+        widest, said = max(series.points.values(), key=workers_of), series.settings
         fraction, workers = efficiency(series, widest), workers_of(widest)
         scaled = f", {fraction:.0%} of ideal scaling from one" if fraction and workers > 1 else ""
         yield (
-            f"{series.name} trains {series.settings['model']} at "
-            f"{number(median_of(widest, 'total_img_sec'))} img/sec on "
-            f"{counted(workers, 'worker')}{scaled}."
+            f"{said['model']} trains at {number(median_of(widest, 'total_img_sec'))} img/sec on "
+            f"{counted(workers, 'worker')} over {said['backend']}{brackets}{scaled}."
         )
         if caveat := fewer_threads(series, widest):
             yield f"In that run, {caveat}."
-
-
-def _healthy_links(rows: Sequence[Row]) -> Iterator[str]:
-    for run_id, matrix in matrices(rows).items():
-        if verdict_of(Verdict(matrix).findings()) == "pass":
-            yield f"No node or link of the {len(matrix.names)} in run {run_id} is slow."
+        if explained := [row for row in widest if row.compute_ms and row.step_ms]:
+            step, compute = (median_of(explained, name) for name in ("step_ms", "compute_ms"))
+            yield (
+                f"Its step takes {number(step)} ms, and {number(compute)} ms without "
+                "communication, so moving gradients and waiting cost "
+                f"{max(0, 1 - compute / step):.0%} of it."
+            )
 
 
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:

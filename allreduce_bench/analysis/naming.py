@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from allreduce_bench.results.parameters import parse_parameters
-from allreduce_bench.results.rows import THIS_TOOL
+from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, TrainingRow
 from allreduce_bench.text import one_line
+from allreduce_bench.units import counted, format_bytes
 
 Settings = Mapping[str, Any]
 
+_ALWAYS_NAMED = ("backend", "buffers", "strategy", "label", "source", "group")
 _NAMED_WITH_KEY = {
     "np": "np",
     "hosts": "hosts",
@@ -27,10 +29,9 @@ _NAMED_WITH_KEY = {
 }
 
 
-def distinct_names(cases: Sequence[Settings]) -> list[str]:
+def distinct_names(cases: Sequence[Settings], always: Iterable[str] = _ALWAYS_NAMED) -> list[str]:
     """For each case its backend, and whichever settings tell it from the others."""
-    always = {"backend", "buffers", "strategy", "label", "source", "group"}
-    shown = _varying(cases) | always
+    shown = _varying(cases) | set(always)
     names = [describe(case, shown) for case in cases]
     namesakes: dict[str, list[int]] = {}
     for index, name in enumerate(names):
@@ -38,8 +39,33 @@ def distinct_names(cases: Sequence[Settings]) -> list[str]:
     for indices in namesakes.values():
         parameters = [parse_parameters(cases[index].get("parameters")) for index in indices]
         for index, words in zip(indices, telling_apart(parameters), strict=True):
-            names[index] = f"{names[index]} {words}".rstrip()
+            names[index] = f"{names[index]} {words}".strip()
     return names
+
+
+def plain_name(row: BenchmarkRow) -> str:
+    """What a row is of, in words for a sentence."""
+    if isinstance(row, TrainingRow):
+        workers = counted(row.workers or row.np, "worker")
+        return one_line(f"{row.model} on {workers} over {row.backend}")
+    assert isinstance(row, CollectiveRow)
+    what = format_bytes(row.size_bytes or 0) if row.workload == "sweep" else row.workload
+    ranks = counted(row.np, "rank") + ("" if row.group is None else f" of group {row.group}")
+    return one_line(f"{row.collective} of {what} on {ranks} over {row.backend}")
+
+
+def qualifiers(cases: Sequence[Settings], said: Iterable[str]) -> list[str]:
+    """For each, in brackets, what tells it from the others for which the same is `said`."""
+    names = tuple(said)
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for index, case in enumerate(cases):
+        alike.setdefault(tuple(map(case.get, names)), []).append(index)
+    found = [""] * len(cases)
+    for indices in alike.values():
+        rest = [{**cases[index], **dict.fromkeys(names)} for index in indices]
+        for index, name in zip(indices, distinct_names(rest, ("label", "source")), strict=True):
+            found[index] = f" ({name})" if name else ""
+    return found
 
 
 def telling_apart(parameters: Sequence[Mapping[str, str]]) -> list[str]:

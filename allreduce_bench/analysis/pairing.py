@@ -41,12 +41,13 @@ def without_old_launches(new: Sequence[Row], old: Sequence[Row]) -> list[Row]:
 
 
 def _identity(row: Row) -> tuple[object, ...]:
-    names = ("run_id", "status", *CASE_FIELDS.get(type(row), ()))
+    names = ("run_id", "status", "src", "dst", *CASE_FIELDS.get(type(row), ()))
     return tuple(getattr(row, name, None) for name in names)
 
 
 def _figure(row: Row) -> float:
-    return getattr(row, "time_us", None) or getattr(row, "total_img_sec", None) or 0.0
+    figures = (getattr(row, name, None) for name in ("time_us", "total_img_sec", "gb_s"))
+    return next(filter(None, figures), 0.0)
 
 
 def pair(before: Sequence[Series], after: Sequence[Series]) -> Pairing:

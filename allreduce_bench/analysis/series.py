@@ -122,7 +122,17 @@ def _named(series: list[Series]) -> list[Series]:
 
 def shared_description(series: Sequence[Series]) -> str:
     """The main settings that all of the series have in common."""
-    names = ("collective", "model", "np", "hosts", "dtype", "op", "batch_size", "timing")
+    names = (
+        "collective",
+        "model",
+        "np",
+        "hosts",
+        "size_bytes",
+        "dtype",
+        "op",
+        "batch_size",
+        "timing",
+    )
     first = series[0].settings
     shared = [
         name for name in names if all(s.settings.get(name) == first.get(name) for s in series)
@@ -137,6 +147,25 @@ def sweeps(rows: Iterable[Row]) -> list[Series]:
 
 def barriers(rows: Iterable[Row]) -> list[Series]:
     return group([row for row in measured(rows, CollectiveRow) if not row.size_bytes], "size_bytes")
+
+
+def by_ranks(rows: Iterable[Row]) -> list[Series]:
+    """Series along rank counts. Of a sweep, the largest size that the most counts have."""
+    along = tuple(name for name in _FOLLOW_THE_RANKS if name != "fusion")
+    chosen: dict[tuple[object, ...], Series] = {}
+    every = group(measured(rows, CollectiveRow), "np", along)
+    for series in sorted(every, key=lambda s: (len(s.points), s.settings["size_bytes"] or 0)):
+        chosen[tuple(value for name, value in series.settings.items() if name != "size_bytes")] = (
+            series
+        )
+    found = []
+    for series in chosen.values():
+        members = [row for point in series.points.values() for row in point]
+        is_plain = all(
+            len({(r.hosts, r.parameters) for r in p}) == 1 for p in series.points.values()
+        )
+        found += [series] if is_plain else group(members, "np")
+    return _named(found)
 
 
 def model_runs(rows: Iterable[Row]) -> list[Series]:

@@ -1,145 +1,193 @@
-"""Telling a slow node from a slow link, in a matrix of measurements between hosts."""
+"""Judging a matrix of links against what its healthy pairs show, or against a given rate."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
+from allreduce_bench.analysis.explanation import explain
+from allreduce_bench.analysis.link_matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.rows import LinkRow, Row
+from allreduce_bench.results.host_lists import fold_hosts
+from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3
 _SLOW_LATENCY_FACTOR = 10
-_FEW_HOSTS = 5
-_WIDEST_MATRIX = 20
+_MOST_LINKS_NAMED = 100
 
 
-@dataclass
-class LinkMatrix:
-    """Indexed [source, destination]. NaN is a pair that was not measured."""
-
-    names: list[str]
-    gb_s: Array
-    latency_us: Array
-
-    @staticmethod
-    def empty(names: list[str]) -> "LinkMatrix":
-        return LinkMatrix(names, *np.full((2, len(names), len(names)), np.nan))
-
-    def lines(self) -> Iterator[str]:
-        for title, values in (("Bandwidth (GB/s)", self.gb_s), ("Latency (us)", self.latency_us)):
-            if np.isnan(values).all():
-                continue
-            if len(self.names) <= _WIDEST_MATRIX:
-                yield f"# {title}, from the row's host to the column's"
-                header, cells = ["", *self.names], values
-            else:
-                yield f"# {title} from each host; the CSV has every pair"
-                header = ["", "least", "median", "most"]
-                cells = np.stack(
-                    [_quietly(f, values) for f in (np.nanmin, np.nanmedian, np.nanmax)], 1
-                )
-            texts = [[number(None if np.isnan(value) else value) for value in row] for row in cells]
-            yield from aligned(
-                header, [[name, *row] for name, row in zip(self.names, texts, strict=True)]
-            )
+def healthy_level(values: Array, tolerance: float) -> float:
+    """The middle of the highest cluster. A median would sink once half of the values are slow."""
+    ordered = np.sort(values[~np.isnan(values)])
+    if not ordered.size:
+        return np.nan
+    level = float(ordered[-1])
+    while True:
+        middle = float(np.median(ordered[np.searchsorted(ordered, (1 - tolerance) * level) :]))
+        if middle >= level:
+            return level
+        level = middle
 
 
-def matrices(rows: Iterable[Row]) -> dict[str, LinkMatrix]:
-    """One matrix per run id."""
-    runs: dict[str, list[LinkRow]] = {}
-    for row in rows:
-        if isinstance(row, LinkRow):
-            runs.setdefault(row.run_id, []).append(row)
-    found = {}
-    for run_id, links in runs.items():
-        names = list(dict.fromkeys(name for link in links for name in (link.src, link.dst)))
-        matrix = found[run_id] = LinkMatrix.empty(names)
-        index = {name: place for place, name in enumerate(names)}
-        pairs = [index[link.src] for link in links], [index[link.dst] for link in links]
-        matrix.gb_s[pairs] = np.array([link.gb_s for link in links], float)
-        matrix.latency_us[pairs] = np.array([link.latency_us for link in links], float)
-    return found
+def healthy_latency(values: Array) -> float:
+    """Not the very lowest: two hosts on one machine or one switch can be far quicker than most."""
+    known = values[values > 0]
+    return float(np.quantile(known, 0.1, method="lower")) if known.size else np.nan
 
 
 class Verdict:
-    """A pair is slow if either direction is. A node is slow if most of its pairs are."""
+    """A pair is slow if either direction is."""
 
-    def __init__(self, matrix: LinkMatrix, tolerance: float = DEFAULT_TOLERANCE) -> None:
-        self._matrix, self._tolerance = matrix, tolerance
-        self._gb_s = np.fmin(matrix.gb_s, matrix.gb_s.T)
+    def __init__(
+        self,
+        matrix: LinkMatrix,
+        tolerance: float = DEFAULT_TOLERANCE,
+        link_gb_s: float | None = None,
+        unit: str = "GB/s",
+        healthy_us: float | None = None,
+    ) -> None:
+        self._names, self._tolerance, self._unit = matrix.names, tolerance, unit
+        self._link_gb_s, self._gb_s = link_gb_s, matrix.both_ways()
+        self.healthy_gb_s = healthy_level(self._gb_s, tolerance)
+        # If even the best pairs miss the rate, that is one finding, and the rest are held to those.
+        self._is_slow_everywhere = self.healthy_gb_s < (1 - tolerance) * (link_gb_s or 0)
+        is_by_rate = link_gb_s and not self._is_slow_everywhere
+        self._expected = float(link_gb_s or 0) if is_by_rate else self.healthy_gb_s
+        self._starved = self._gb_s < (1 - tolerance) * self._expected
         self._latency_us = np.fmax(matrix.latency_us, matrix.latency_us.T)
-        self._usual_gb_s = _usual(self._gb_s)
-        self._usual_latency_us = -_usual(-self._latency_us)
-        self._starved = self._gb_s < (1 - tolerance) * self._usual_gb_s
-        self.slow = self._starved | (
-            self._latency_us > _SLOW_LATENCY_FACTOR * self._usual_latency_us
-        )
+        self._healthy_us = healthy_us or healthy_latency(self._latency_us)
+        self.slow = self._starved | (self._latency_us > _SLOW_LATENCY_FACTOR * self._healthy_us)
+        self._pairs = ~np.eye(len(self._names), dtype=bool)
+        self._missing = np.isnan(matrix.gb_s + matrix.gb_s.T) & self._pairs & ~self.slow
 
     def slow_pairs(self) -> list[tuple[int, int]]:
-        return [(int(a), int(b)) for a, b in np.argwhere(np.triu(self.slow))]
+        return [(a, b) for a, b in np.argwhere(np.triu(self.slow)).tolist()]
 
     def findings(self) -> list[Finding]:
-        if faults := self._faults():
+        faults = [*self._against_the_rate(), *self._slow(), *self._unmeasured()]
+        if any(finding.fails for finding in faults):
             return faults
-        hosts = len(self._matrix.names)
-        if hosts <= 2:
+        if len(self._names) <= 2 and not self._link_gb_s:
             message = "One pair has none to be judged against"
-            return [Finding("links", "unknown", message, tolerated=True)]
-        if lacking := np.count_nonzero(np.triu(~(self._gb_s > 0), 1)):
-            message = f"No slow node or link is seen, but {lacking} pairs show no bandwidth"
-            return [Finding("links", "unknown", message)]
-        return [Finding("links", "pass", "No slow node or link")]
+            return [Finding("links", "unknown", message, "Give --link-rate", tolerated=True)]
+        slowest = float(np.nanmin(self._gb_s))
+        limit = (1 - self._tolerance) * self._expected
+        headline = (
+            f"No link is slow: the slowest of {counted(self._pairs.sum() // 2, 'pair')} of hosts "
+            f"gives {number(slowest)} {self._unit}"
+        )
+        passed = Finding("links", "pass", "No slow node or link", headline=headline)
+        return [
+            *faults,
+            replace(passed, value=slowest, limit=limit, unit=self._unit, expected=self._expected),
+        ]
 
-    def _faults(self) -> list[Finding]:
-        names, faults = self._matrix.names, []
-        slow, known = self.slow.copy(), ~np.isnan(self._gb_s)
-        # Worst first, and its pairs are then set aside: they say nothing of the other ends.
-        while True:
-            bad, pairs = slow.sum(axis=1), known.sum(axis=1)
-            fractions = np.where(bad >= 2, bad / np.maximum(pairs, 1), 0)
-            node = int(fractions.argmax())
-            if fractions[node] <= 0.5:
-                break
-            opening = f"SLOW NODE: {names[node]} ({bad[node]} of {pairs[node]} pairs slow: "
-            faults.append(self._fault(opening, [node], np.flatnonzero(slow[node])))
-            slow[node, :] = slow[:, node] = known[node, :] = known[:, node] = False
-        for a, b in np.argwhere(np.triu(slow)):
-            faults.append(self._fault(f"SLOW LINK: {names[a]} {names[b]} (", [a, b], np.array([b])))
-        return faults
+    def _against_the_rate(self) -> Iterator[Finding]:
+        rate, best, unit = self._link_gb_s, self.healthy_gb_s, self._unit
+        if not rate:
+            return
+        figures = f"the best pairs give {number(best)} {unit}, {best / rate:.0%} of {number(rate)}"
+        if self._is_slow_everywhere:
+            yield Finding(
+                "links",
+                "fail",
+                f"SLOW EVERYWHERE: {figures}",
+                value=best,
+                limit=(1 - self._tolerance) * rate,
+                unit=unit,
+                expected=rate,
+                headline=f"Every link is slow: {figures}",
+            )
+        elif best > rate / (1 - self._tolerance):
+            remedy = "Check that rate, and that the traffic takes the network that it is of"
+            yield Finding("links", "warn", f"{figures} expected", remedy)
 
-    def _fault(self, opening: str, members: list[int], peers: Array) -> Finding:
-        if self._starved[members[0], peers].any():
-            found, usual, unit = self._gb_s, self._usual_gb_s, "GB/s"
-            limit = (1 - self._tolerance) * usual
+    def _slow(self) -> Iterator[Finding]:
+        found = explain(self.slow, ~self.slow & ~np.isnan(self._gb_s))
+        if found.nodes:
+            rows = np.zeros_like(self.slow)
+            rows[found.nodes] = True
+            hosts, verb = self._fold(found.nodes), "are" if found.nodes[1:] else "is"
+            headline = f"{hosts} {verb} slow with most other hosts: {self._figures(rows)[0]}"
+        for node in found.nodes:
+            bad, known = self.slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
+            opening = f"SLOW NODE: {self._names[node]} ({bad} of {known} pairs slow: "
+            yield replace(self._fault(opening, [node], node, headline), drains=True)
+        if len(found.nodes) > len(self._names) / 2 and not self._link_gb_s:
+            others = self._fold(set(range(len(self._names))) - set(found.nodes))
+            message = f"Most hosts are slow only against {others}"
+            yield Finding("links", "warn", message, "If those are just faster, give --link-rate")
+        for groups in found.cuts:
+            across = np.zeros_like(self.slow)
+            for a, b in combinations(groups, 2):
+                across[np.ix_(a, b)] = True
+            sides = [self._fold(group) for group in groups]
+            between = " and ".join(sides) if len(sides) <= 3 else f"{len(sides)} groups of hosts"
+            headline = f"The network is slow between {between}: {self._figures(across)[0]}"
+            members = np.concatenate(groups)
+            yield self._fault(f"SLOW BETWEEN: {' '.join(sides)} (", members, across, headline)
+        if found.links:
+            ends = " and ".join(self._names[end] for end in found.links[0])
+            which = f"{len(found.links)} links are slow, such as the one"
+            which = which if found.links[1:] else "One link is slow, the one"
+            headline = f"{which} between {ends}: {self._figures(found.links[0])[0]}"
+        for link in found.links[:_MOST_LINKS_NAMED]:
+            opening = f"SLOW LINK: {self._names[link[0]]} {self._names[link[1]]} ("
+            yield self._fault(opening, link, link, headline)
+        if (more := len(found.links) - _MOST_LINKS_NAMED) > 0:
+            yield Finding("links", "fail", f"{more} more links are slow", headline=headline)
+
+    def _unmeasured(self) -> Iterator[Finding]:
+        found = explain(self._missing, self._pairs & ~self._missing)
+        pairs = counted(self._missing.sum() // 2, "pair")
+        headline = f"There is no result for {pairs} of hosts"
+        if found.nodes:
+            headline += f", which leaves {self._fold(found.nodes)} unjudged"
+        causes: list[Sequence[Iterable[int]]] = [
+            *([[node]] for node in found.nodes),
+            *found.sides()[:_MOST_LINKS_NAMED],
+        ]
+        for sides in causes:
+            what = "between them" if sides[1:] else "for most of its pairs"
+            message = f"NOT MEASURED: {' '.join(map(self._fold, sides))} (no result {what})"
+            hosts = tuple(self._names[member] for side in sides for member in side)
+            yield Finding("links", "unknown", message, hosts=hosts, headline=headline)
+
+    def _fold(self, members: Iterable[int]) -> str:
+        return fold_hosts(self._names[member] for member in members)
+
+    def _figures(self, where: Array | int | tuple[int, int]) -> tuple[str, float, float, str]:
+        """Of the slow pairs at this index: a phrase, and the value, limit and unit in it."""
+        is_slow = np.asarray(self.slow[where])
+        if np.any(self._starved[where]):
+            found, usual, unit = self._gb_s, self._expected, self._unit
+            is_slow, limit = np.asarray(self._starved[where]), (1 - self._tolerance) * usual
         else:
-            found, usual, unit = self._latency_us, self._usual_latency_us, "us"
+            found, usual, unit = self._latency_us, self._healthy_us, "us"
             limit = _SLOW_LATENCY_FACTOR * usual
-        value = float(np.nanmedian(found[members[0], peers]))
+        value = float(np.median(np.asarray(found[where])[is_slow]))
+        standard = "expected" if usual == self._link_gb_s else "healthy"
+        return f"{number(value)} {unit} against the {standard} {number(usual)}", value, limit, unit
+
+    def _fault(
+        self,
+        opening: str,
+        members: Iterable[int],
+        where: Array | int | tuple[int, int],
+        headline: str,
+    ) -> Finding:
+        phrase, value, limit, unit = self._figures(where)
         return Finding(
             "links",
             "fail",
-            f"{opening}{number(value)} {unit} against the usual {number(usual)})",
-            hosts=tuple(self._matrix.names[member] for member in members),
+            f"{opening}{phrase})",
+            hosts=tuple(self._names[member] for member in members),
             value=value,
             limit=limit,
             unit=unit,
-            drains=len(members) == 1,
+            expected=self._expected if unit == self._unit else self._healthy_us,
+            headline=headline,
         )
-
-
-def _usual(goodness: Array) -> float:
-    """Among few hosts, one slow node spoils half the pairs, so each host's best pair stands in."""
-    per_host = _quietly(np.nanmax if len(goodness) <= _FEW_HOSTS else np.nanmedian, goodness)
-    return float(_quietly(np.nanmedian, per_host[None, :])[0])
-
-
-def _quietly(statistic: Callable[..., Any], values: Array) -> Array:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # a row may be all NaN
-        result: Array = statistic(values, axis=1)
-    return result

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from allreduce_bench.analysis.gates import name_case
+from allreduce_bench.analysis.naming import plain_name
 from allreduce_bench.analysis.series import (
     Estimate,
     efficiency,
@@ -145,4 +146,22 @@ def _training(rows: Sequence[Row]) -> Table | None:
         ],
         lines,
         notes,
+    )
+
+
+def explained_table(rows: Sequence[Row]) -> Table:
+    """What `--explain` measured."""
+    columns = ("step_ms", "compute_ms", "exposed_comm_ms")
+    return Table(
+        "Where a training step's time goes",
+        ["case", "step(ms)", "alone(ms)", "communication(ms)", "efficiency"],
+        [
+            [
+                plain_name(row),
+                *(number(getattr(row, name)) for name in columns),
+                f"{row.efficiency:.0%}",
+            ]
+            for row in measured(rows, TrainingRow)
+            if row.efficiency
+        ],
     )

@@ -111,6 +111,14 @@ def parse_backends(text: str) -> list[str]:
     return [*(name for name in known if name in built_in), *own]
 
 
+def parse_backend_for_pairs(text: str) -> str:
+    """One backend, that can be started again and again on other ranks."""
+    name, *others = parse_backends(text)
+    if others or name == "tensorflow":
+        raise BadInput("give one backend, and not tensorflow, which cannot change its ranks")
+    return name
+
+
 def resolved(names: Sequence[str], world: World) -> list[str]:
     """With `torch` replaced by the backend that it stands for in this job. Collective."""
     if TORCH not in names:

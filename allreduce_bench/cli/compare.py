@@ -17,12 +17,13 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import MEASURED_STATUSES, BenchmarkRow
+from allreduce_bench.results.rows import MEASURED_STATUSES, BenchmarkRow, LinkRow, Row
 from allreduce_bench.text import one_line
 
 _HEADER = ["case", "at", "launches", "time new/old", "95% interval", "verdict"]
 _TITLES = {
     "result": "Wrong results",
+    "links": "Links, against their old rates",
     "missing": "Missing from the new results",
     "crash": "Launches that ended early",
     "coverage": "Skipped in the new results",
@@ -48,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     with judging("compare", args) as (findings, say):
         old, new = _load(args.old, args.old_label), _load(args.new, args.new_label)
         comparison = compare(old, new, args.threshold, args.strict)
-        if not any(getattr(row, "status", None) in MEASURED_STATUSES for row in old.rows):
+        if not any(map(_is_measured, old.rows)):
             raise BadInput(
                 f"{args.old} holds no measured case to compare with. Give another baseline"
             )
@@ -94,15 +95,17 @@ def _parser() -> Parser:
 
 def _load(path: Path, label: str | None) -> Results:
     results = load([path])
-    rows = [row for row in results.rows if isinstance(row, BenchmarkRow)]
-    if not rows:
-        raise BadInput(f"{path} holds no benchmark rows. For links, use `links --from {path}`")
+    rows = [row for row in results.rows if isinstance(row, BenchmarkRow | LinkRow)]
     if label is not None:
         results.rows = [row for row in rows if (row.label or "") == label]
         if not results.rows:
             labels = ", ".join(dict.fromkeys(repr(row.label or "") for row in rows))
             raise BadInput(f"{path} has no rows labelled {label!r}. Choose from: {labels}")
     return results
+
+
+def _is_measured(row: Row) -> bool:
+    return getattr(row, "status", None) in MEASURED_STATUSES or bool(getattr(row, "gb_s", None))
 
 
 def _threshold(text: str) -> float:
@@ -137,6 +140,7 @@ def _cells(change: Change, comparison: Comparison) -> list[str]:
 def _conclusion(comparison: Comparison) -> str:
     findings, limit = comparison.findings, _percent(comparison.threshold)
     faults = {"speed": f"slower by more than {limit}", "result": "wrong", "crash": "ended early"}
+    faults["links"] = "slower among the links"
     failures = Counter(
         faults.get(found.check, found.check) if found.status == "fail" else "not judged"
         for found in findings
@@ -146,7 +150,14 @@ def _conclusion(comparison: Comparison) -> str:
         return "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in failures.items())
     speeds = Counter(found.status for found in findings if found.check == "speed")
     if not speeds:
-        return "Nothing was judged"
+        links = {found.status for found in findings if found.check == "links"}
+        return (
+            "No link is plainly slower"
+            if links == {"pass"}
+            else "Not all was judged"
+            if links
+            else "Nothing was judged"
+        )
     if speeds["unknown"] == speeds.total():
         has_intervals = all(change.interval for change in comparison.changes)
         reason = "Too noisy" if has_intervals else "Too few launches"

@@ -20,7 +20,8 @@ from allreduce_bench.results.rows import BenchmarkRow, Row
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "allreduce-bench import",
-        "Append the output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu to a CSV.",
+        "Append the output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu, or a\n"
+        "table of nccl-tests between pairs of nodes, to a CSV.",
     )
     add = parser.add_argument
     add("logs", nargs="+", type=Path, metavar="LOG")

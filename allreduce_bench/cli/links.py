@@ -5,13 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, LinkMatrix, Verdict, matrices
+from allreduce_bench.analysis.link_matrix import LinkMatrix, matrices
+from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, Verdict
+from allreduce_bench.backends import registry
 from allreduce_bench.cli.judging import judging
-from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
+from allreduce_bench.cli.options import (
+    Parser,
+    add_launch_options,
+    add_link_rate_option,
+    add_output_options,
+    whole_number,
+)
 from allreduce_bench.cli.saved import load
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run, run_job
-from allreduce_bench.measure.link_survey import LinkSurvey
+from allreduce_bench.measure.link_survey import USUAL_SIZE, LinkSurvey
 from allreduce_bench.results.files import check_picture
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.rows import LinkRow
@@ -26,16 +34,19 @@ class Links(Job):
     def parser() -> Parser:
         parser = Parser(
             "allreduce-bench links",
-            "Measure every pair of hosts (of ranks, on one host). Exit 1 for a slow node or link.",
+            "Measure every pair of hosts (of ranks, on one host). Exit 1 for a slow node or link,\n"
+            "or a pair with no result.",
         )
         add = parser.add_argument
-        add("--size", default="8M", help="of each bandwidth message (default: 8M)")
+        add("--size", default=USUAL_SIZE, help="of each bandwidth message (default: %(default)s)")
+        add("--backend", help="whose path to test (default: the launcher's own, MPI or Gloo)")
+        add_link_rate_option(parser, "judge against this, not against the healthy pairs")
         add(
             "--tolerance",
             type=whole_number(1, 99),
             default=round(DEFAULT_TOLERANCE * 100),
             metavar="PERCENT",
-            help="how far below the usual bandwidth is slow (default: %(default)s)",
+            help="how far below the healthy bandwidth is slow (default: %(default)s)",
         )
         add(
             "--from",
@@ -51,6 +62,10 @@ class Links(Job):
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
         self._tolerance = args.tolerance / 100
+        self._link_gb_s = args.link_rate
+        self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
+        if self._backend and registry.needs_threads([self._backend]):
+            self.thread_level = "multiple"
         self._size = parse_bytes(args.size)
         if self._size > GIB:
             raise BadInput(f"--size {args.size} is above the limit of 1G. Give a smaller one")
@@ -60,22 +75,24 @@ class Links(Job):
             raise BadInput("links are between ranks. Use -np 2 or more")
 
     def run(self, run: Run) -> None:
-        survey = LinkSurvey(run.world, self._size)
-        run.say(f"# links: {run.describe()}; {format_bytes(self._size)} messages")
-        if run.world.why_no_mpi("") and any(rank.rdma_ports for rank in run.world.facts):
-            message = "without MPI the links are measured over TCP, not over the hosts' RDMA ports"
-            remedy = "Start it with mpirun, or measure with --backend torch-nccl and --split"
-            run.warn(Finding("links", "unknown", message, remedy, "RDMA", tolerated=True))
-        survey.measure(self._tolerance, run.say)
+        backend = self._backend and registry.resolved([self._backend], run.world)[0]
+        survey = LinkSurvey(run.world, self._size, backend, self._tolerance, self._link_gb_s)
+        how = f"{format_bytes(self._size)} messages over {survey.backend}"
+        run.say(f"# links: {run.describe()}; {how}")
+        findings = survey.measure(run.say)
         if run.world.rank == 0:
+            run.facts["link_gb_s"] = self._link_gb_s
             run.record(*survey.rows(run.id))
-            run.report(*self.judge(survey.matrix, run.say))
+            run.report(*findings)
+            _show(survey.matrix, findings, run.say)
 
-    def judge(self, matrix: LinkMatrix, say: Callable[[str], None]) -> list[Finding]:
-        findings = Verdict(matrix, self._tolerance).findings()
-        for line in (*matrix.lines(), *map(str, findings)):
-            say(line)
-        return findings
+    def judge(self, matrix: LinkMatrix) -> list[Finding]:
+        return Verdict(matrix, self._tolerance, self._link_gb_s).findings()
+
+
+def _show(matrix: LinkMatrix, findings: Sequence[Finding], say: Callable[[str], None]) -> None:
+    for line in (*matrix.lines(), *map(str, findings)):
+        say(line)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -84,14 +101,18 @@ def main(argv: Sequence[str]) -> int:
     args = Links.parser().parse_args(argv)
     with judging("links", args) as (findings, say):
         job = Links(args)
-        if args.csv:
-            raise BadInput("--from measures nothing, so there is nothing for --csv. Drop one")
+        if args.csv or args.backend:
+            raise BadInput(
+                "--from measures nothing, so --csv and --backend cannot apply. Drop them"
+            )
         if args.plot:
             check_picture(args.plot)
         rows = load([args.saved]).rows
         for run_id, matrix in matrices(rows).items():
             say(f"# Run {run_id}")
-            findings += [replace(found, subject=run_id) for found in job.judge(matrix, say)]
+            found = job.judge(matrix)
+            _show(matrix, found, say)
+            findings += [replace(finding, subject=run_id) for finding in found]
         if not findings:
             raise BadInput(
                 f"{args.saved} holds no links rows. Give a file written by `links --csv`"

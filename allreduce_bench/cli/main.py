@@ -18,6 +18,7 @@ from allreduce_bench.errors import (
 
 # Name: module and summary. Only the chosen module is imported.
 COMMANDS = {
+    "accept": ("accept", "say whether a cluster is good, and what to drain"),
     "plot": ("plot", "draw saved results"),
     "report": ("report", "write one HTML file of findings, plots and tables"),
     "compare": ("compare", "judge new results against old ones"),

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.results.finding_files import FORMATS, FindingFiles, unfinished
+from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
 
 
@@ -80,6 +81,27 @@ def positive_number(text: str) -> float:
     return value
 
 
+def as_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """argparse puts its own words in place of a ValueError's."""
+
+    def checked(text: str) -> float:
+        try:
+            return parse(text)
+        except BadInput as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def add_link_rate_option(parser: Parser, use: str) -> None:
+    parser.add_argument(
+        "--link-rate",
+        type=as_flag_type(parse_link_rate),
+        metavar="RATE",
+        help=f"such as 100gbit or 12.5GB/s: {use}",
+    )
+
+
 def _rank_counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(whole_number(1, 1_000_000), text.split(","))))
 
@@ -132,4 +154,4 @@ def add_output_options(parser: Parser, benchmark: bool = True) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
     if benchmark:
         add("--samples", type=Path, metavar="FILE", help="append every timed step of every rank")
-        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
+    add("--label", metavar="TEXT", help="your own name for this run, saved in each row")

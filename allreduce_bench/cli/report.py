@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from allreduce_bench.analysis.report import report_html
-from allreduce_bench.cli.options import Parser
+from allreduce_bench.analysis.advice import Advice
+from allreduce_bench.analysis.report import Page
+from allreduce_bench.analysis.saved_findings import findings_of
+from allreduce_bench.cli.options import Parser, add_link_rate_option
 from allreduce_bench.cli.saved import add_question_options, load, question_from
 from allreduce_bench.errors import EXIT_OK, BadInput
 from allreduce_bench.results.files import check_writable, replace_file
@@ -14,6 +16,8 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("allreduce-bench report", "Write one HTML file that needs no network.")
     parser.add_argument("csv", nargs="+", type=Path, metavar="CSV")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html")
+    parser.add_argument("--title", default="allreduce-bench report")
+    add_link_rate_option(parser, "what the links and the all-reduces across hosts are held against")
     add_question_options(parser)
     args = parser.parse_args(argv)
     if args.output.suffix.lower() not in (".html", ".htm"):
@@ -22,7 +26,10 @@ def main(argv: Sequence[str]) -> int:
         )
     check_writable(args.output)
     question = question_from(args)
-    page = report_html(load(args.csv), [path.name for path in args.csv], question)
-    replace_file(args.output, page.encode(errors="replace"))
+    results, sources = load(args.csv), [path.name for path in args.csv]
+    findings = findings_of(results, args.link_rate)
+    advice = Advice(results.rows, question).tables()
+    page = Page(results, findings, results.rows, sources, advice, args.link_rate)
+    replace_file(args.output, page.html(args.title).encode(errors="replace"))
     print(f"Wrote {args.output}")
     return EXIT_OK

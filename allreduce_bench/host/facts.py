@@ -99,6 +99,7 @@ def describe_environment(facts: Sequence[RankFacts]) -> dict[str, Any]:
                 "memory_gib": round(rank.memory / 2**30),
                 "kernel": rank.kernel,
                 "gpus": rank.gpus,
+                "rdma_ports": len(rank.rdma_ports),
                 "gpu_driver": rank.versions.get("nvidia-driver"),
                 "interfaces": {
                     name: interface._asdict()

@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 from allreduce_bench.host.limits import read_setting
 
+LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")
+_INTERFACES = Path("/sys/class/net")
+_VIRTUAL_DRIVERS = ("virtio_net", "hv_netvsc", "vmxnet3", "vif")
 _RDMA_DEVICES = Path("/sys/class/infiniband")  # RoCE and EFA are there too
 
 
 class Interface(NamedTuple):
     mbit_s: int | None
     mtu: int | None
+    is_physical: bool = True  # a virtual one's speed is a made-up figure
 
 
 def interfaces() -> dict[str, Interface]:
@@ -21,10 +25,15 @@ def interfaces() -> dict[str, Interface]:
 
     addresses = psutil.net_if_addrs()
     return {
-        name: Interface(state.speed or None, state.mtu)
+        name: Interface(state.speed or None, state.mtu, _is_physical(name))
         for name, state in psutil.net_if_stats().items()
         if state.isup and any(one.family == socket.AF_INET for one in addresses.get(name, ()))
     }
+
+
+def _is_physical(name: str) -> bool:
+    driver = _INTERFACES / name / "device" / "driver"
+    return driver.exists() and driver.resolve().name not in _VIRTUAL_DRIVERS
 
 
 def rdma_ports() -> dict[str, Interface]:

@@ -1,7 +1,8 @@
 """The environment variables that matter: which are forwarded, compared and recorded."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from os import fsencode
@@ -77,6 +78,17 @@ def recorded(environment: Mapping[str, str]) -> dict[str, str]:
         and not name.endswith(_LOG_FILES)
         and not (_SECRET_NAME.search(name) or _SECRET_VALUE.search(environment[name]))
     }
+
+
+def command_line(words: Sequence[str]) -> str:
+    """As it was typed, but for words that look as if they hold a secret."""
+
+    def shown(word: str) -> str:
+        is_setting = "=" in word or " " in word
+        looks_secret = (is_setting and _SECRET_NAME.search(word)) or _SECRET_VALUE.search(word)
+        return "HIDDEN" if looks_secret else word
+
+    return shlex.join(map(shown, words))
 
 
 def digests(environment: Mapping[str, str]) -> dict[str, str]:

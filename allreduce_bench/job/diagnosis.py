@@ -11,12 +11,12 @@ import psutil
 from allreduce_bench.frameworks.mpi_library import ucx_has_threads
 from allreduce_bench.host.cores import bound_cores, by_machine, usable_cores
 from allreduce_bench.host.facts import RankFacts, threads_may_cost_the_network
+from allreduce_bench.host.network import LOCAL_INTERFACES
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.units import MIB, counted, format_bytes
 from allreduce_bench.world.progress import name_ranks
 
 SMALL_SHARED_MEMORY = 256 * MIB
-_LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")
 
 
 def diagnose(
@@ -114,7 +114,7 @@ def _interfaces(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     if len({rank.host_id for rank in facts}) == 1:
         return
     shared = set.intersection(*(set(rank.interfaces) for rank in facts))
-    if all(name.startswith(_LOCAL_INTERFACES) for name in shared):
+    if all(name.startswith(LOCAL_INTERFACES) for name in shared):
         yield _warning(
             "interfaces",
             f"the only network interfaces that all hosts share by name are local ones "

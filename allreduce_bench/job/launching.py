@@ -44,7 +44,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
 
 def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch
-    starter = _starter(job)
+    starter = choose_starter(job)
     usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
     rank_counts = [count * (asked.gpus or 1) for count in asked.np or ()] or [usual]
     for ranks in rank_counts:
@@ -78,7 +78,7 @@ def can_start_ranks() -> bool:
     return not (mpi_missing() if find_mpirun() else torch_missing())
 
 
-def _starter(job: Job) -> Starter:
+def choose_starter(job: Job) -> Starter:
     asked = job.launch
     try:
         extra_arguments = shlex.split(asked.mpi_args)

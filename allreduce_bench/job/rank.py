@@ -18,6 +18,7 @@ from allreduce_bench.errors import (
     BadInput,
     describe_error,
 )
+from allreduce_bench.host.variables import command_line
 from allreduce_bench.job.base import Job
 from allreduce_bench.job.closing import draw_plot
 from allreduce_bench.job.console import Console
@@ -130,6 +131,8 @@ class Rank:
         run_id = world.broadcast(job.launch.supervised or new_run_id())
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
+        typed = self._argv[:-2] if self._events else self._argv  # less --supervised and its id
+        run.facts["command"] = command_line(["python", "-m", *job.command, *typed])
         if world.rank == 0 and job.warns_at_start:
             for warning in diagnose(world.facts, job.wants_all_cores, world.thread_level):
                 run.warn(warning)

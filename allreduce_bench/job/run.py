@@ -32,7 +32,8 @@ class Run:
         self.console = console
         self.findings: list[Finding] = []
         self.planned_rows: int | None = None  # saved, so that a launch cut short can be told
-        self._recorder = recorder
+        self.facts: dict[str, object] = {}  # for the metadata, which is saved with the first row
+        self.recorder = recorder
         self._keeps_samples = keeps_samples
         self._has_recorded = False
 
@@ -43,8 +44,8 @@ class Run:
 
     def report(self, *findings: Finding) -> None:
         self.findings += findings
-        if self._recorder and findings:
-            self._recorder.add_findings(findings)
+        if self.recorder and findings:
+            self.recorder.add_findings(findings)
 
     def warn(self, finding: Finding) -> None:
         """Report a finding, and show it as a warning."""
@@ -75,22 +76,22 @@ class Run:
             self.warn(warning)
 
     def record(self, *rows: Row) -> None:
-        if not self._recorder:
+        if not self.recorder:
             return
         if not self._has_recorded:
             self._has_recorded = True
-            facts: dict[str, object] = {"timestamp": now(), "thread_level": self.world.thread_level}
+            facts = self.facts | {"timestamp": now(), "thread_level": self.world.thread_level}
             facts["planned_rows"] = self.planned_rows
             facts["launcher"] = self.world.launcher.name
             facts["libraries"] = self.world.libraries
-            self._recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
-        self._recorder.add_rows(rows)
+            self.recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
+        self.recorder.add_rows(rows)
 
     def record_samples(self, case: str, seconds: Iterable[float], world: World) -> None:
         """Save the step times of every rank of `world`. Collective."""
         if not self._keeps_samples:
             return
         gathered = world.gather((self.world.rank, np.fromiter(seconds, np.float64)))
-        if self._recorder:
+        if self.recorder:
             for rank, times in gathered:
-                self._recorder.add_samples(self.id, case, rank, times)
+                self.recorder.add_samples(self.id, case, rank, times)

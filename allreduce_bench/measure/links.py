@@ -1,13 +1,17 @@
 """Latency and bandwidth between pairs of ranks, many disjoint pairs at a time."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from allreduce_bench.backends.buffers import allocate
+from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world import World
+from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.results.findings import Finding, Status
+from allreduce_bench.world import SharedRefusal, World
 
 Pair = tuple[int, int]
 Reading = tuple[int, int, float, float]  # source, destination, latency in us, GB/s
@@ -42,49 +46,109 @@ def in_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
     return rounds
 
 
-class LinkMeter:
-    """`ranks[i]` is the rank that stands for member i."""
+class LinkMeter(ABC):
+    """`ranks[i]` is the rank that stands for member i. Its methods are collective."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
-        self._world, self._ranks = world, ranks
-        self._send, self._receive = world.point_to_point("links")
+        self._world, self._ranks, self._size_bytes = world, ranks, size_bytes
         self._member = ranks.index(world.rank) if world.rank in ranks else None
+        self.findings: list[Finding] = []  # this rank's
+
+    @abstractmethod
+    def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
+        """Both directions of each pair. Returns those that this rank knows."""
+
+    def measure_load(self, pairs: Sequence[Pair]) -> list[Reading]:
+        """What each pair's first member can keep up to its second, while all the others do too."""
+        return self.measure_round(pairs)
+
+    def _own_pair(self, pairs: Sequence[Pair]) -> Pair | None:
+        return next((pair for pair in pairs if self._member in pair), None)
+
+
+class PointToPointMeter(LinkMeter):
+    """The World's own sends, one direction at a time."""
+
+    def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
+        super().__init__(world, ranks, size_bytes)
+        self._send, self._receive = world.point_to_point("links")
         self._payload = allocate(1 if self._member is None else size_bytes)
         self._payload[:] = 1
         self._token = np.zeros(8, np.uint8)
 
     def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
-        """Both directions of each pair, one after the other. Returns what this rank sent."""
-        readings = []
-        for pair in pairs:
-            if self._member in pair:
-                for source, destination in (pair, pair[::-1]):
-                    if self._member == source:
-                        readings.append(
-                            (source, destination, *self._lead(self._ranks[destination]))
-                        )
-                    else:
-                        self._follow(self._ranks[source])
+        readings, pair = [], self._own_pair(pairs)
+        for source, destination in (pair, pair[::-1]) if pair else ():
+            messages = [self._token] * _PINGS + [self._payload] * _TRANSFERS
+            if seconds := self._time(source, destination, messages):
+                latency_us = float(np.median(seconds[:_PINGS])) / 2 * 1e6
+                # The best transfer: noise only ever slows one, and a slow link slows them all.
+                gb_s = self._size_bytes / min(seconds[_PINGS:]) / 1e9
+                readings.append((source, destination, latency_us, gb_s))
         self._world.sleeping_barrier()
         return readings
 
-    def _lead(self, peer: int) -> tuple[float, float]:
+    def measure_load(self, pairs: Sequence[Pair]) -> list[Reading]:
+        self._world.barrier()
+        pair = self._own_pair(pairs)
+        seconds = self._time(*pair, [self._payload] * _TRANSFERS) if pair else []
+        self._world.sleeping_barrier()
+        if not (pair and seconds):
+            return []
+        return [(*pair, np.nan, self._size_bytes / float(np.mean(seconds)) / 1e9)]
+
+    def _time(self, source: int, destination: int, messages: Sequence[Array]) -> list[float]:
+        """On the source, each message's seconds until its receipt came back."""
         seconds = []
-        for message in self._messages():
-            start = time.perf_counter()
-            self._send(message, peer)
-            self._receive(self._token, peer)
-            seconds.append(time.perf_counter() - start)
+        for message in messages:
+            if self._member == source:
+                start = time.perf_counter()
+                self._send(message, self._ranks[destination])
+                self._receive(self._token, self._ranks[destination])
+                seconds.append(time.perf_counter() - start)
+            else:
+                self._receive(message, self._ranks[source])
+                self._send(self._token, self._ranks[source])
             self._world.progress.beat()
-        latency = float(np.median(seconds[:_PINGS])) / 2
-        # The best transfer: noise only ever slows one, and a slow link slows them all.
-        return latency * 1e6, self._payload.size / min(seconds[_PINGS:]) / 1e9
+        return seconds
 
-    def _follow(self, peer: int) -> None:
-        for message in self._messages():
-            self._receive(message, peer)
-            self._send(self._token, peer)
-            self._world.progress.beat()
 
-    def _messages(self) -> list[Array]:
-        return [self._token] * _PINGS + [self._payload] * _TRANSFERS
+class BackendMeter(LinkMeter):
+    """A checked all-reduce in each pair. Its bus bandwidth is what each direction carries."""
+
+    def __init__(self, world: World, ranks: Sequence[int], size_bytes: int, backend: str) -> None:
+        super().__init__(world, ranks, size_bytes)
+        self._backend = backend
+
+    def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
+        pair, readings = self._own_pair(pairs), []
+        active = self._world.split(0 if pair else None)
+        if pair and active:
+            both = active.group(pair[0])
+            readings = self._measure(pair, both)
+            both.close()
+            active.close()
+        self._world.sleeping_barrier()
+        return readings
+
+    def _measure(self, pair: Pair, both: World) -> list[Reading]:
+        cases = (Case().sized([size], 2) for size in (8, self._size_bytes))
+        try:
+            with running(self._backend, both) as backend:
+                small, large = (
+                    Runner(self._backend, backend, both, "", steps, 1).measure(case).row
+                    for case, steps in zip(cases, (_PINGS, _TRANSFERS), strict=True)
+                )
+        except SharedRefusal as refusal:
+            self.findings.append(Finding("backend", "unknown", f"{self._backend}: {refusal}"))
+            return []
+        for row in (small, large):
+            if row.status != "ok":
+                message = f"{self._backend} between {' and '.join(both.hosts)} is {row.status}"
+                status: Status = "fail" if row.status == "wrong" else "unknown"
+                finding = Finding("result", status, f"{message}: {row.note}", hosts=(*both.hosts,))
+                self.findings.append(finding)
+        if both.rank or not (small.time_us and large.time_min_us and large.size_bytes):
+            return []
+        figures = (small.time_us, large.size_bytes / large.time_min_us / 1e3)
+        return [(*pair, *figures), (pair[1], pair[0], *figures)]

@@ -24,21 +24,29 @@ class FindingFiles:
         self, command: str, paths: Mapping[str, Path], write_stdout: Callable[[str], object]
     ) -> None:
         self.findings: list[Finding] = []
-        self._command, self._paths, self._write_stdout = command, paths, write_stdout
+        self._command, self._write_stdout = command, write_stdout
+        self._files: list[tuple[str, Path]] = []
         for name, path in paths.items():
-            if path != STANDARD_OUTPUT:
-                _check(name, path)
+            self.add_file(name, path)
+
+    def add_file(self, name: str, path: Path) -> None:
+        if path != STANDARD_OUTPUT:
+            _check(name, path)
+        self._files.append((name, path))
 
     def begin(self) -> None:
         """If the command is killed, its files must not go on saying that the last one passed."""
-        placeholder = [unfinished("it is still running, or was ended before it could judge")]
-        for name, path in self._paths.items():
+        so_far = [
+            *self.findings,
+            unfinished("it is still running, or was ended before it could judge"),
+        ]
+        for name, path in self._files:
             if path != STANDARD_OUTPUT:
-                replace_file(path, _exporter(name).render(self._command, placeholder).encode())
+                replace_file(path, _exporter(name).render(self._command, so_far).encode())
 
     def end(self) -> None:
         findings = self.findings or [unfinished("it judged nothing")]
-        for name, path in self._paths.items():
+        for name, path in self._files:
             text = _exporter(name).render(self._command, findings)
             if path == STANDARD_OUTPUT:
                 self._write_stdout(text)

@@ -25,10 +25,12 @@ class Finding:
     # An `unknown` that nobody asked to have known. It is no pass, but does not fail the command.
     tolerated: bool = False
     drains: bool = False  # its hosts are at fault themselves, and should be taken out of service
+    expected: float | None = None  # the value of a healthy one, from which `limit` follows
+    headline: str | None = None  # a plain sentence for a report, which like findings may share
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hosts", tuple(map(one_line, self.hosts)))
-        for name in ("message", "remedy", "subject"):
+        for name in ("message", "remedy", "subject", "headline"):
             if text := getattr(self, name):
                 object.__setattr__(self, name, one_line(text))
 
@@ -51,3 +53,7 @@ def verdict_of(findings: Iterable[Finding]) -> Status:
 
 def exit_code_of(findings: Iterable[Finding]) -> int:
     return EXIT_FAULT_FOUND if any(finding.fails for finding in findings) else EXIT_OK
+
+
+def hosts_to_drain(findings: Iterable[Finding]) -> list[str]:
+    return sorted({host for finding in findings if finding.drains for host in finding.hosts})

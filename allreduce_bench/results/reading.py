@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results import cells
+from allreduce_bench.results.cut_short import forget_if_low
 from allreduce_bench.results.header import SEARCHED_LINES, column_name, find_header, is_header
 from allreduce_bench.results.metadata import read_metadata
 from allreduce_bench.results.rows import (
@@ -20,6 +21,7 @@ from allreduce_bench.results.rows import (
     STATUSES,
     BenchmarkRow,
     CollectiveRow,
+    LinkRow,
     Row,
     TrainingRow,
 )
@@ -61,7 +63,7 @@ class _Line(NamedTuple):
 def read_results(paths: Iterable[Path]) -> Results:
     results = Results()
     for path in paths:
-        rows = list(_Reader(path, results.warnings).rows())
+        rows = _Reader(path, results.warnings).rows()
         if not rows:
             why = f" ({results.warnings[-1]})" if results.warnings else ""
             raise BadInput(f"{path} holds no rows{why}. Measure first, with --csv")
@@ -88,7 +90,7 @@ class _Reader:
         self._start, self._delimiter = found
         self._source = chain(first[self._start :], source)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> list[Row]:
         lines = self._lines()
         first = list(islice(lines, _SAMPLED_LINES))
         # Times are in every kind of file, and have fractions.
@@ -103,9 +105,15 @@ class _Reader:
         # Some programs leave out a line's last empty cells. A kill cuts a line short anywhere.
         short = sum(len(line.cells) < line.width for line in first)
         trims_empty_cells = short > 1 and all(line.cells[-1] for line in first)
+        rows: list[Row] = []
         for line in chain(first, lines):
             if self._is_whole(line, trims_empty_cells) and (row := self._row(line, converters)):
-                yield row
+                may_be_cut = not line.is_ended and line.header.get("gb_s") == len(line.cells) - 1
+                if may_be_cut and isinstance(row, LinkRow):
+                    run = [other for other in rows if other.run_id == row.run_id]
+                    row.gb_s = forget_if_low(row.gb_s, run)
+                rows.append(row)
+        return rows
 
     def _text(self) -> Iterator[str]:
         for text in self._source:

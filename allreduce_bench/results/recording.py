@@ -12,7 +12,7 @@ from allreduce_bench.results.files import STANDARD_OUTPUT, check_picture, check_
 from allreduce_bench.results.finding_files import FORMATS, FindingFiles
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.metadata import append_metadata, metadata_path
-from allreduce_bench.results.rows import BenchmarkRow, Row, SampleRow
+from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row, SampleRow
 from allreduce_bench.results.writing import CsvFile, CsvStream
 
 
@@ -103,7 +103,7 @@ class ResultFiles:
 
     def add_rows(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            if isinstance(row, BenchmarkRow):
+            if isinstance(row, BenchmarkRow | LinkRow):
                 row.label = self.outputs.label
         if self._csv:
             self._csv.append(rows)

@@ -138,6 +138,9 @@ class LinkRow(Row):
     size_bytes: int | None = None
     latency_us: float | None = None
     gb_s: float | None = None
+    timestamp: str | None = None
+    label: str | None = None
+    backend: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)

@@ -13,7 +13,7 @@ from tests.support.running import bench, in_process, run
 def report(*paths):
     page = paths[0].with_suffix(".html")
     in_process("report", *paths, "-o", page).ok()
-    rows = re.findall(r"<tr><td>(.*)</td></tr>", page.read_text())
+    rows = re.findall(r"<tr><td[^>]*>(.*)</td></tr>", page.read_text())
     return [row.split("</td><td>") for row in rows]
 
 

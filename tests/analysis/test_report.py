@@ -3,14 +3,20 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
+from datetime import datetime
 from html import unescape
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from allreduce_bench.analysis.plots import panels
+from allreduce_bench.analysis.history import Trend, bad_days
+from allreduce_bench.analysis.plots import View, panels
+from allreduce_bench.analysis.saved_findings import findings_of
+from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.metadata import append_metadata
+from allreduce_bench.results.reading import Results
 from tests.support.results import (
     collective_row,
     link_rows,
@@ -22,14 +28,17 @@ from tests.support.results import (
 from tests.support.running import in_process
 
 MARKUP = "<script>alert(1)</script> $x_{ & y"
-PROBE = """<iframe src="report.html" width="1200" onload="
-    const page = this.contentDocument;
+PROBE = """<iframe src="report.html" width="WIDTH" height="800" onload="
+    const page = this.contentDocument, all = [...page.querySelectorAll('*')];
     document.body.textContent = JSON.stringify({
         headings: [...page.querySelectorAll('h2')].map(h => h.textContent),
         widths: [...page.images].map(image => image.naturalWidth),
         sources: [...page.querySelectorAll('[src],[href]')].map(e => (e.src || e.href).slice(0, 5)),
         scripts: page.scripts.length,
-        findings: page.querySelector('ul').textContent,
+        first: page.querySelector('header').textContent,
+        firstEndsAt: page.querySelector('header').getBoundingClientRect().bottom,
+        headlines: page.querySelectorAll('header li').length,
+        widest: Math.max(...all.map(e => e.getBoundingClientRect().right)),
     })"></iframe>"""
 
 
@@ -51,9 +60,10 @@ def files(tmp_path_factory):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is missing")
 @pytest.mark.slow
-def test_the_report_in_a_browser(files, tmp_path):
+@pytest.mark.parametrize("width", [1200, 400])
+def test_the_report_in_a_browser(files, tmp_path, width):
     in_process("report", *files, "-o", tmp_path / "report.html").ok()
-    (tmp_path / "probe.html").write_text(PROBE)
+    (tmp_path / "probe.html").write_text(PROBE.replace("WIDTH", str(width)))
     flags = (
         "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
         "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom "
@@ -63,11 +73,18 @@ def test_the_report_in_a_browser(files, tmp_path):
     command = ["chromium", *flags.split(), offline, (tmp_path / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     page = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
-    assert page["headings"] == ["Findings", "Plots", "Tables", "Cost model", "Environment"]
-    assert len(page["widths"]) == 4 and min(page["widths"]) > 500
+    assert page["headings"] == [
+        "Plots",
+        "All findings",
+        "Measurements",
+        "Cost model",
+        "How it was run",
+    ]
+    assert len(page["widths"]) == 6 and min(page["widths"]) > 500
     assert (set(page["sources"]), page["scripts"]) == ({"data:"}, 0)
-    for finding in ("Wrong result", f"SLOW NODE: {MARKUP}", "75% of ideal scaling"):
-        assert finding in page["findings"]
+    assert page["headlines"] <= 5 and page["firstEndsAt"] <= 800 and page["widest"] <= width
+    for text in ("FAIL", "Date", "4 hosts", "Wrong result", f"{MARKUP} is slow", "at least 7.000"):
+        assert text in page["first"]
 
 
 @pytest.mark.parametrize(("kind", "start"), [("png", b"\x89PNG"), ("SVG", b"<?xml")])
@@ -77,18 +94,73 @@ def test_plot_draws_every_kind_of_result(files, tmp_path, kind, start):
     assert "1 rows with a wrong result are not drawn" in finished.err
 
 
-def drawn(rows):
+def drawn(rows, **view):
     place = Figure().subfigures()
-    next(panels(rows)).draw(place)
+    next(panels(rows, View(**view))).draw(place)
     return place.axes
 
 
 def test_a_sweep_has_a_line_per_case_on_log_axes():
     rows = sweep() + sweep(factor=2, backend="cpu") + sweep(factor=3, dtype="int8")
-    latency, rate = drawn(rows)
+    latency, bus, rate = drawn(rows)
+    assert list(bus.lines[0].get_ydata()) == [row.busbw_gb_s for row in rows[:25]]
     assert {axes.get_xscale() for axes in (latency, rate)} == {latency.get_yscale()} == {"log"}
     assert [line.get_ydata()[0] for line in latency.lines] == pytest.approx([2.001, 4.002, 6.003])
     assert list(rate.lines[0].get_ydata()) == [row.equivalent_gib_s for row in rows[:25]]
+
+
+def test_one_metric_against_ranks_with_the_links_rate():
+    rows = [row for ranks in (2, 4, 8) for row in sweep(np=ranks, hosts=ranks)]
+    (axes,) = drawn(rows, metrics=["busbw"], x="ranks", link_gb_s=12.5)
+    line, link = axes.lines
+    assert line.get_xydata().tolist() == [[row.np, row.busbw_gb_s] for row in rows[24::25]]
+    assert list(link.get_ydata()) == [12.5, 12.5]
+
+
+@pytest.mark.slow
+def test_a_filter_a_title_a_size_and_a_pdf_with_no_type_3_font(files, tmp_path):
+    def plot(name, *flags):
+        return in_process("plot", files[0], "-o", tmp_path / name, *flags)
+
+    plot("p.svg", "--where", "backend=CPU", "--title", "Mine", "--size", "6x3").ok()
+    picture = (tmp_path / "p.svg").read_text()
+    assert 'width="432pt" height="216pt"' in picture and "Mine" in picture and "mpi" not in picture
+    assert "Choose from: mpi, cpu" in plot("p.svg", "--where", "backend=nccl").error()
+    plot("p.pdf", "--metric", "algbw").ok()
+    assert b"/Type3" not in (tmp_path / "p.pdf").read_bytes()
+
+
+def report_of(tmp_path, rows, *flags):
+    in_process("report", save(tmp_path / "r.csv", rows), "-o", tmp_path / "r.html", *flags).ok()
+    return (tmp_path / "r.html").read_text().split("</header>")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bad_day", "verdict"), [(3, "warn"), (5, "fail")])
+def test_a_bad_night_is_drawn_and_named(tmp_path, bad_day, verdict):
+    rows = [
+        row
+        for day in range(1, 6)
+        for row in sweep(
+            factor=2.5 if day == bad_day else 1,
+            run_id=f"r{day}",
+            timestamp=f"2026-03-0{day}T02:00:00Z",
+            label=str(day),
+            hosts=2,
+        )
+    ]
+    first, rest = report_of(tmp_path, rows, "--link-rate", "1gbit")
+    assert f"On 2026-03-0{bad_day}, allreduce of 64 MiB on 2 ranks over mpi ran at 40%" in first
+    assert f'"verdict {verdict}"' in first and "2026-03-01 to 2026-03-05" in first
+    assert 'alt="Day by day"' in rest
+
+
+def test_training_is_told_in_plain_words_and_is_no_pass(tmp_path):
+    explained = replace(training_row(2, 40), step_ms=50.0, compute_ms=20.0, efficiency=0.4)
+    first, rest = report_of(tmp_path, [training_row(1, 100), explained])
+    assert "NOT JUDGED" in first and "2 workers are slower than 1" in first
+    assert "trains at 80.00 img/sec on 2 workers over cpu, 40% of ideal" in first
+    assert "waiting cost 60% of it" in first and "step&#39;s time goes" in rest
 
 
 def test_scaling_has_error_bars_and_the_ideal_line():
@@ -107,3 +179,32 @@ def test_a_report_says_that_a_launch_ended_early(tmp_path):
 
 def test_a_report_does_not_overwrite_results(files):
     assert "End the name in .html" in in_process("report", files[0], "-o", files[1]).error()
+
+
+@pytest.mark.parametrize(
+    ("runs", "verdict"),
+    [
+        ([(20, "abcd", 3), (1, "abcd", 10)], "fail"),  # the last by its date, not by its place
+        ([(1, "abcd", 3), (2, "abcd", 10)], "pass"),
+        ([(1, "abcd", 3), (2, "abc", 10)], "unknown"),
+    ],
+)
+def test_the_verdict_is_of_the_last_links_run(runs, verdict):
+    rows = [
+        replace(
+            row,
+            run_id=f"r{day}",
+            timestamp=f"2026-03-{day:02}T02:00:00+00:00",
+            gb_s=rate if row.src == "d" else 10,
+        )
+        for day, hosts, rate in runs
+        for row in link_rows(hosts)
+    ]
+    assert verdict_of(findings_of(Results(rows), None)) == verdict
+
+
+def test_a_fault_that_lasts_does_not_become_the_usual():
+    days = [(datetime(2026, 3, day), 12.0 if day < 4 else 3.0) for day in range(1, 9)]
+    assert [found.status for found in bad_days([Trend("it", "GB/s", days)])] == ["fail"] + [
+        "warn"
+    ] * 4

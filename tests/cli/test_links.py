@@ -1,9 +1,12 @@
+import re
 from itertools import combinations
 
 import pytest
 
+from allreduce_bench.cli.links import Links
 from allreduce_bench.measure.links import all_pairs_in_rounds, in_rounds
 from tests.support.running import bench
+from tests.support.threads import job_on_threads
 
 
 def accused(finished):
@@ -36,6 +39,31 @@ def test_a_throttled_link_is_named(cluster):
     with cluster.slow_link("node2", "node4", "400mbit"):
         finished = links(cluster)
     assert (finished.code, accused(finished)) == (1, ["SLOW LINK: node2 node4"])
+
+
+@pytest.mark.slow
+def test_an_oversubscribed_uplink_is_a_warning_with_its_ratio(cluster):
+    with cluster.rack(cluster.hosts[3:], "1gbit"):
+        finished = bench(f"links --size 4M {cluster.flags(*[1] * 6)}", cluster.on()).ok()
+    assert accused(finished) == []
+    assert 2.5 < float(re.search(r"^OVERSUBSCRIBED: (\S+) to 1", finished.out, re.M)[1]) < 3.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "code"), [("1gbit", 0), ("2gbit", 1)])
+def test_a_backends_own_path_between_two_hosts(cluster, rate, code):
+    flags = f"--backend cpu --link-rate {rate} --label night --size 4M {cluster.flags(2, 1)}"
+    finished = bench(f"links {flags}", cluster.on())
+    assert (finished.code, "SLOW EVERYWHERE" in finished.out) == (code, bool(code))
+    assert {(row["backend"], row["label"]) for row in finished.rows} == {("cpu", "night")}
+    assert all(finished.column("timestamp"))
+
+
+def test_a_pair_whose_result_is_wrong_has_no_rate():
+    flags = "--size 1K --backend tests.support.backends:OneWrongElement"
+    finished = job_on_threads(Links, flags, "abc")
+    assert finished.code == 1 and set(finished.column("gb_s")) == {""}
+    assert "between a and b is wrong" in finished.out
 
 
 @pytest.mark.slow

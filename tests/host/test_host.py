@@ -51,7 +51,7 @@ def test_only_active_rdma_ports_count(tmp_path, monkeypatch):
     for port, state in ports.items():
         write_files(tmp_path / port, {"state": state, "rate": "200 Gb/sec (4X HDR)"})
     monkeypatch.setattr(network, "_RDMA_DEVICES", tmp_path)
-    assert network.rdma_ports() == {"mlx5_0:1": (200_000, None)}
+    assert network.rdma_ports() == {"mlx5_0:1": (200_000, None, True)}
 
 
 def test_every_family_that_can_change_the_speed_is_forwarded_compared_and_recorded():

@@ -55,4 +55,4 @@ def test_intel_mpi_keeps_to_uneven_slots(cluster, tmp_path):
     run(f"{cluster.on()} python -m allreduce_bench {flags} --csv {tmp_path}/r.csv", env).ok()
     hosts = json.loads((tmp_path / "r.csv.meta.jsonl").read_text())["hosts"]
     assert [(host["name"], host["ranks"]) for host in hosts] == [("node1", 1), ("node2", 2)]
-    assert hosts[1]["interfaces"] == {"eth0": {"mbit_s": 10000, "mtu": 1500}}
+    assert hosts[1]["interfaces"] == {"eth0": {"mbit_s": 10000, "mtu": 1500, "is_physical": False}}

@@ -78,7 +78,7 @@ def test_a_gate_holds_each_group():
 def test_groups_are_never_pooled(tmp_path):
     measure(f"{QUICK} --split rails --csv {tmp_path}/r.csv").ok()
     in_process("report", tmp_path / "r.csv", "-o", tmp_path / "r.html").ok()
-    assert "group=1 takes" in (tmp_path / "r.html").read_text()
+    assert "(group=1) takes" in (tmp_path / "r.html").read_text()
 
 
 def test_two_groups_of_a_host_take_different_gpus():

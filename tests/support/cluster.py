@@ -128,6 +128,39 @@ class Cluster:
             self.ip(a, "link delete cable")
 
     @contextmanager
+    def rack(self, hosts, uplink):
+        """Move these hosts to a switch of their own, joined to the first by one cable."""
+        for command in (
+            "link add br1 type bridge",
+            "link add up0 type veth peer name up1",
+            *(f"link set up{end} master br{end} up" for end in (0, 1)),
+            *(f"link set {host} master br1" for host in hosts),
+            "link set br1 up",
+        ):
+            self.ip("switch", command)
+        for end in ("up0", "up1"):
+            self._shape("switch", end, uplink)
+        try:
+            yield
+        finally:
+            for command in (*(f"link set {host} master br0" for host in hosts), "link delete up0"):
+                self.ip("switch", command)
+            self.ip("switch", "link delete br1")
+
+    @contextmanager
+    def cut_off(self, host, others):
+        """What the host sends to these is lost. It still reaches the rest."""
+        for other in others:
+            self.ip(
+                host, f"neighbour replace {self.address(other)} lladdr 02:00:00:00:00:00 dev eth0"
+            )
+        try:
+            yield
+        finally:
+            for other in others:
+                self.ip(host, f"neighbour delete {self.address(other)} dev eth0")
+
+    @contextmanager
     def unplugged(self, host):
         self.ip("switch", f"link set {host} nomaster")
         try:

@@ -20,7 +20,8 @@ def read_log(path: Path, given: Given) -> list[ImportedRun]:
         raise BadInput(f"{path}: {error}") from None
     if not runs:
         raise BadInput(
-            f"{path} holds no output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu. "
+            f"{path} holds no output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu, "
+            "nor a table with columns test, G, nodes and avg_bus_bw_GBs. "
             "Give the whole of what one of them printed"
         )
     # The id follows from the figures, so a log imported twice does not count as two launches.

@@ -1,0 +1,1 @@
+"""A cluster's acceptance: each check, and what follows from them all."""

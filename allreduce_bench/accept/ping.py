@@ -1,0 +1,32 @@
+"""A rank that greets every other, and prints whom it has not heard from. No call here blocks."""
+
+import json
+import os
+import socket
+import sys
+import time
+
+from allreduce_bench.frameworks.mpi_library import start_mpi
+
+MARK = "@unheard@"
+
+
+def main(seconds: float) -> None:
+    comm = start_mpi("single")
+    peers = [peer for peer in range(comm.size) if peer != comm.rank]
+    awaited = {peer: comm.Irecv(bytearray(1), peer) for peer in peers}
+    greeting = b"!"
+    sends = [comm.Isend(greeting, peer) for peer in peers]
+    deadline: float | None = time.monotonic() + seconds
+    while True:  # until the launching process ends the job: others may still need this rank
+        awaited = {peer: request for peer, request in awaited.items() if not request.Test()}
+        sends = [request for request in sends if not request.Test()]
+        if deadline and (not awaited or time.monotonic() > deadline):
+            report = {"rank": comm.rank, "host": socket.gethostname(), "unheard": [*awaited]}
+            os.write(1, f"{MARK}{json.dumps(report)}\n".encode())
+            deadline = None
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))

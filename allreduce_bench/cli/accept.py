@@ -1,0 +1,127 @@
+"""The `accept` command."""
+
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from allreduce_bench.accept.checks import Checks, Request
+from allreduce_bench.accept.folder import Folder
+from allreduce_bench.accept.reach import PATIENCE_SECONDS, reachable
+from allreduce_bench.backends import registry
+from allreduce_bench.cli.options import (
+    Parser,
+    add_launch_options,
+    add_link_rate_option,
+    as_flag_type,
+)
+from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
+from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.job.starter import Starter
+from allreduce_bench.job.supervisor import Supervisor
+from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
+from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.findings import Finding, exit_code_of
+from allreduce_bench.results.recording import Outputs
+from allreduce_bench.results.rows import new_run_id
+from allreduce_bench.units import counted, parse_duration
+from allreduce_bench.world import detect_launcher
+
+
+class Accept(Job):
+    command = ("allreduce_bench", "accept")
+    warns_at_start = False
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Parser(
+            "allreduce-bench accept",
+            "Say whether a cluster is good, and what to drain. Exit 1 for a fault, or a check\n"
+            "that could not be made.",
+        )
+        add = parser.add_argument
+        add("--out", required=True, type=Path, metavar="DIR", help="for findings, report and rows")
+        add_link_rate_option(parser, "default: the interfaces' speed, or else the best pairs'")
+        add("--baseline", type=Path, metavar="DIR", help="an earlier --out, to be held against")
+        add("--duration", type=as_flag_type(parse_duration), help="of a burn-in, such as 10m")
+        add("--backend", help="default: NCCL on GPUs, else cpu, or torch-gloo without MPI")
+        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
+        add_launch_options(parser, repeats=False)
+        return parser
+
+    @classmethod
+    def open_files(cls, args: Namespace, console: Console) -> Folder:
+        outputs = Outputs.from_args(args)
+        console.stdout_is_taken = outputs.takes_stdout
+        return Folder(args.out, args.baseline, outputs, console.write_stdout)
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        backend = args.backend and registry.parse_backend_for_pairs(args.backend)
+        if backend and registry.needs_threads([backend]):
+            self.thread_level = "multiple"
+        self.request = Request(backend, args.link_rate, args.duration)
+
+    def run(self, run: Run) -> None:
+        # Under another launcher, rank 0 does what the launching process would.
+        folder = run.recorder if isinstance(run.recorder, Folder) else None
+        run.world.together(folder.begin if folder else lambda: None)
+        if folder:
+            run.say(f"# 1. {run.world.launcher.name} has started every host")
+        Checks(run, self.request).run_all()
+        if folder:
+            run.world.progress.enter("the report", "", slow=True)
+            run.report(
+                *folder.conclusions(bool(self.request.burn_in_seconds), run.world.host_count)
+            )
+            folder.publish(run.say)
+
+
+def main(argv: Sequence[str]) -> int:
+    if detect_launcher() or "--supervised" in argv:
+        return run_job(Accept, argv)
+    args = Accept.parser().parse_args(argv)
+    console = Console(terminal=sys.stderr.isatty())
+    folder = Accept.open_files(args, console)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with folder.verdicts.collecting() as findings:
+        folder.begin()
+        job = Accept(args)
+        starter = choose_starter(job)
+        if args.np and (starter.hosts or args.np[1:]):
+            raise BadInput("accept uses every slot of its hosts. Give -np once, and without hosts")
+        try:
+            exit_code = _launch(job, starter, argv, folder, console)
+        except KeyboardInterrupt:
+            findings.append(unfinished("it was interrupted"))
+            folder.publish(console.say)
+            console.flush()
+            raise
+        if exit_code != EXIT_BAD_INPUT:
+            hosts = len(starter.hosts) or 1
+            folder.add_findings(folder.conclusions(bool(args.duration), hosts))
+            folder.publish(console.say)
+        console.flush()
+    console.flush()
+    return exit_code if exit_code > 1 else exit_code_of(findings)
+
+
+def _launch(
+    job: Accept, starter: Starter, argv: Sequence[str], folder: Folder, console: Console
+) -> int:
+    timeout = job.launch.timeout
+    if len(starter.hosts) > 1:
+        console.say(f"# 1. Which of {counted(len(starter.hosts), 'host')} answer")
+        hosts, findings = reachable(starter, min(timeout or PATIENCE_SECONDS, DEFAULT_TIMEOUT))
+        answered = Finding("reach", "pass", f"All {len(hosts)} hosts answer, and reach each other")
+        folder.add_findings(findings or [answered])
+        if not hosts:
+            return exit_code_of(findings)
+        starter = replace(starter, hosts=hosts)
+    ranks = sum(host.slots for host in starter.hosts) or (job.launch.np or [job.default_ranks])[0]
+    supervisor = Supervisor(starter, ranks, timeout or DEFAULT_TIMEOUT, console, folder)
+    return supervisor.run([sys.executable, "-m", *job.command, *argv, "--supervised", new_run_id()])
