@@ -6,6 +6,7 @@ from typing import Any
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import check_writable, replace_file
+from allreduce_bench.results.finding_files import IN_A_FOLDER
 from allreduce_bench.results.findings import (
     STATUSES,
     Finding,
@@ -48,18 +49,18 @@ class Folder(ResultFiles):
         except OSError as error:
             raise BadInput(f"cannot make {path}: {error.strerror}. Choose another --out") from None
         self._path, self._report, self._baseline_path = path, path / "report.html", baseline
-        self.verdicts.add_file("json", path / "findings.json")
+        self.verdicts.add_file("json", path / IN_A_FOLDER)
         self._files = {name: CsvFile(path / f"{name}.csv", kind) for name, kind in _STAGES.items()}
         check_writable(self._report)
         if self._report.exists() and _REPORT_MARK not in self._report.read_bytes()[:1000]:
             raise BadInput(f"{self._report} is not ours, and was left as it is. Use another --out")
+        self._report.unlink(missing_ok=True)  # the last run's verdict must not stand for this one
         self._environments: dict[str, dict[str, Any]] = {}
         self._described: set[str] = set()
         self._baseline: Results | None = None
 
-    def begin(self) -> None:
-        """Once the findings say that the run is unfinished."""
-        self._report.unlink(missing_ok=True)  # the last run's verdict must not stand for this one
+    def read_baseline(self) -> None:
+        """Once the findings say that the run is unfinished, and before it adds to the files."""
         if self._baseline_path:
             self._baseline = _baseline_run(self._baseline_path)
 

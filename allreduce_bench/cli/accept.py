@@ -69,7 +69,7 @@ class Accept(Job):
     def run(self, run: Run) -> None:
         # Under another launcher, rank 0 does what the launching process would.
         folder = run.recorder if isinstance(run.recorder, Folder) else None
-        run.world.together(folder.begin if folder else lambda: None)
+        run.world.together(folder.read_baseline if folder else lambda: None)
         if folder:
             run.say(f"# 1. {run.world.launcher.name} has started every host")
         Checks(run, self.request).run_all()
@@ -89,7 +89,7 @@ def main(argv: Sequence[str]) -> int:
     folder = Accept.open_files(args, console)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with folder.verdicts.collecting() as findings:
-        folder.begin()
+        folder.read_baseline()
         job = Accept(args)
         starter = choose_starter(job)
         if args.np and (starter.hosts or args.np[1:]):

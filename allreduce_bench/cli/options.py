@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
-from allreduce_bench.results.finding_files import FORMATS, FindingFiles, unfinished
+from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles, unfinished
 from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
 
@@ -52,13 +52,15 @@ class Parser(argparse.ArgumentParser):
 def _withdraw_findings(command: str, args: Sequence[str], error: BadInput) -> None:
     """A command line that cannot be parsed must not leave the last run's pass standing either."""
     words = [part for word in args for part in word.split("=", 1)]
-    for name in FORMATS:
-        for flag, path in pairwise(words):
-            if flag == f"--{name}" and Path(path).is_file():
-                with suppress(BadInput):
-                    files = FindingFiles(command, {name: Path(path)}, print)
-                    files.findings.append(unfinished(str(error)))
-                    files.end()
+    for flag, value in pairwise(words):
+        name, path = flag.removeprefix("--"), Path(value)
+        if flag == "--out":
+            name, path = "json", path / IN_A_FOLDER
+        if flag.startswith("--") and name in FORMATS and path.is_file():
+            with suppress(BadInput):
+                files = FindingFiles(command, {name: path}, print)
+                files.findings.append(unfinished(str(error)))
+                files.end()
 
 
 def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:

@@ -11,6 +11,7 @@ from allreduce_bench.results.files import STANDARD_OUTPUT, check_writable, repla
 from allreduce_bench.results.findings import Finding
 
 FORMATS = ("json", "junit", "prometheus")
+IN_A_FOLDER = "findings.json"  # that --out names
 
 
 def unfinished(why: str) -> Finding:

@@ -117,15 +117,17 @@ def test_durations():
         ("--baseline .", "holds no run that finished"),
     ],
 )
-def test_bad_input(tmp_path, flags, message):
+def test_bad_input_leaves_no_pass_standing(tmp_path, flags, message):
+    (tmp_path / "findings.json").write_text('{"schema": "findings/1", "verdict": "pass"}')
     assert message in in_process("accept", "--out", tmp_path, *flags.split()).error()
+    assert '"verdict": "unknown"' in (tmp_path / "findings.json").read_text()
 
 
 @pytest.mark.slow
 def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
     def accept(run_id, factor, baseline=tmp_path, findings=()):
         folder = Folder(tmp_path, baseline, Outputs(), print)
-        folder.begin()
+        folder.read_baseline()
         folder.add_environment(run_id, {})
         folder.add_rows(sweep(run_id=run_id, factor=factor, np=1 if run_id == "lone" else 2)[-4:])
         folder.add_findings([Finding("hardware", "pass", "alike"), *findings])

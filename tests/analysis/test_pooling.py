@@ -14,7 +14,7 @@ def report(*paths):
     page = paths[0].with_suffix(".html")
     in_process("report", *paths, "-o", page).ok()
     rows = re.findall(r"<tr><td[^>]*>(.*)</td></tr>", page.read_text())
-    return [row.split("</td><td>") for row in rows]
+    return [re.split("</td><td[^>]*>", row) for row in rows]
 
 
 @pytest.mark.slow

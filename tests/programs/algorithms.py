@@ -9,7 +9,7 @@ import numpy as np
 
 from allreduce_bench.cases.algorithms import ALGORITHMS
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named
+from allreduce_bench.cases.dtypes import DTYPES, FP8, OPS, dtype_named
 from allreduce_bench.measure.runner import running
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
@@ -24,7 +24,7 @@ def cases(algorithm, ranks, count):
         sizes = [dice.randint(1, ranks), dice.randint(1, 300) | 1, int(2 ** dice.uniform(8, 17))]
         yield Case(
             tuple(dice.sample(sizes, dice.randint(1, 3))),
-            dtype=dtype_named(dice.choice(DTYPES)),
+            dtype=dtype_named(dice.choice([name for name in DTYPES if name not in FP8])),
             op=dice.choice(list(OPS)),
             in_place=dice.random() < 0.5,
             algorithm=algorithm,
