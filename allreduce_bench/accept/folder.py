@@ -48,7 +48,7 @@ class Folder(ResultFiles):
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BadInput(f"cannot make {path}: {error.strerror}. Choose another --out") from None
-        self._path, self._report, self._baseline_path = path, path / "report.html", baseline
+        self._report, self._baseline_path = path / "report.html", baseline
         self.verdicts.add_file("json", path / IN_A_FOLDER)
         self._files = {name: CsvFile(path / f"{name}.csv", kind) for name, kind in _STAGES.items()}
         check_writable(self._report)
@@ -116,7 +116,7 @@ class Folder(ResultFiles):
             for run_id, facts in self._environments.items():
                 ending = {_FOUND_FAULTS: verdict_of(findings) == "fail"}
                 append_metadata(self._files["sweep"].path, run_id, facts | ending)
-        saved = [file.path for name, file in self._files.items() if name != "burn-in"]
+        saved = [self._files[stage].path for stage in ("links", "sweep")]
         history = read_results(path for path in saved if path.exists()).rows
         page = Page(Results(self.rows, self._environments), findings, history)
         replace_file(self._report, page.html("Cluster acceptance").encode(errors="replace"))
