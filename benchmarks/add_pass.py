@@ -6,7 +6,7 @@ import time
 import numpy as np
 from mpi4py import MPI
 
-from allreduce_bench.backends.buffers import allocate
+from allreduce_bench.comm.memory import allocate
 
 
 def median_us(size: int) -> float:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from allreduce_bench.analysis.slow_links import healthy_level
-from allreduce_bench.backends.buffers import allocate
 from allreduce_bench.backends.registry import record_of
 from allreduce_bench.cases.case import Case
+from allreduce_bench.comm.memory import allocate
 from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.runner import Runner, running
 from allreduce_bench.results.console import number

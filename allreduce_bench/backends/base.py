@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from allreduce_bench.backends.buffers import allocate, block_bytes, lay_out
+from allreduce_bench.backends.buffers import block_bytes, lay_out
 from allreduce_bench.backends.pool import Pool
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import allocate
 from allreduce_bench.world import World
 
 PIPELINED_CALLS = 20  # as nccl-tests
@@ -30,6 +31,7 @@ class Operation(ABC):
     algorithm: str | None = None
     buffers: str | None = None
     note: str | None = None
+    settling_steps = 0  # that it takes to reach its lasting speed
 
     def __init__(self, case: Case, world: World, block: Array | None = None) -> None:
         self.case = case

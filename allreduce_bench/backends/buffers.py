@@ -3,27 +3,11 @@
 import mmap
 from collections.abc import Sequence
 
-import numpy as np
-
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, DType
+from allreduce_bench.comm.memory import address, round_up
 
 _TENSOR_ALIGNMENT = 64
-
-
-def allocate(size_bytes: int) -> Array:
-    """Ordinary pages, as a C program gets.
-
-    numpy would ask for huge pages, and freeing its arrays moves malloc's thresholds. Either
-    changes how fast MPI is.
-    """
-    pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
-    return np.frombuffer(pages, np.uint8)[:size_bytes]
-
-
-def address(array: Array) -> int:
-    pointer: int = array.__array_interface__["data"][0]
-    return pointer
 
 
 def moved(views: Sequence[Array], block: Array, other: Array) -> list[Array]:
@@ -33,10 +17,6 @@ def moved(views: Sequence[Array], block: Array, other: Array) -> list[Array]:
         other[start : start + view.nbytes].view(view.dtype)
         for start, view in zip(starts, views, strict=True)
     ]
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def block_bytes(case: Case, ranks: int) -> int:

@@ -7,7 +7,6 @@ from mpi4py import MPI
 
 from allreduce_bench.backends import mpi_types
 from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.plan import Plan
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import (
@@ -18,6 +17,7 @@ from allreduce_bench.cases.collectives import (
     ROOT,
 )
 from allreduce_bench.cases.dtypes import Array, is_fp8
+from allreduce_bench.comm.plan import Plan
 from allreduce_bench.world import World
 
 COUNT_LIMIT = 1 << 31  # counts are C ints
@@ -80,9 +80,7 @@ class MpiOperation(PlannedOperation):
         return MPI.IN_PLACE if self.case.in_place else source
 
     def _allreduce(self, plan: Plan, source: Array, result: Array) -> None:
-        reduction = (result.size, self._datatype, self._op)
-        plan.mpi("MPI_Allreduce", self._sent(source), result, *reduction, self.world.comm)
-        plan.average(result, self.world.size)
+        add_allreduce(plan, self.case, self.world, source, result)
 
     def _broadcast(self, plan: Plan, source: Array, result: Array) -> None:
         plan.mpi("MPI_Bcast", result, result.size, self._datatype, ROOT, self.world.comm)
@@ -94,7 +92,7 @@ class MpiOperation(PlannedOperation):
             "MPI_Reduce", *buffers, source.size, self._datatype, self._op, root, self.world.comm
         )
         if is_root:
-            plan.average(result, self.world.size)
+            plan.divide(result, self.case.divisor(self.world.size))
 
     def _reduce_scatter(self, plan: Plan, source: Array, result: Array) -> None:
         if self._segmented:
@@ -106,7 +104,7 @@ class MpiOperation(PlannedOperation):
         plan.mpi(
             "MPI_Reduce_scatter_block", self._sent(source), result, *reduction, self.world.comm
         )
-        plan.average(result, self.world.size)
+        plan.divide(result, self.case.divisor(self.world.size))
 
     def _allgather(self, plan: Plan, source: Array, result: Array) -> None:
         chunk = self._chunk(result)
@@ -141,6 +139,14 @@ class MpiOperation(PlannedOperation):
         if self._segmented:
             return whole.nbytes // self.world.size // CHUNK_ALIGNMENT_BYTES, _wide_datatype()
         return whole.size // self.world.size, self._datatype
+
+
+def add_allreduce(plan: Plan, case: Case, world: World, source: Array, result: Array) -> None:
+    how = (mpi_types.datatype(case.dtype), mpi_types.operation(case.dtype, case.op))
+    for part, total in segments(source, result):
+        sent = MPI.IN_PLACE if case.in_place else part
+        plan.mpi("MPI_Allreduce", sent, total, total.size, *how, world.comm)
+    plan.divide(result, case.divisor(world.size))
 
 
 def _only_moves_chunks(case: Case) -> bool:

@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, DType
+from allreduce_bench.comm.calls import kernel_codes
 from allreduce_bench.frameworks.mpi_library import function_address
 
 _DATATYPES = {
@@ -42,7 +43,7 @@ def _user_operation(dtype: DType, op: str) -> MPI.Op:
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
         create = prototype(function_address("MPI_Op_create"))
         created, commutes = MPI.Op(), True
-        function = native.extension.user_functions(dtype.name)[op]
+        function = native.extension.user_function_for(*kernel_codes(dtype, op))
         if error := create(function, commutes, MPI._addressof(created)):
             raise MPI.Exception(error)
         return created

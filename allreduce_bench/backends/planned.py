@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.buffers import moved
-from allreduce_bench.backends.plan import NativePlan, Plan, new_plan
 from allreduce_bench.backends.pool import HostPool
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.plan import NativePlan, Plan, new_plan
 from allreduce_bench.world import World
 
 # Checking this much stays in a core's own cache, and disturbs other ranks less than a barrier.
@@ -25,8 +25,14 @@ class PlannedOperation(Operation):
     def build(self, plan: Plan) -> None:
         """Add one step's calls on `inputs` and `outputs`."""
 
+    def new_plan(self) -> Plan:
+        return new_plan()
+
+    def add_barrier(self, plan: Plan, together: World) -> None:
+        plan.mpi("MPI_Barrier", together.require_mpi("the timing loop"))
+
     def make_plan(self) -> None:
-        self._plan = new_plan(self.case)
+        self._plan = self.new_plan()
         self.build(self._plan)
         self._move_inputs: Callable[[Sequence[Array]], None] | None = None
 
@@ -44,7 +50,7 @@ class PlannedOperation(Operation):
 
     def plan_on(self, block: Array) -> Plan:
         """The same step, on another block."""
-        plan, own = new_plan(self.case), (self.inputs, self.outputs)
+        plan, own = self.new_plan(), (self.inputs, self.outputs)
         self.inputs, self.outputs = (moved(views, self.block, block) for views in own)
         self.build(plan)
         self.inputs, self.outputs = own
@@ -54,7 +60,7 @@ class PlannedOperation(Operation):
         return HostPool(slots, self.block.size, lambda block: self.plan_on(block).run)
 
     def time_calls(self, calls: int, steps: int) -> Array:
-        if not isinstance(self._plan, NativePlan):
+        if self.loop != "native":
             return super().time_calls(calls, steps)
         return self.native_timer(self.world, calls)(steps)
 
@@ -66,13 +72,13 @@ class PlannedOperation(Operation):
         plan: Plan | None = None,
     ) -> Callable[[int], Array]:
         """Times steps in C. `add` gives the untimed calls before and after each."""
-        timed, before, after = plan or self._plan, NativePlan(self.case), NativePlan(self.case)
+        timed, before, after = plan or self._plan, NativePlan(), NativePlan()
         assert isinstance(timed, NativePlan)
-        comm = together.require_mpi("the timing loop")
         if self.case.size_bytes > _LIGHT_CHECK_BYTES:
-            after.mpi("MPI_Barrier", comm)  # what follows must not slow a rank that is still timed
+            # What follows must not slow a rank that is still timed.
+            self.add_barrier(after, together)
         add(before, after)
-        before.mpi("MPI_Barrier", comm)
+        self.add_barrier(before, together)
 
         def time(steps: int) -> Array:
             together.arrive()

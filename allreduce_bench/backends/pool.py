@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from allreduce_bench.backends.buffers import allocate
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import allocate
 
 Step = Callable[[], None]
 

@@ -42,8 +42,7 @@ BACKENDS = {
         is_default=True,
     ),
     "cpu": BackendRecord(
-        "allreduce_bench.backends.cpu.backend:CpuBackend",
-        needs_mpi=True,
+        "allreduce_bench.backends.cpu:CpuBackend",
         slow_to_start=False,
         has_algorithms=True,
         uses_shared_memory=True,

@@ -45,6 +45,10 @@ class Case:
     def largest_count(self) -> int:
         return max(self.counts, default=0)
 
+    def divisor(self, ranks: int) -> int:
+        """What turns a sum over these ranks into the result."""
+        return ranks if self.op == "avg" else 1
+
     def input_counts(self, ranks: int) -> list[int]:
         return [self.collective.input_count(count, ranks) for count in self.counts]
 

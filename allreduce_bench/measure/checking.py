@@ -10,10 +10,10 @@ import numpy as np
 from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.buffers import moved
-from allreduce_bench.backends.plan import NativePlan
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.collectives import BARRIER, BROADCAST, ROOT, SCATTER
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.plan import NativePlan
 from allreduce_bench.measure.patterns import Pattern, within_tolerance
 
 _PERIODS_PER_BLOCK = 32  # bounds numpy's temporaries
@@ -38,6 +38,7 @@ class CheckedOperation:
 
     def __init__(self, operation: Operation) -> None:
         self.world, self.calls_per_step = operation.world, operation.calls_per_step
+        self.settling_steps = operation.settling_steps
         self.error: str | None = None  # this rank's first
         self.note: str | None = None
         self._operation = operation
@@ -55,7 +56,7 @@ class CheckedOperation:
         self._phase = np.zeros(1, np.uint64)
         self._mismatch = np.zeros(3, np.uint64)  # native.h's Mismatch
         self._native_timer: Callable[[int], Array] | None = None
-        if isinstance(operation, PlannedOperation) and native.AVAILABLE:
+        if isinstance(operation, PlannedOperation) and operation.loop == "native":
             self._native_timer = self._make_native_timer(operation)
 
     def time(self, steps: int) -> Array:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from allreduce_bench.backends.buffers import allocate
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import allocate
 from allreduce_bench.measure.runner import Runner, running
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.world import SharedRefusal, World

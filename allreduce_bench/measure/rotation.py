@@ -5,12 +5,13 @@ from collections.abc import Callable
 from itertools import cycle, islice
 
 from allreduce_bench.backends.base import PIPELINED_CALLS, Operation
-from allreduce_bench.backends.buffers import allocate, block_bytes
-from allreduce_bench.backends.plan import NativePlan
+from allreduce_bench.backends.buffers import block_bytes
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.backends.pool import HostPool
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import allocate
+from allreduce_bench.comm.plan import NativePlan
 from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.units import MIB
@@ -61,7 +62,7 @@ class RotatedOperation(CheckedOperation):
     def _make_native_timer(self, operation: PlannedOperation) -> Callable[[int], Array]:
         assert isinstance(self._pool, HostPool)
         blocks, calls = self._pool.blocks, self.calls_per_step
-        step, self._check = operation.plan_on(blocks[0]), NativePlan(operation.case)
+        step, self._check = operation.plan_on(blocks[0]), NativePlan()
         assert isinstance(step, NativePlan)
         self._plan_comparison(self._check, blocks[0])
         self._check.copy(self._fresh, blocks[0])

@@ -62,7 +62,7 @@ class _Series:
 def warm_up(operation: CheckedOperation, steps: int | None) -> Steps:
     series = _Series(operation)
     if steps is None:
-        steps = MIN_WARMUP_STEPS
+        steps = max(MIN_WARMUP_STEPS, operation.settling_steps)
         while series.seconds < WARMUP_SECONDS and series.slowest.size < MAX_STEPS // 10:
             series.extend(MAX_STEPS // 10)
     return series.fill(steps)

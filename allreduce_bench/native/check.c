@@ -5,8 +5,6 @@
 
 enum { SPOIL_STEP = 389 }; /* a prime, so that every phase comes round */
 
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-
 int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes) {
     for (size_t at = 0; at < bytes; at += period_bytes)
         memcpy(to + at, period, smaller(period_bytes, bytes - at));

@@ -1,7 +1,12 @@
 /* What Python sees: a few entry points, and the addresses of the functions that a call may name. */
 #include <Python.h>
 
-#include "native.h"
+#include "team.h"
+
+/* entry.c */
+PyObject *know_arrays(PyObject *self, PyObject *arguments);
+PyObject *call_on_arrays(PyObject *self, PyObject *const *given, Py_ssize_t count);
+int ask_python(void *function, size_t awaited_rank, double seconds_waited);
 
 typedef unsigned long long Address;
 
@@ -20,7 +25,7 @@ static PyObject *run(PyObject *self, PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS
     error = run_plan(plan);
     Py_END_ALLOW_THREADS
-    return PyLong_FromLong(error);
+    return error == GAVE_UP ? NULL : PyLong_FromLong(error);
 }
 
 static PyObject *time_steps(PyObject *self, PyObject *arguments) {
@@ -34,48 +39,50 @@ static PyObject *time_steps(PyObject *self, PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS
     error = time_plan(before, timed, after, repeats, steps, (double *)seconds);
     Py_END_ALLOW_THREADS
-    return PyLong_FromLong(error);
+    return error == GAVE_UP ? NULL : PyLong_FromLong(error);
 }
 
-static PyObject *user_functions(PyObject *self, PyObject *arguments) {
-    const char *dtype;
-    if (!PyArg_ParseTuple(arguments, "s", &dtype)) return NULL;
-    for (size_t half = 0; half < HALF_COUNT; half++)
-        if (strcmp(portable_kernels[half].dtype, dtype) == 0)
-            return Py_BuildValue(
-                "{sKsKsKsKsK}", "sum", (Address)user_function(half, SUM), "avg",
-                (Address)user_function(half, SUM), "prod", (Address)user_function(half, PROD), "min",
-                (Address)user_function(half, MIN), "max", (Address)user_function(half, MAX));
-    return PyErr_Format(PyExc_KeyError, "%s", dtype);
+static PyObject *user_function_for(PyObject *self, PyObject *arguments) {
+    size_t dtype, op;
+    if (!PyArg_ParseTuple(arguments, "nn", &dtype, &op)) return NULL;
+    if (dtype >= HALF_COUNT || op > AVG) return PyErr_Format(PyExc_ValueError, "no such function");
+    return PyLong_FromVoidPtr(user_function(dtype, op));
 }
 
-static PyObject *window_bytes(PyObject *self, PyObject *arguments) {
-    Py_ssize_t ranks, piece_bytes;
-    if (!PyArg_ParseTuple(arguments, "nn", &ranks, &piece_bytes)) return NULL;
-    return PyLong_FromSize_t(shm_window_bytes(ranks, piece_bytes));
+static PyObject *kernel(PyObject *self, PyObject *arguments) {
+    size_t dtype, op, best = best_instruction_set(), set = best;
+    if (!PyArg_ParseTuple(arguments, "nn|n", &dtype, &op, &set)) return NULL;
+    if (dtype >= DTYPE_COUNT || op > AVG || set > best) return PyErr_Format(PyExc_ValueError, "no such kernel");
+    return PyLong_FromVoidPtr(kernel_for(set, dtype, op));
 }
 
-static PyObject *kernels(PyObject *self, PyObject *arguments) {
-    const char *dtype;
-    int portable = 0;
-    if (!PyArg_ParseTuple(arguments, "s|p", &dtype, &portable)) return NULL;
-    const Kernels *table = portable ? portable_kernels : best_kernels();
-    for (const Kernels *entry = table; entry < table + DTYPE_COUNT; entry++)
-        if (strcmp(entry->dtype, dtype) == 0)
-            return Py_BuildValue(
-                "{sKsKsKsKsKsK}", "sum", (Address)entry->combine[SUM], "avg",
-                (Address)entry->combine[SUM], "prod", (Address)entry->combine[PROD], "min",
-                (Address)entry->combine[MIN], "max", (Address)entry->combine[MAX], "divide",
-                (Address)entry->divide);
-    return PyErr_Format(PyExc_KeyError, "%s", dtype);
+static PyObject *sizes_for(PyObject *self, PyObject *arguments) {
+    size_t ranks;
+    if (!PyArg_ParseTuple(arguments, "n", &ranks)) return NULL;
+    return Py_BuildValue("nn", team_bytes(ranks), window_part_bytes(ranks));
+}
+
+static PyObject *late_ranks(PyObject *self, PyObject *address) {
+    const Team *team = PyLong_AsVoidPtr(address);
+    PyObject *late = team ? PyList_New(0) : NULL;
+    for (size_t peer = 0; late && peer < team->size; peer++) {
+        if (peer == team->rank || has_posted(team, peer)) continue;
+        PyObject *number = PyLong_FromSize_t(peer);
+        if (!number || PyList_Append(late, number)) Py_CLEAR(late);
+        Py_XDECREF(number);
+    }
+    return late;
 }
 
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"time_steps", time_steps, METH_VARARGS, NULL},
-    {"window_bytes", window_bytes, METH_VARARGS, NULL},
-    {"user_functions", user_functions, METH_VARARGS, NULL},
-    {"kernels", kernels, METH_VARARGS, NULL},
+    {"user_function_for", user_function_for, METH_VARARGS, NULL},
+    {"kernel", kernel, METH_VARARGS, NULL},
+    {"sizes_for", sizes_for, METH_VARARGS, NULL},
+    {"late_ranks", late_ranks, METH_O, NULL},
+    {"know_arrays", know_arrays, METH_VARARGS, NULL},
+    {"call_on_arrays", (PyCFunction)(void (*)(void))call_on_arrays, METH_FASTCALL, NULL},
     {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
@@ -84,10 +91,13 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (EXPORT(MAX_ARGUMENTS) || EXPORT(copy_bytes) || EXPORT(wait_asleep) ||
+    long BEST_INSTRUCTION_SET = best_instruction_set();
+    if (module && (EXPORT(MAX_ARGUMENTS) || EXPORT(TRIAL_CALLS) || EXPORT(BEST_INSTRUCTION_SET) ||
+                   EXPORT(copy_bytes) || EXPORT(combine_pair) || EXPORT(divide_values) ||
+                   EXPORT(wait_for_request) || EXPORT(require_equal) || EXPORT(ask_python) ||
                    EXPORT(repeat_plan) || EXPORT(rotate_pointers) ||
                    EXPORT(fill_periodic) || EXPORT(spoil) || EXPORT(compare_periodic) ||
-                   EXPORT(shm_allreduce) || EXPORT(shm_allreduce_resident) || EXPORT(shm_broadcast)))
+                   EXPORT(init_team) || EXPORT(shm_collective) || EXPORT(shm_allreduce_resident)))
         Py_CLEAR(module);
     return module;
 }

@@ -20,7 +20,29 @@ int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps,
 int repeat_plan(const Call *calls, size_t count, size_t repeats);
 int rotate_pointers(uintptr_t *words, const size_t *places, size_t count, size_t slot_bytes,
                     uintptr_t pool, size_t pool_bytes);
-int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status);
+
+/* waiting.c. Errors of our own are negative, and MPI's positive. */
+enum { GAVE_UP = -1, DISAGREED = -2 };
+
+typedef struct {
+    /* Asked every so often in a long wait. The caller's deadline, signals and peers are its affair. */
+    int (*should_give_up)(void *context, size_t awaited_rank, double seconds_waited);
+    void *context;
+    size_t spins;         /* before a wait first offers its core to others */
+    double awake_seconds; /* before it sleeps */
+} Patience; /* mirrored in comm/watch.py */
+
+typedef struct {
+    size_t polls;
+    double start, waited, last_asked;
+} Wait;
+typedef enum { POLL_AGAIN, SLEEP, GIVE_UP } Next;
+
+Next after_a_failed_poll(const Patience *patience, Wait *wait, size_t awaited_rank);
+double now(void);
+int wait_for_request(const Patience *patience, int (*mpi_test)(void *, int *, void *), void *request,
+                     void *status, size_t peer);
+int require_equal(const void *a, const void *b, size_t bytes);
 
 /* check.c. Arrays that repeat one period, the last time perhaps in part. */
 typedef struct {
@@ -32,38 +54,23 @@ int spoil(char *to, size_t count, size_t itemsize, size_t stride, const char *po
 int compare_periodic(const char *found, size_t count, const char *period, size_t period_count,
                      size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first);
 
-/* reduce.c. `out` may be `a` or `b`, but must not overlap them otherwise. */
-typedef int (*Combine)(const void *a, const void *b, void *out, size_t count);
-typedef int (*Divide)(void *values, size_t count, size_t divisor);
-enum { SUM, PROD, MIN, MAX, OP_COUNT };
-typedef struct {
-    const char *dtype;
-    Combine combine[OP_COUNT];
-    Divide divide;
-} Kernels;
+/* reduce.c. A kernel reduces `count` elements of every term, from `offset` bytes on, in one pass and
+ * in order, and divides by `divisor` unless that is 1. `out` may be a term, but must not overlap one
+ * otherwise. The orders of ops and dtypes are those of comm/calls.py. */
+typedef void (*Kernel)(const char *const *terms, size_t term_count, size_t offset, char *out,
+                       size_t count, size_t divisor);
+enum { SUM, PROD, MIN, MAX, AVG };
 enum { DTYPE_COUNT = 8, HALF_COUNT = 2 }; /* the half dtypes come first */
+enum { PORTABLE, AVX2, AVX512 };
 
-extern const Kernels portable_kernels[DTYPE_COUNT];
-const Kernels *best_kernels(void);
+int best_instruction_set(void);
+Kernel kernel_for(int instruction_set, size_t dtype, size_t op);
+size_t itemsize_of(size_t dtype);
+int combine_pair(Kernel kernel, const char *a, const char *b, char *out, size_t count);
+int divide_values(Kernel kernel, char *values, size_t count, size_t divisor);
+int copy_bytes(void *to, const void *from, size_t bytes);
 /* For MPI_Op_create: MPI has no half dtypes. */
 typedef void (*UserFunction)(void *term, void *total, int *count, void *datatype);
 UserFunction user_function(size_t dtype, size_t op);
-int copy_bytes(void *to, const void *from, size_t bytes);
 
-/* shm.c. Both structures are mirrored in backends/cpu/shm_native.py. */
-typedef struct {
-    char *window;
-    size_t rank, size, piece_bytes, spins;
-    uint64_t barriers, exchanges, pieces; /* how many of each this rank has been through */
-} Team;
-typedef struct {
-    Combine combine;
-    Divide divide; /* NULL unless averaging */
-    size_t itemsize, streaming;
-} Reduction;
-
-size_t shm_window_bytes(size_t ranks, size_t piece_bytes);
-int shm_allreduce(Team *team, const Reduction *how, const char *in, char *out, size_t bytes);
-int shm_allreduce_resident(Team *team, const Reduction *how, const char *first_in, char *first_out,
-                           size_t stride, size_t bytes);
-int shm_broadcast(Team *team, char *data, size_t bytes);
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -44,15 +44,3 @@ int rotate_pointers(Word *words, const size_t *places, size_t count, size_t slot
     }
     return 0;
 }
-
-/* MPI_Wait spins, which takes a core from the training step that it runs beside. */
-int wait_asleep(int (*mpi_test)(void *, int *, void *), void *request, void *status) {
-    for (;;) {
-        /* One test moves MPI on by one message, so try a few before sleeping. */
-        for (int tries = 0; tries < 8; tries++) {
-            int done, error = mpi_test(request, &done, status);
-            if (error || done) return error;
-        }
-        nanosleep(&(struct timespec){.tv_nsec = 300000}, NULL);
-    }
-}

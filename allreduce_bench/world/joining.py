@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
@@ -11,6 +12,9 @@ from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_th
 from allreduce_bench.world.base import World
 from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import STARTING, Progress
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
 def join(
@@ -39,6 +43,15 @@ def join(
         world = TorchWorld(store, launcher.rank, launcher.size, launcher, facts, progress)
         progress.case = ""
         return world
+    comm, facts = start_launchers_mpi(launcher, thread_level, prefers_threads, needs_roll_call)
+    from allreduce_bench.world.mpi import MpiWorld, with_mpi_host
+
+    return MpiWorld(comm.Dup(), launcher, with_mpi_host(facts, comm), progress)
+
+
+def start_launchers_mpi(
+    launcher: Launcher, thread_level: str, prefers_threads: bool, needs_roll_call: bool = False
+) -> "tuple[MPI.Intracomm, RankFacts]":
     library = mpi_library.library_name()
     facts = own_facts(library)
     _yield_if_oversubscribed(launcher, facts)
@@ -56,9 +69,7 @@ def join(
             "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
             "MPI4PY_LIBMPI"
         )
-    from allreduce_bench.world.mpi import MpiWorld, with_mpi_host
-
-    return MpiWorld(comm.Dup(), launcher, with_mpi_host(facts, comm), progress)
+    return comm, facts
 
 
 def _yield_if_oversubscribed(launcher: Launcher, facts: RankFacts) -> None:

@@ -1,9 +1,11 @@
 """A World over torch.distributed's Gloo, for torchrun and launchers like it."""
 
+import math
 import os
 import pickle
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from ipaddress import ip_address
@@ -29,7 +31,7 @@ _DEFAULT_PORT = "29500"  # torchrun's
 _LOST_PEER = re.compile(r"(?:closed|reset) by (?:remote )?peer|Broken pipe|ncclRemoteError")
 
 
-def launchers_store(launcher: Launcher) -> Any:
+def launchers_store(launcher: Launcher, timeout: float | None = None) -> Any:
     """Our part of the key-value store at MASTER_ADDR, through which the ranks find each other."""
     dist = load_torch().distributed
     os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
@@ -37,8 +39,9 @@ def launchers_store(launcher: Launcher) -> Any:
         raise BadInput(
             f"RANK={launcher.rank} is not below WORLD_SIZE={launcher.size}. Count ranks from 0"
         )
+    patience = timedelta(seconds=min(timeout or math.inf, PATIENCE.total_seconds()))
     try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+        store, _, _ = next(dist.rendezvous("env://", timeout=patience))
     except (RuntimeError, ValueError) as error:
         raise BadInput(
             f"cannot meet the other ranks at {':'.join(store_address())}: {first_line(error)}. "
@@ -60,11 +63,24 @@ def new_store(world: World) -> Any:
         return dist.PrefixStore(world.broadcast(uuid4().hex), world.store)
     world.require_resolvable(world.hosts[:1], "torch.distributed")
     host = "127.0.0.1" if world.host_count == 1 else world.hosts[0]
-    if world.rank == 0:
+    return serve_store(host, world.rank, world.broadcast)
+
+
+def serve_store(host: str, rank: int, broadcast: Callable[[int], int]) -> Any:
+    """A new store that rank 0 serves from `host`. Collective."""
+    dist = load_torch().distributed
+    if rank == 0:
         server = dist.TCPStore(host, 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
-        world.broadcast(server.port)
+        broadcast(server.port)
         return server
-    return dist.TCPStore(host, world.broadcast(0), timeout=PATIENCE)
+    return dist.TCPStore(host, broadcast(0), timeout=PATIENCE)
+
+
+def new_gloo(store: Any, rank: int, size: int, timeout: timedelta = PATIENCE) -> Any:
+    try:
+        return load_torch().distributed.ProcessGroupGloo(store, rank, size, timeout)
+    except RuntimeError as error:
+        raise gloo_refusal(error) from None
 
 
 def gloo_refusal(error: Exception) -> BadInput:
@@ -78,13 +94,13 @@ def require_reachable_by_gloo(world: World) -> None:
     """Gloo listens on the address of the host's name, and many systems map that to loopback."""
 
     def check() -> None:
-        if world.host_count > 1 and (problem := _why_gloo_is_unreachable()):
+        if world.host_count > 1 and (problem := why_gloo_is_unreachable()):
             raise BadInput(problem)
 
     world.together(check)
 
 
-def _why_gloo_is_unreachable() -> str | None:
+def why_gloo_is_unreachable() -> str | None:
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return None
     host = socket.gethostname()
@@ -119,11 +135,7 @@ class TorchWorld(World):
         self._dist = self._torch.distributed
         self.store = store
         self._splits = count()
-        try:
-            own_keys = self._dist.PrefixStore("world", store)
-            self._gloo = self._dist.ProcessGroupGloo(own_keys, rank, size, PATIENCE)
-        except RuntimeError as error:
-            raise gloo_refusal(error) from None
+        self._gloo = new_gloo(self._dist.PrefixStore("world", store), rank, size)
         super().__init__(rank, size, launcher, facts, progress, parent)
 
     def barrier(self) -> None:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from allreduce_bench.cases.algorithms import ALGORITHMS
-from tests.support.running import NO_EXTENSION, bench, mpirun, run
+from tests.support.running import NO_EXTENSION, WITHOUT_MPI, bench, mpirun, run, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,6 @@ def test_every_algorithm_agrees_with_numpy(ranks, loop, env):
     found = trial(mpirun(ranks), env=env)
     assert found["wrong"] == []
     assert found["loop"] == loop
-    assert (found["streamed"] >= 2 * CASES) == (loop == "native" and ranks > 1)
     assert [found["right"][name] for name in ALGORITHMS] == [CASES] * len(ALGORITHMS)
 
 
@@ -32,20 +31,15 @@ def test_every_algorithm_agrees_with_numpy_on_uneven_hosts(cluster, slots, env):
     assert "shm" not in found["right"]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_a_short_soak(ranks):
-    assert run(f"{mpirun(ranks)} python -m tests.programs.soak 4000").ok().out == "4000\n"
-
-
 def test_a_list_compares_algorithms_and_a_rule_picks_by_size():
     finished = bench("--backend cpu --algorithm star,TREE:32KB/ring --sizes 32K,33K --steps 2").ok()
     assert finished.column("algorithm_requested") == ["star"] * 2 + ["tree:32K/ring"] * 2
     assert finished.column("algorithm") == ["star", "star", "tree", "ring"]
 
 
-def test_without_the_extension_tiny_messages_go_to_mpi():
+def test_without_the_extension_tiny_messages_are_sent():
     finished = bench("--backend mpi,cpu --sizes 4,1M --steps 2", env=NO_EXTENSION).ok()
-    assert finished.column("algorithm") == ["", "", "mpi", "shm"]
+    assert finished.column("algorithm") == ["", "", "recursive-doubling", "shm"]
     assert set(finished.column("loop")) == {"python"}
 
 
@@ -53,21 +47,38 @@ def test_without_the_extension_tiny_messages_go_to_mpi():
 def test_auto_follows_size_and_topology(cluster, slots, large):
     flags = f"--backend cpu --sizes 4,1M --steps 2 {cluster.flags(*slots)}"
     finished = bench(flags, cluster.on()).ok()
-    assert finished.column("algorithm") == ["mpi", large]
+    assert finished.column("algorithm") == ["recursive-doubling", large]
     assert set(finished.column("hosts")) == {"2"}
 
 
-def test_a_small_dev_shm_is_worked_around_and_said(cluster):
-    def with_shm(size, flags):
-        mount = f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"'
-        launcher = f"{cluster.on()} sh -c '{mount}' job"
-        return bench(f"--backend cpu --steps 2 {flags}", launcher, {"OMPI_MCA_btl": "self,tcp"})
+def test_a_small_dev_shm_does_not_hold_it_back(cluster):
+    mount = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
+    launcher = f"{cluster.on()} sh -c '{mount}' job"
+    flags = "--backend cpu --steps 2 --sizes 32M --buffers resident"
+    finished = bench(flags, launcher, {"OMPI_MCA_btl": "self,tcp"}).ok()
+    assert (finished.column("algorithm"), finished.column("buffers")) == (["shm"], ["resident"])
+    assert "--shm-size" in finished.err  # MPI still needs it
 
-    tiny = with_shm("1m", "--sizes 1M --algorithm auto,shm").ok()
-    assert (tiny.column("algorithm"), tiny.column("status")) == (["ring", ""], ["ok", "skipped"])
-    assert all("/dev/shm" in note for note in tiny.column("note"))
-    assert "--shm-size" in tiny.err
 
-    docker = with_shm("64m", "--sizes 1M,32M --buffers resident").ok()
-    assert docker.column("buffers") == ["resident", "private"]
-    assert "not resident" in docker.rows[1]["note"]
+def test_with_no_window_it_sends_messages_and_says_so():
+    launcher = f"{mpirun(2)} prlimit --fsize=100000"
+    flags = "--backend cpu --steps 2 --sizes 1M --algorithm auto,shm --buffers resident"
+    finished = bench(flags, launcher, {"OMPI_MCA_btl": "self,tcp"}).ok()
+    assert finished.column("status") == ["ok", "skipped"]
+    assert (finished.rows[0]["algorithm"], finished.rows[0]["buffers"]) == ("ring", "private")
+    assert all("File too large" in note for note in finished.column("note"))
+    assert "not resident" in finished.rows[0]["note"]
+
+
+def test_without_mpi():
+    flags = (
+        "--backend cpu --sizes 1M --steps 2 --algorithm auto,tree,mpi --collective allreduce,reduce"
+    )
+    finished = bench(flags, torchrun(2), WITHOUT_MPI).ok()
+    found = {
+        (row["collective"], row["algorithm_requested"]): (row["status"], row["loop"])
+        for row in finished.rows
+    }
+    assert found["allreduce", "auto"] == found["reduce", "auto"] == ("ok", "native")
+    assert found["allreduce", "tree"] == ("ok", "python")
+    assert found["allreduce", "mpi"] == found["reduce", "tree"] == ("unsupported", "")

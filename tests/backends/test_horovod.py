@@ -26,7 +26,7 @@ def test_under_gloo_horovod_is_the_default():
 
 
 def test_under_gloo_mpi_is_explained():
-    finished = bench("--backend cpu", "horovodrun --gloo -np 2")
+    finished = bench("--backend mpi", "horovodrun --gloo -np 2")
     assert finished.code != 0
     assert finished.err.count("starts no MPI world") == 1
     assert finished.rows == []

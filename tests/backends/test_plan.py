@@ -5,14 +5,13 @@ import ctypes
 import numpy as np
 import pytest
 
-from allreduce_bench.backends.plan import NativePlan, PythonPlan
-from allreduce_bench.cases.case import Case
+from allreduce_bench.comm.plan import NativePlan, PythonPlan
 
 USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
 
 
 def sleeping(microseconds):
-    plan = NativePlan(Case())
+    plan = NativePlan()
     plan.c(USLEEP, microseconds)
     return plan
 
@@ -30,8 +29,8 @@ def test_calls_run_in_the_order_they_were_added(kind):
     # clock_getres overwrites its timespec with (0, a few nanoseconds), and returns 0.
     overwrite = ctypes.cast(ctypes.CDLL(None).clock_getres, ctypes.c_void_p).value
     value, before, after = np.full((3, 2), 7, np.int64)
-    plan = kind(Case(dtype=value.dtype))
-    plan.combine(value, value, before)
+    plan = kind()
+    plan.combine("sum", value, value, before)
     plan.c(overwrite, 0, value)
     plan.run()
     plan.copy(value, after)  # added after a first run
@@ -42,8 +41,8 @@ def test_calls_run_in_the_order_they_were_added(kind):
 
 def test_a_plan_is_pointed_at_moved_inputs_without_being_built_again():
     own, out = np.zeros((2, 16), np.float32), np.zeros(4, np.float32)
-    plan = NativePlan(Case())
-    plan.combine(own[0][12:], own[1][:4], out)
+    plan = NativePlan()
+    plan.combine("sum", own[0][12:], own[1][:4], out)
     move = plan.mover(list(own))
     for scale in (1, 10):
         first, second = scale * np.arange(16, dtype=np.float32), np.full(16, 100, np.float32)

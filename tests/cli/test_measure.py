@@ -147,7 +147,8 @@ def test_the_products_own_checks_pass_on_every_collective():
     finished = bench(f"{flags} --steps 2").ok()
     statuses = {(row["backend"], row["collective"], row["status"]) for row in finished.rows}
     assert len({c for b, c, status in statuses if (b, status) == ("mpi", "ok")}) == 7
-    assert ("cpu", "broadcast", "unsupported") in statuses
+    assert len({c for b, c, status in statuses if (b, status) == ("cpu", "ok")}) == 6
+    assert ("cpu", "sendrecv", "unsupported") in statuses
     assert all(row["note"] for row in finished.rows if row["status"] != "ok")
     assert all(
         bool(row["equivalent_gib_s"]) <= (row["collective"] == "allreduce") for row in finished.rows

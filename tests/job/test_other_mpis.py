@@ -34,7 +34,7 @@ def test_the_contract_under_its_own_launcher(library):
     finished = run("mpiexec -n 2 python -m tests.programs.contract mpi cpu", ENVIRONMENTS[library])
     outcomes = json.loads(finished.ok().out)
     right = [sum(text.startswith("ok") for text in found.values()) for found in outcomes.values()]
-    assert right == [337, 80]
+    assert right == [337, 289]
 
 
 @each_library

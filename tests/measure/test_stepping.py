@@ -14,6 +14,7 @@ def operation(seconds, noise=0.0):
     world.job = world
     return SimpleNamespace(
         calls_per_step=1,
+        settling_steps=9,
         time=lambda steps: seconds * np.exp(random.normal(0, noise, steps)),
         world=world,
     )
@@ -31,5 +32,6 @@ def test_steady_steps_stop_early_and_noisy_ones_use_the_budget():
     assert stepping.BUDGET_SECONDS <= noisy.sum() < 1.2 * stepping.BUDGET_SECONDS
 
 
-def test_slow_steps_still_get_enough_for_a_median():
+def test_slow_steps_still_settle_and_get_enough_for_a_median():
+    assert stepping.warm_up(operation(5.0), None).slowest.size == 9
     assert stepping.take_steps(operation(5.0), None).slowest.size == stepping.MIN_STEPS

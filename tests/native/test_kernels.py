@@ -1,16 +1,18 @@
 """The C reductions against numpy's, bit for bit, on random bit patterns and on the edges."""
 
 import ctypes
+from functools import reduce
 
 import numpy as np
 import pytest
 
-from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.dtypes import DTYPES, FP8, OPS, divide, dtype_named
+from allreduce_bench.comm.calls import kernel_codes
+from allreduce_bench.comm.memory import address
 from allreduce_bench.native import extension
 
 pytestmark = [
-    pytest.mark.parametrize("portable", [False, True]),
+    pytest.mark.parametrize("instructions", range(extension.BEST_INSTRUCTION_SET + 1)),
     pytest.mark.parametrize(
         "dtype", [dtype_named(name) for name in DTYPES if name not in FP8], ids=str
     ),
@@ -44,21 +46,38 @@ def assert_same(found, wanted, may_differ=False):
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max"])
-def test_combining(dtype, portable, op):
+def test_combining(dtype, instructions, op):
     a, b = operands(dtype)
     with np.errstate(all="ignore"):
         wanted = OPS[op](a, b)
         # numpy itself does not fix the sign of min(0, -0).
         is_tie_of_zeros = (a == 0) & (b == 0) & (op in ("min", "max"))
-    call(extension.kernels(dtype.name, portable)[op], address(a), address(b), address(a), a.size)
+    kernel = extension.kernel(*kernel_codes(dtype, op), instructions)
+    call(extension.combine_pair, kernel, address(a), address(b), address(a), a.size)
     assert_same(a, wanted, may_differ=is_tie_of_zeros)
 
 
 @pytest.mark.parametrize("ranks", [3, 1001])
-def test_dividing(dtype, portable, ranks):
+def test_dividing(dtype, instructions, ranks):
     values = operands(dtype)[0]
     wanted = values.copy()
     with np.errstate(all="ignore"):
         divide(wanted, ranks)
-    call(extension.kernels(dtype.name, portable)["divide"], address(values), values.size, ranks)
+    kernel = extension.kernel(*kernel_codes(dtype, "avg"), instructions)
+    call(extension.divide_values, kernel, address(values), values.size, ranks)
     assert_same(values, wanted)
+
+
+def test_many_terms_round_once(dtype, instructions):
+    a, b = operands(dtype)
+    terms, wide = [a, b, a[::-1].copy(), b], np.float32 if dtype.itemsize == 2 else dtype
+    with np.errstate(all="ignore"):
+        wanted = reduce(np.add, [term.astype(wide) for term in terms])
+        divide(wanted, 3)
+        wanted = wanted.astype(dtype)
+    kernel, pointers = (
+        extension.kernel(*kernel_codes(dtype, "avg"), instructions),
+        np.array([*map(address, terms)]),
+    )
+    call(kernel, address(pointers), len(terms), 0, address(a), a.size, 3)
+    assert_same(a, wanted)

@@ -20,7 +20,8 @@ BEYOND_SCRATCH = (1 << 20) + 3  # of float64
 def cases(algorithm, ranks, count):
     dice = random.Random(f"{algorithm} {ranks}")
     yield Case((BEYOND_SCRATCH,), dtype=np.dtype("float64"), algorithm=algorithm)
-    for _ in range(count - 1):
+    yield Case((1 << 17,), algorithm=algorithm, buffers="resident")
+    for _ in range(count - 2):
         sizes = [dice.randint(1, ranks), dice.randint(1, 300) | 1, int(2 ** dice.uniform(8, 17))]
         yield Case(
             tuple(dice.sample(sizes, dice.randint(1, 3))),
@@ -33,33 +34,24 @@ def cases(algorithm, ranks, count):
 
 
 with joined() as world, running("cpu", world) as backend:
-    from allreduce_bench.backends.cpu.shm_native import NativeTeam
-
-    right, wrong, streamed = {}, [], 0
+    right, wrong = {}, []
     for algorithm in (*ALGORITHMS, "tree:1K/shm:64K/ring"):
         for case in cases(algorithm, world.size, int(sys.argv[1])):
             if backend.unsupported(case, world):
                 continue
             operation = backend.prepare(case, world)
-            is_right = agrees_with_numpy(operation, 0) and agrees_with_numpy(operation, 1)
-            # A timing trial picks the kind of store, so here each is forced in turn.
-            for streaming in (False, True) if isinstance(operation._team, NativeTeam) else ():
-                operation._team.stream(streaming)
-                is_right &= agrees_with_numpy(operation, 2 + streaming)
-                streamed += streaming
+            # While it settles, shm copies in each of its manners.
+            steps = max(2, operation.settling_steps if algorithm == "shm" else 0)
+            is_right = all(agrees_with_numpy(operation, seed) for seed in range(steps))
             if not case.in_place:
                 # As training does: the inputs move, and the plan must not be built again.
                 operation.build = None
                 operation.use_inputs([values.copy() for values in operation.inputs])
-                is_right &= agrees_with_numpy(operation, 4)
+                is_right &= agrees_with_numpy(operation, steps)
             if is_right:
                 right[algorithm] = right.get(algorithm, 0) + 1
             else:
                 wrong.append(repr(case))
             operation.close()
     if world.rank == 0:
-        print(
-            json.dumps(
-                {"right": right, "wrong": wrong, "loop": operation.loop, "streamed": streamed}
-            )
-        )
+        print(json.dumps({"right": right, "wrong": wrong, "loop": operation.loop}))

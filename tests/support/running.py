@@ -127,6 +127,14 @@ def run(command, env=None, cwd=ROOT):
         return finish(process)
 
 
+def seen_by_each(folder, commands, env=None):
+    """Runs the commands of one job, whose ranks each leave a JSON file in `folder`."""
+    with contextlib.ExitStack() as stack:
+        for process in [stack.enter_context(started(command, env)) for command in commands]:
+            finish(process).ok()
+    return [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
+
+
 def run_for_rows(command, env=None):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.csv")

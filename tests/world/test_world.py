@@ -42,7 +42,7 @@ def test_without_mpi_the_launcher_in_use_is_named():
     def work(world):
         with pytest.raises(SharedRefusal, match=r"^links needs MPI, and `threads` .* Use mpirun$"):
             world.require_mpi("links")
-        return why_missing("cpu", world), default_backends(world)
+        return why_missing("mpi", world), default_backends(world)
 
     problem, defaults = on_threads(2, work)[0]
     assert problem.endswith("or use --backend tests.support.backends:Honest")

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.buffers import address
 from allreduce_bench.backends.nccl.gpu import Gpu, device_properties, gpu_problem, nccl_version
 from allreduce_bench.backends.nccl.library import nccl_facts, nccl_lacks, require_room
 from allreduce_bench.backends.pool import Pool, Step, in_turn
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, BARRIER, GATHER, ROOT, SCATTER, SENDRECV
 from allreduce_bench.cases.dtypes import Array, name_of
+from allreduce_bench.comm.memory import address
 from allreduce_bench.world import World
 
 # nccl.h's numbers. Older CuPy releases have no names for bfloat16 and avg, but pass them on.

@@ -6,8 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.world import World
 from allreduce_bench.world.gpus import nccl_host, shared_gpu

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from allreduce_bench.backends.base import Operation
-from allreduce_bench.backends.cpu.backend import CpuBackend
+from allreduce_bench.backends.cpu import CpuBackend
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, DeviceOperation, NcclBackend
 from allreduce_bench.backends.nccl.gpu import Gpu
-from allreduce_bench.backends.plan import new_plan
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import is_fp8
+from allreduce_bench.comm.plan import new_plan
 from allreduce_bench.world import World
 
 
@@ -54,7 +54,7 @@ class Hierarchy(DeviceOperation):
         if case.op == "avg":
             self.note = "avg emulated as a sum, then a division on the CPU"
         self._between_hosts: Operation | None = None
-        self._division = new_plan(case)
+        self._division = new_plan()
         self._tensors = [
             (self.on_device(source), self.on_device(result), result.size)
             for source, result in zip(self.inputs, self.outputs, strict=True)
@@ -64,7 +64,7 @@ class Hierarchy(DeviceOperation):
         self._between_hosts = between_hosts
         self.algorithm = between_hosts.algorithm
         for total in between_hosts.outputs:
-            self._division.average(total, self.world.size)
+            self._division.divide(total, self.case.divisor(self.world.size))
 
     def run(self) -> None:
         self.run_on(self._tensors)

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.buffers import address
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE, BARRIER, BROADCAST, REDUCE, ROOT
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.world import World

@@ -1,7 +1,6 @@
 """A step as a fixed list of calls, made once and then run by C, or by Python without it."""
 
 import ctypes
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,55 +9,59 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench import native
-from allreduce_bench.backends.buffers import address
-from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, Array, divide
+from allreduce_bench.comm.calls import kernel_codes
+from allreduce_bench.comm.errors import Disagreement
+from allreduce_bench.comm.memory import address
 from allreduce_bench.frameworks.mpi_library import function_address
 
-_mpi_address = cache(function_address)
+mpi_address = cache(function_address)
 _WORD_MASK = (1 << 64) - 1
+_DISAGREED = -2  # as in native.h
 
 
 class Plan(ABC):
     """Calls run in the order they were added. The caller keeps their arrays alive."""
 
-    def __init__(self, case: Case) -> None:
-        self._op = case.op
-        self._status = np.zeros(8, np.int64)  # larger than any MPI_Status
+    def __init__(self) -> None:
+        self.status = np.zeros(8, np.int64)  # larger than any MPI_Status
+        self.temporaries: list[Array] = []
 
     @abstractmethod
     def c(self, function: int, *arguments: object) -> None:
         """Add a call of the C function at this address. Arrays are passed by address."""
 
     def mpi(self, name: str, *arguments: object) -> None:
-        self.c(_mpi_address(name), *arguments)
+        self.c(mpi_address(name), *arguments)
 
     def mpi_with_status(self, name: str, *arguments: object) -> None:
-        self.mpi(name, *arguments, self._status)
+        self.mpi(name, *arguments, self.status)
 
-    def wait(self, request: Array) -> None:
-        self.mpi_with_status("MPI_Wait", request)
+    def own(self, array: Array) -> Array:
+        """Keep an array alive for as long as the plan."""
+        self.temporaries.append(array)
+        return array
 
     @abstractmethod
-    def wait_asleep(self, request: Array) -> None: ...
+    def combine(self, op: str, a: Array, b: Array, out: Array) -> None: ...
 
     @abstractmethod
-    def combine(self, a: Array, b: Array, out: Array) -> None: ...
+    def require_equal(self, a: Array, b: Array) -> None:
+        """Else the run ends here, with a Disagreement."""
 
     def copy(self, source: Array, target: Array) -> None:
         if address(source) != address(target):
             self._copy(source, target)
 
-    def average(self, total: Array, ranks: int) -> None:
-        """Turn a sum into the mean, if that is the case's op."""
-        if self._op == "avg":
-            self._divide(total, ranks)
+    def divide(self, total: Array, divisor: int) -> None:
+        if divisor > 1:
+            self._divide(total, divisor)
 
     @abstractmethod
     def _copy(self, source: Array, target: Array) -> None: ...
 
     @abstractmethod
-    def _divide(self, total: Array, ranks: int) -> None: ...
+    def _divide(self, total: Array, divisor: int) -> None: ...
 
     @abstractmethod
     def run(self) -> None: ...
@@ -67,9 +70,8 @@ class Plan(ABC):
 class NativePlan(Plan):
     """A table that the extension runs and times. It has no place for a Python call."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
-        self._kernels = native.extension.kernels(case.dtype.name)
+    def __init__(self) -> None:
+        super().__init__()
         self._calls: list[list[int]] = []
         self._pointers: list[int] = []  # the places in the flat table that hold an array's address
         self._table = np.empty(0, np.uint64)
@@ -84,39 +86,45 @@ class NativePlan(Plan):
         ]
         self._calls.append(words)
 
-    def wait_asleep(self, request: Array) -> None:
-        self.c(native.extension.wait_asleep, _mpi_address("MPI_Test"), request, self._status)
+    def __len__(self) -> int:
+        return len(self._calls)
 
-    def combine(self, a: Array, b: Array, out: Array) -> None:
-        self.c(self._kernels[self._op], a, b, out, out.size)
+    def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
+        kernel = native.extension.kernel(*kernel_codes(out.dtype, op))
+        self.c(native.extension.combine_pair, kernel, a, b, out, out.size)
+
+    def require_equal(self, a: Array, b: Array) -> None:
+        self.c(native.extension.require_equal, a, b, a.nbytes)
 
     def _copy(self, source: Array, target: Array) -> None:
         self.c(native.extension.copy_bytes, target, source, target.nbytes)
 
-    def _divide(self, total: Array, ranks: int) -> None:
-        self.c(self._kernels["divide"], total, total.size, ranks)
+    def _divide(self, total: Array, divisor: int) -> None:
+        kernel = native.extension.kernel(*kernel_codes(total.dtype, "avg"))
+        self.c(native.extension.divide_values, kernel, total, total.size, divisor)
 
     def run(self) -> None:
-        _check(native.extension.run(self._packed()))
+        check(native.extension.run(self._packed()))
 
     def time(self, before: "NativePlan", after: "NativePlan", repeats: int, steps: int) -> Array:
         """Seconds per run, for `steps` steps of `repeats` runs. The other two are not timed."""
         seconds = np.empty(steps)
         plans = (before._packed(), self._packed(), after._packed())
-        _check(native.extension.time_steps(*plans, repeats, steps, address(seconds)))
+        check(native.extension.time_steps(*plans, repeats, steps, address(seconds)))
         return seconds
 
     def mover(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
         """A function that points the finished plan at other arrays, in place of these.
 
-        They must be in rising order of address, and not overlap.
+        They must not overlap.
         """
         self._packed()
         words, places = self._table.reshape(-1), np.array(self._pointers, np.intp)
         starts = np.array([*map(address, arrays)], np.uint64)
         ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
-        owners = np.searchsorted(starts, words[places], "right") - 1
-        is_inside = (owners >= 0) & (words[places] < ends[owners])
+        rising = np.argsort(starts)
+        owners = rising[np.searchsorted(starts[rising], words[places], "right") - 1]
+        is_inside = (starts[owners] <= words[places]) & (words[places] < ends[owners])
         places, owners = places[is_inside], owners[is_inside]
         offsets = words[places] - starts[owners]
 
@@ -149,40 +157,44 @@ class NativePlan(Plan):
 
 
 class PythonPlan(Plan):
-    """Callables over ctypes and numpy, for when the extension is not built."""
+    """Callables over ctypes and numpy: for Gloo, and for when the extension is not built."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
+    def __init__(self) -> None:
+        super().__init__()
         self._calls: list[Callable[[], object]] = []
 
     def python(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
 
     def c(self, function: int, *arguments: object) -> None:
-        self.python(_bind(function, [*map(_word, arguments)]))
+        if native.AVAILABLE:  # ctypes would not pass on what a wait in the extension raises
+            alone = NativePlan()
+            alone.c(function, *arguments)
+            self.python(alone.run)
+        else:
+            self.python(bind(function, *arguments))
 
-    def wait_asleep(self, request: Array) -> None:
-        done = np.zeros(1, np.intc)
-        test = _bind(_mpi_address("MPI_Test"), [*map(address, (request, done, self._status))])
-        self.python(partial(_wait_asleep, test, done))
+    def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
+        self.python(partial(OPS[op], a, b, out))
 
-    def combine(self, a: Array, b: Array, out: Array) -> None:
-        self.python(partial(OPS[self._op], a, b, out))
+    def require_equal(self, a: Array, b: Array) -> None:
+        self.python(lambda: check(0 if a.tobytes() == b.tobytes() else _DISAGREED))
 
     def _copy(self, source: Array, target: Array) -> None:
         self.python(partial(np.copyto, target, source))
 
-    def _divide(self, total: Array, ranks: int) -> None:
+    def _divide(self, total: Array, divisor: int) -> None:
         for start in range(0, total.size, 1 << 18):  # bounds numpy's temporaries
-            self.python(partial(divide, total[start : start + (1 << 18)], ranks))
+            self.python(partial(divide, total[start : start + (1 << 18)], divisor))
 
     def run(self) -> None:
-        for call in self._calls:
-            call()
+        with np.errstate(all="ignore"):  # a caller's settings must not stop one rank halfway
+            for call in self._calls:
+                call()
 
 
-def new_plan(case: Case) -> Plan:
-    return NativePlan(case) if native.AVAILABLE else PythonPlan(case)
+def new_plan() -> Plan:
+    return NativePlan() if native.AVAILABLE else PythonPlan()
 
 
 def _word(argument: Any) -> int:
@@ -193,20 +205,15 @@ def _word(argument: Any) -> int:
     return int(getattr(argument, "handle", argument) or 0) & _WORD_MASK
 
 
-def _bind(function: int, words: list[int]) -> Callable[[], None]:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(words))
-    call = partial(prototype(function), *words)
-    return lambda: _check(call())
+def bind(function: int, *arguments: object) -> Callable[[], None]:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arguments))
+    call = partial(prototype(function), *map(_word, arguments))
+    return lambda: check(call())
 
 
-def _wait_asleep(test: Callable[[], None], done: Array) -> None:
-    test()
-    while not done[0]:
-        time.sleep(1e-4)
-        test()
-
-
-def _check(error: int) -> None:
+def check(error: int) -> None:
+    if error == _DISAGREED:
+        raise Disagreement("the ranks made different calls")
     if error:
         from mpi4py import MPI
 

@@ -3,18 +3,19 @@
 Each leaves the reduction of every rank's `source` in `result`, which may be the same array.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from allreduce_bench.backends.cpu.schedule import SCRATCH_BYTES, Schedule, split
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.comm.memory import split
+from allreduce_bench.comm.messages.schedule import (
+    PIECES_IN_FLIGHT,
+    SCRATCH_BYTES,
+    Schedule,
+    Transfer,
+)
 
 Algorithm = Callable[[Schedule, Array, Array], None]
-
-# Under the eager limit of Open MPI's TCP transport: a larger message first waits for a
-# go-ahead, which queues behind the data flowing the other way.
-RING_PIECE_BYTES = 60 << 10
-RING_PIECES_IN_FLIGHT = 16
 
 
 def ring(s: Schedule, source: Array, result: Array) -> None:
@@ -22,34 +23,52 @@ def ring(s: Schedule, source: Array, result: Array) -> None:
 
     They travel in pieces, several at a time, so the link stays busy while a piece is summed.
     """
-    pieces = -(-result.nbytes // (s.size * RING_PIECE_BYTES))
+    pieces = -(-result.nbytes // (s.size * s.piece_bytes))
     sources, results = split(source, s.size * pieces), split(result, s.size * pieces)
-    window = min(pieces, RING_PIECES_IN_FLIGHT)
-    stride = -(-result.size // (s.size * pieces))
-    in_flight: deque[tuple[Array, Array, int, Array | None]] = deque()
+    depth = min(pieces, PIECES_IN_FLIGHT)
 
-    def finish_oldest() -> None:
-        receiving, sending, index, term = in_flight.popleft()
-        s.wait(receiving)
-        if term is not None:
-            s.combine(sources[index], term, results[index])
-        s.wait(sending)
+    def transfers() -> Iterator[Transfer]:
+        for number in range(2 * (s.size - 1) * pieces):
+            step, piece = divmod(number, pieces)
+            outgoing = (results if step else sources)[(s.rank - step) % s.size * pieces + piece]
+            index = (s.rank - step - 1) % s.size * pieces + piece
+            incoming, then = results[index], None
+            if step < s.size - 1:
+                incoming = s.slot(incoming, number % depth)
+                then = partial(s.combine, sources[index], incoming, results[index])
+            yield Transfer(outgoing, s.rank + 1, incoming, s.rank - 1, then)
 
-    for transfer in range(2 * (s.size - 1) * pieces):
-        if len(in_flight) == window:
-            finish_oldest()
-        step, piece = divmod(transfer, pieces)
-        outgoing = (s.rank - step) % s.size * pieces + piece
-        incoming = (s.rank - step - 1) % s.size * pieces + piece
-        summing = step < s.size - 1
-        term = s.scratch(results[incoming], transfer % window * stride) if summing else None
-        receiving = s.start_receive(
-            results[incoming] if term is None else term, (s.rank - 1) % s.size
-        )
-        sending = s.start_send((results if step else sources)[outgoing], (s.rank + 1) % s.size)
-        in_flight.append((receiving, sending, incoming, term))
-    while in_flight:
-        finish_oldest()
+    s.pipeline(transfers(), depth)
+
+
+def recursive_doubling(
+    s: Schedule, held: Array, incoming: Array, merge: Callable[[Array, Array], None]
+) -> None:
+    """Partners swap all that they hold, and each merges the two into `held`, lower rank first.
+
+    `incoming` may be longer than `held`. Ranks beyond the largest power of two hand their work to
+    a rank within it.
+    """
+    group, term = 1 << s.size.bit_length() - 1, incoming[: held.size]
+    if s.rank >= group:
+        s.swap(held, incoming, s.rank - group)
+        s.copy(term, held)
+        return
+    helps = s.rank + group < s.size
+    if helps:
+        s.receive(incoming, s.rank + group)
+        merge(held, term)
+    for level in range(group.bit_length() - 1):
+        partner = s.rank ^ 1 << level
+        s.swap(held, incoming, partner)
+        merge(*((held, term) if s.rank < partner else (term, held)))
+    if helps:
+        s.send(held, s.rank + group)
+
+
+def partners(rank: int, ranks: int) -> list[int]:
+    """Those that a rank meets in `recursive_doubling`, and perhaps more."""
+    return [rank ^ 1 << level for level in range(ranks.bit_length()) if rank ^ 1 << level < ranks]
 
 
 def halving_doubling(s: Schedule, source: Array, result: Array) -> None:
@@ -82,10 +101,16 @@ def halving_doubling(s: Schedule, source: Array, result: Array) -> None:
 
 def tree(s: Schedule, source: Array, result: Array) -> None:
     """Sums climb a binomial tree to rank 0, and the result comes back down it."""
-    lowest_bit = s.rank & -s.rank or s.size
+    _through_parent(s, source, result, *binomial_tree(s, 0))
+
+
+def binomial_tree(s: Schedule, root: int) -> tuple[int | None, list[int]]:
+    """This rank's parent and children."""
+    place = (s.rank - root) % s.size
+    lowest_bit = place & -place or s.size
     steps = [1 << level for level in range(s.size.bit_length())]
-    children = [s.rank + step for step in steps if step < lowest_bit and s.rank + step < s.size]
-    _through_parent(s, source, result, s.rank - lowest_bit if s.rank else None, children)
+    children = [s.rank + step for step in steps if step < lowest_bit and place + step < s.size]
+    return s.rank - lowest_bit if place else None, children
 
 
 def star(s: Schedule, source: Array, result: Array) -> None:

@@ -1,0 +1,31 @@
+"""Arrays as C sees them."""
+
+import mmap
+
+import numpy as np
+
+from allreduce_bench.cases.dtypes import Array
+
+
+def allocate(size_bytes: int) -> Array:
+    """Ordinary pages, as a C program gets.
+
+    numpy would ask for huge pages, and freeing its arrays moves malloc's thresholds. Either
+    changes how fast MPI is.
+    """
+    pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, np.uint8)[:size_bytes]
+
+
+def address(array: Array) -> int:
+    pointer: int = array.__array_interface__["data"][0]
+    return pointer
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def split(array: Array, parts: int) -> list[Array]:
+    """Nearly equal views. Some are empty if there are fewer elements than parts."""
+    return [array[array.size * i // parts : array.size * (i + 1) // parts] for i in range(parts)]

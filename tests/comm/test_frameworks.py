@@ -1,0 +1,71 @@
+"""Training on the library ends with the weights of one process on the whole batch."""
+
+import pytest
+
+from tests.support.running import WITHOUT_MPI, seen_by_each, torchrun
+
+pytestmark = pytest.mark.slow
+
+TORCH, KERAS = "-m tests.programs.torch_backend", "-m tests.programs.keras_fit"
+# On one host, what each check must have used of ours.
+TAKEN = {
+    "reductions": ["allreduce"],
+    "the_other_collectives": [
+        *("allgather", "alltoall", "barrier", "broadcast", "reduce", "reduce_scatter"),
+    ],
+    "strided_on_one_rank_and_empty": ["allreduce"],
+    "left_to_gloo": [],
+    "objects": ["allgather"],
+    "subgroups": ["allreduce", "broadcast"],
+    "async_calls_return_before_the_others_come": ["allreduce"],
+    "ddp": ["allreduce", "broadcast"],
+    "fsdp": ["allgather", "reduce_scatter"],
+    "tensor_parallel": ["allreduce"],
+}
+
+
+def hold_torch_to_its_results(seen):
+    for own in seen:
+        assert {name: own[name][0] for name in TAKEN} == pytest.approx(
+            dict.fromkeys(TAKEN, 0), abs=1e-6
+        )
+        assert own["independent"] > 0.01
+        assert [("the ranks disagree on the size" in str(error)) for error in own["errors"]] == [
+            True
+        ] * 4
+
+
+def test_torch_on_one_host(tmp_path):
+    seen = seen_by_each(tmp_path, [f"{torchrun(3)} python {TORCH} {tmp_path}"], WITHOUT_MPI)
+    assert len(seen) == 3
+    hold_torch_to_its_results(seen)
+    for name, collectives in TAKEN.items():
+        assert set(collectives) <= set(seen[2][name][1]), name
+    assert seen[2]["left_to_gloo"][1] == []
+
+
+def test_torch_between_hosts(cluster, tmp_path):
+    commands = [f"{launcher} {TORCH} {tmp_path}" for launcher in cluster.torchruns(2, 1)]
+    seen = seen_by_each(tmp_path, commands, WITHOUT_MPI)
+    assert len(seen) == 3
+    hold_torch_to_its_results(seen)
+    assert seen[0]["the_other_collectives"][1] == []
+
+
+def hold_keras_to_its_results(seen):
+    first, second = seen
+    for own in seen:
+        assert own["together"] < 1e-6 and own["unbuilt"] == 0 and own["saved"] == "SGD"
+        assert "only once" in own["twice"] and "LossScaleOptimizer" in own["scaled outside"]
+    assert first["no averaging"] > 0.01 and second["no broadcast"] > 0.01
+
+
+def test_keras_on_tensorflow(tmp_path):
+    seen = seen_by_each(tmp_path, [f"horovodrun -np 2 python {KERAS} {tmp_path}"])
+    hold_keras_to_its_results(seen)
+    assert "jit_compile=False" in seen[0]["xla"]
+
+
+def test_keras_on_torch_between_hosts(cluster, tmp_path):
+    command = f"{cluster.mpirun(1, 1)} env KERAS_BACKEND=torch python {KERAS} {tmp_path}"
+    hold_keras_to_its_results(seen_by_each(tmp_path, [command]))

@@ -1,0 +1,138 @@
+"""The library under real launchers, on one host and on several."""
+
+import os
+import re
+import signal
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.running import (
+    NO_EXTENSION,
+    ON_MPICH,
+    WITHOUT_MPI,
+    finish,
+    mpirun,
+    run,
+    seen_by_each,
+    started,
+    torchrun,
+)
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = "-m tests.programs.library"
+
+
+def hold_to_promises(seen, slots, over_gloo=False):
+    ranks = sum(slots)
+    places = [(local, count) for count in slots for local in range(count)]
+    assert [own["place"] for own in seen] == [[r, ranks, *place] for r, place in enumerate(places)]
+    # Gloo can only hang up, so a rank on another host is not told why.
+    lost = "|lost its connection to rank" if over_gloo else ""
+    for rank, own in enumerate(seen):
+        assert own["wrong"] == own["half errors"] == own["unnoticed"] == []
+        assert own["two threads"] and own["busy"] < 0.15
+        assert re.match(f"CommunicatorError: .*(timed out after 0.5 s{lost})", own["timeout"])
+        interrupted = f"CommunicatorError: .*(rank 0 gave up its allreduce on Keyb{lost})"
+        assert re.match(interrupted if rank else "KeyboardInterrupt", own["interrupted"])
+        assert re.search(f"the disk is full{lost}", own["left"])
+        assert "is closed" in own["closed"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "env", "modules"),
+    [
+        (mpirun(3), 3, None, ["mpi4py.MPI"]),
+        (mpirun(5), 5, NO_EXTENSION, ["mpi4py.MPI"]),
+        ("mpiexec -n 2", 2, ON_MPICH, ["mpi4py.MPI"]),
+        ("horovodrun --gloo -np 2", 2, None, []),
+        (torchrun(2), 2, WITHOUT_MPI, ["torch"]),
+    ],
+    ids=["mpirun", "no extension", "MPICH", "horovodrun --gloo", "torchrun"],
+)
+def test_on_one_host(tmp_path, launcher, ranks, env, modules):
+    seen = seen_by_each(tmp_path, [f"{launcher} python {PROGRAM} {tmp_path} 120"], env)
+    hold_to_promises(seen, [ranks])
+    assert seen[0]["modules"] == modules
+
+
+@pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2)])
+def test_between_hosts_over_mpi(cluster, tmp_path, slots):
+    command = f"{cluster.mpirun(*slots)} python {PROGRAM} {tmp_path} 120"
+    hold_to_promises(seen_by_each(tmp_path, [command]), slots)
+
+
+def test_between_hosts_over_gloo(cluster, tmp_path):
+    commands = [f"{launcher} {PROGRAM} {tmp_path} 60" for launcher in cluster.torchruns(2, 1)]
+    hold_to_promises(seen_by_each(tmp_path, commands, WITHOUT_MPI), (2, 1), over_gloo=True)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_a_short_soak(ranks):
+    assert run(f"{mpirun(ranks)} python -m tests.programs.soak 4000").ok().out == "4000\n"
+
+
+ENDLESS = """
+import os, time, numpy as np
+from allreduce_bench.comm import Communicator
+comm = Communicator()
+if comm.rank == 2 and not os.fork():  # as a data loader's worker, which outlives its rank
+    try:
+        comm.barrier()
+    except RuntimeError as error:
+        print(os.getpid(), error, flush=True)
+    time.sleep(30)
+    os._exit(0)
+while True:
+    comm.allreduce(np.zeros(1 << 20))
+"""
+
+
+def test_a_killed_rank_is_named_on_all_others_and_nothing_is_left():
+    before = set(Path("/dev/shm").iterdir())
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = str(holder.getsockname()[1])
+    job = WITHOUT_MPI | {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    with ExitStack() as stack:
+        *others, victim = (
+            stack.enter_context(started(["python", "-c", ENDLESS], job | {"RANK": str(rank)}))
+            for rank in range(3)
+        )
+        child, refusal = victim.stdout.readline().split(maxsplit=1)
+        stack.callback(os.kill, int(child), signal.SIGKILL)
+        victim.kill()
+        for process in others:
+            assert "CommunicatorError: rank 2 ended" in finish(process, 20).err
+    assert "forked child" in refusal
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+OWN_MPI = """
+import numpy as np
+from mpi4py import MPI
+from allreduce_bench.comm import Communicator
+world = MPI.COMM_WORLD
+with Communicator(world.Split(world.rank % 2)) as half, Communicator() as whole:
+    sums = [int(comm.allreduce(np.array([world.rank]))[0]) for comm in (half, whole)]
+found = world.gather(sums)
+left_open = Communicator()
+MPI.Finalize()
+print(found or "", end="")
+"""
+
+
+def test_the_callers_mpi_is_the_callers_to_finalize():
+    finished = run([*mpirun(3).split(), "python", "-c", OWN_MPI]).ok()
+    assert (finished.out, finished.err) == ("[[2, 3], [1, 3], [2, 3]]", "")
+
+
+def test_a_rank_that_never_makes_the_communicator():
+    program = (
+        "from mpi4py import MPI; from allreduce_bench.comm import Communicator\n"
+        "if MPI.COMM_WORLD.rank == 0: Communicator(timeout=1)"
+    )
+    finished = run([*mpirun(2).split(), "python", "-c", program])
+    assert finished.code and "timed out after 1 s of waiting for the others to make" in finished.err

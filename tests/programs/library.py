@@ -1,0 +1,69 @@
+"""Puts Communicators through right calls, wrong calls and lost ranks, and writes what each rank saw
+as JSON to FOLDER/RANK. Takes FOLDER and how many random calls to make."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from allreduce_bench.comm import Communicator
+from tests.support import library
+from tests.support.library import outcome
+
+folder, calls = Path(sys.argv[1]), int(sys.argv[2])
+ones = np.ones(1000, np.float32)
+
+
+def timing_out():
+    """The last rank comes when all the others have given up."""
+    with Communicator(timeout=60) as comm:
+        comm._router.watch._timeout = 0.5  # making it may take longer
+        if not is_last:
+            found = outcome(lambda: comm.allreduce(ones))
+        main.barrier()
+        return outcome(lambda: comm.allreduce(ones)) if is_last else found
+
+
+def interrupted():
+    """The first rank gets Ctrl-C while all wait for the last."""
+    with Communicator() as comm:
+        if comm.rank == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        if is_last:
+            time.sleep(1)
+        return outcome(lambda: comm.allreduce(ones))
+
+
+def leaving_on_an_error():
+    def work():
+        with Communicator() as comm:
+            main.barrier()
+            if is_last:
+                raise ValueError("the disk is full")
+            comm.allreduce(ones)
+
+    return outcome(work)
+
+
+with Communicator() as main:
+    is_last = main.rank == main.size - 1
+    seen = {
+        "place": [main.rank, main.size, main.local_rank, main.local_size],
+        "wrong": library.wrong_calls(main, calls, 5 << 20 if main.size == 3 else 1 << 19),
+        "half errors": library.half_errors(main),
+        "unnoticed": library.unnoticed_mistakes(main),
+        "two threads": library.sums_from_two_threads(main, 10),
+        "busy": library.share_of_a_core_while_waiting(main),
+        "timeout": timing_out(),
+        "interrupted": interrupted(),
+        "left": leaving_on_an_error(),
+        "modules": [name for name in ("mpi4py.MPI", "torch", "tensorflow") if name in sys.modules],
+    }
+    main.barrier()
+seen["closed"] = outcome(main.barrier)
+(folder / str(main.rank)).write_text(json.dumps(seen))

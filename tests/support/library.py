@@ -1,0 +1,176 @@
+"""Holds a Communicator against numpy, and puts it through what must raise. Any ranks will do."""
+
+import random
+import threading
+import time
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+
+from allreduce_bench.comm import CommunicatorError
+from tests.programs.reference import OPS
+
+HALVES = (np.dtype("float16"), np.dtype(ml_dtypes.bfloat16))
+REDUCED = (*HALVES, *map(np.dtype, ("float32", "float64", "int8", "uint8", "int32", "int64")))
+MOVED = (*REDUCED, *map(np.dtype, ("bool", "int16", "complex128", ml_dtypes.float8_e5m2)))
+COLLECTIVES = ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
+
+
+def total_of(terms, op):
+    """Rounded once."""
+    dtype = terms[0].dtype
+    total = reduce(
+        OPS[op], [term.astype(np.float32 if dtype in HALVES else dtype) for term in terms]
+    )
+    if op == "avg":
+        total = np.trunc(total / len(terms)) if dtype.kind in "iu" else total / len(terms)
+    return total.astype(dtype)
+
+
+def call(comm, name, own, op="sum", root=0, in_place=True):
+    """The result, or None. Asserts that an input which is not the output stays as it was."""
+    chunk = slice(comm.rank * (own.size // comm.size), (comm.rank + 1) * (own.size // comm.size))
+    array = own.copy()
+    if name == "broadcast":
+        return comm.broadcast(array, root)
+    if name == "allgather" and in_place:
+        whole = np.zeros((comm.size, own.size), own.dtype)
+        whole[comm.rank] = own
+        return comm.allgather(whole[comm.rank], whole).reshape(-1)
+    how = {"allreduce": (op,), "reduce": (op, root), "reduce_scatter": (op,)}.get(name, ())
+    if in_place:
+        out = array[chunk] if name == "reduce_scatter" else None
+    else:
+        out = None if name in ("allgather", "reduce_scatter") else np.ones_like(own)
+        array.flags.writeable = False
+    result = getattr(comm, name)(array, *how, out=out)
+    assert (in_place and result is not None) or array.tobytes() == own.tobytes()
+    return result
+
+
+def wanted(name, terms, op, root, rank):
+    if name in ("broadcast", "allgather"):
+        return terms[root] if name == "broadcast" else np.concatenate(terms)
+    if name == "alltoall":
+        return np.concatenate([np.split(term, len(terms))[rank] for term in terms])
+    if name == "reduce_scatter":
+        return np.split(total_of(terms, op), len(terms))[rank]
+    return total_of(terms, op) if name == "allreduce" or rank == root else None
+
+
+def wrong_calls(comm, calls, most_bytes=1 << 19):
+    """Of seeded random calls. Each is made twice, on other arrays, to meet what the first left."""
+    dice, wrong = random.Random(comm.size), []
+    for number in range(calls):
+        name = COLLECTIVES[number % len(COLLECTIVES)]
+        reduces = "reduce" in name
+        dtype, op = dice.choice(REDUCED if reduces else MOVED), dice.choice([*OPS])
+        size = most_bytes if number < 12 else int(2 ** dice.uniform(0, np.log2(most_bytes)))
+        count = size // dtype.itemsize + dice.randrange(2)
+        if name in ("allgather", "reduce_scatter", "alltoall"):
+            count = count // comm.size * (1 if name == "allgather" else comm.size)
+        root, in_place = dice.randrange(comm.size), number // 6 % 2 == 0
+        # Every partial result is exact, even of terms that are divided first.
+        unit = comm.size if op == "avg" and dtype.name == "float16" else 1
+        limit, least = (2 if op == "prod" else 25), (0 if dtype.kind == "u" else -1)
+        for seed in (number, ~number & 0xFFFF):
+            draws = np.random.default_rng(seed).integers(
+                least * limit, limit + 1, (comm.size, count)
+            )
+            terms = list((draws * unit).astype(dtype))
+            found = call(comm, name, terms[comm.rank], op, root, in_place)
+            right = wanted(name, terms, op, root, comm.rank)
+            if (found is None) != (right is None) or not np.array_equal(found, right):
+                wrong.append(f"{name} {count} {dtype} {op} root {root} in place {in_place}")
+        if number % 7 == 0:
+            comm.barrier()
+    return wrong
+
+
+def outcome(action):
+    try:
+        action()
+    except (CommunicatorError, ValueError, KeyboardInterrupt) as error:
+        return f"{type(error).__name__}: {error}"
+    return "returned"
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+# What the last rank does while the rest all-reduce float32 ones, and what all must then be told.
+MISTAKES = {
+    "collective": (lambda comm, ones: comm.broadcast(ones), "disagree on the collective"),
+    "barrier": (lambda comm, ones: comm.barrier(), "disagree on the collective"),
+    "size": (lambda comm, ones: comm.allreduce(ones[1:]), "disagree on the size"),
+    "far larger": (
+        lambda comm, ones: comm.allreduce(np.ones(1 << 20, "f")),
+        "disagree on the size",
+    ),
+    "empty": (lambda comm, ones: comm.allreduce(ones[:0]), "disagree on the size"),
+    "dtype": (lambda comm, ones: comm.allreduce(ones.view("i")), "disagree on the dtype"),
+    "op": (lambda comm, ones: comm.allreduce(ones, "avg"), "disagree on the op"),
+    "read-only": (lambda comm, ones: comm.allreduce(read_only(ones)), "read-only"),
+    "strided": (lambda comm, ones: comm.allreduce(ones[::2]), "not contiguous"),
+    "a list": (lambda comm, ones: comm.allreduce([1.0]), "not an array"),
+}
+
+
+def unnoticed_mistakes(comm, counts=(4, 70_000)):
+    """Those that did not raise with their cause, changed an array, or spoiled the next call."""
+    unnoticed = []
+    for count in counts:
+        for name, (mistake, told) in MISTAKES.items():
+            ones = np.ones(count, np.float32)
+            act = mistake if comm.rank == comm.size - 1 else type(comm).allreduce
+            found = outcome(lambda act=act, ones=ones: act(comm, ones))
+            goes_on = comm.allreduce(np.full(count, 2.0))[-1] == 2 * comm.size
+            if not (told in found and (ones == 1).all() and goes_on):
+                unnoticed.append(f"{name} of {count}: {found}")
+    return unnoticed
+
+
+def sums_from_two_threads(comm, calls=50):
+    """Whichever calls meet, every sum holds one term of each rank, all through the array."""
+    sums = []
+
+    def work():
+        for _ in range(calls):
+            sums.append(set(comm.allreduce(np.full(40_000, 2.0**comm.rank, np.float32)).tolist()))
+
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return sums == [{2.0**comm.size - 1}] * 2 * calls
+
+
+def share_of_a_core_while_waiting(comm, seconds=0.4):
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(seconds)
+    start = time.thread_time()
+    comm.barrier()
+    return (time.thread_time() - start) / seconds
+
+
+def half_errors(comm):
+    """Whether a float16 mean overflowed, and by collective, whether bfloat16 was rounded once."""
+    errors = []
+    for count in (8 * comm.size, 20_000 * comm.size):
+        large = np.full(count, 60_000, np.float16)
+        draws = np.random.default_rng(0).normal(size=(comm.size, count))
+        terms = list((np.round(draws * 512) / 512).astype(HALVES[1]))  # float32 sums them exactly
+        for name in ("allreduce", "reduce", "reduce_scatter"):
+            mean = call(comm, name, large, "avg")
+            if mean is not None and not np.allclose(mean, 60_000, rtol=2e-3):
+                errors.append(f"{name} overflowed")
+            found = call(comm, name, terms[comm.rank])
+            is_once = np.array_equal(found, wanted(name, terms, "sum", 0, comm.rank))
+            if comm.local_size == comm.size and not is_once:
+                errors.append(f"{name} rounded twice")
+    return errors
