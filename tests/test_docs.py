@@ -35,6 +35,15 @@ def test_the_python_examples(tmp_path):
     assert run(function, cwd=tmp_path).ok().out.count("ok") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(3), ids=["numpy", "PyTorch", "Keras"])
+def test_the_librarys_examples(tmp_path, number):
+    code, command = (blocks("docs/library.md", language)[number] for language in ("python", "sh"))
+    (tmp_path / code.split()[1]).write_text(code)
+    (shown,) = re.findall(r"print\(.*  # (.*)", code)
+    assert shown in re.sub(r"\[1,0\]<stdout>:", "", run(command, cwd=tmp_path).ok().out)
+
+
 def test_every_column_has_a_row_in_the_reference():
     documented = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/csv.md").read_text(), re.M))
     assert {column for kind in ROW_TYPES.values() for column in kind.columns()} <= documented

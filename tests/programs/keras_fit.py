@@ -31,7 +31,7 @@ def fitted(model, optimizer, part=comm.rank, callbacks=(), **settings):
 
 
 def momentum():
-    return keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.5)
+    return keras.optimizers.SGD(0.1, 0.9)
 
 
 def refusal(action):

@@ -89,11 +89,13 @@ def left_to_gloo():
     dist.all_to_all_single(
         uneven := own(total), own(ranks * (rank + 1)), [*range(1, ranks + 1)], [rank + 1] * ranks
     )
+    dist.reduce_scatter(chunk := own(1), [own(1) for _ in range(ranks)])
     sending = dist.isend(own(1), (rank + 1) % ranks)
     dist.recv(passed := own(1), (rank - 1) % ranks)
     sending.wait()
     return max(
         distance(bits, 2**ranks - 1),
+        distance(chunk, total),
         distance(sum(parts), total) if parts else 0,
         distance(uneven.sum(), sum(n * n for n in range(1, ranks + 1))),
         distance(passed, (rank - 1) % ranks + 1),

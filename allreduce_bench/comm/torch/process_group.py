@@ -62,27 +62,27 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
         if not (op := self._reduction(opts, tensors)) or len(tensors) != 1:
-            return super().allreduce(tensors, *_given(opts))
+            return self._gloo.allreduce(tensors, *_given(opts))
         return self._start(
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         if not (op := self._reduction(opts, tensors)):
-            return super().allreduce_coalesced(tensors, *_given(opts))
+            return self._gloo.allreduce_coalesced(tensors, *_given(opts))
         return self._start(
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
 
     def reduce(self, tensors: Any, opts: Any = None, *rest: Any) -> Any:
         if not (op := self._reduction(opts, tensors)) or len(tensors) != 1 or not opts:
-            return super().reduce(tensors, *_given(opts), *rest)
+            return self._gloo.reduce(tensors, *_given(opts), *rest)
         job = partial(self._each, self._comm.reduce, tensors, tensors, op, opts.rootRank)
         return self._start(job, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Any:
         if not self._moves(tensors) or len(tensors) != 1 or not opts:
-            return super().broadcast(tensors, *_given(opts))
+            return self._gloo.broadcast(tensors, *_given(opts))
         root = opts.rootRank
         job = partial(self._each, lambda _, out: self._comm.broadcast(out, root), tensors, tensors)
         return self._start(job, tensors, opts)
@@ -95,7 +95,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             and all((o.shape, o.dtype) == (inputs[0].shape, inputs[0].dtype) for o in outputs[0])
         )
         if not is_even:
-            return super().allgather(outputs, inputs, *_given(opts))
+            return self._gloo.allgather(outputs, inputs, *_given(opts))
 
         def gather_and_deal() -> None:
             whole = inputs[0].new_empty((self._comm.size, *inputs[0].shape))
@@ -141,8 +141,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Any:
         if not self._is_fast:
             self._queue.run_until(lambda: False)
-            return super().barrier(*_given(opts))
+            return self._gloo.barrier(*_given(opts))
         return self._start(self._comm.barrier, [], opts)
+
+    # torch would pass these on with the GIL held, which Gloo's threads need to finish a call.
+    def reduce_scatter(self, *arguments: Any) -> Any:
+        return self._gloo.reduce_scatter(*arguments)
+
+    def send(self, *arguments: Any) -> Any:
+        return self._gloo.send(*arguments)
+
+    def recv(self, *arguments: Any) -> Any:
+        return self._gloo.recv(*arguments)
 
     # Their names in earlier releases of torch.
     _allgather_base = all_gather_single
