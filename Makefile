@@ -4,6 +4,8 @@ VENV := .venv
 PEERS := .venv-peers
 NO_MPI := .venv-torch
 INTEL := .venv-intel
+DEEPSPEED := .venv-deepspeed
+ON_X86 = $(if $(filter x86_64,$(shell uname -m)),$(1))
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -21,7 +23,7 @@ setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.cupy
 quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m 'not slow' $(TESTS)
 
-test: setup $(PEERS)/.mpich $(NO_MPI)/.torch $(if $(filter x86_64,$(shell uname -m)),$(INTEL)/.mpi)
+test: setup $(PEERS)/.mpich $(NO_MPI)/.torch $(call ON_X86,$(INTEL)/.mpi)
 	$(BIN)/python -m pytest $(TESTS)
 
 # Installs nothing: it runs on the torch or CuPy that $(PYTHON) has.
@@ -34,13 +36,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-peers: $(VENV)/.horovod $(VENV)/.torch $(PEERS)/.mpich
-	$(BIN)/python -m benchmarks $(SECTIONS)
+peers: $(VENV)/.horovod $(VENV)/.torch $(PEERS)/.mpich $(call ON_X86,$(INTEL)/.mpi $(DEEPSPEED)/.kernel)
+	$(BIN)/python -m benchmarks $(if $(QUICK),--quick) $(if $(PUBLISH),--publish) $(SECTIONS)
 
 installs:
 	tests/installs.sh $(PYTHON)
 
-$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg $(NO_MPI)/pyvenv.cfg $(INTEL)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg $(NO_MPI)/pyvenv.cfg $(INTEL)/pyvenv.cfg $(DEEPSPEED)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(VENV)/.core: $(PACKAGING) | $(VENV)/pyvenv.cfg
@@ -76,4 +78,12 @@ $(INTEL)/.mpi: pyproject.toml | $(INTEL)/pyvenv.cfg $(VENV)/.core
 
 $(NO_MPI)/.torch: pyproject.toml | $(NO_MPI)/pyvenv.cfg $(VENV)/.core
 	$(NO_MPI)/bin/python $(PIP_INSTALL) -e '.[torch]' $(TORCH)
+	@touch $@
+
+# A peer for the benchmarks only. DeepSpeed compiles its kernel on first use.
+$(DEEPSPEED)/.kernel: | $(DEEPSPEED)/pyvenv.cfg $(VENV)/.core
+	$(DEEPSPEED)/bin/python $(PIP_INSTALL) -e '.[openmpi]' $(TORCH)
+	DS_ACCELERATOR=cpu $(DEEPSPEED)/bin/python $(PIP_INSTALL) deepspeed==0.20.3
+	PATH=$(CURDIR)/$(DEEPSPEED)/bin:$$PATH DS_ACCELERATOR=cpu TORCH_EXTENSIONS_DIR=$(CURDIR)/$(DEEPSPEED)/built \
+	    python -c 'from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder as B; B().load()'
 	@touch $@

@@ -9,38 +9,35 @@ from pathlib import Path
 
 from allreduce_bench.units import KIB, MIB, format_bytes
 from benchmarks.harness import (
+    INTEL_MPI,
     MPICH,
     OPEN_MPI,
+    PINNED,
     ROOT,
+    TUNED_MALLOC,
     Figures,
     Median,
-    Targets,
     bench,
     interleave,
     launch,
     printed,
     ratio,
     rows_of,
-    table,
     times,
 )
-
-SIZES = [4 << shift for shift in range(27)]
-LARGE = [size for size in SIZES if size >= MIB]
-PINNED = "'--mpi-args=--bind-to core'"
-# Keeps Open MPI's scratch buffer mapped between calls, instead of faulting it in on each.
-TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
-MPIS = ("Open MPI", "tuned Open MPI", "MPICH")
+from benchmarks.report import Report
 
 
-def plain_c(targets: Targets, launches: int) -> None:
-    sizes = [size for size in SIZES if size <= 64 * MIB]
+def plain_c(report: Report, launches: int) -> None:
+    sizes = [4 << shift for shift in range(25)]
     libraries = {"Open MPI": OPEN_MPI, "MPICH": MPICH}
     with tempfile.TemporaryDirectory() as folder:
         contestants = {}
         for name, programs in libraries.items():
             binary = Path(folder, name)
-            launch([programs / "mpicc", "-O2", ROOT / "benchmarks/plain_loop.c", "-o", binary])
+            launch(
+                [programs / "mpicc", "-O2", ROOT / "benchmarks/programs/plain_loop.c", "-o", binary]
+            )
             command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *sizes]
             contestants[name, "C"] = printed(command)
             ours = bench(f"--sizes 4:64M --backend mpi {PINNED}", programs)
@@ -50,46 +47,17 @@ def plain_c(targets: Targets, launches: int) -> None:
         name: [ratio(us[name, "ours"][size], us[name, "C"][size]) for size in sizes]
         for name in libraries
     }
-    table(["mpi / plain C", *ratios], zip(map(format_bytes, sizes), *ratios.values(), strict=True))
+    report.table(
+        ["mpi / plain C", *ratios], zip(map(format_bytes, sizes), *ratios.values(), strict=True)
+    )
     for name, found in ratios.items():
-        what = f"mpi / plain C on {name}"
-        targets.hold(f"{what}, geometric mean", statistics.geometric_mean(found), 0.95, 1.05)
-        targets.hold(f"{what}, lowest", min(found), 0.75, 1.33)
-        targets.hold(f"{what}, highest", max(found), 0.75, 1.33)
+        what = f"`mpi` ÷ a C loop on {name}"
+        report.hold(f"{what}, geometric mean", statistics.geometric_mean(found), 0.95, 1.05)
+        report.hold(f"{what}, lowest", min(found), 0.75, 1.33)
+        report.hold(f"{what}, highest", max(found), 0.75, 1.33)
 
 
-def sweep(targets: Targets, launches: int) -> None:
-    add_pass = [OPEN_MPI / "mpirun", "-np", 2, OPEN_MPI / "python", "-m", "benchmarks.add_pass"]
-    everything, large = "--sizes 4:256M --backend", "--sizes 1M:256M --backend"
-    contestants = {
-        "Open MPI": times(bench(f"{everything} mpi"), "size_bytes"),
-        "cpu": times(bench(f"{everything} cpu"), "size_bytes"),
-        "MPICH": times(bench(f"{everything} mpi {PINNED}", MPICH), "size_bytes"),
-        "tuned Open MPI": times(bench(f"{everything} mpi"), "size_bytes", **TUNED_MALLOC),
-        "cpu resident": times(bench(f"{large} cpu --buffers resident"), "size_bytes"),
-        "add pass": printed([*add_pass, *LARGE]),
-    }
-    us = interleave(contestants, launches)
-    lead = {size: min(ratio(us[name][size], us["cpu"][size]) for name in MPIS) for size in SIZES}
-    table(
-        ["size", *(f"{name} (us)" for name in us), "best MPI / cpu"],
-        ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in SIZES),
-    )
-    for size in (64 * KIB, MIB, 16 * MIB):
-        targets.hold(
-            f"Open MPI / cpu at {format_bytes(size)}",
-            ratio(us["Open MPI"][size], us["cpu"][size]),
-            1.5,
-        )
-    targets.hold("best MPI / cpu, lowest at any size", min(lead.values()), 1)
-    targets.hold(
-        "best MPI / cpu, lowest from 16 KiB", min(lead[s] for s in SIZES if s >= 16 * KIB), 2
-    )
-    over_add_pass = max(ratio(us["cpu resident"][size], us["add pass"][size]) for size in LARGE)
-    targets.hold("cpu resident / add pass, highest from 1 MiB", over_add_pass, most=1.2)
-
-
-def gradients(targets: Targets, launches: int) -> None:
+def gradients(report: Report, launches: int) -> None:
     contestants = {}
     for packing, flag in (("fused", "--fuse"), ("unfused", "")):
         model = f"--model ResNet50 {flag} --backend"
@@ -97,6 +65,9 @@ def gradients(targets: Targets, launches: int) -> None:
         gloo = [*bench(f"{model} torch-gloo --in-place"), "--mpi-args=--bind-to none"]
         contestants |= {
             f"{packing} MPICH": times(bench(f"{model} mpi {PINNED}", MPICH), "backend"),
+            f"{packing} Intel": times(
+                bench(f"{model} mpi", INTEL_MPI), "backend", I_MPI_FABRICS="shm"
+            ),
             f"{packing} ours": times(bench(f"{model} mpi,cpu"), "backend"),
             f"{packing} resident": times(bench(f"{model} cpu --buffers resident"), "backend"),
             f"{packing} tuned": times(bench(f"{model} mpi"), "backend", **TUNED_MALLOC),
@@ -107,10 +78,11 @@ def gradients(targets: Targets, launches: int) -> None:
 
     def figures(packing: str) -> dict[str, Median]:
         return {
-            "cpu": medians[f"{packing} ours"]["cpu"],
-            "cpu resident": medians[f"{packing} resident"]["cpu"],
+            "`cpu`": medians[f"{packing} ours"]["cpu"],
+            "`cpu` resident": medians[f"{packing} resident"]["cpu"],
             "Open MPI": medians[f"{packing} ours"]["mpi"],
             "MPICH": medians[f"{packing} MPICH"]["mpi"],
+            "Intel MPI": medians[f"{packing} Intel"]["mpi"],
             "Horovod": medians[f"{packing} graph"]["horovod"],
             "PyTorch Gloo": medians[f"{packing} Gloo"]["torch-gloo"],
             "TensorFlow": medians[f"{packing} graph"]["tensorflow"],
@@ -118,24 +90,24 @@ def gradients(targets: Targets, launches: int) -> None:
         }
 
     fused, unfused = figures("fused"), figures("unfused")
-    table(
-        ["ResNet50", "fused (ms)", "unfused (ms)"],
+    report.table(
+        ["ResNet50", "Fused (ms)", "Unfused (ms)"],
         ([n, fused[n] / 1e3, unfused[n] / 1e3] for n in fused),
     )
-    peers = ("Open MPI", "MPICH", "Horovod", "PyTorch Gloo", "TensorFlow", "tuned Open MPI")
+    peers = [name for name in fused if "cpu" not in name]
     for packing, us, rivals, ours, least in (
-        ("fused", fused, ["Open MPI"], "cpu", 3),
-        ("fused", fused, ["Open MPI"], "cpu resident", 5),
-        ("fused", fused, peers, "cpu", 3.5),
-        ("fused", fused, peers, "cpu resident", 6),
-        ("unfused", unfused, peers, "cpu resident", 1.8),
+        ("fused", fused, ["Open MPI"], "`cpu`", 3),
+        ("fused", fused, ["Open MPI"], "`cpu` resident", 5),
+        ("fused", fused, peers, "`cpu`", 3.5),
+        ("fused", fused, peers, "`cpu` resident", 6),
+        ("unfused", unfused, peers, "`cpu` resident", 1.8),
     ):
         lead, best = min((ratio(us[name], us[ours]), name) for name in rivals)
         rival = f"best peer ({best})" if rivals is peers else best
-        targets.hold(f"{packing}, {rival} / {ours}", lead, least)
+        report.hold(f"{packing}, {rival} ÷ {ours}", lead, least)
 
 
-def halves(targets: Targets, launches: int) -> None:
+def halves(report: Report, launches: int) -> None:
     sizes = [4 << shift for shift in range(0, 25, 4)]
     command = bench("--backend cpu --dtype float32,float16,bfloat16 --sizes 4:64M:x16")
     us = interleave({"cpu": times(command, "dtype", "size_bytes")}, launches)["cpu"]
@@ -143,15 +115,15 @@ def halves(targets: Targets, launches: int) -> None:
         dtype: [ratio(us[dtype, size], us["float32", size]) for size in sizes]
         for dtype in ("float16", "bfloat16")
     }
-    table(
+    report.table(
         ["time / float32", *map(format_bytes, sizes)],
         ([name, *row] for name, row in ratios.items()),
     )
     for dtype, row in ratios.items():
-        targets.hold(f"{dtype} / float32 for the same bytes, highest", max(row), most=2)
+        report.hold(f"{dtype} ÷ float32 for the same bytes, highest", max(row), most=2)
 
 
-def growth(targets: Targets, launches: int) -> None:
+def growth(report: Report, launches: int) -> None:
     def costs(arguments: str) -> Figures:
         (row,), finished = rows_of(bench(f"--steps 7 --warmup-steps 2 {arguments}"))
         return {
@@ -169,19 +141,21 @@ def growth(targets: Targets, launches: int) -> None:
             "mpi, 64 MiB": "--backend mpi --sizes 64M",
         }
         cost = interleave({name: partial(costs, words) for name, words in runs.items()}, launches)
-    table(
+    report.table(
         ["run", "step (s)", "run (s)", "peak (MB)"],
         ([name, *c.values()] for name, c in cost.items()),
     )
     for small, large in (("64 MiB", "640 MiB"), ("1,000 tensors", "10,000 tensors")):
         for kind in cost[small]:
-            targets.hold(
-                f"{kind}, {large} / {small}", ratio(cost[large][kind], cost[small][kind]), most=10
+            report.hold(
+                f"{kind}, {large} ÷ {small}", ratio(cost[large][kind], cost[small][kind]), most=10
             )
     for name, size in (("64 MiB", 64 * MIB), ("640 MiB", 640 * MIB), ("mpi, 64 MiB", 64 * MIB)):
         allowance = 2 * size * 1.25 / 1e6 + 150
-        targets.hold(
-            f"peak memory / allowance, {name}", cost[name]["peak memory"] / allowance, most=1
+        report.hold(
+            f"peak memory ÷ (buffers + 25% + 150 MB), {name}",
+            cost[name]["peak memory"] / allowance,
+            most=1,
         )
 
 

@@ -8,12 +8,13 @@ from allreduce_bench.analysis.series import sweeps
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.results.reading import read_results
-from benchmarks.harness import Figures, Targets, bench, interleave, launch, table, times
+from benchmarks.harness import Figures, bench, interleave, launch, times
+from benchmarks.report import Report
 
 PACKINGS = {"unfused": ("", Fusion()), "fused": ("--fuse", Fusion("all"))}
 
 
-def prediction(targets: Targets, launches: int) -> None:
+def prediction(report: Report, launches: int) -> None:
     def sweep() -> Figures:
         launch(bench(f"--backend mpi,cpu --csv {saved}"))
         return {}
@@ -32,9 +33,9 @@ def prediction(targets: Targets, launches: int) -> None:
         for backend, model in models.items()
         for name, (_, fusion) in PACKINGS.items()
     }
-    table(
+    report.table(
         ["ResNet50", "predicted (ms)", "measured (ms)"],
         ([case, predicted / 1e3, found / 1e3] for case, (predicted, found) in us.items()),
     )
     for case, (predicted, found) in us.items():
-        targets.hold(f"predicted / measured, {case}", predicted / found, 0.75, 1.25)
+        report.hold(f"predicted ÷ measured, {case}", predicted / found, 0.75, 1.25)

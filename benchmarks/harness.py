@@ -1,7 +1,8 @@
-"""Interleaved launches, their medians, and ratios held against targets."""
+"""Interleaved launches, their medians, and their ratios."""
 
 import csv
 import os
+import re
 import shlex
 import statistics
 import subprocess
@@ -9,17 +10,21 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
-from allreduce_bench.results.console import aligned, number
 
 ROOT = Path(__file__).resolve().parent.parent
 OPEN_MPI = Path(sys.executable).parent
 MPICH = ROOT / ".venv-peers" / "bin"
+INTEL_MPI = ROOT / ".venv-intel" / "bin"
+DEEPSPEED = ROOT / ".venv-deepspeed" / "bin"
+PINNED = "'--mpi-args=--bind-to core'"
+# Keeps Open MPI's scratch buffer mapped between calls, instead of faulting it in on each.
+TUNED_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 ENVIRONMENT = {
     **os.environ,
     "PATH": path_with_interpreter_first(),
@@ -82,12 +87,16 @@ def times(command: Sequence[object], *key: str, **environment: str) -> Contestan
     }
 
 
-def printed(command: Sequence[object]) -> Contestant:
-    """A contestant that prints lines of `size microseconds`."""
-    return lambda: {
-        int(size): float(figure)
-        for size, figure in map(str.split, launch(command).output.splitlines())
-    }
+def printed(command: Sequence[object], **environment: str) -> Contestant:
+    """A contestant that prints lines of `size microseconds`, each perhaps after a name."""
+
+    def figures() -> Figures:
+        lines = re.findall(r"^(\w+ )?(\d+) (\S+)$", launch(command, **environment).output, re.M)
+        return {
+            (name.strip(), int(size)) if name else int(size): float(us) for name, size, us in lines
+        }
+
+    return figures
 
 
 class Median(float):
@@ -122,20 +131,3 @@ def interleave(
         name: {key: Median.of(figures) for key, figures in by_key.items()}
         for name, by_key in seen.items()
     }
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
-    cells = [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows]
-    print("", *aligned(header, cells), "", sep="\n")
-
-
-class Targets:
-    def __init__(self) -> None:
-        self.missed: list[str] = []
-
-    def hold(self, what: str, found: float, least: float = 0, most: float = float("inf")) -> None:
-        wanted = f"{least} or more" if most == float("inf") else f"{least} to {most}"
-        met = least <= found <= most
-        print(f"{'met   ' if met else 'MISSED'} {what}: {found:.3f} (target {wanted})", flush=True)
-        if not met:
-            self.missed.append(what)

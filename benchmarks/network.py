@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from allreduce_bench.results.host_lists import fold_hosts
-from benchmarks.harness import Figures, Targets, bench, interleave, launch, rows_of, table
+from benchmarks.harness import Figures, bench, interleave, launch, rows_of
+from benchmarks.report import Report
 from tests.support.cluster import Cluster, why_no_namespaces
 
 
@@ -28,7 +29,7 @@ def across(cluster: Cluster, hosts: int, command: list[object]) -> list[object]:
     return [*cluster.on().split(), *command, *shlex.split(cluster.flags(*[1] * hosts))]
 
 
-def link(targets: Targets, launches: int) -> None:
+def link(report: Report, launches: int) -> None:
     def one_way() -> Figures:
         rows, _ = rows_of(across(cluster, 2, bench("links --size 16M")))
         return {"rate": max(float(row["gb_s"]) for row in rows)}
@@ -44,16 +45,18 @@ def link(targets: Targets, launches: int) -> None:
     with cluster_of(3) as cluster:
         gb_s = interleave({"link": one_way, 2: lambda: busbw(2), 3: lambda: busbw(3)}, launches)
     rate = gb_s.pop("link")["rate"]
-    table(
-        ["hosts", "link (GB/s)", "cpu busbw", "Open MPI busbw"],
+    report.table(
+        ["Hosts", "Link", "`cpu`", "Open MPI"],
         ([str(hosts), rate, found["cpu"], found["mpi"]] for hosts, found in gb_s.items()),
     )
     for hosts, found in gb_s.items():
-        targets.hold(f"cpu busbw / link on {hosts} hosts", found["cpu"] / rate, 0.95, 1)
-        targets.hold(f"the same in the best launch on {hosts} hosts", highest[hosts] / rate, most=1)
+        report.hold(
+            f"`cpu` busbw at 16 MiB ÷ a 1 Gbit/s link, {hosts} hosts", found["cpu"] / rate, 0.95, 1
+        )
+        report.hold(f"the same in the best launch on {hosts} hosts", highest[hosts] / rate, most=1)
 
 
-def accept(targets: Targets, launches: int) -> None:
+def accept(report: Report, launches: int) -> None:
     def outcome(flags: str = "") -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
             command = across(cluster, 6, bench(f"accept --out {folder} {flags}"))
@@ -101,7 +104,7 @@ def accept(targets: Targets, launches: int) -> None:
             ("every link", slowed, "--link-rate 2gbit", ["FAIL", "SLOW EVERYWHERE"]),
         ):
             with fault():
-                targets.hold(f"{what} is named, and nothing else", outcome(flags) == wanted, 1)
+                report.hold(f"{what} is named, and nothing else", outcome(flags) == wanted, 1)
         passes = sum(outcome() == ["PASS"] for _ in range(launches))
-    targets.hold(f"share of {launches} healthy runs that pass", passes / launches, 1)
-    targets.hold("seconds for six hosts, the longest run", max(seconds), most=120)
+    report.hold(f"share of {launches} healthy runs that pass", passes / launches, 1)
+    report.hold("seconds for six hosts, the longest run", max(seconds), most=120)

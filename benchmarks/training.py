@@ -7,8 +7,9 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import OPEN_MPI, Figures, Targets, interleave, ratio, rows_of, table
+from benchmarks.harness import OPEN_MPI, Figures, interleave, ratio, rows_of
 from benchmarks.network import across, cluster_of
+from benchmarks.report import Report
 
 RESNET = "--model ResNet50 --batch-size 4 --num-warmup-batches 2 --num-batches-per-iter 1"
 # Both quiet Horovod's polling thread, which has no core of its own here.
@@ -33,7 +34,7 @@ def img_sec(command: list[object], **environment: str) -> Figures:
     return {"img/sec": float(row["img_sec"])}
 
 
-def training(targets: Targets, launches: int) -> None:
+def training(report: Report, launches: int) -> None:
     ways = {"independent": "--strategy independent"}
     ways |= {name: f"--backend {name}" for name in ("cpu", "horovod")}
     horovodrun = [OPEN_MPI / "horovodrun", "-np", 2]
@@ -43,14 +44,14 @@ def training(targets: Targets, launches: int) -> None:
     }
     runs["tuned horovod"] = partial(runs["horovod"], **TUNED_HOROVOD)
     rates = {name: found["img/sec"] for name, found in interleave(runs, launches).items()}
-    table(["ResNet50, batch 4", "img/sec per worker"], rates.items())
-    targets.hold("cpu / independent", ratio(rates["cpu"], rates["independent"]), 0.95)
+    report.table(["ResNet50, batch 4", "img/sec per worker"], rates.items())
+    report.hold("cpu ÷ independent", ratio(rates["cpu"], rates["independent"]), 0.95)
     leads = {name: ratio(rates["cpu"], rates[name]) for name in ("horovod", "tuned horovod")}
-    table(["cpu's lead over", "ratio"], leads.items())
-    targets.hold("cpu / horovod at its best settings", min(leads.values()), 1.25)
+    report.table(["cpu's lead over", "ratio"], leads.items())
+    report.hold("cpu ÷ horovod at its best settings", min(leads.values()), 1.25)
 
 
-def overlap(targets: Targets, launches: int) -> None:
+def overlap(report: Report, launches: int) -> None:
     with cluster_of(2) as cluster:
         runs = {
             way: partial(
@@ -59,11 +60,11 @@ def overlap(targets: Targets, launches: int) -> None:
             for way in ("on", "off")
         }
         rates = {way: found["img/sec"] for way, found in interleave(runs, launches).items()}
-    table(["overlap, 2 hosts at 1 Gbit/s", "img/sec per worker"], rates.items())
-    targets.hold("overlap on / off", ratio(rates["on"], rates["off"]), 1.1)
+    report.table(["overlap, 2 hosts at 1 Gbit/s", "img/sec per worker"], rates.items())
+    report.hold("overlap on ÷ off", ratio(rates["on"], rates["off"]), 1.1)
 
 
-def strategies(targets: Targets, launches: int) -> None:
+def strategies(report: Report, launches: int) -> None:
     runs = {
         (state, flags): partial(_strategy_rates, f"--model {model} {SMALL} {flags}")
         for state, model, lists in (
@@ -78,7 +79,7 @@ def strategies(targets: Targets, launches: int) -> None:
         for (name, whose), rate in figures.items()
     }
     columns = [(state, whose) for whose in ("total", "rank 0") for state in ("healthy", "slowed")]
-    table(
+    report.table(
         ["img/sec", *(f"{whose}, {state}" for state, whose in columns)],
         (
             [name, *(rates.get((name, *column)) for column in columns)]
@@ -88,7 +89,7 @@ def strategies(targets: Targets, launches: int) -> None:
     for names, limits in ((ASYNCHRONOUS, {"least": 0.9}), (SYNCHRONOUS, {"most": 0.5})):
         for name in names:
             kept = ratio(rates[name, "slowed", "rank 0"], rates[name, "healthy", "rank 0"])
-            targets.hold(f"{name}: rank 0's rate beside a slowed worker / healthy", kept, **limits)
+            report.hold(f"{name}: rank 0's rate beside a slowed worker ÷ healthy", kept, **limits)
 
 
 def _strategy_rates(arguments: str) -> Figures:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from allreduce_bench.results.rows import ROW_TYPES
+from benchmarks import report
 from tests.support.running import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +43,13 @@ def test_the_librarys_examples(tmp_path, number):
     (tmp_path / code.split()[1]).write_text(code)
     (shown,) = re.findall(r"print\(.*  # (.*)", code)
     assert shown in re.sub(r"\[1,0\]<stdout>:", "", run(command, cwd=tmp_path).ok().out)
+
+
+def test_the_tables_of_figures_are_made_from_the_saved_csv():
+    page, figures = (ROOT / "docs/performance.md").read_text(), report.read(report.PUBLISHED)
+    assert page.count("<!-- peers:") == page.count("\n|---")
+    assert report.with_tables(page, figures) == page
+    assert report.with_tables(page.replace(", missed", ""), figures) == page
 
 
 def test_every_column_has_a_row_in_the_reference():

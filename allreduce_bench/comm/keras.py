@@ -16,6 +16,7 @@ __all__ = ["BroadcastVariables", "DistributedOptimizer"]
 
 Tensor = Any
 _BUCKET_BYTES = 16 << 20
+_SAMPLES = 256  # of each variable, to compare
 _MARK = "_averages_gradients"
 
 
@@ -25,7 +26,7 @@ def _whole_job() -> Communicator:
 
 
 def DistributedOptimizer(optimizer: Any, comm: Communicator | None = None) -> Any:
-    """Make `optimizer` apply the mean of all ranks' gradients, and return it.
+    """The optimizer to compile with: this one, made to apply the mean of all ranks' gradients.
 
     It keeps its class, so a saved model loads where this package is not installed.
     """
@@ -51,33 +52,58 @@ def DistributedOptimizer(optimizer: Any, comm: Communicator | None = None) -> An
 
 
 class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives every rank the root's weights and optimizer state, as training begins."""
+    """Gives every rank the root's weights and optimizer state, as training begins.
+
+    It then makes sure that the weights stay equal: after the first batch, and after each epoch.
+    """
 
     def __init__(self, root: int = 0, comm: Communicator | None = None) -> None:
         super().__init__()
         self._root, self._comm = root, comm or _whole_job()
-        self._is_owed = False
+        self._has_begun = False
+        self._after_batch: list[Callable[[], None]] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, optimizer = self.model, self.model.optimizer
-        if hasattr(getattr(optimizer, "inner_optimizer", None), _MARK):
+        self._has_begun = False
+        if hasattr(getattr(self.model.optimizer, "inner_optimizer", None), _MARK):
             raise BadInput(
                 "the loss is scaled around DistributedOptimizer, so ranks would skip different "
                 "steps. Use DistributedOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))"
             )
-        is_built = all(layer.built for layer in model._flatten_layers())
-        self._is_owed = not self._comm.allreduce(np.array([is_built], np.int8), "min")[0]
-        if self._is_owed:
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Not in `on_train_begin`, where another callback may yet restore a backup."""
+        if self._has_begun:
             return
-        if not optimizer.built:  # the root's may be, from a checkpoint
-            optimizer.build(model.trainable_variables)
+        model, self._has_begun, self._after_batch = self.model, True, [self._require_equal]
+        is_built = all(layer.built for layer in model._flatten_layers())
+        if not self._comm.allreduce(np.array(is_built, np.int8), "min"):
+            # A model with no input shape has its variables only after its first batch.
+            self._after_batch.append(self._broadcast)
+            return
+        if not model.optimizer.built:  # the root's may be, from a checkpoint
+            model.optimizer.build(model.trainable_variables)
         self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """A model with no input shape has its variables only after its first batch."""
-        if self._is_owed:
-            self._is_owed = False
-            self._broadcast()
+        if self._after_batch:
+            self._after_batch.pop()()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._require_equal()
+
+    def _require_equal(self) -> None:
+        """Nearly: hosts with different processors may round an update differently."""
+        flats = (np.ravel(keras.ops.convert_to_numpy(v)) for v in self.model.trainable_variables)
+        samples = [flat[:: max(1, flat.size // _SAMPLES)].astype(np.float64) for flat in flats]
+        least = np.concatenate([[0.0], *samples])
+        most = self._comm.allreduce(least.copy(), "max")
+        if not np.allclose(self._comm.allreduce(least, "min"), most, 1e-4, 1e-6, equal_nan=True):
+            raise BadInput(
+                "the ranks' weights have drifted apart. Compile the model with the optimizer that "
+                "DistributedOptimizer returns, also after loading or copying one, and give every "
+                "rank the same learning rate"
+            )
 
     def _broadcast(self) -> None:
         # Not `model.variables`: each rank keeps its own dropout seeds.

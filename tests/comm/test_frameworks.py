@@ -19,6 +19,8 @@ TAKEN = {
     "subgroups": ["allreduce", "broadcast"],
     "async_calls_return_before_the_others_come": ["allreduce"],
     "ddp": ["allreduce", "broadcast"],
+    "callbacks_that_wait": ["allreduce"],
+    "compiled": ["allreduce"],
     "fsdp": ["allgather", "reduce_scatter"],
     "tensor_parallel": ["allreduce"],
 }
@@ -42,6 +44,7 @@ def test_torch_on_one_host(tmp_path):
     for name, collectives in TAKEN.items():
         assert set(collectives) <= set(seen[2][name][1]), name
     assert seen[2]["left_to_gloo"][1] == []
+    assert seen[2]["never waited for"] == 1
 
 
 def test_torch_between_hosts(cluster, tmp_path):
@@ -53,11 +56,12 @@ def test_torch_between_hosts(cluster, tmp_path):
 
 
 def hold_keras_to_its_results(seen):
-    first, second = seen
+    _, second = seen
     for own in seen:
         assert own["together"] < 1e-6 and own["unbuilt"] == 0 and own["saved"] == "SGD"
         assert "only once" in own["twice"] and "LossScaleOptimizer" in own["scaled outside"]
-    assert first["no averaging"] > 0.01 and second["no broadcast"] > 0.01
+        assert "drifted apart" in own["no averaging"]
+    assert second["no broadcast"] > 0.01
 
 
 def test_keras_on_tensorflow(tmp_path):

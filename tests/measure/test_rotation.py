@@ -65,4 +65,4 @@ def test_each_backend_that_rotates(way):
     rows = (
         bench(f"{flags} --op avg --sizes 1M --steps 2 --rotate {way}", env=STAND_IN_GPU).ok().rows
     )
-    assert [row["status"] for row in rows if row["note"] != "cpu has only allreduce"] == ["ok"] * 8
+    assert [row["status"] for row in rows if row["note"] != "cpu has no scatter"] == ["ok"] * 8

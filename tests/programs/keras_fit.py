@@ -49,10 +49,14 @@ one_process, model = fitted(network(0), momentum(), slice(None)), network(comm.r
 broadcast = [BroadcastVariables()]
 unbuilt = fitted(network(comm.rank, False), DistributedOptimizer("adam", comm), callbacks=broadcast)
 scaled_outside = keras.optimizers.LossScaleOptimizer(DistributedOptimizer("sgd"))
+restoring = keras.callbacks.LambdaCallback(on_train_begin=lambda _: model.set_weights(backup))
+backup = network(comm.rank).get_weights()
 seen = {
-    "together": distance(fitted(model, DistributedOptimizer(momentum()), callbacks=broadcast)),
+    "together": distance(
+        fitted(model, DistributedOptimizer(momentum()), callbacks=[*broadcast, restoring])
+    ),
     "no broadcast": distance(fitted(network(comm.rank), DistributedOptimizer(momentum(), comm))),
-    "no averaging": distance(fitted(network(comm.rank), momentum(), callbacks=broadcast)),
+    "no averaging": refusal(lambda: fitted(network(comm.rank), momentum(), callbacks=broadcast)),
     "unbuilt": float(np.ptp(comm.allgather(unbuilt[None]), axis=0).max()),
     "twice": refusal(lambda: DistributedOptimizer(model.optimizer)),
     "scaled outside": refusal(lambda: fitted(network(0), scaled_outside, callbacks=broadcast)),

@@ -59,7 +59,7 @@ def the_other_collectives():
     steps = torch.arange(ranks) + 1
     dist.broadcast(flags := own(5) > 1, ranks - 1)
     dist.reduce(summed := own(5), 1)
-    dist.all_gather(parts := [own(2) for _ in range(ranks)], own(2))
+    dist.all_gather(parts := [own(2) for _ in range(ranks)], torch._neg_view(-own(2)))
     dist.all_gather_into_tensor(whole := own(ranks), own(1))
     dist.reduce_scatter_tensor(chunk := own(1), own(ranks) * steps)
     dist.all_to_all_single(swapped := own(ranks), own(ranks) + 10 * steps)
@@ -110,6 +110,8 @@ def objects():
 
 @recorded
 def subgroups():
+    for _ in range(3):  # each gets the same name
+        dist.destroy_process_group(dist.new_group([*range(ranks)], use_local_synchronization=True))
     group = dist.new_group([1, ranks - 1] if ranks > 2 else [0, 1])
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         return 0
@@ -161,6 +163,21 @@ def ddp():
 
 
 @recorded
+def callbacks_that_wait():
+    def again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    twice = dist.all_reduce(own(1 << 18), async_op=True).get_future().then(again)
+    return distance(twice.wait(), total * ranks)
+
+
+@recorded
+def compiled():
+    model = torch.compile(nn.parallel.DistributedDataParallel(network(rank)), backend="eager")
+    return distance(trained(model, own_part), one_process)
+
+
+@recorded
 def fsdp():
     model, mesh = network(0), init_device_mesh("cpu", (ranks,))
     for module in (model[0], model[2], model):
@@ -194,5 +211,10 @@ if rank:
     seen["errors"].append(raised_by(lambda: wide(own(600)).sum().backward()))
 else:
     seen["errors"].append(raised_by(lambda: dist.all_reduce(own(1), mean)))
-dist.destroy_process_group()
+if rank == 0:
+    dist.broadcast(own(1 << 20), 0, async_op=True)
+else:
+    dist.broadcast(last := own(1 << 20), 0)
+    seen["never waited for"] = last.max().item()
+    dist.destroy_process_group()
 Path(sys.argv[1], str(rank)).write_text(json.dumps(seen))

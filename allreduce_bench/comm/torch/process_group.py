@@ -1,6 +1,8 @@
 """A ProcessGroup over a Communicator. Whatever it does not override or take goes to Gloo."""
 
+import atexit
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache, partial
@@ -15,7 +17,7 @@ from allreduce_bench.cases.dtypes import Array, DType, choose_dtype, dtype_named
 from allreduce_bench.comm.calls import MOVED_DTYPES, REDUCED_DTYPES
 from allreduce_bench.comm.communicator import Communicator
 from allreduce_bench.comm.peers import TorchPeers
-from allreduce_bench.comm.torch.work import WorkQueue
+from allreduce_bench.comm.torch.work import WorkQueue, untraced
 
 __all__ = ["NAME", "ProcessGroup", "dist"]
 
@@ -33,18 +35,30 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LEAST_BYTES_BETWEEN_HOSTS = 1 << 20
 
 
+@untraced
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._store = store
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._gloo)
-        self._set_default_backend(self.BackendType.GLOO)
+        # A group that is made again may get the same name, and so the keys that it left.
+        store = dist.PrefixStore(str(store.add(f"groups made by {rank}", 1)), store)
+        backend = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        # A group of torch's own: `super()` would hold the GIL, which Gloo's threads need.
+        self._gloo = dist.ProcessGroup(store, rank, size)
+        for group in (self, self._gloo):
+            group._register_backend(torch.device("cpu"), self.BackendType.GLOO, backend)
+            group._set_default_backend(self.BackendType.GLOO)
         seconds = timeout.total_seconds()
         peers = TorchPeers(dist.PrefixStore("ours", store), rank, size, seconds)
         self._comm = Communicator(peers, seconds)
         self._is_fast = not self._comm._router.needs_messages
         self._queue = WorkQueue(self._comm._router.wait_in_background)
+        atexit.register(self._end)
+
+    def _end(self) -> None:
+        """Calls that were never waited for still count, unless an exception is ending this rank."""
+        if not hasattr(sys, "last_value"):
+            self.shutdown()
 
     def getBackendName(self) -> str:
         return NAME
@@ -57,12 +71,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.abort()
 
     def abort(self) -> None:
+        atexit.unregister(self._end)
         self._queue.close()
         self._comm.close()
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
-        if not (op := self._reduction(opts, tensors)) or len(tensors) != 1:
-            return self._gloo.allreduce(tensors, *_given(opts))
+    def allreduce(self, tensors: Any, opts: Any = None, **short_form: Any) -> Any:
+        if short_form or not (op := self._reduction(opts, tensors)) or len(tensors) != 1:
+            return self._gloo.allreduce(tensors, *_given(opts), **short_form)
         return self._start(
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
@@ -74,15 +89,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
 
-    def reduce(self, tensors: Any, opts: Any = None, *rest: Any) -> Any:
+    def reduce(self, tensors: Any, opts: Any = None, *rest: Any, **short_form: Any) -> Any:
         if not (op := self._reduction(opts, tensors)) or len(tensors) != 1 or not opts:
-            return self._gloo.reduce(tensors, *_given(opts), *rest)
+            return self._gloo.reduce(tensors, *_given(opts), *rest, **short_form)
         job = partial(self._each, self._comm.reduce, tensors, tensors, op, opts.rootRank)
         return self._start(job, tensors, opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+    def broadcast(self, tensors: Any, opts: Any = None, **short_form: Any) -> Any:
         if not self._moves(tensors) or len(tensors) != 1 or not opts:
-            return self._gloo.broadcast(tensors, *_given(opts))
+            return self._gloo.broadcast(tensors, *_given(opts), **short_form)
         root = opts.rootRank
         job = partial(self._each, lambda _, out: self._comm.broadcast(out, root), tensors, tensors)
         return self._start(job, tensors, opts)
@@ -144,7 +159,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return self._gloo.barrier(*_given(opts))
         return self._start(self._comm.barrier, [], opts)
 
-    # torch would pass these on with the GIL held, which Gloo's threads need to finish a call.
+    # Left out, these would go the way of `super()`.
     def reduce_scatter(self, *arguments: Any) -> Any:
         return self._gloo.reduce_scatter(*arguments)
 
@@ -192,9 +207,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         *how: object,
     ) -> None:
         for source, result in zip(sources, results, strict=True):
-            dense = result.contiguous()
+            dense = _dense(result)
             out = _array_on(dense)
-            collective(out if source is result else _array_on(source.contiguous()), *how, out=out)
+            collective(out if source is result else _array_on(_dense(source)), *how, out=out)
             if dense is not result:
                 result.data.copy_(dense.data)
 
@@ -211,6 +226,11 @@ def _are_plain(tensors: Any, dtypes: frozenset[Any]) -> bool:
         if not (is_dense and tensor.dtype in dtypes):
             return False
     return True
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, whose memory holds just its values in order."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def _array_on(tensor: Tensor) -> Array:

@@ -5,14 +5,25 @@ from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from allreduce_bench.comm.errors import CommunicatorError
 
+T = TypeVar("T")
 
+
+def untraced(cls: type[T]) -> type[T]:
+    """torch's C++ calls these methods from inside compiled code, and Dynamo fails on them."""
+    for name, member in [*vars(cls).items()]:
+        if callable(member) and hasattr(cls.__mro__[1], name) and not name.startswith("__"):
+            setattr(cls, name, torch.compiler.disable(member))
+    return cls
+
+
+@untraced
 class Work(dist.Work):  # type: ignore[misc]
     """Not a Work made from a future: the `wait` of those returns as if all were well."""
 
@@ -39,7 +50,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 raise CommunicatorError(f"the call is not done after {timeout.total_seconds():g} s")
         elif self._job:
             self._queue.run_until(self.is_completed)
-        self.result()
+        if self._error:
+            raise self._error
         return True
 
     def result(self) -> Any:
@@ -81,6 +93,7 @@ class WorkQueue:
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._set_in_background = on_thread_change
         self._thread: threading.Thread | None = None
+        self._runner: int | None = None  # the thread that is in a call, or in its callbacks
 
     def run(self, job: Callable[[], object], tensors: Any) -> Work:
         with self._lock:
@@ -91,6 +104,9 @@ class WorkQueue:
     def start(self, job: Callable[[], object], tensors: Any) -> Work:
         work = Work(self, job, tensors)
         self._waiting.append(work)
+        if self._runner == threading.get_ident():
+            self.run_until(work.is_completed)  # a callback may wait for its future, under our lock
+            return work
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, daemon=True)
             self._thread.start()
@@ -103,7 +119,7 @@ class WorkQueue:
                 if not self._waiting:
                     return
                 if not is_done():
-                    self._waiting.popleft().run()
+                    self._run_next()
 
     def close(self) -> None:
         self._wake.put(False)
@@ -113,5 +129,12 @@ class WorkQueue:
             with self._lock:
                 if self._waiting:
                     self._set_in_background(True)
-                    self._waiting.popleft().run()
+                    self._run_next()
                     self._set_in_background(False)
+
+    def _run_next(self) -> None:
+        outer, self._runner = self._runner, threading.get_ident()
+        try:
+            self._waiting.popleft().run()
+        finally:
+            self._runner = outer
