@@ -200,8 +200,8 @@ def ddp(report: Report, launches: int) -> None:
     found = interleave({"all": printed(command, OMP_NUM_THREADS="1")}, launches)["all"]
     us = {name: step for (name, _), step in found.items()}
     report.table(
-        ["", "Ours", "Gloo", "No communication"],
-        [["A step (ms)", *(us[name] / 1e3 for name in ("ours", "Gloo", "alone"))]],
+        ["", "Ours", "Gloo", "No communication", "Only DDP's buckets"],
+        [["A step (ms)", *(us[name] / 1e3 for name in ("ours", "Gloo", "alone", "buckets"))]],
     )
     report.hold("a DDP step, Gloo ÷ ours", ratio(us["Gloo"], us["ours"]), 1.15)
     report.hold("no communication ÷ ours", ratio(us["alone"], us["ours"]), 0.93)

@@ -83,8 +83,11 @@ static void complete_own_piece(Team *team, const Route *route, size_t lane, size
 
 /* A call's first turn. Every rank sees every signature, so all of them find a disagreement here,
  * before any has written to an array. */
-static int agree(Team *team, Signature own) {
-    EACH_PEER(peer, team) team->held[0][peer]->what = own.what, team->held[0][peer]->bytes = own.bytes;
+static inline int agree(Team *team, Signature own) {
+    EACH_PEER(peer, team) {
+        Header *header = team->held[0][peer];
+        header->what = own.what, header->bytes = own.bytes;
+    }
     post(team, 0);
     if (wait_for_posts(team, 0)) return GAVE_UP;
     int agrees = 1;
@@ -120,6 +123,14 @@ static int follow(Team *team, const Route *route) {
         }
     }
     return 0;
+}
+
+/* What `follow` would do, without loops that a short message's time would show. */
+static void finish_in_one_turn(Team *team, const Route *route) {
+    if (route->keeps_own && route->kernel) complete_own_piece(team, route, 0, 0);
+    if (route->kernel) return;
+    if (route->keeps_own) keep_own_piece(team, route, 0);
+    take_pieces(team, route, 0, 0);
 }
 
 static void relay(Route *route, size_t ranks) {
@@ -173,11 +184,27 @@ static void claim_messages(Team *team, const Route *route) {
             fetch_to_write((char *)team->held[0][peer] + at);
 }
 
+/* A loss or a flag fits beside the header. Working out a route would add a fifth to its time. */
+static int allreduce_in_one_line(Team *team, size_t what, const char *in, char *out, size_t bytes,
+                                 size_t divisor) {
+    EACH_PEER(peer, team) memcpy(team->held[0][peer] + 1, in, bytes);
+    Route route;
+    choose_kernel(team, what, &route);
+    int error = agree(team, (Signature){what, bytes});
+    if (error) return error;
+    EACH_PEER(peer, team) team->terms[peer] = (char *)(team->held[0][peer] + 1);
+    team->terms[team->rank] = in;
+    route.kernel(team->terms, team->size, 0, out, bytes >> route.item_shift, divisor);
+    return 0;
+}
+
 int shm_collective(Team *team, size_t what, const char *in, char *out, size_t bytes, size_t divisor) {
     if (has_failed(team)) return GAVE_UP;
+    size_t collective = what & COLLECTIVE_MASK;
+    if (collective == ALLREDUCE && bytes <= LINE - sizeof(Header))
+        return allreduce_in_one_line(team, what, in, out, bytes, divisor);
     Route route = {in, out, 0, 0, bytes, bytes, EVERYONE, EVERYONE, .keeps_own = 1, .divisor = divisor};
     choose_route(team, what, &route);
-    size_t collective = what & COLLECTIVE_MASK;
     int has_read_out = collective != BROADCAST && in == out;
     Attempt attempt = next_attempt(team->trials[collective][has_read_out], bytes, !has_read_out);
     route.manner = attempt.manner;
@@ -186,7 +213,8 @@ int shm_collective(Team *team, size_t what, const char *in, char *out, size_t by
     if (error) return error;
     claim_messages(team, &route);
     if (attempt.trial) attempt.start = now(); /* so, without the wait for a late rank */
-    error = follow(team, &route);
+    if (route.is_relayed || route.chunk > route.piece) error = follow(team, &route);
+    else finish_in_one_turn(team, &route);
     end_attempt(attempt, bytes);
     return error;
 }

@@ -51,7 +51,8 @@ static inline void finish_copies(Manner manner) {
 
 enum { FROM_ARRAY = 1, TO_ARRAY = 2 };
 
-static inline __attribute__((always_inline)) void copy(Manner manner, int ends, char *to, const char *from, size_t bytes) {
+__attribute__((always_inline))
+static inline void copy(Manner manner, int ends, char *to, const char *from, size_t bytes) {
     if (manner == WHOLE) {
         memcpy(to, from, bytes);
         return;
@@ -83,5 +84,14 @@ typedef struct {
     double start;
 } Attempt;
 
-Attempt next_attempt(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream);
-void end_attempt(Attempt attempt, size_t bytes);
+Attempt attempt_in_trial(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream);
+void score(Attempt attempt, size_t bytes);
+
+static inline Attempt next_attempt(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream) {
+    return bytes >> LEAST_TRIED_SHIFT ? attempt_in_trial(by_size, bytes, may_stream) : (Attempt){WHOLE};
+}
+
+static inline void end_attempt(Attempt attempt, size_t bytes) {
+    finish_copies(attempt.manner);
+    if (attempt.trial) score(attempt, bytes);
+}

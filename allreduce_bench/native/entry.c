@@ -44,21 +44,26 @@ PyObject *call_on_arrays(PyObject *self, PyObject *const *given, Py_ssize_t coun
         PyErr_Clear();
         Py_RETURN_NONE;
     }
-    int only_sends = (collective == REDUCE && root != team->rank) || (collective == BROADCAST && root == team->rank);
+    int only_sends = collective == (root == team->rank ? BROADCAST : REDUCE);
     const Array *source = array_with(given[2], READABLE);
     const Array *result = array_with(given[3], only_sends ? READABLE : WRITABLE);
     if (!source || !result || source->dtype != result->dtype || root >= team->size) Py_RETURN_NONE;
-    PyObject *known = PyDict_GetItem(known_dtypes, source->dtype), *op_code = PyDict_GetItem(op_codes, given[4]);
+    PyObject *known = PyDict_GetItem(known_dtypes, source->dtype);
+    PyObject *op_code = PyDict_GetItem(op_codes, given[4]);
     if (!known || !op_code) Py_RETURN_NONE;
-    size_t dtype = PyLong_AsSize_t(PyTuple_GetItem(known, 0)), itemsize = PyLong_AsSize_t(PyTuple_GetItem(known, 1));
+    size_t dtype = PyLong_AsSize_t(PyTuple_GetItem(known, 0));
+    size_t itemsize = PyLong_AsSize_t(PyTuple_GetItem(known, 1));
     size_t op = PyLong_AsSize_t(op_code), in_count = count_of(source), out_count = count_of(result);
-    size_t in_chunks = collective == REDUCE_SCATTER ? team->size : 1, out_chunks = collective == ALLGATHER ? team->size : 1;
+    size_t in_chunks = collective == REDUCE_SCATTER ? team->size : 1;
+    size_t out_chunks = collective == ALLGATHER ? team->size : 1;
     if (in_count * out_chunks != out_count * in_chunks || (collective == ALLTOALL && in_count % team->size) ||
         (reduces(collective) && dtype >= DTYPE_COUNT))
         Py_RETURN_NONE;
     char *in = source->data, *out = result->data;
     size_t in_bytes = in_count * itemsize, out_bytes = out_count * itemsize;
-    int is_in_place = in + (in_chunks > 1) * team->rank * out_bytes == out + (out_chunks > 1) * team->rank * in_bytes;
+    int is_in_place = in_chunks > 1    ? out == in + team->rank * out_bytes
+                      : out_chunks > 1 ? in == out + team->rank * in_bytes
+                                       : in == out;
     if (!is_in_place && in < out + out_bytes && out < in + in_bytes) Py_RETURN_NONE;
     size_t what = collective | dtype << DTYPE_SHIFT | op << OP_SHIFT | root << ROOT_SHIFT;
     int error;
@@ -71,7 +76,8 @@ PyObject *call_on_arrays(PyObject *self, PyObject *const *given, Py_ssize_t coun
 /* A Patience's `should_give_up`, for a context that is a Python function which raises to give up. */
 int ask_python(void *function, size_t awaited_rank, double seconds_waited) {
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *answer = PyErr_CheckSignals() ? NULL : PyObject_CallFunction(function, "nd", awaited_rank, seconds_waited);
+    PyObject *answer = NULL;
+    if (!PyErr_CheckSignals()) answer = PyObject_CallFunction(function, "nd", awaited_rank, seconds_waited);
     Py_XDECREF(answer);
     PyGILState_Release(state);
     return !answer;

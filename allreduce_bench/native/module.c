@@ -52,7 +52,8 @@ static PyObject *user_function_for(PyObject *self, PyObject *arguments) {
 static PyObject *kernel(PyObject *self, PyObject *arguments) {
     size_t dtype, op, best = best_instruction_set(), set = best;
     if (!PyArg_ParseTuple(arguments, "nn|n", &dtype, &op, &set)) return NULL;
-    if (dtype >= DTYPE_COUNT || op > AVG || set > best) return PyErr_Format(PyExc_ValueError, "no such kernel");
+    if (dtype >= DTYPE_COUNT || op > AVG || set > best)
+        return PyErr_Format(PyExc_ValueError, "no such kernel");
     return PyLong_FromVoidPtr(kernel_for(set, dtype, op));
 }
 

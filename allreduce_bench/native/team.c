@@ -27,13 +27,6 @@ size_t window_part_bytes(size_t ranks) {
     return FIRST_BUFFER + LANES * (ranks - 1) * buffer_bytes(ranks);
 }
 
-static char *part_of(const Team *team, size_t rank) { return team->window + rank * team->part_bytes; }
-
-/* One more than the rank for whose post this rank sleeps, or 0. */
-static _Atomic uint32_t *sleeps_for(const Team *team, size_t rank) {
-    return (_Atomic uint32_t *)(part_of(team, rank) + NOTE_BYTES);
-}
-
 static Header *buffer(const Team *team, size_t owner, size_t peer, size_t lane) {
     size_t index = lane * (team->size - 1) + peer - (peer > owner);
     return (Header *)(part_of(team, owner) + FIRST_BUFFER + index * buffer_bytes(team->size));
@@ -57,35 +50,18 @@ int init_team(Team *team, const Patience *patience, char *window, size_t part_by
     return 0;
 }
 
-int has_failed(const Team *team) {
-    return atomic_load_explicit((_Atomic uint32_t *)team->window, memory_order_relaxed) &&
-           team->patience->should_give_up(team->patience->context, team->rank, 0);
-}
-
-static uint32_t turn_of(const Header *buffer) {
-    return atomic_load_explicit(&buffer->turn, memory_order_acquire);
-}
-
 /* Whether the wait that this rank is in needs nothing more from the peer. */
 int has_posted(const Team *team, size_t peer) {
     size_t lane = team->awaited_lane;
     return turn_of(team->lent[lane][peer]) == team->turns[lane];
 }
 
-/* There is no fence before the look for sleepers, as it would slow every turn. A wake-up can so be
- * lost within some nanoseconds, and then a sleep runs its short course. */
-void post(Team *team, size_t lane) {
-    uint32_t turn = ++team->turns[lane];
-    EACH_PEER(peer, team)
-        atomic_store_explicit(&team->held[lane][peer]->turn, turn, memory_order_release);
-    EACH_PEER(peer, team)
-        if (atomic_load_explicit(sleeps_for(team, peer), memory_order_relaxed) == team->rank + 1)
-            syscall(SYS_futex, &team->held[lane][peer]->turn, FUTEX_WAKE, 1, NULL, NULL, 0);
-}
+void wake(Header *posted) { syscall(SYS_futex, &posted->turn, FUTEX_WAKE, 1, NULL, NULL, 0); }
 
-static int wait_for_post(Team *team, size_t lane, size_t peer) {
+int wait_for_post(Team *team, size_t lane, size_t peer) {
     Header *awaited = team->lent[lane][peer];
     uint32_t seen;
+    team->awaited_lane = lane;
     for (Wait wait = {0}; (seen = turn_of(awaited)) != team->turns[lane];) {
         Next next = after_a_failed_poll(team->patience, &wait, peer);
         if (next == GIVE_UP) return GAVE_UP;
@@ -101,14 +77,5 @@ static int wait_for_post(Team *team, size_t lane, size_t peer) {
         __asm__ volatile("yield");
 #endif
     }
-    return 0;
-}
-
-int wait_for_posts(Team *team, size_t lane) {
-    team->awaited_lane = lane;
-    EACH_PEER(peer, team)
-        if (wait_for_post(team, lane, peer)) return GAVE_UP;
-    Header **posted = team->held[lane];
-    team->held[lane] = team->lent[lane], team->lent[lane] = posted;
     return 0;
 }

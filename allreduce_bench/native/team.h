@@ -26,7 +26,9 @@ typedef struct {
     uint64_t bytes;
 } Header;
 
-static inline int reduces(size_t collective) { return collective >= ALLREDUCE && collective <= REDUCE_SCATTER; }
+static inline int reduces(size_t collective) {
+    return collective >= ALLREDUCE && collective <= REDUCE_SCATTER;
+}
 
 typedef struct {
     const Patience *patience;
@@ -49,10 +51,9 @@ size_t window_part_bytes(size_t ranks);
 size_t team_bytes(size_t ranks);
 int init_team(Team *zeroed, const Patience *patience, char *window, size_t part_bytes, size_t rank,
               size_t size, Signature *signatures);
-int has_failed(const Team *team);
 int has_posted(const Team *team, size_t peer);
-void post(Team *team, size_t lane);
-int wait_for_posts(Team *team, size_t lane);
+void wake(Header *posted);
+int wait_for_post(Team *team, size_t lane, size_t peer);
 
 /* collectives.c, for two ranks or more. `bytes` is the larger of `in` and `out`. In place, the smaller
  * is the rank's own chunk of the larger. A broadcast has only `out`, and a reduce only on the root. */
@@ -64,3 +65,38 @@ int shm_allreduce_resident(Team *team, size_t what, const char *first_in, char *
 #define EACH_PEER(peer, team)                                                   \
     for (size_t peer = (team)->rank + 1 == (team)->size ? 0 : (team)->rank + 1; \
          peer != (team)->rank; peer = peer + 1 == (team)->size ? 0 : peer + 1)
+
+static inline char *part_of(const Team *team, size_t rank) { return team->window + rank * team->part_bytes; }
+
+/* One more than the rank for whose post this rank sleeps, or 0. */
+static inline _Atomic uint32_t *sleeps_for(const Team *team, size_t rank) {
+    return (_Atomic uint32_t *)(part_of(team, rank) + NOTE_BYTES);
+}
+
+static inline int has_failed(const Team *team) {
+    return atomic_load_explicit((_Atomic uint32_t *)team->window, memory_order_relaxed) &&
+           team->patience->should_give_up(team->patience->context, team->rank, 0);
+}
+
+static inline uint32_t turn_of(const Header *buffer) {
+    return atomic_load_explicit(&buffer->turn, memory_order_acquire);
+}
+
+/* There is no fence before the look for sleepers, as it would slow every turn. A wake-up can so be
+ * lost within some nanoseconds, and then a sleep runs its short course. */
+static inline void post(Team *team, size_t lane) {
+    uint32_t turn = ++team->turns[lane];
+    EACH_PEER(peer, team) atomic_store_explicit(&team->held[lane][peer]->turn, turn, memory_order_release);
+    EACH_PEER(peer, team)
+        if (atomic_load_explicit(sleeps_for(team, peer), memory_order_relaxed) == team->rank + 1)
+            wake(team->held[lane][peer]);
+}
+
+static inline int wait_for_posts(Team *team, size_t lane) {
+    EACH_PEER(peer, team)
+        if (turn_of(team->lent[lane][peer]) != team->turns[lane] && wait_for_post(team, lane, peer))
+            return GAVE_UP;
+    Header **posted = team->held[lane];
+    team->held[lane] = team->lent[lane], team->lent[lane] = posted;
+    return 0;
+}

@@ -3,8 +3,7 @@
 
 enum { CALLS_PER_TRIAL = 512, LEAST_STREAMED_BYTES = 512 << 10 };
 
-Attempt next_attempt(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream) {
-    if (!(bytes >> LEAST_TRIED_SHIFT)) return (Attempt){WHOLE};
+Attempt attempt_in_trial(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream) {
     Trial *trial = by_size + smaller(63 - __builtin_clzll(bytes) - LEAST_TRIED_SHIFT, SIZE_CLASSES - 1);
     size_t manners = may_stream && bytes >= LEAST_STREAMED_BYTES ? MANNER_COUNT : STREAMING;
     size_t call = trial->calls++ % CALLS_PER_TRIAL, manner = call / CALLS_PER_MANNER;
@@ -18,9 +17,7 @@ Attempt next_attempt(Trial by_size[SIZE_CLASSES], size_t bytes, int may_stream) 
     return (Attempt){best};
 }
 
-void end_attempt(Attempt attempt, size_t bytes) {
-    finish_copies(attempt.manner);
-    if (!attempt.trial) return;
+void score(Attempt attempt, size_t bytes) {
     double *least = attempt.trial->seconds_per_byte + attempt.manner, found = (now() - attempt.start) / bytes;
     if (found < *least) *least = found;
 }

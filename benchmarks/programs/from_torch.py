@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import allreduce_bench.comm.torch  # noqa: F401
 from benchmarks.programs.timing import median_us
@@ -36,11 +37,13 @@ def all_reduces(sizes):
             )
 
 
-def stepper(group, communicates):
+def stepper(group, communicates=True, hook=None):
     layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True)
     model = torch.nn.parallel.DistributedDataParallel(
         torch.nn.TransformerEncoder(layer, 4), process_group=group, gradient_as_bucket_view=True
     )
+    if hook:
+        model.register_comm_hook(None, hook)
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(2, 32, 512)
 
     def step():
@@ -53,8 +56,9 @@ def stepper(group, communicates):
 
 
 def ddp_steps(warm_up=4, steps=20):
-    steppers = {name: stepper(group, True) for name, group in groups.items()}
-    steppers["alone"] = stepper(groups["Gloo"], False)
+    steppers = {name: stepper(group) for name, group in groups.items()}
+    steppers["alone"] = stepper(groups["Gloo"], communicates=False)
+    steppers["buckets"] = stepper(groups["Gloo"], hook=noop_hook)
     seconds = {name: np.empty(warm_up + steps) for name in steppers}
     for number in range(warm_up + steps):
         for name, step in steppers.items():

@@ -16,7 +16,7 @@ SOURCES = ("collectives", "team", "trials", "waiting", "reduce")
 @pytest.mark.parametrize(
     ("sanitizer", "fault", "report"),
     [
-        ("thread", ("team.c", "memory_order_release", "memory_order_relaxed"), "data race"),
+        ("thread", ("team.h", "memory_order_release", "memory_order_relaxed"), "data race"),
         (
             "address",
             ("collectives.c", "length - smaller(length, at))", "length - smaller(length, at) + 4)"),
@@ -44,5 +44,5 @@ def test_it_is_clean_and_a_fault_would_show(tmp_path, sanitizer, fault, report):
 
     name, right, wrong = fault
     (folder / name).write_text((folder / name).read_text().replace(right, wrong))
-    build(name.removesuffix(".c"))
+    build("collectives")
     assert report in on(2).err

@@ -25,7 +25,8 @@ NAME = "allreduce_bench"
 Tensor = Any
 
 _OP_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-_OPS = {getattr(dist.ReduceOp, theirs): ours for theirs, ours in _OP_NAMES.items()}
+# An op's hash is its number, and the quickest way to that.
+_OPS = {hash(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _OP_NAMES.items()}
 _REDUCED, _MOVED = (
     frozenset(getattr(torch, name) for name in names) for names in (REDUCED_DTYPES, MOVED_DTYPES)
 )
@@ -67,7 +68,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def shutdown(self) -> None:
-        self._queue.run_until(lambda: False)
+        self._queue.run(lambda: None)
         self.abort()
 
     def abort(self) -> None:
@@ -155,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Any:
         if not self._is_fast:
-            self._queue.run_until(lambda: False)
+            self._queue.run(lambda: None)
             return self._gloo.barrier(*_given(opts))
         return self._start(self._comm.barrier, [], opts)
 
@@ -182,8 +183,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _reduction(self, opts: Any, tensors: Any) -> str | None:
         """Our name for the op, if the call is ours."""
-        reduce_op = getattr(opts, "reduceOp", None)
-        op = "sum" if opts is None else reduce_op and _OPS.get(reduce_op.op)
+        op = "sum" if opts is None else _OPS.get(hash(getattr(opts, "reduceOp", None)))
         if not (op and _are_plain(tensors, _REDUCED)):
             return None
         if self._is_fast or op == "avg":  # Gloo's float16 mean can overflow, where it has one
@@ -192,8 +192,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return op if is_large and native.AVAILABLE else None
 
     def _start(self, job: Callable[[], object], tensors: Any, opts: Any) -> Any:
-        is_async = getattr(opts, "asyncOp", True)
-        return (self._queue.start if is_async else self._queue.run)(job, tensors)
+        if getattr(opts, "asyncOp", True):
+            return self._queue.start(job, tensors)
+        return self._queue.run(job)
 
     def _one_by_one(self, call: Callable[..., Any], outputs: Any, inputs: Any, opts: Any) -> Any:
         works = [call(output, source, opts) for output, source in zip(outputs, inputs, strict=True)]
@@ -207,9 +208,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         *how: object,
     ) -> None:
         for source, result in zip(sources, results, strict=True):
+            # Named, as an array on a tensor does not keep it alive.
             dense = _dense(result)
-            out = _array_on(dense)
-            collective(out if source is result else _array_on(_dense(source)), *how, out=out)
+            sent, out = dense if source is result else _dense(source), _array_on(dense)
+            collective(out if source is result else _array_on(sent), *how, out=out)
             if dense is not result:
                 result.data.copy_(dense.data)
 

@@ -13,6 +13,10 @@ import torch.distributed as dist
 from allreduce_bench.comm.errors import CommunicatorError
 
 T = TypeVar("T")
+# For a call that is not async. A Work of our own would add a quarter to a small call's time.
+_nothing_left = torch.futures.Future()
+_nothing_left.set_result([])
+_FINISHED = torch._C._distributed_c10d._create_work_from_future(_nothing_left)
 
 
 def untraced(cls: type[T]) -> type[T]:
@@ -27,9 +31,10 @@ def untraced(cls: type[T]) -> type[T]:
 class Work(dist.Work):  # type: ignore[misc]
     """Not a Work made from a future: the `wait` of those returns as if all were well."""
 
-    def __init__(self, queue: "WorkQueue", job: Callable[[], object] | None, tensors: Any) -> None:
+    def __init__(self, queue: "WorkQueue", job: Callable[[], object], tensors: Any) -> None:
         super().__init__()
-        self._queue, self._job, self._tensors = queue, job, tensors
+        self._queue, self._tensors = queue, tensors
+        self._job: Callable[[], object] | None = job
         self._error: BaseException | None = None
         self._triggers: list[Any] = []
 
@@ -95,11 +100,12 @@ class WorkQueue:
         self._thread: threading.Thread | None = None
         self._runner: int | None = None  # the thread that is in a call, or in its callbacks
 
-    def run(self, job: Callable[[], object], tensors: Any) -> Work:
+    def run(self, job: Callable[[], object]) -> Any:
         with self._lock:
-            self.run_until(lambda: False)
+            while self._waiting:
+                self._run_next()
             job()
-        return Work(self, None, tensors)
+        return _FINISHED
 
     def start(self, job: Callable[[], object], tensors: Any) -> Work:
         work = Work(self, job, tensors)
