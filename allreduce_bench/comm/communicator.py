@@ -20,7 +20,7 @@ from allreduce_bench.comm.placement import find_placement
 from allreduce_bench.comm.plan_cache import PlanCache
 from allreduce_bench.comm.router import Router
 from allreduce_bench.comm.watch import CLOSED
-from allreduce_bench.errors import BadInput, first_line
+from allreduce_bench.errors import BadInput
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -101,7 +101,7 @@ class Communicator:
         self._call(_BARRIER, _NOTHING, _NOTHING, "sum", 0)
 
     def close(self) -> None:
-        """Waits for no one. A call that another thread is waiting in raises."""
+        """Need not be collective. A call that another thread is waiting in raises."""
         if self not in _open:
             return
         self._shut(CLOSED)
@@ -115,9 +115,10 @@ class Communicator:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # Every rank raises these in the same call, and would be cut short by word of a failure.
-        is_shared = isinstance(error, Disagreement | Refusal)
-        if error and not is_shared and self._lock.acquire(blocking=False):
+        # An exit is no failure. The other two come to every rank in the same call, which word
+        # of a failure would cut short.
+        is_ordinary = isinstance(error, SystemExit | Disagreement | Refusal)
+        if error and not is_ordinary and self._lock.acquire(blocking=False):
             self._abandon(error, "left the communicator")
             self._lock.release()
         self.close()
@@ -167,16 +168,14 @@ class Communicator:
     def _abandon(self, error: BaseException, did: str) -> None:
         """The ranks are out of step for good, so this one's failure becomes everyone's."""
         watch = self._router.watch
-        if self._has_failed or self not in _open:
+        if self._has_failed:
             return
-        self._has_failed = True
-        cause = (
-            f"{type(error).__name__}: {first_line(error)}" if str(error) else type(error).__name__
-        )
-        own = (
-            str(error) if type(error) is CommunicatorError else f"rank {self.rank} {did} on {cause}"
-        )
-        watch.failure, self._direct = watch.failure or own, None
+        self._has_failed, self._direct = True, None
+        if type(error) is CommunicatorError:
+            watch.failure = watch.failure or str(error)
+        else:
+            cause = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
+            watch.failure = watch.failure or f"rank {self.rank} {did} on {cause}"
         self._router.abandon(watch.failure)
 
     def _shut(self, reason: str) -> None:
@@ -190,6 +189,7 @@ def _disown_all() -> None:
     for communicator in [*_open]:
         communicator._shut("this is a forked child of the rank. Call it from the rank itself")
         communicator._lock, communicator._is_in_a_call = threading.RLock(), False
+        communicator._has_failed = True  # so that it never speaks for the rank
         communicator._router.leave_window()
 
 

@@ -196,7 +196,7 @@ def test_a_size_beyond_memory_is_skipped_and_the_sweep_goes_on():
 
 @pytest.mark.slow
 def test_nothing_that_can_run_is_exit_2():
-    assert "only allreduce" in bench("--backend cpu --collective reduce --sizes 4").error()
+    assert "has no gather" in bench("--backend cpu --collective gather --sizes 64").error()
 
 
 @pytest.mark.parametrize(("least", "code", "word"), [(1e-6, 0, "PASS"), (1e6, 1, "FAIL")])

@@ -39,7 +39,7 @@ def hold_to_promises(seen, slots, over_gloo=False):
         interrupted = f"CommunicatorError: .*(rank 0 gave up its allreduce on Keyb{lost})"
         assert re.match(interrupted if rank else "KeyboardInterrupt", own["interrupted"])
         assert re.search(f"the disk is full{lost}", own["left"])
-        assert "is closed" in own["closed"]
+        assert "is closed" in own["closed"] and own["last call"] == 1
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ def leaving_on_an_error():
     return outcome(work)
 
 
+def last_call_before_closing():
+    """The root is done while its data is still on the way."""
+    with Communicator() as comm:
+        return float(comm.broadcast(np.full(1 << 20, comm.rank + 1.0)).max())
+
+
 with Communicator() as main:
     is_last = main.rank == main.size - 1
     seen = {
@@ -62,6 +68,7 @@ with Communicator() as main:
         "timeout": timing_out(),
         "interrupted": interrupted(),
         "left": leaving_on_an_error(),
+        "last call": last_call_before_closing(),
         "modules": [name for name in ("mpi4py.MPI", "torch", "tensorflow") if name in sys.modules],
     }
     main.barrier()

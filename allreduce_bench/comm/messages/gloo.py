@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from typing import Any
 
 from allreduce_bench.cases.dtypes import Array
@@ -18,7 +19,8 @@ from allreduce_bench.comm.watch import ASKING_SECONDS, Patience
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.world.torch import new_gloo
 
-_DATA_TAG, _UNUSED_TAG = 0, 1
+_DATA_TAG, _FAREWELL_TAG, _UNUSED_TAG = 0, 1, 2
+_FAREWELL_SECONDS = 3
 
 
 class GlooTransport(Transport):
@@ -28,6 +30,7 @@ class GlooTransport(Transport):
         self._torch, self._store = load_torch(), store
         self._gloo = new_gloo(store, rank, size)
         self._rank, self._size = rank, size
+        self._partners: set[int] = set()
         # Nothing interrupts one of Gloo's waits, so another thread makes them.
         self._waiter = futures.ThreadPoolExecutor(1)
 
@@ -42,6 +45,7 @@ class GlooTransport(Transport):
 
     def _start(self, plan: Plan, transfer: Callable[..., Any], data: Array, peer: int) -> list[Any]:
         assert isinstance(plan, PythonPlan)
+        self._partners.add(peer)
         memory = (ctypes.c_char * data.nbytes).from_address(address(data))  # even if read-only
         tensors, works = [self._torch.frombuffer(memory, dtype=self._torch.uint8)], []
         plan.python(lambda: works.append(self._with(peer, transfer, tensors, peer, _DATA_TAG)))
@@ -75,5 +79,13 @@ class GlooTransport(Transport):
         self._waiter.shutdown(wait=False)
 
     def close(self) -> None:
+        """Hanging up drops what is still on its way, so first give the peers time to finish."""
+        deadline, farewells = time.monotonic() + _FAREWELL_SECONDS, []
+        for peer, transfer in product(self._partners, (self._gloo.send, self._gloo.recv)):
+            with suppress(RuntimeError):
+                farewells.append(transfer([self._torch.zeros(1)], peer, _FAREWELL_TAG))
+        for farewell in farewells:
+            with suppress(RuntimeError):
+                farewell.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
         self._waiter.shutdown(wait=False)
         del self._gloo

@@ -38,4 +38,4 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Waits for no one."""
+        """Not collective: it waits for others only briefly, if at all."""
