@@ -90,6 +90,8 @@ def with_tables(page: str, figures: list[Figure]) -> str:
 
 def _cells(figures: list[Figure]) -> str:
     cells = [figure for figure in figures if figure["column"]]
+    if not cells:
+        return ""
     header = [cells[0]["heading"], *dict.fromkeys(cell["column"] for cell in cells)]
     rows = [
         [name, *(_shown(cell["value"]) for cell in row)]
