@@ -104,7 +104,10 @@ def _targets(figures: list[Figure]) -> str:
     rows, last = [], None
     for target in (figure for figure in figures if not figure["column"]):
         found, section = _shown(target["value"]), target["section"]
-        found = f"**{found}, missed**" if is_missed(target) else found
+        if is_missed(target):
+            if not is_missed(target | {"value": found.replace(",", "")}):
+                found = target["value"]  # Rounded, it would look met.
+            found = f"**{found}, missed**"
         rows.append(
             [f"`{section}`" if section != last else "", target["row"], found, _wanted(target)]
         )
