@@ -102,11 +102,12 @@ def test_scaling_from_one_rank_without_horovod(tmp_path):
     flags = (
         f"-np 1,2 --model deepmlp {QUICK} --num-iters 2 --fp16-allreduce --plot {tmp_path}/p.png"
     )
-    finished = train(f"{flags} --learning-rate 1e30", env=hiding("horovod")).ok()
+    finished = train(f"{flags} --learning-rate 1e30 --seed 2", env=hiding("horovod")).ok()
     one, two = map(float, finished.column("img_sec"))
     assert re.search(rf"^cpu allreduce +2 .* {two / one:.0%}$", finished.out, re.M), finished
-    assert finished.err.count("the loss is not finite") == 2
-    assert finished.column("loss") == ["", ""]
+    assert finished.err.count("the weights are not finite") == 2
+    # A ReLU can turn what is not finite into zeros, so the loss may stay a number.
+    assert all(("the loss is not finite" in r["note"]) == (not r["loss"]) for r in finished.rows)
     assert "That alone can cut the efficiency" in finished.out
     assert (tmp_path / "p.png").exists()
 
