@@ -58,8 +58,8 @@ $(VENV)/.horovod: $(VENV)/.dev
 	$(BIN)/python -m allreduce_bench install-horovod
 	@touch $@
 
-$(VENV)/.torch: | $(VENV)/.dev
-	$(BIN)/python $(PIP_INSTALL) $(TORCH)
+$(VENV)/.torch: pyproject.toml | $(VENV)/.dev
+	$(BIN)/python $(PIP_INSTALL) $(TORCH) transformers
 	@touch $@
 
 # The real CuPy, off the import path: the tests hold their stand-in against its signatures.

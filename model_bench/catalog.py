@@ -1,10 +1,17 @@
-"""The strategies by name, with what must be known of each before a framework loads."""
+"""Strategies, backends and models by name, with what must be known before a framework loads."""
 
 from typing import NamedTuple
 
+FRAMEWORKS = ("keras", "torch")
+BACKENDS = {
+    "keras": ("horovod", "cpu", "mpi", "nccl", "nccl+cpu", "torch-gloo"),
+    "torch": ("torch-gloo", "torch-nccl", "cpu"),
+}
+
 
 class Entry(NamedTuple):
-    path: str
+    path: str  # its module and class for Keras
+    frameworks: tuple[str, ...] = ("keras",)
     uses_backend: bool = False
     needs_mpi: bool = False
     has_servers: bool = False
@@ -14,8 +21,9 @@ class Entry(NamedTuple):
 
 
 STRATEGIES = {
-    "allreduce": Entry("allreduce:AllReduce", uses_backend=True),
-    "independent": Entry("independent:Independent", is_asynchronous=True),
+    "allreduce": Entry("allreduce:AllReduce", FRAMEWORKS, uses_backend=True),
+    "independent": Entry("independent:Independent", FRAMEWORKS, is_asynchronous=True),
+    "fsdp": Entry("", ("torch",), uses_backend=True),
     "ps-sync": Entry("ps_sync:SyncParameterServers", needs_mpi=True, has_servers=True),
     "ps-async": Entry(
         "ps_async:AsyncParameterServers", needs_mpi=True, has_servers=True, is_asynchronous=True
@@ -36,3 +44,26 @@ KUNGFU_NAMES = {
     "async-sgd": ("pair-averaging", None),
     "sma": ("sma", None),
 }
+
+
+class Transformer(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    positions: int
+    usual_length: int
+    dropout: float
+    # Like BERT: it also takes segments, sees the whole sequence, and normalizes after each part.
+    is_masked: bool = False
+
+
+USUAL_SEQUENCE_LENGTH = 128
+LANGUAGE_MODELS = {
+    "TinyGPT": Transformer(2, 64, 4, 512, 256, 32, 0.0),
+    "GPT-2": Transformer(12, 768, 12, 50257, 1024, USUAL_SEQUENCE_LENGTH, 0.1),
+    "BERT-base": Transformer(12, 768, 12, 30522, 512, USUAL_SEQUENCE_LENGTH, 0.1, is_masked=True),
+}
+IMAGE_MODELS = ("ResNet50", "SmallCNN", "DeepMLP")  # those that both frameworks have
+SMALL_IMAGE, SMALL_CLASSES = (32, 32, 3), 10
+IMAGENET_SIZE, IMAGENET_CLASSES = 224, 1000

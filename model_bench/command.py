@@ -1,5 +1,6 @@
 """Training as a job."""
 
+import os
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -13,8 +14,12 @@ from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world import Launcher
 from model_bench import options
 from model_bench.catalog import STRATEGIES
-from model_bench.keras import loading
+from model_bench.framework_choice import with_framework
+from model_bench.keras import loading as keras_loading
 from model_bench.session import Session
+from model_bench.torch import loading as torch_loading
+
+_LOADING = {"keras": keras_loading, "torch": torch_loading}
 
 
 class Train(Job):
@@ -29,7 +34,9 @@ class Train(Job):
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
-        settings = self._settings = options.settings_from(args)
+        installed = {name for name, loading in _LOADING.items() if loading.is_installed()}
+        settings = with_framework(options.settings_from(args), bool(args.framework), installed)
+        self._settings, self._loading = settings, _LOADING[settings.framework]
         self.thread_level = settings.least_thread_level
         entries = [STRATEGIES[name] for name in settings.strategies]
         if all(entry.has_towers for entry in entries):
@@ -41,14 +48,16 @@ class Train(Job):
 
     def check_ranks(self, ranks: int) -> None:
         options.check_ranks(self._settings, ranks)
-        if problem := loading.why_missing(self._settings):
+        if problem := self._loading.why_missing(self._settings):
             raise BadInput(problem)
 
     def before_joining(self, launcher: Launcher) -> None:
+        if self._settings.no_cuda:
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         if launcher.rank == 0:
             for folder in filter(None, (self._settings.checkpoint_dir, self._settings.profile)):
                 _make_folder(folder)
-        loading.before_joining(self._settings, launcher)
+        self._loading.before_joining(self._settings, launcher)
 
     def run(self, run: Run) -> None:
         settings, world = self._settings, run.world
@@ -57,10 +66,10 @@ class Train(Job):
                 world.require_mpi(name)
         if settings.is_elastic:
             world.require_mpi("resizing")
-        world.progress.enter(f"the loading of {loading.NAME}", slow=True)
+        world.progress.enter(f"the loading of {self._loading.NAME}", slow=True)
         if settings.backend:
             require_backend(settings.backend, world)
-        Session(settings, run, loading.load(settings, world)).train()
+        Session(settings, run, self._loading.load(settings, world)).train()
 
 
 def _make_folder(folder: Path) -> None:

@@ -1,14 +1,14 @@
-"""Where a step's time goes: the step, the step without communication, and the all-reduce alone."""
+"""Where a step's time goes: the step, the step without communication, and the exchange alone."""
 
 import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.backends.registry import default_training_backend
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.results.uncertainty import mean_interval
 from allreduce_bench.units import format_bytes
@@ -23,6 +23,11 @@ _GOOD_EFFICIENCY = 0.95
 _LEAST_SAVING_OF_EXCHANGE, _LEAST_SAVING_OF_STEP = 0.2, 0.02
 
 
+class Timed(NamedTuple):
+    size_bytes: int
+    ms: float
+
+
 @dataclass(frozen=True)
 class Breakdown:
     """All in milliseconds a step."""
@@ -30,8 +35,12 @@ class Breakdown:
     step: float
     alone: Sequence[float]  # each rank's, with no communication
     noise: float  # how far the difference of the two means may be off
-    exchange: float  # the all-reduce with no training around it
-    alternatives: Mapping[str, float]  # the same with each of these flags
+    transfers: Mapping[str, Timed]  # by kind, with no training around them
+    alternatives: Mapping[str, float]  # all of those together, with each of these flags
+
+    @property
+    def exchange(self) -> float:
+        return _total_ms(self.transfers)
 
     @property
     def compute(self) -> float:
@@ -48,20 +57,22 @@ class Breakdown:
 
 def explain(trial: Trial, row: TrainingRow) -> None:
     run, world, trainer = trial.run, trial.run.world, trial.trainer
-    run.say("Measuring the all-reduce alone, and training without it...")
+    run.say("Measuring the exchange alone, and training without it...")
     with trainer.paused():
-        exchange_ms = _bare_allreduce_ms(trial, trial.settings)
+        transfers = _time_transfers(trial, trial.settings)
         alternatives = {
-            flag: _bare_allreduce_ms(trial, settings) for flag, settings in _alternatives(trial)
+            flag: _total_ms(_time_transfers(trial, settings))
+            for flag, settings in _alternatives(trial)
         }
         world.progress.enter("the building", "the run without communication", slow=True)
         alone = world.allgather(trial.time_trainer(trainer.without_communication(), lambda _: None))
     assert row.step_ms
     noise_ms = _uncertainty_ms(trial.intervals) + _uncertainty_ms(alone)
     alone_ms = [1e3 * interval.mean_step_seconds for interval in alone]
-    times = Breakdown(row.step_ms, alone_ms, noise_ms, exchange_ms, alternatives)
+    times = Breakdown(row.step_ms, alone_ms, noise_ms, transfers, alternatives)
     row.compute_ms, row.exposed_comm_ms = times.compute, times.exposed
-    row.efficiency = times.efficiency
+    row.efficiency, row.reduce_ms = times.efficiency, transfers["reduce"].ms
+    row.gather_ms = transfers["gather"].ms if "gather" in transfers else None
     for line in [*figures(row, times), advice(row, times)]:
         run.say(line)
 
@@ -71,9 +82,16 @@ def figures(row: TrainingRow, times: Breakdown) -> Iterator[str]:
         f"A step takes {_shown(times.step)}, against {_shown(times.compute)} with no "
         f"communication: {times.efficiency:.0%} efficiency, {_shown(times.exposed)} exposed."
     )
-    size = format_bytes(row.gradient_bytes or 0)
+    reduce, gather = times.transfers["reduce"], times.transfers.get("gather")
+    size = format_bytes(reduce.size_bytes)
     others = "".join(f", or {_shown(ms)} with {flag}" for flag, ms in times.alternatives.items())
-    yield f"The all-reduce of {size} alone takes {_shown(times.exchange)}{others}."
+    if not gather:
+        yield f"The all-reduce of {size} alone takes {_shown(times.exchange)}{others}."
+        return
+    gathered = format_bytes(gather.size_bytes)
+    yield f"Gathering the weights, {gathered} a step, alone takes {_shown(gather.ms)}."
+    yield f"Reducing the gradients, {size} a step, alone takes {_shown(reduce.ms)}."
+    yield f"Together they take {_shown(times.exchange)}{others}."
 
 
 def advice(row: TrainingRow, times: Breakdown) -> str:
@@ -102,7 +120,10 @@ def advice(row: TrainingRow, times: Breakdown) -> str:
     fixes += [flag for flag, ms in times.alternatives.items() if times.exchange - ms >= least]
     if (row.hosts or 1) > 1 and "--fp16-allreduce" in fixes:  # fewer bytes took less time
         fixes.append("a faster network")
-    return f"Moving the gradients is the main loss: try {', or '.join(fixes)}."
+    gather = times.transfers.get("gather")
+    is_weights = gather and gather.ms > times.transfers["reduce"].ms
+    what = "Gathering the weights" if is_weights else "Moving the gradients"
+    return f"{what} is the main loss: try {', or '.join(fixes)}."
 
 
 def _alternatives(trial: Trial) -> Iterator[tuple[str, Settings]]:
@@ -110,23 +131,30 @@ def _alternatives(trial: Trial) -> Iterator[tuple[str, Settings]]:
     settings, world = trial.settings, trial.run.world
     if world.size == 1:
         return
-    if not settings.fp16_allreduce:
+    if not settings.fp16_allreduce and trial.strategy == "allreduce":
         yield "--fp16-allreduce", replace(settings, fp16_allreduce=True)
-    usual = default_training_backend(world, on_gpu=False)
-    if trial.device == "CPU" and settings.backend != usual:
-        yield f"--backend {usual}", replace(settings, backend=usual)
+    advised = trial.framework.advised_cpu_backend(world)
+    if trial.device == "CPU" and settings.backend != advised:
+        yield f"--backend {advised}", replace(settings, backend=advised)
 
 
-def _bare_allreduce_ms(trial: Trial, settings: Settings) -> float:
-    world, seconds = trial.run.world, []
-    world.progress.enter("the all-reduce alone", slow=True)
-    with trial.trainer.bare_exchange(settings) as exchange:
-        for _ in range(_BARE_STEPS):
-            world.barrier()
-            start = time.perf_counter()
-            exchange()
-            seconds.append(max(world.allgather(time.perf_counter() - start)))
-    return 1e3 * statistics.median(seconds[_BARE_WARMUP_STEPS:])
+def _time_transfers(trial: Trial, settings: Settings) -> dict[str, Timed]:
+    world, timed = trial.run.world, {}
+    world.progress.enter("the exchange alone", slow=True)
+    with trial.trainer.bare_exchange(settings) as transfers:
+        for kind, size_bytes, run in transfers:
+            seconds = []
+            for _ in range(_BARE_STEPS):
+                world.barrier()
+                start = time.perf_counter()
+                run()
+                seconds.append(max(world.allgather(time.perf_counter() - start)))
+            timed[kind] = Timed(size_bytes, 1e3 * statistics.median(seconds[_BARE_WARMUP_STEPS:]))
+    return timed
+
+
+def _total_ms(transfers: Mapping[str, Timed]) -> float:
+    return sum(transfer.ms for transfer in transfers.values())
 
 
 def _uncertainty_ms(intervals: Sequence[Interval]) -> float:

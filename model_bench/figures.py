@@ -30,6 +30,9 @@ def fill_figures(row: TrainingRow, intervals: Sequence[Interval], is_pass: bool 
     # The sum of rates supposes that quick workers go on while the slow ones finish. This does not.
     row.wall_img_sec = sum(sum(s.samples) for s in working) / max(sum(s.seconds) for s in working)
     row.img_sec_1p96sd, row.img_sec_ci95 = spread(rates), mean_interval(rates)
+    if length := row.sequence_length:
+        row.tokens_sec = length * row.img_sec
+        row.tokens_sec_1p96sd = None if row.img_sec_1p96sd is None else length * row.img_sec_1p96sd
     row.step_ms = 1e3 * statistics.fmean(s.mean_step_seconds for s in working)
     if row.data != "synthetic":
         row.input_wait_ms = 1e3 * statistics.fmean(

@@ -18,6 +18,7 @@ def header_lines(
     yield f"Number of {str(row.device).upper()}s: {row.workers}"
     yield f"# {job}"
     in_force = {
+        "framework": row.framework,
         "strategy": row.strategy,
         "backend": row.backend,
         "servers": row.num_ps,
@@ -26,7 +27,8 @@ def header_lines(
         "optimizer": row.optimizer,
         "learning rate": settings.rate,
         "execution": row.execution,
-        "input": "x".join(map(str, shape)),
+        "precision": row.precision,
+        "input": "x".join(map(str, shape)) + (" tokens" if row.sequence_length else ""),
         "gradients": format_bytes(row.gradient_bytes or 0),
         "data": row.data,
         "training samples": data and data.train.size,
@@ -46,7 +48,14 @@ def result_lines(row: TrainingRow, device: str) -> Iterator[str]:
     yield f"Img/sec per {device}: {_with_spread(row.img_sec, row.img_sec_1p96sd, 1)}"
     total = _with_spread(row.img_sec, row.img_sec_1p96sd, row.workers)
     yield f"Total img/sec on {row.workers} {device}(s): {total}"
+    if row.tokens_sec is not None:
+        rate, spread = row.tokens_sec, row.tokens_sec_1p96sd
+        yield f"Tokens/sec per {device}: {_with_spread(rate, spread, 1)}"
+        total = _with_spread(rate, spread, row.workers)
+        yield f"Total tokens/sec on {row.workers} {device}(s): {total}"
     attributes = {"np": row.np, "bs": row.batch_size, "model": row.model, "strategy": row.strategy}
+    usual = {"framework": "keras", "precision": "fp32", "sequence_length": None}
+    attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) != usual[key]}
     yield result_line(row.img_sec, row.img_sec_1p96sd, attributes)
     is_asynchronous = STRATEGIES[row.strategy].is_asynchronous
     extras = {

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.cases.models import HUGGING_FACE
 from allreduce_bench.cli.options import (
     Parser,
     add_launch_options,
@@ -15,11 +16,13 @@ from allreduce_bench.cli.options import (
 )
 from allreduce_bench.errors import BadInput, choose, choose_many
 from allreduce_bench.units import parse_bytes
-from model_bench.catalog import KUNGFU_NAMES, STRATEGIES
+from model_bench.catalog import BACKENDS, FRAMEWORKS, KUNGFU_NAMES, LANGUAGE_MODELS, STRATEGIES
 from model_bench.settings import Settings
 
-BACKENDS = ("horovod", "cpu", "mpi", "nccl", "nccl+cpu", "torch-gloo")
+_BACKENDS = tuple(dict.fromkeys(name for names in BACKENDS.values() for name in names))
+PRECISIONS = ("fp32", "bf16")
 OPTIMIZERS = ("sgd", "momentum", "adam")
+_EXPLAINED = (("allreduce",), ("fsdp",))
 
 
 def make_parser() -> Parser:
@@ -28,9 +31,12 @@ def make_parser() -> Parser:
     add = parser.add_argument_group("training").add_argument
     add(
         "--model",
-        help="a Keras application, SmallCNN, DeepMLP, FILE.keras or module:function "
-        "(default: ResNet50)",
+        help=f"ResNet50 (the default), SmallCNN, DeepMLP, {', '.join(LANGUAGE_MODELS)}, "
+        f"{HUGGING_FACE}, a Keras application, FILE.keras, or module:function",
     )
+    add("--framework", help="keras or torch (default: torch for its models and under torchrun)")
+    add("--sequence-length", help="tokens a sample (default: 128, or 32 for TinyGPT)", **count)
+    add("--precision", help="fp32 (the default), or bf16 to compute in bfloat16")
     add("--image-size", help="pixels a side (default: the model's own)", **count)
     add("--batch-size", help="per worker (default: 32)", **count)
     add("--num-warmup-batches", type=whole_number(0), metavar="N", help="default: 10")
@@ -47,7 +53,7 @@ def make_parser() -> Parser:
     add = parser.add_argument_group("sharing updates").add_argument
     add("--strategy", metavar="LIST", help=f"{', '.join(STRATEGIES)} (default: allreduce)")
     add("--kf-optimizer", metavar="NAME", help=f"KungFu's names: {', '.join(KUNGFU_NAMES)}")
-    add("--backend", help=f"{', '.join(BACKENDS)} (default: cpu on CPUs)")
+    add("--backend", help=f"{', '.join(_BACKENDS)} (default on CPUs: cpu, or torch-gloo for torch)")
     add("--fp16-allreduce", action="store_true", help="exchange gradients as float16")
     add("--fusion-size", metavar="SIZE", help="pack gradients into buckets of up to this size")
     add("--fuse", action="store_true", help="pack all gradients into one buffer, as in KungFu")
@@ -72,7 +78,7 @@ def make_parser() -> Parser:
     add("--data-dir", type=Path, metavar="PATH", help="a folder of images per class, or an .npz")
     add("--num-passes", help="train whole passes over the data, in place of --num-iters", **count)
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save here, and resume from here")
-    add("--profile", type=Path, metavar="DIR", help="write a TensorFlow trace of 3 extra steps")
+    add("--profile", type=Path, metavar="DIR", help="write the framework's trace of 3 extra steps")
     add("--cprofile", action="store_true", help="print where rank 0's Python time goes")
     add_launch_options(parser)
     add_output_options(parser)
@@ -80,11 +86,14 @@ def make_parser() -> Parser:
 
 
 def settings_from(args: Namespace) -> Settings:
+    """The framework is the one asked for, or else Keras."""
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     strategies, backend = _strategies_and_backend(args)
     given |= {
         "strategies": strategies,
         "optimizer": args.optimizer and choose("optimizer", args.optimizer, OPTIMIZERS),
+        "framework": args.framework and choose("framework", args.framework, FRAMEWORKS),
+        "precision": args.precision and choose("precision", args.precision, PRECISIONS),
         "backend": backend,
         "fusion_size": None if args.fusion_size is None else parse_bytes(args.fusion_size),
         "resize_schedule": None
@@ -99,7 +108,7 @@ def settings_from(args: Namespace) -> Settings:
 
 
 def _strategies_and_backend(args: Namespace) -> tuple[tuple[str, ...] | None, str | None]:
-    backend = args.backend and choose("backend", args.backend, BACKENDS)
+    backend = args.backend and choose("backend", args.backend, _BACKENDS)
     if args.kf_optimizer is None:
         if args.strategy is None:
             return None, backend
@@ -136,6 +145,13 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
             "Drop them",
         ),
         (
+            (s.fp16_allreduce or s.fusion_size or s.fuse)
+            and "fsdp" in s.strategies
+            and "allreduce" not in s.strategies,
+            "fsdp sends a block at a time, so --fp16-allreduce, --fusion-size and --fuse do not "
+            "apply. Drop them; --precision bf16 halves its weights",
+        ),
+        (
             # Pair averaging always sends the model as one buffer.
             s.fuse and not takes_backend and "pair-averaging" not in s.strategies,
             "--fuse applies to allreduce and sma. Drop it",
@@ -167,8 +183,9 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
             "resizing counts iterations, not passes. Drop --num-passes",
         ),
         (
-            s.explain and (s.is_elastic or s.num_passes or s.strategies != ("allreduce",)),
-            "--explain works on a plain allreduce run. Drop --strategy, --num-passes and resizing",
+            s.explain and (s.is_elastic or s.num_passes or s.strategies not in _EXPLAINED),
+            "--explain works on a plain allreduce or fsdp run. Drop other strategies, --num-passes "
+            "and resizing",
         ),
         (
             s.num_passes and not s.data_dir,
@@ -183,7 +200,7 @@ def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
             f"there is no {s.data_dir}. Give a folder of images, or an .npz",
         ),
         (
-            s.backend in ("nccl", "nccl+cpu") and s.no_cuda,
+            s.backend in ("nccl", "nccl+cpu", "torch-nccl") and s.no_cuda,
             "NCCL needs a GPU. Drop --no-cuda, or choose another backend",
         ),
         (

@@ -20,6 +20,7 @@ def train_passes(trial: Trial) -> None:
     stride = settings.batch_size * trainer.assignment.workers
     steps_per_pass = -(-data.train.size // stride)
     # The warm-up is undone, so that a pass trains on each sample exactly once.
+    trainer.collect()
     before = trainer.snapshot()
     run.say("Running warmup...")
     countdown = trial.warm_up(trainer, steps_per_pass * len(passes) + 1)

@@ -18,6 +18,10 @@ class Assignment:
     summed: bool
     batch_size: int
 
+    def synthetic_samples(self, worker: int) -> range:
+        """Numbered across workers, as in one large batch."""
+        return range(worker * self.batch_size, (worker + 1) * self.batch_size)
+
 
 def deal(samples: Array, assignment: Assignment, worker: int) -> list[tuple[Array, Array]]:
     """One worker's samples and their weights, for every step.

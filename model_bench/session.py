@@ -4,7 +4,6 @@ import secrets
 from dataclasses import replace
 
 from allreduce_bench.analysis.summary import strategy_table
-from allreduce_bench.backends.registry import default_training_backend
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Run
 from allreduce_bench.results.findings import Finding
@@ -26,19 +25,19 @@ from model_bench.trial import Trial
 class Session:
     def __init__(self, settings: Settings, run: Run, framework: Framework) -> None:
         self._run, self._framework, world = run, framework, run.world
-        folder = settings.checkpoint_dir if world.rank == 0 else None
-        self._saved = world.broadcast(
-            world.together(lambda: folder and checkpoint.read_position(folder))
-        )
+        folder = settings.checkpoint_dir
+        self._saved = world.from_first_rank(lambda: folder and checkpoint.read_position(folder))
         seed = settings.seed
         if seed is None:
             seed = self._saved.seed if self._saved else world.broadcast(secrets.randbelow(10**6))
         backend = settings.backend
         if not backend and any(STRATEGIES[name].uses_backend for name in settings.strategies):
-            backend = default_training_backend(world, on_gpu=framework.device == "GPU")
+            backend = framework.default_backend(world)
         self._settings = replace(settings, seed=seed, backend=backend)
         run.describe_libraries()
         self._warn_of_gpus()
+        for caveat in framework.caveats:
+            run.warn(caveat)
         path = settings.data_dir
         self._data = world.together(
             lambda: open_dataset(path, bool(settings.num_passes)) if path else None
@@ -68,7 +67,9 @@ class Session:
                 rows += self._train_with(name)
         except MemoryShortfall as shortfall:
             raise SharedRefusal(self._too_large(str(shortfall))) from None
-        except self._framework.memory_errors:
+        except Exception as error:
+            if not self._framework.is_out_of_memory(error):
+                raise
             raise BadInput(self._too_large("ran out of memory")) from None
         if len(names) > 1:
             for line in ["", *strategy_table(rows).lines()]:
@@ -102,5 +103,5 @@ class Session:
     def _too_large(self, problem: str) -> str:
         return (
             f"{self._model} at batch size {self._settings.batch_size} {problem}. Lower "
-            "--batch-size or --image-size"
+            "--batch-size, --image-size or --sequence-length"
         )

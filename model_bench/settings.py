@@ -8,8 +8,11 @@ from model_bench.catalog import STRATEGIES
 
 @dataclass(frozen=True)
 class Settings:
+    framework: str = "keras"
     model: str = "ResNet50"
     image_size: int | None = None
+    sequence_length: int | None = None
+    precision: str = "fp32"
     batch_size: int = 32
     num_warmup_batches: int = 10
     num_batches_per_iter: int = 10
@@ -40,7 +43,9 @@ class Settings:
 
     @property
     def execution(self) -> str:
-        return "eager" if self.eager else "xla" if self.xla else "graph"
+        if self.eager or self.framework == "torch":
+            return "eager"
+        return "xla" if self.xla else "graph"
 
     @property
     def data_name(self) -> str:

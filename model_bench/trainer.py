@@ -1,13 +1,15 @@
 """What the timed loop needs of a framework. It sees steps and arrays, never the framework's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
+from allreduce_bench.backends.registry import default_training_backend
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.results.findings import Finding
 from allreduce_bench.world import World
 from model_bench.datasets import Dataset, Shape
 from model_bench.sampling import Assignment
@@ -44,6 +46,16 @@ class Configuration:
     compression: str = "none"
     fusion: str | None = None
     note: str | None = None
+    sequence_length: int | None = None
+    precision: str = "fp32"
+
+
+class Transfer(NamedTuple):
+    """A step's all-gathers of weights, or its reductions of gradients, with no training."""
+
+    kind: Literal["gather", "reduce"]
+    size_bytes: int
+    run: Callable[[], None]
 
 
 class Trainer(ABC):
@@ -78,12 +90,12 @@ class Trainer(ABC):
     @abstractmethod
     def wait_for_devices(self) -> None: ...
 
-    @abstractmethod
-    def finish_interval(self) -> None: ...
+    def finish_interval(self) -> None:  # noqa: B027
+        """Leave each worker with the weights that it should have."""
 
-    @abstractmethod
     def staleness(self) -> float | None:
         """The mean number of updates between a pull and its push, in the last interval."""
+        return None
 
     @abstractmethod
     def count_correct(self, step: Step) -> int: ...
@@ -96,13 +108,15 @@ class Trainer(ABC):
     def weights(self) -> list[list[Array]]:
         """The trainable weights of each copy that this process holds."""
 
-    @abstractmethod
-    def collect(self) -> None:
+    def collect(self) -> None:  # noqa: B027
         """Bring state that is held elsewhere into rank 0's snapshot."""
 
     @abstractmethod
     def snapshot(self) -> list[Array]:
-        """This rank's variables and optimizer state. Not collective, nor is `restore`."""
+        """This rank's variables and optimizer state. Not collective, nor is `restore`.
+
+        After a step, `collect` comes first.
+        """
 
     @abstractmethod
     def restore(self, values: Sequence[Array]) -> None: ...
@@ -111,9 +125,9 @@ class Trainer(ABC):
     @abstractmethod
     def steps_taken(self) -> int: ...
 
-    @abstractmethod
     def regroup(self, world: World) -> None:
         """After `close`, go on with these ranks, from their highest step and rank 0's state."""
+        raise NotImplementedError("the command line lets only those that have it be resized")
 
     @abstractmethod
     def send(self, values_of: Callable[[int], list[Array]]) -> Received | None:
@@ -122,13 +136,13 @@ class Trainer(ABC):
         The model is left as it was. None on a rank that receives nothing.
         """
 
-    @abstractmethod
     def paused(self) -> AbstractContextManager[object]:
         """Stop the exchange, whose threads would slow what the next two methods measure."""
+        return nullcontext()
 
-    @abstractmethod
-    def bare_exchange(self, settings: Settings) -> AbstractContextManager[Callable[[], None]]:
-        """A call of the exchange that these settings would train with, and nothing around it."""
+    def bare_exchange(self, settings: Settings) -> AbstractContextManager[list[Transfer]]:
+        """What a step would send with these settings."""
+        return nullcontext([])
 
     @abstractmethod
     def without_communication(self) -> "Trainer":
@@ -137,8 +151,8 @@ class Trainer(ABC):
     @abstractmethod
     def tracing(self, folder: Path) -> AbstractContextManager[object]: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever the exchange started."""
 
 
 class Framework(ABC):
@@ -149,7 +163,17 @@ class Framework(ABC):
     gpus: int = 0  # that it could use on this rank, which took one
     to_get_gpus = ""
     packages: Sequence[str]  # whose versions can change its speed
-    memory_errors: tuple[type[Exception], ...]
+    parameters: Mapping[str, object] = {}  # what else tells this run from others
+    caveats: Sequence[Finding] = ()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def default_backend(self, world: World) -> str:
+        return default_training_backend(world, on_gpu=self.device == "GPU")
+
+    def advised_cpu_backend(self, world: World) -> str:
+        return default_training_backend(world, on_gpu=False)
 
     @abstractmethod
     def find_model(self, settings: Settings, data: Dataset | None) -> str:

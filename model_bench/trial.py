@@ -40,7 +40,7 @@ class Trial:
         data: Dataset | None,
     ) -> None:
         self.strategy, self.settings, self.run, self.data = strategy, settings, run, data
-        self.device, self._framework = framework.device, framework
+        self.device, self.framework = framework.device, framework
         self.seed = settings.seed or 0
         self.position = checkpoint.CheckpointPosition(
             model,
@@ -52,6 +52,8 @@ class Trial:
             data_digest=data.digest if data else None,
         )
         self.trainer = framework.make_trainer(strategy)
+        if data:
+            run.world.together(lambda: data.require_fit(self.trainer.configuration.input_shape))
         self.rows: list[TrainingRow] = []
         self.intervals: list[Interval] = []  # every rank's, of the last row
         self.is_finite = True
@@ -59,7 +61,7 @@ class Trial:
 
     def print_header(self) -> None:
         row, run = self.blank_row(), self.run
-        job = f"{run.describe()}; {counted(self._framework.threads, 'thread')} a rank"
+        job = f"{run.describe()}; {counted(self.framework.threads, 'thread')} a rank"
         shape = self.trainer.configuration.input_shape
         for line in header_lines(row, job, self.settings, shape, self.data):
             run.say(line)
@@ -184,7 +186,7 @@ class Trial:
             message = f"the loss is {loss:.3g}, so the model has diverged"
             warnings.append(Finding("learning", "warn", message, _LOWER_THE_RATE, name_case(row)))
         if not self.settings.num_warmup_batches and not self.rows:
-            message = "with no warm-up, the first iteration includes compiling the model"
+            message = "with no warm-up, the first iteration includes compiling or first allocations"
             warnings.append(Finding("setup", "warn", message, subject="warm-up"))
         for warning in warnings:
             self.run.warn(warning)
@@ -237,12 +239,15 @@ class Trial:
             gradient_bytes=sum(used.parameter_counts) * used.gradient_itemsize,
             broadcast_ms=self._broadcast_ms,
             parameters=format_parameters(self._parameters()),
+            framework=settings.framework,
+            sequence_length=used.sequence_length,
+            precision=used.precision,
         )
 
     def _parameters(self) -> dict[str, object]:
-        settings, framework = self.settings, self._framework
+        settings, framework = self.settings, self.framework
         found = conditions(self.run.world, self.trainer.configuration.backend, framework.packages)
-        found["threads"] = framework.threads
+        found |= {"threads": framework.threads, **framework.parameters}
         found["cprofile"] = "on" if settings.cprofile else None
         if STRATEGIES[self.strategy].uses_backend:
             # As asked: what is chosen without them follows from the row's other columns.

@@ -101,9 +101,13 @@ def _training(rows: Sequence[Row]) -> Iterator[str]:
         widest, said = max(series.points.values(), key=workers_of), series.settings
         fraction, workers = efficiency(series, widest), workers_of(widest)
         scaled = f", {fraction:.0%} of ideal scaling from one" if fraction and workers > 1 else ""
+        total = median_of(widest, "total_img_sec")
+        rate = f"{number(total)} img/sec"
+        if length := said["sequence_length"]:
+            rate = f"{number(total)} samples/sec, or {number(total * length)} tokens/sec,"
         yield (
-            f"{said['model']} trains at {number(median_of(widest, 'total_img_sec'))} img/sec on "
-            f"{counted(workers, 'worker')} over {said['backend']}{brackets}{scaled}."
+            f"{said['model']} trains at {rate} on {counted(workers, 'worker')} over "
+            f"{said['backend']}{brackets}{scaled}."
         )
         if caveat := fewer_threads(series, widest):
             yield f"In that run, {caveat}."

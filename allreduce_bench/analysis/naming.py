@@ -22,6 +22,7 @@ _NAMED_WITH_KEY = {
     "num_ps": "servers",
     "batch_size": "batch",
     "image_size": "image",
+    "sequence_length": "sequence",
     "compression": "compression",
     "phase": "phase",
     "pass_": "pass",

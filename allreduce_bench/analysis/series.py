@@ -33,6 +33,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
         *_SHARED,
         *("model", "strategy", "optimizer", "workers", "num_ps", "batch_size", "image_size"),
         *("compression", "execution", "data", "phase", "pass_"),
+        *("framework", "sequence_length", "precision"),
     ),
 }
 # What a training run chooses for itself from its ranks and hosts. A fusion size that was asked for
@@ -131,6 +132,7 @@ def shared_description(series: Sequence[Series]) -> str:
         "dtype",
         "op",
         "batch_size",
+        "sequence_length",
         "timing",
     )
     first = series[0].settings

@@ -1,15 +1,17 @@
 """Element counts of well-known models' gradients, worked out from their architectures.
 
-Each list holds the trainable tensors of the Keras model (of BERT-base with its pooler), from
-input to output. The tests hold the image models against Keras.
+Each list holds the trainable tensors of the Keras model (of GPT-2, and of BERT-base with its
+pooler), from input to output. The tests hold the image models against Keras.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from allreduce_bench.cases.hugging_face import is_hugging_face
 from allreduce_bench.errors import BadInput, choose
 
+HUGGING_FACE = "a Hugging Face OWNER/NAME, folder or config.json"
 _CLASSES = 1000
 
 
@@ -92,6 +94,16 @@ def _bert_base() -> Iterator[int]:
     yield from _dense(hidden, hidden)
 
 
+def _gpt2() -> Iterator[int]:
+    hidden = 768
+    layer_norm = [hidden, hidden]
+    yield from [50257 * hidden, 1024 * hidden]
+    for _ in range(12):
+        yield from layer_norm + _dense(hidden, 3 * hidden) + _dense(hidden, hidden)
+        yield from layer_norm + _dense(hidden, 4 * hidden) + _dense(4 * hidden, hidden)
+    yield from layer_norm
+
+
 MODELS: dict[str, Callable[[], Iterator[int]]] = {
     "ResNet50": lambda: _resnet((3, 4, 6, 3)),
     "ResNet101": lambda: _resnet((3, 4, 23, 3)),
@@ -99,7 +111,14 @@ MODELS: dict[str, Callable[[], Iterator[int]]] = {
     "InceptionV3": _inception_v3,
     "MobileNetV2": _mobilenet_v2,
     "BERT-base": _bert_base,
+    "GPT-2": _gpt2,
 }
+
+
+def needs_transformers(model: str) -> bool:
+    """A known name comes before a folder of that name."""
+    known = ("bert", *map(str.lower, MODELS))
+    return model.strip().lower() not in known and is_hugging_face(model)
 
 
 def model_tensors(model: str) -> tuple[str, list[int]]:
@@ -109,7 +128,7 @@ def model_tensors(model: str) -> tuple[str, list[int]]:
     try:
         name = choose("model", "BERT-base" if model.lower() == "bert" else model, MODELS)
     except BadInput as error:
-        raise BadInput(f"{error}, or the path of a .safetensors file") from None
+        raise BadInput(f"{error}; or give a .safetensors file, or {HUGGING_FACE}") from None
     return name, list(MODELS[name]())
 
 

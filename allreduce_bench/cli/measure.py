@@ -9,6 +9,7 @@ from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.models import needs_transformers
 from allreduce_bench.cases.split import asked_split
 from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.cli.nccl_tests import add_nccl_tests_options, as_our_flags
@@ -19,8 +20,9 @@ from allreduce_bench.cli.options import (
     positive_number,
     whole_number,
 )
-from allreduce_bench.cli.workload import add_workload_options, workload_from
+from allreduce_bench.cli.workload import add_workload_options, tensors_of, workload_from
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.transformers import transformers_missing
 from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
@@ -74,7 +76,13 @@ class Measure(Job):
     def __init__(self, args: Namespace) -> None:
         args = self._args = as_our_flags(args)
         super().__init__(args)
-        self._workload = workload_from(args)
+        self._needs_transformers = args.model is not None and needs_transformers(args.model)
+        if not self._needs_transformers:
+            self._workload = workload_from(args)
+        elif problem := transformers_missing():
+            raise BadInput(problem)
+        else:  # checked now with no tensors, as listing them loads PyTorch
+            self._workload = workload_from(args, lambda model: (model, []))
         self._split = asked_split(args.split, os.environ)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
@@ -93,6 +101,10 @@ class Measure(Job):
 
     def run(self, run: Run) -> None:
         world = run.world
+        if self._needs_transformers:
+            world.progress.enter(f"the reading of {self._args.model}", slow=True)
+            found = world.from_first_rank(lambda: tensors_of(self._args.model))
+            self._workload = workload_from(self._args, lambda _: found)
         self._groups = Groups(world, self._split)
         records = map(registry.record_of, self._asked or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from allreduce_bench.cases.dtypes import choose_dtype
-from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.cli.options import Parser, positive_number
+from allreduce_bench.cli.workload import tensors_of
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.older_rows import recover_parameters
 from allreduce_bench.results.reading import Results, read_results
@@ -55,5 +55,5 @@ def question_from(args: Namespace) -> "Question":
 
     dtype = choose_dtype(args.dtype)
     return Question(
-        *model_tensors(args.model), dtype, args.link_gb_s, args.latency_us, args.compute_ms
+        *tensors_of(args.model), dtype, args.link_gb_s, args.latency_us, args.compute_ms
     )

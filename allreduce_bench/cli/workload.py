@@ -1,18 +1,20 @@
 """The flags that say what to measure."""
 
 from argparse import Namespace
+from collections.abc import Callable
 
 from allreduce_bench.cases.algorithms import ALGORITHMS, AUTO, parse_algorithms
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, choose_dtype
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.cases.models import MODELS, model_tensors
+from allreduce_bench.cases.models import HUGGING_FACE, MODELS, model_tensors, needs_transformers
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
 from allreduce_bench.cases.workload import Workload
 from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.defaults import Default
 from allreduce_bench.errors import BadInput, choose, choose_many
+from allreduce_bench.frameworks.transformers import gradient_tensors
 from allreduce_bench.units import parse_bytes
 
 
@@ -21,7 +23,7 @@ def add_workload_options(parser: Parser) -> None:
     add = group.add_argument
     add("--collective", default="allreduce", metavar="LIST", help=", ".join(COLLECTIVES))
     add("--sizes", metavar="LIST", help=f"{DEFAULT_SIZES} (the default), 4:64M:x4, 1K,1.5M")
-    add("--model", help=f"gradients of {', '.join(MODELS)}, or of a .safetensors file")
+    add("--model", help=f"gradients of {', '.join(MODELS)}, a .safetensors file, or {HUGGING_FACE}")
     add("--max-count", type=whole_number(0), metavar="N", help="only the first N tensors")
     pack = group.add_mutually_exclusive_group().add_argument
     pack("--fuse", action="store_true", help="the model's tensors as one buffer")
@@ -43,7 +45,13 @@ def add_workload_options(parser: Parser) -> None:
     add("--split", metavar="HOW", help='groups that run at once: hosts, rails, "MOD 8", "DIV 8"')
 
 
-def workload_from(args: Namespace) -> Workload:
+def tensors_of(model: str) -> tuple[str, list[int]]:
+    return gradient_tensors(model) if needs_transformers(model) else model_tensors(model)
+
+
+def workload_from(
+    args: Namespace, find_tensors: Callable[[str], tuple[str, list[int]]] = tensors_of
+) -> Workload:
     name, sizes, fusion = SWEEP, [], _fusion(args)
     if args.sizes is not None:
         sizes = parse_sizes(args.sizes)
@@ -51,7 +59,7 @@ def workload_from(args: Namespace) -> Workload:
     if args.model is not None:
         if sizes:
             raise BadInput("--model takes the place of --sizes, -b, -e and -f. Give only one")
-        name, tensors = model_tensors(args.model)
+        name, tensors = find_tensors(args.model)
         tensors = tensors[: args.max_count or None]  # 0 is no limit, as in KungFu
     elif fusion != Fusion() or args.max_count:
         raise BadInput("fusion and --max-count apply to a model's tensors. Add --model")

@@ -44,3 +44,11 @@ def count_torch_gpus() -> int:
         return 0
     cuda = load_torch().cuda
     return int(cuda.device_count()) if cuda.is_available() else 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch says so with a plain RuntimeError."""
+    if isinstance(error, MemoryError | load_torch().OutOfMemoryError):
+        return True
+    words = ("can't allocate memory", "bad_alloc", "could not create a primitive")
+    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)

@@ -19,6 +19,7 @@ _PACKAGES = (
     "keras",
     "horovod",
     "torch",
+    "transformers",
     "cupy-cuda12x",
     "cupy-cuda13x",
     "nvidia-nccl-cu12",

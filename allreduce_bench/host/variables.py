@@ -57,7 +57,10 @@ FAMILIES = (
     *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "KERAS_")),
     *map(Family, ("OMP_", "MALLOC_", "LD_PRELOAD", "OPAL_PREFIX")),
     Family("TF_", compared=False, recorded=False),  # Terraform keeps its secrets under it too
-    Family("MPI4PY_", compared=False, recorded=False),
+    *(
+        Family(prefix, compared=False, recorded=False)
+        for prefix in ("MPI4PY_", "HF_HOME", "HF_ENDPOINT", "HF_HUB_")
+    ),
     *(
         Family(name, compared=False, recorded=False, is_whole_name=True)
         for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")

@@ -1,5 +1,6 @@
 """Running a job: as a rank if a launcher started us, else by starting one ourselves."""
 
+import os
 import shlex
 import signal
 import sys
@@ -78,6 +79,16 @@ def can_start_ranks() -> bool:
     return not (mpi_missing() if find_mpirun() else torch_missing())
 
 
+def runs_under_torchrun() -> bool:
+    """Whether it, or a launcher like it, has started the ranks, or is what we would start."""
+    launcher = detect_launcher()
+    return launcher.transport == "torch" if launcher else _starts_torchrun()
+
+
+def _starts_torchrun() -> bool:
+    return not (find_mpirun() or torch_missing())
+
+
 def choose_starter(job: Job) -> Starter:
     asked = job.launch
     try:
@@ -85,7 +96,7 @@ def choose_starter(job: Job) -> Starter:
     except ValueError as error:
         raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
     hosts = _hosts(asked)
-    if find_mpirun() or torch_missing():
+    if not _starts_torchrun():
         return Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
     if hosts or extra_arguments:
         raise BadInput(
@@ -93,7 +104,7 @@ def choose_starter(job: Job) -> Starter:
             "PATH. On each host run: torchrun --nnodes HOSTS --nproc-per-node RANKS --node-rank "
             f"INDEX --master-addr FIRST_HOST -m {' '.join(job.command)}. Or get MPI. {INSTALL_MPI}"
         )
-    return Torchrun()
+    return Torchrun(threads=len(os.sched_getaffinity(0)) if job.wants_all_cores else 1)
 
 
 def _hosts(asked: LaunchOptions) -> list[Host]:

@@ -34,6 +34,8 @@ class Torchrun(Starter):
     name = "torchrun"
     reports = _LogReports
 
+    threads: int = 1  # the most for a rank
+
     def command(self, ranks: int, program: Sequence[str], folder: Path) -> list[str]:
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         here = ["--standalone", "--local-addr=127.0.0.1", f"--log-dir={folder}"]
@@ -41,4 +43,5 @@ class Torchrun(Starter):
         return [*torchrun, *here, "--no-python", "--", *program]
 
     def environment(self) -> dict[str, str]:
-        return {"OMP_NUM_THREADS": "1"} | super().environment()  # torchrun's, less its banner
+        # Left unset, torchrun makes it 1, and prints a banner.
+        return {"OMP_NUM_THREADS": str(self.threads)} | super().environment()

@@ -24,6 +24,11 @@ from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
 from allreduce_bench.results.uncertainty import spread
 from allreduce_bench.world import SharedRefusal, World
 
+_TO_FIT_A_MODEL = (
+    "To fit, take the first tensors with --max-count, or use --dtype bfloat16, --in-place or fewer "
+    "ranks on a host"
+)
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -94,7 +99,8 @@ class Runner:
         if case.rotates:
             needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
         if shortfall := world.job.memory_shortfall(needed):
-            raise NoRoom(shortfall)
+            is_a_model = case.tensors > 1
+            raise NoRoom(f"{shortfall}. {_TO_FIT_A_MODEL}" if is_a_model else shortfall)
         operation = checked = None
         try:
             operation = self.backend.prepare(case, world)

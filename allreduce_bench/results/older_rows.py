@@ -1,4 +1,4 @@
-"""Rows saved before there was a `parameters` column."""
+"""Rows saved before there were `parameters`, `framework` and `precision` columns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,8 @@ def recover_parameters(results: Results) -> None:
     for row in results.rows:
         if not isinstance(row, CollectiveRow | TrainingRow):
             continue
+        if isinstance(row, TrainingRow) and row.source == THIS_TOOL and not row.framework:
+            row.framework, row.precision = "keras", "fp32"
         if row.parameters or row.source != THIS_TOOL:
             continue
         own: dict[str, object] = {}

@@ -127,6 +127,13 @@ class TrainingRow(BenchmarkRow):
     accuracy: float | None = None
     wall_img_sec: float | None = None
     parameters: str | None = None
+    framework: str | None = None
+    sequence_length: int | None = None
+    precision: str | None = None
+    tokens_sec: float | None = None
+    tokens_sec_1p96sd: float | None = None
+    gather_ms: float | None = None
+    reduce_ms: float | None = None
 
 
 @dataclass(kw_only=True, slots=True)

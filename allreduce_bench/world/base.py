@@ -3,7 +3,7 @@
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -159,6 +159,20 @@ class World(ABC):
         if problem := self.first_problem(None):
             raise SharedRefusal(problem)
         return result
+
+    def from_first_rank(self, action: Callable[[], T]) -> T:
+        """Run a step on rank 0 alone. Every rank gets its result, or its refusal."""
+        result, refusal = None, None
+        if self.rank == 0:
+            try:
+                result = action()
+            except BadInput as error:
+                refusal = str(error)
+        self.sleeping_barrier()
+        result, refusal = self.broadcast((result, refusal))
+        if refusal:
+            raise SharedRefusal(refusal)
+        return cast(T, result)
 
     def each(self, value: str) -> str:
         """Where ranks differ, all of their values."""

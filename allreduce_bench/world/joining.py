@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
+from allreduce_bench.frameworks.loading import tensorflow_missing
+from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.host import variables
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
@@ -29,6 +31,12 @@ def join(
     `needs_roll_call` says that the watchdogs can reach each other only through the World.
     """
     progress = progress or Progress()
+    if launcher.transport == "horovod" and tensorflow_missing() and not torch_missing():
+        from allreduce_bench.world.torch import TorchWorld, horovods_store
+
+        progress.enter(STARTING, slow=True)
+        store, facts = horovods_store(launcher), own_facts("torch.distributed")
+        return TorchWorld(store, launcher.rank, launcher.size, launcher, facts, progress)
     if launcher.transport == "horovod":
         from allreduce_bench.world.horovod import HorovodWorld
 

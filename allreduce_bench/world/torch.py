@@ -5,9 +5,11 @@ import os
 import pickle
 import re
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from ipaddress import ip_address
 from itertools import count
 from typing import Any, Literal, TypeVar
@@ -64,6 +66,33 @@ def new_store(world: World) -> Any:
     world.require_resolvable(world.hosts[:1], "torch.distributed")
     host = "127.0.0.1" if world.host_count == 1 else world.hosts[0]
     return serve_store(host, world.rank, world.broadcast)
+
+
+def new_process_group(world: World, library: str, **options: object) -> Any:
+    """torch's default group, or one beside it if there is one already. Collective."""
+    dist = load_torch().distributed
+    if dist.is_initialized():
+        return dist.new_group(backend=library, timeout=PATIENCE)
+    place = {"store": new_store(world), "rank": world.rank, "world_size": world.size}
+    dist.init_process_group(library, timeout=PATIENCE, **place, **options)
+    return dist.group.WORLD
+
+
+def horovods_store(launcher: Launcher) -> Any:
+    """A store for the ranks of `horovodrun --gloo`. They learn where it is from Horovod's own."""
+    client, key = import_module("horovod.runner.http.http_client"), ("allreduce-bench", "store")
+    place = [os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT")]
+    if launcher.rank == 0:
+        host = socket.gethostname() if launcher.spans_hosts else "127.0.0.1"
+        return serve_store(
+            host, 0, lambda port: client.put_data_into_kvstore(*place, *key, (host, port))
+        )
+    while True:
+        with suppress(RuntimeError):  # its answer until rank 0 has put the key
+            host, port = client.read_data_from_kvstore(*place, *key)
+            break
+        time.sleep(0.05)
+    return serve_store(host, launcher.rank, lambda _: port)
 
 
 def serve_store(host: str, rank: int, broadcast: Callable[[int], int]) -> Any:

@@ -1,5 +1,6 @@
 """What every kind of dataset has: numbered samples, their classes, and a test part."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
@@ -69,6 +70,22 @@ class Dataset:
             raise BadInput(
                 f"{len(labels)} samples have {self.classes} different labels, so those are not "
                 "classes. Give a class for each sample"
+            )
+
+    def require_fit(self, shape: Shape) -> None:
+        """Refuse a model's input that the samples cannot be resized or flattened to."""
+        if self.shape is None:
+            if len(shape) != 3 or shape[2] not in (1, 3):
+                raise BadInput(
+                    f"the model takes {shape}, which is not an image. Choose another, or give an .npz"
+                )
+        elif (
+            self.shape[2] not in (1, shape[2])
+            if len(shape) == 3
+            else math.prod(shape) != math.prod(self.shape)
+        ):
+            raise BadInput(
+                f"the model takes {shape}, and the images are {self.shape}. Choose another model"
             )
 
     def description(self) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """Batches for each worker's steps, from synthetic or real data."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,25 +18,23 @@ from model_bench.trainer import Step
 class Batch(NamedTuple):
     """The loss is the sum of each sample's loss times its weight."""
 
-    images: Tensor
-    labels: Tensor
+    inputs: Any  # a tensor, or a list or dict of them; and so are the labels
+    labels: Any
     weights: Tensor
 
 
 def synthetic_steps(
-    assignment: Assignment, shape: Shape, classes: int, seed: int, devices: Sequence[str]
+    assignment: Assignment, samples: Callable[[range], tuple[Any, Any]], devices: Sequence[str]
 ) -> Iterator[Step]:
-    """The same batch for ever. Samples are numbered across workers, as in one large batch."""
+    """The same batch for ever."""
     size, batches = assignment.batch_size, []
     for worker, device in zip(assignment.own, devices, strict=False):
-        randoms = [np.random.default_rng([seed, worker * size + i]) for i in range(size)]
-        images = np.stack([random.random(shape, np.float32) for random in randoms])
-        labels = np.array([random.integers(classes) for random in randoms], np.int32)
         weights = np.full(
             size, 1 / (size * (assignment.workers if assignment.summed else 1)), np.float32
         )
+        batch = Batch(*samples(assignment.synthetic_samples(worker)), weights)
         with tf.device(device):
-            batches.append(Batch(*(tf.identity(part) for part in (images, labels, weights))))
+            batches.append(tf.nest.map_structure(tf.identity, batch))
     return itertools.repeat(Step(batches, size * len(assignment.own)))
 
 

@@ -1,10 +1,8 @@
 """A dataset's samples as tensors."""
 
-import math
 from abc import ABC, abstractmethod
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.errors import BadInput
 from model_bench.datasets import Arrays, Dataset, ImageFolder, Shape
 from model_bench.keras.framework import Tensor, tf
 
@@ -39,12 +37,8 @@ class _InMemory(Images):
 
     def images(self, samples: Tensor, shape: Shape) -> Tensor:
         batch = tf.cast(tf.gather(self._images, samples), tf.float32) / self._scale
-        if len(shape) != 3 and math.prod(shape) == math.prod(self._shape):
+        if len(shape) != 3:
             return tf.reshape(batch, [-1, *shape])
-        if len(shape) != 3 or self._shape[2] not in (1, shape[2]):
-            raise BadInput(
-                f"the model takes {shape}, and the images are {self._shape}. Choose another model"
-            )
         if shape[:2] != self._shape[:2]:
             batch = tf.image.resize(batch, shape[:2])
         return tf.tile(batch, [1, 1, 1, shape[2] // self._shape[2]])
@@ -57,11 +51,6 @@ class _InFiles(Images):
         self._paths = tf.constant([bytes(file) for file in data.files])
 
     def images(self, samples: Tensor, shape: Shape) -> Tensor:
-        if len(shape) != 3 or shape[2] not in (1, 3):
-            raise BadInput(
-                f"the model takes {shape}, which is not an image. Choose another, or give an .npz"
-            )
-
         def load(path: Tensor) -> Tensor:
             image = tf.io.decode_image(tf.io.read_file(path), 3, expand_animations=False)
             resized = tf.image.resize(image, shape[:2]) / 255

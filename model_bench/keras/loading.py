@@ -11,13 +11,18 @@ from model_bench.trainer import Framework
 NAME = "TensorFlow"
 
 
+def is_installed() -> bool:
+    return not tensorflow_missing()
+
+
 def why_missing(settings: Settings) -> str | None:
-    return horovod_missing() if settings.backend == "horovod" else tensorflow_missing()
+    if settings.backend == "horovod":
+        return horovod_missing()
+    problem = tensorflow_missing()
+    return problem and f"{problem}. Or train with PyTorch: --framework torch"
 
 
 def before_joining(settings: Settings, launcher: Launcher) -> None:
-    if settings.no_cuda:
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if launcher.transport == "horovod":
         if settings.fusion_size:  # Horovod reads it as it starts, which joining makes it do
             os.environ["HOROVOD_FUSION_THRESHOLD"] = str(settings.fusion_size)

@@ -1,24 +1,28 @@
 """Building the model that was asked for."""
 
 import inspect
-import math
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from allreduce_bench.backends.registry import import_named
+from allreduce_bench.cases.models import HUGGING_FACE
 from allreduce_bench.errors import BadInput, choose, first_line
-from model_bench.datasets import Shape
-from model_bench.keras.framework import keras
-
-Model = Any
-
-_SMALL_SHAPE, _SMALL_CLASSES = (32, 32, 3), 10
-_IMAGENET_SIZE, _IMAGENET_CLASSES = 224, 1000
-# The fraction of all layers' outputs that training keeps at its peak, at the least.
-_KEPT_ACTIVATIONS = 0.4
+from model_bench.catalog import IMAGENET_CLASSES, LANGUAGE_MODELS, SMALL_CLASSES, SMALL_IMAGE
+from model_bench.datasets import Dataset, Shape
+from model_bench.examples import (
+    Returned,
+    call_function,
+    check_classes,
+    refuse_unmet_flags,
+    sequence_length_for,
+)
+from model_bench.keras.framework import keras, tf
+from model_bench.keras.tasks import Model, Task, example_task, synthetic_task
+from model_bench.keras.transformer import transformer
+from model_bench.model_names import kind_of, spelling
+from model_bench.settings import Settings
 
 
 def _small_cnn(shape: Shape, classes: int) -> Model:
@@ -41,90 +45,89 @@ _SMALL = {"SmallCNN": _small_cnn, "DeepMLP": _deep_mlp}
 
 
 class ModelMaker:
-    """`data_shape` and `classes` are those of real data, if there is any."""
-
-    def __init__(
-        self,
-        name: str,
-        image_size: int | None,
-        data_shape: Shape | None = None,
-        classes: int | None = None,
-    ) -> None:
-        self._image_size, self._data_shape, self._classes = image_size, data_shape, classes
-        self._build: Callable[[], Model]
-        if name.lower().endswith((".keras", ".h5")):
-            self.name, self._build = Path(name).name, lambda: _load(name)
-        elif ":" in name:
-            function: Any = import_named(name)
-            self.name, self._build = name, function
+    def __init__(self, settings: Settings, data: Dataset | None) -> None:
+        self._settings = settings
+        self._data_shape, self._classes = (data.shape, data.classes) if data else (None, None)
+        name, kind = spelling(settings.model), kind_of(settings.model)
+        self._build: Callable[[], Returned]
+        if kind == "keras file":
+            self.name, self._build = Path(name).name, lambda: Returned(_load(name))
+        elif kind == "function":
+            self.name = name
+            self._build = partial(call_function, name, import_named(name), settings.sequence_length)
         else:
             applications = [
                 n for n, found in vars(keras.applications).items() if inspect.isfunction(found)
             ]
-            self.name = choose("model", name, [*_SMALL, *sorted(applications)])
-            self._build = self._small if self.name in _SMALL else self._application
+            try:
+                self.name = choose(
+                    "model", name, [*_SMALL, *LANGUAGE_MODELS, *sorted(applications)]
+                )
+            except BadInput as error:
+                raise BadInput(f"{error}; or give module:function, or {HUGGING_FACE}") from None
+            self._build = lambda: Returned(self._built_in())
 
-    def __call__(self) -> Model:
+    def __call__(self) -> Task:
+        name, settings = self.name, self._settings
+        usual = keras.config.dtype_policy()
         try:
-            model = self._build()
-        except (MemoryError, BadInput):
+            if settings.precision == "bf16":
+                keras.config.set_dtype_policy("mixed_bfloat16")
+            task = self._task(self._build())
+        except (MemoryError, BadInput, tf.errors.ResourceExhaustedError):
             raise
         except Exception as error:  # a user's function can fail in any way
             raise BadInput(
-                f"cannot build {self.name}: {first_line(error)}. Check --model and --image-size"
+                f"cannot build {name}: {_cause(error)}. Check --model, --image-size and "
+                "--sequence-length"
             ) from None
-        shapes: list[Any] = [getattr(model, side, None) for side in ("input_shape", "output_shape")]
-        if not all(isinstance(shape, tuple) for shape in shapes) or len(shapes[1]) != 2:
+        finally:
+            keras.config.set_dtype_policy(usual)
+        if not task.model.trainable_variables:
+            raise BadInput(f"{name} has nothing to train. Unfreeze a layer")
+        if settings.precision == "bf16" and task.precision != "bf16":
             raise BadInput(
-                f"{self.name} is not a Keras classifier with one input and one score per class. "
-                "Start it with keras.Input, and end it with a Dense layer"
+                f"the layers of {name} have a dtype of their own. Drop --precision, or build them "
+                "with the policy mixed_bfloat16"
             )
-        if not model.trainable_variables:
-            raise BadInput(f"{self.name} has nothing to train. Unfreeze a layer")
-        if self._classes and model.output_shape[1] < self._classes:
+        refuse_unmet_flags(name, settings, task.shape, task.sequence_length, bool(task.classes))
+        check_classes(name, task.classes or 0, self._classes)
+        return task
+
+    def _task(self, returned: Returned) -> Task:
+        if not isinstance(returned.model, keras.Model):
+            is_torch = hasattr(returned.model, "named_parameters")
             raise BadInput(
-                f"{self.name} has {model.output_shape[1]} outputs for {self._classes} classes. "
-                "Widen its last layer"
+                f"{self.name} gives a PyTorch model. Pass --framework torch"
+                if is_torch
+                else f"{self.name} gives {type(returned.model).__name__}, not a keras.Model. Return one"
             )
-        return model
+        if returned.inputs is None:
+            return synthetic_task(self.name, returned, self._settings)
+        return example_task(self.name, returned)
 
-    def input_shape(self, model: Model) -> Shape:
-        shape = model.input_shape[1:]
-        sides = set(shape[:2]) - {None} if len(shape) == 3 else {0}
-        if self._image_size and sides - {self._image_size}:
-            raise BadInput(f"{self.name} takes inputs of {shape}. Drop --image-size")
-        return tuple(side or self._image_size or _IMAGENET_SIZE for side in shape)
-
-    def _small(self) -> Model:
-        shape = self._data_shape or _SMALL_SHAPE
-        if self._image_size:
-            shape = (self._image_size, self._image_size, shape[2])
-        return _SMALL[self.name](shape, self._classes or _SMALL_CLASSES)
-
-    def _application(self) -> Model:
-        shape = self._image_size and (self._image_size, self._image_size, 3)
+    def _built_in(self) -> Model:
+        size = self._settings.image_size
+        if shape := LANGUAGE_MODELS.get(self.name):
+            asked = self._settings.sequence_length
+            length = sequence_length_for(self.name, asked, shape.usual_length, shape.positions)
+            return transformer(shape, length)
+        if self.name in _SMALL:
+            image = self._data_shape or SMALL_IMAGE
+            image = (size, size, image[2]) if size else image
+            return _SMALL[self.name](image, self._classes or SMALL_CLASSES)
         build = getattr(keras.applications, self.name)
-        return build(weights=None, input_shape=shape, classes=self._classes or _IMAGENET_CLASSES)
+        classes = self._classes or IMAGENET_CLASSES
+        return build(weights=None, input_shape=size and (size, size, 3), classes=classes)
+
+
+def _cause(error: Exception) -> str:
+    """Keras puts which layer failed first, and why in bold further down."""
+    bold = re.search(r"\x1b\[1m(.*)", str(error))
+    return re.sub(r"\x1b\[0m|\{\{.*?\}\} ", "", bold[1]) if bold else first_line(error)
 
 
 def _load(path: str) -> Model:
     if not Path(path).is_file():
         raise BadInput(f"there is no {path}. Check the path; every host needs the file")
     return keras.saving.load_model(path, compile=False)
-
-
-def gives_logits(model: Model, shape: Shape) -> bool:
-    activation = getattr(model.layers[-1], "activation", None)
-    if activation is keras.activations.softmax:
-        return False
-    scores = np.asarray(model(np.full((1, *shape), 0.5, np.float32), training=False), np.float32)
-    return not (scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3)
-
-
-def least_memory(model: Model, shape: Shape, batch_size: int) -> int:
-    """Bytes that one worker's training step needs at the least."""
-    elements = 2.0 * math.prod(shape)
-    for layer in model.layers:
-        for output in keras.tree.flatten(getattr(layer, "output", [])):
-            elements += _KEPT_ACTIVATIONS * math.prod(side or 1 for side in output.shape[1:])
-    return int(4 * (batch_size * elements + model.count_params()))

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from model_bench.datasets import Shape
 from model_bench.keras.feeds import Batch
 from model_bench.keras.framework import Tensor, keras, tf
-from model_bench.keras.models import Model, gives_logits
+from model_bench.keras.tasks import Task
 from model_bench.settings import Settings
 
 T = TypeVar("T")
@@ -36,14 +35,13 @@ def slots_of(optimizer: Any) -> list[list[Any]]:
 
 
 class Replica:
-    def __init__(self, model: Model, shape: Shape, settings: Settings) -> None:
-        self.model, self.shape = model, shape
-        self.variables: list[Any] = list(model.trainable_variables)
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self.task, self.model = task, task.model
+        self.variables: list[Any] = list(self.model.trainable_variables)
         self.counts = [math.prod(variable.shape) for variable in self.variables]
         self.optimizer = make_optimizer(settings)
         self.optimizer.build(self.variables)
         self._eager = settings.eager
-        self._from_logits = gives_logits(model, shape)
         self._differentiate: Callable[[Batch], tuple[Tensor, list[Tensor]]] = (
             self._loss_and_gradients
         )
@@ -86,16 +84,13 @@ class Replica:
 
     def _loss_and_gradients(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         with tf.GradientTape() as tape:
-            scores = tf.cast(self.model(batch.images, training=True), tf.float32)
-            losses = keras.losses.sparse_categorical_crossentropy(
-                batch.labels, scores, self._from_logits
-            )
+            losses = self.task.losses(batch.labels, self.model(batch.inputs, training=True))
             loss = tf.reduce_sum((losses + sum(self.model.losses)) * batch.weights)
         gradients = tape.gradient(loss, self.variables, unconnected_gradients="zero")
         return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def _count_correct(self, batch: Batch) -> Tensor:
-        guesses = tf.argmax(self.model(batch.images, training=False), axis=1, output_type=tf.int32)
+        guesses = tf.argmax(self.model(batch.inputs, training=False), axis=1, output_type=tf.int32)
         return tf.math.count_nonzero((guesses == batch.labels) & (batch.weights > 0))
 
 

@@ -1,14 +1,10 @@
 """Giving TensorFlow this rank's part of the machine, before it first runs."""
 
-import resource
-from contextlib import suppress
-
-import psutil
-
 from allreduce_bench.frameworks.loading import pin_gpu
-from allreduce_bench.host import available_memory, cores_of, neighbours_of
+from allreduce_bench.host import cores_of
 from allreduce_bench.world import SharedRefusal, World
 from model_bench.keras.framework import tf
+from model_bench.memory import cap_memory
 from model_bench.settings import Settings
 
 
@@ -45,15 +41,5 @@ def configure(settings: Settings, world: World) -> tuple[str, int]:
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0], logical
         )
-    _cap_memory(world)
+    cap_memory(world)
     return "CPU", threads
-
-
-def _cap_memory(world: World) -> None:
-    """Make an allocation fail, with a message, where the kernel would kill without one."""
-    allowance = available_memory() // len(neighbours_of(world.facts, world.rank))
-    untouched = 1 << 30  # thread stacks and the like count, though they take no memory
-    with suppress(ValueError, OSError):
-        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        limit = psutil.Process().memory_info().data + allowance + untouched
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -15,7 +15,7 @@ from model_bench.keras import feeds, resources
 from model_bench.keras.exchange.choice import make_exchange
 from model_bench.keras.framework import Tensor, keras, tf
 from model_bench.keras.images import Images, images_of
-from model_bench.keras.models import ModelMaker, least_memory
+from model_bench.keras.models import ModelMaker
 from model_bench.keras.replica import Replica
 from model_bench.keras.strategies.allreduce import AllReduce
 from model_bench.keras.strategies.base import Context, make_strategy
@@ -29,12 +29,12 @@ from model_bench.trainer import (
     Step,
     StepResult,
     Trainer,
+    Transfer,
 )
 
 
 class KerasFramework(Framework):
     packages = ("tensorflow", "keras")
-    memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
     to_get_gpus = (
         "Check nvidia-smi and CUDA_VISIBLE_DEVICES, run: pip install 'tensorflow[and-cuda]'"
     )
@@ -46,13 +46,13 @@ class KerasFramework(Framework):
         if "multi-worker" in settings.strategies:
             multi_worker_strategy(world)  # it must come before any other TensorFlow work
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+
     def find_model(self, settings: Settings, data: Dataset | None) -> str:
         self._settings, self._data = settings, data
         self._images = images_of(data) if data else None
-        real = (data.shape, data.classes) if data else ()
-        self._make_model = self._world.together(
-            lambda: ModelMaker(settings.model, settings.image_size, *real)
-        )
+        self._make_model = self._world.together(lambda: ModelMaker(settings, data))
         return self._make_model.name
 
     def make_trainer(self, strategy: str) -> Trainer:
@@ -63,15 +63,14 @@ class KerasFramework(Framework):
         settings, world = self._settings, self._world
         # Different on every rank, so that a missing broadcast cannot go unnoticed.
         keras.utils.set_random_seed((settings.seed or 0) + world.rank)
-        model = world.together(self._make_model)
-        shape = world.together(lambda: self._make_model.input_shape(model))
+        task = world.together(self._make_model)
         if self.device == "CPU":
             samples = settings.batch_size * (settings.towers or 1)
             if self._data:
                 samples = min(samples, self._data.train.size)
-            if shortfall := world.memory_shortfall(least_memory(model, shape, samples)):
+            if shortfall := world.memory_shortfall(task.least_memory(samples)):
                 raise MemoryShortfall(shortfall)
-        return Replica(model, shape, settings)
+        return Replica(task, settings)
 
 
 class KerasTrainer(Trainer):
@@ -79,14 +78,17 @@ class KerasTrainer(Trainer):
         self._context, self._images = context, images
         self._strategy = make_strategy(strategy, context)
         self._replica, exchange = self._strategy.replica, self._strategy.exchange
+        task = self._task = self._replica.task
         self.configuration = Configuration(
             self._strategy.backend,
-            self._replica.shape,
+            task.shape,
             self._replica.counts,
             gradient_itemsize=exchange.dtype.itemsize if exchange else 4,
             compression="fp16" if exchange and context.settings.fp16_allreduce else "none",
             fusion=str(exchange.fusion) if exchange else None,
             note=exchange.note if exchange else None,
+            sequence_length=task.sequence_length,
+            precision=task.precision,
         )
 
     @property
@@ -98,13 +100,11 @@ class KerasTrainer(Trainer):
         return self._strategy.assignment
 
     def synthetic_steps(self) -> Iterator[Step]:
-        classes, seed = self._replica.model.output_shape[1], self._context.settings.seed or 0
-        devices = self._strategy.devices
-        return feeds.synthetic_steps(self.assignment, self._replica.shape, classes, seed, devices)
+        return feeds.synthetic_steps(self.assignment, self._task.samples, self._strategy.devices)
 
     def real_steps(self, samples: Array) -> Iterator[Step]:
         assert self._images
-        return feeds.real_steps(self._images, samples, self.assignment, self._replica.shape)
+        return feeds.real_steps(self._images, samples, self.assignment, self._task.shape)
 
     def step(self, step: Step) -> StepResult:
         outcome = self._strategy.step(step.batches)
@@ -166,7 +166,7 @@ class KerasTrainer(Trainer):
         exchange.connect(self.world)
 
     @contextmanager
-    def bare_exchange(self, settings: Settings) -> Iterator[Callable[[], None]]:
+    def bare_exchange(self, settings: Settings) -> Iterator[list[Transfer]]:
         exchange = make_exchange(settings, self._replica, self.world, self._context.device)
         exchange.connect(self.world)
         tensors = [tf.random.uniform(v.shape, dtype=v.dtype) for v in self._replica.variables]
@@ -183,7 +183,7 @@ class KerasTrainer(Trainer):
             step(tensors)
             wait_for_local_devices()
 
-        yield call
+        yield [Transfer("reduce", sum(exchange.counts) * exchange.dtype.itemsize, call)]
         exchange.disconnect()
 
     def without_communication(self) -> Trainer:

@@ -10,6 +10,7 @@ import pytest
 
 from allreduce_bench.host import gpus
 from model_bench.settings import Settings
+from model_bench.trainer import Transfer
 from tests.support.softmax import Numpy, Softmax, train_softmax
 
 
@@ -64,9 +65,8 @@ class SlowExchange(Softmax):
         return super().sum(values)
 
     def bare_exchange(self, settings):
-        return nullcontext(
-            lambda: time.sleep((self.fp16_ms if settings.fp16_allreduce else 20) / 1e3)
-        )
+        ms = self.fp16_ms if settings.fp16_allreduce else 20
+        return nullcontext([Transfer("reduce", 8, lambda: time.sleep(ms / 1e3))])
 
 
 class SlowNetwork(SlowExchange):

@@ -13,13 +13,13 @@ from model_bench.keras.framework import tf
 from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
 from tests.programs import joined
-from tests.support.models import normalised
+from tests.support.models import normalised_task
 
 runtime._on_device = runtime._on_host
 
 
 def buckets_and_right_sums(kind, world):
-    replica = Replica(normalised(), (6,), Settings(eager=kind is not OverlappedDeviceExchange))
+    replica = Replica(normalised_task(), Settings(eager=kind is not OverlappedDeviceExchange))
     exchange = kind(replica, "float32", Fusion("buckets", 80))
     exchange.connect(world)
     ramps = [

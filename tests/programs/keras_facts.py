@@ -6,9 +6,13 @@ import sys
 
 from allreduce_bench.cases.models import MODELS
 from model_bench.keras.models import ModelMaker
+from model_bench.settings import Settings
 from tests.support.models import normalised
 
 normalised().save(sys.argv[1])
 names = [name for name in MODELS if name != "BERT-base"]
-variables = {name: ModelMaker(name.lower(), None)().trainable_variables for name in names}
+variables = {
+    name: ModelMaker(Settings(model=name.lower()), None)().model.trainable_variables
+    for name in names
+}
 print(json.dumps({name: [math.prod(v.shape) for v in variables[name]] for name in names}))

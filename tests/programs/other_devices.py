@@ -15,7 +15,7 @@ from model_bench.keras.replica import Replica
 from model_bench.sampling import Assignment
 from model_bench.settings import Settings
 from tests.programs import joined
-from tests.support.models import normalised
+from tests.support.models import normalised_task
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -23,7 +23,7 @@ tf.config.set_logical_device_configuration(
 with joined() as world:
     multi_worker_strategy(world)
     wait_for_local_devices("CPU")  # it must leave the other worker's devices alone
-    replica = Replica(normalised(), (6,), Settings(eager=True))
+    replica = Replica(normalised_task(), Settings(eager=True))
     exchange = HostExchange(replica, "float32", Fusion("all"), make_backend("mpi"))
     exchange.connect(world)
     found = []
@@ -31,7 +31,9 @@ with joined() as world:
         (total,) = exchange.sum([tf.fill(exchange.counts, scale * (world.rank + 1))])
         with tf.device("/device:XLA_CPU:0"):
             found.append(float(tf.reduce_max(total)))
-    step = next(synthetic_steps(Assignment(range(2), 2, True, 4), (6,), 3, 0, ["CPU:0", "CPU:1"]))
+    step = next(
+        synthetic_steps(Assignment(range(2), 2, True, 4), replica.task.samples, ["CPU:0", "CPU:1"])
+    )
     if world.rank == 0:
-        print(*found, *(batch.images.device.partition("device:")[2] for batch in step.batches))
+        print(*found, *(batch.inputs.device.partition("device:")[2] for batch in step.batches))
     world.barrier()

@@ -5,6 +5,7 @@ import time
 
 from model_bench.keras.framework import keras, tf
 from model_bench.keras.models import ModelMaker
+from model_bench.settings import Settings
 from tests.support.patches import SENT
 
 DELAY_SECONDS = 0.15
@@ -22,7 +23,7 @@ class Delay(keras.layers.Layer):
 
 def slow_on_rank_1():
     """SmallCNN, with a sleep in every step of one rank."""
-    model = ModelMaker("SmallCNN", None)()
+    model = ModelMaker(Settings(model="SmallCNN"), None)().model
     if os.environ["OMPI_COMM_WORLD_RANK"] != "1":
         return model
     return keras.Sequential([keras.Input(model.input_shape[1:]), Delay(), *model.layers])
@@ -54,3 +55,7 @@ def normalised():
     return keras.Sequential(
         [keras.Input((6,)), layers.Dense(5), layers.BatchNormalization(), layers.Dense(3)]
     )
+
+
+def normalised_task():
+    return ModelMaker(Settings(model=f"{__name__}:normalised"), None)()

@@ -9,7 +9,15 @@ import numpy as np
 from model_bench.command import Train
 from model_bench.sampling import Assignment, deal
 from model_bench.session import Session
-from model_bench.trainer import Configuration, Framework, Received, Step, StepResult, Trainer
+from model_bench.trainer import (
+    Configuration,
+    Framework,
+    Received,
+    Step,
+    StepResult,
+    Trainer,
+    Transfer,
+)
 from tests.support.threads import job_on_threads
 
 
@@ -21,7 +29,9 @@ class Softmax(Trainer):
         self._weights = np.random.default_rng(settings.seed + world.rank).random((inputs, classes))
         self._steps = 0
         backend = settings.backend if self._summed else "none"
-        self.configuration = Configuration(backend, (inputs,), [self._weights.size], 8)
+        self.configuration = Configuration(
+            backend, data.shape if data else (inputs,), [self._weights.size], 8
+        )
 
     world = property(lambda self: self._world)
     steps_taken = property(lambda self: self._steps)
@@ -85,11 +95,8 @@ class Softmax(Trainer):
             return None
         return Received([self.sum(values_of(self._world.rank)[0])], range(self._world.size))
 
-    def paused(self):
-        return contextlib.nullcontext()
-
     def bare_exchange(self, settings):
-        return contextlib.nullcontext(lambda: self.sum(self._weights))
+        return contextlib.nullcontext([Transfer("reduce", 8, lambda: self.sum(self._weights))])
 
     def without_communication(self):
         return type(self)("independent", self._settings, self._world, self._data)
@@ -97,11 +104,12 @@ class Softmax(Trainer):
     def tracing(self, folder):
         return contextlib.nullcontext()
 
-    wait_for_devices = finish_interval = staleness = collect = close = lambda self: None
+    def wait_for_devices(self):
+        pass
 
 
 class Numpy(Framework):
-    device, threads, packages, memory_errors = "CPU", 1, ["numpy"], (MemoryError,)
+    device, threads, packages = "CPU", 1, ["numpy"]
 
     def __init__(self, world, trainer):
         self._world, self._trainer = world, trainer

@@ -13,7 +13,7 @@ from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.world import World
-from allreduce_bench.world.torch import PATIENCE, new_store
+from allreduce_bench.world.torch import new_process_group
 
 Tensor = Any
 Call = Callable[[], Any]
@@ -36,14 +36,8 @@ class TorchBackend(Backend):
         return None
 
     def join_group(self, world: World, library: str, **options: object) -> None:
-        """The default group, or one beside it in a program that has its own."""
         self.dist = load_torch().distributed
-        if self.dist.is_initialized():
-            self.group = self.dist.new_group(backend=library, timeout=PATIENCE)
-            return
-        place = {"store": new_store(world), "rank": world.rank, "world_size": world.size}
-        self.dist.init_process_group(library, timeout=PATIENCE, **place, **options)
-        self.group = self.dist.group.WORLD
+        self.group = new_process_group(world, library, **options)
 
     def stop(self) -> None:
         self.dist.destroy_process_group(self.group)

@@ -1,0 +1,106 @@
+"""Synthetic samples, and the example batch that a user's function may return."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.errors import BadInput
+from model_bench.catalog import USUAL_SEQUENCE_LENGTH
+from model_bench.datasets import Shape
+from model_bench.settings import Settings
+
+RETURN_A_BATCH = "Give a module:function that returns the model, an example batch and a loss"
+
+
+class Field(NamedTuple):
+    """One input or label of one sample: whole numbers in `values`, or else fractions below 1."""
+
+    shape: Shape
+    values: range | None = None
+
+
+def draw(fields: Sequence[Field], seed: int, samples: range) -> list[Array]:
+    """An array for each field. A sample is the same whichever worker draws it."""
+    randoms = [np.random.default_rng([seed, sample]) for sample in samples]
+    return [
+        np.stack(
+            [
+                random.random(shape, np.float32)
+                if values is None
+                else random.integers(values.start, values.stop, shape)
+                for random in randoms
+            ]
+        )
+        for shape, values in fields
+    ]
+
+
+class Returned(NamedTuple):
+    model: Any
+    inputs: Any = None
+    targets: Any = None
+    loss: Callable[..., Any] | None = None
+
+
+def call_function(name: str, function: Any, sequence_length: int | None) -> Returned:
+    """It returns a model; or that and a batch; or those and a loss."""
+    is_plain = inspect.isfunction(function) or inspect.isclass(function)
+    length = inspect.signature(function).parameters.get("sequence_length") if is_plain else None
+    if length and (sequence_length or length.default is length.empty):
+        result = function(sequence_length=sequence_length or USUAL_SEQUENCE_LENGTH)
+    else:
+        result = function()
+    if not isinstance(result, tuple):
+        return Returned(result)
+    model, batch, loss, *_ = (*result, None, None, None)
+    is_a_list = isinstance(batch, tuple | list)
+    if len(result) > 3 or (is_a_list and len(batch) != 2) or not (loss is None or callable(loss)):
+        raise BadInput(
+            f"cannot tell what {name} returns. Return the model, then if you like a batch, as "
+            "(inputs, targets), a dict or one tensor, and then a loss function"
+        )
+    inputs, targets = batch if is_a_list else (batch, None)
+    return Returned(model, dict(inputs) if isinstance(inputs, Mapping) else inputs, targets, loss)
+
+
+def count_samples(name: str, shapes: Sequence[Sequence[int]]) -> int:
+    """Of an example batch whose tensors have these shapes."""
+    counts = sorted({shape[0] for shape in shapes if shape})
+    if len(counts) != 1 or not counts[0]:
+        raise BadInput(
+            f"the example batch of {name} has tensors of {counts or 'no'} samples. Put the same "
+            "samples along the first axis of each"
+        )
+    return counts[0]
+
+
+def sequence_length_for(name: str, asked: int | None, usual: int, longest: int | None) -> int:
+    if asked and longest and asked > longest:
+        raise BadInput(
+            f"{name} takes at most {longest} tokens, not {asked}. Lower --sequence-length"
+        )
+    return asked or min(usual, longest or usual)
+
+
+def refuse_unmet_flags(
+    name: str, settings: Settings, shape: Shape, sequence_length: int | None, reads_data: bool
+) -> None:
+    """A flag that the model's input ignored would pass for one that was measured."""
+    takes = f"{sequence_length} tokens" if sequence_length else f"inputs of {shape}"
+    if settings.sequence_length not in (None, sequence_length):
+        raise BadInput(f"{name} takes {takes}. Drop --sequence-length")
+    if settings.image_size and (len(shape) != 3 or shape[:2] != (settings.image_size,) * 2):
+        raise BadInput(f"{name} takes {takes}. Drop --image-size")
+    if settings.data_dir and not reads_data:
+        raise BadInput(
+            f"--data-dir is for a classifier of one image or row, with no example batch or loss, "
+            f"which {name} is not. Drop it"
+        )
+
+
+def check_classes(name: str, outputs: int, classes: int | None) -> None:
+    if classes and outputs < classes:
+        raise BadInput(f"{name} has {outputs} outputs for {classes} classes. Widen its last layer")
