@@ -1,9 +1,9 @@
 """What every kind of dataset has: numbered samples, their classes, and a test part."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from math import prod
 
 import numpy as np
 
@@ -74,18 +74,14 @@ class Dataset:
 
     def require_fit(self, shape: Shape) -> None:
         """Refuse a model's input that the samples cannot be resized or flattened to."""
-        if self.shape is None:
-            if len(shape) != 3 or shape[2] not in (1, 3):
-                raise BadInput(
-                    f"the model takes {shape}, which is not an image. Choose another, or give an .npz"
-                )
-        elif (
-            self.shape[2] not in (1, shape[2])
-            if len(shape) == 3
-            else math.prod(shape) != math.prod(self.shape)
-        ):
+        own, is_an_image = self.shape, len(shape) == 3
+        if own is None and not (is_an_image and shape[2] in (1, 3)):
             raise BadInput(
-                f"the model takes {shape}, and the images are {self.shape}. Choose another model"
+                f"the model takes {shape}, which is not an image. Choose another, or give an .npz"
+            )
+        if own and not (own[2] in (1, shape[2]) if is_an_image else prod(own) == prod(shape)):
+            raise BadInput(
+                f"the model takes {shape}, and the images are {own}. Choose another model"
             )
 
     def description(self) -> Iterator[str]:

@@ -96,12 +96,10 @@ class ModelMaker:
 
     def _task(self, returned: Returned) -> Task:
         if not isinstance(returned.model, keras.Model):
-            is_torch = hasattr(returned.model, "named_parameters")
-            raise BadInput(
-                f"{self.name} gives a PyTorch model. Pass --framework torch"
-                if is_torch
-                else f"{self.name} gives {type(returned.model).__name__}, not a keras.Model. Return one"
-            )
+            if hasattr(returned.model, "named_parameters"):
+                raise BadInput(f"{self.name} gives a PyTorch model. Pass --framework torch")
+            kind = type(returned.model).__name__
+            raise BadInput(f"{self.name} gives {kind}, not a keras.Model. Return one")
         if returned.inputs is None:
             return synthetic_task(self.name, returned, self._settings)
         return example_task(self.name, returned)

@@ -108,7 +108,7 @@ def example_task(name: str, returned: Returned) -> Task:
 
 
 def scores_in(outputs: Any) -> list[Tensor]:
-    """A transformers model names its logits, if it has a head. Of others, the first output counts."""
+    """A transformers model names its logits, if it has a head. Else the first output counts."""
     if isinstance(outputs, Mapping) and (named := [k for k in outputs if k.endswith("logits")]):
         return [outputs[key] for key in named]
     return [next(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))]
