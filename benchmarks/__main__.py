@@ -26,6 +26,7 @@ SECTIONS = {
     "accept": ("network", 10),
     "prediction": ("cost_model", 7),
     "training": ("training", 5),
+    "plain_loops": ("training", 7),
     "strategies": ("training", 5),
     "overlap": ("training", 5),
 }

@@ -7,7 +7,8 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import OPEN_MPI, Figures, interleave, ratio, rows_of
+from benchmarks.harness import OPEN_MPI, Figures, interleave, printed, ratio, rows_of
+from benchmarks.library import TORCHRUN
 from benchmarks.network import across, cluster_of
 from benchmarks.report import Report
 
@@ -23,6 +24,13 @@ LAUNCHES_OF_RANKS = (
 LAUNCH_OF_TOWERS = "-np 1 --strategy towers,towers-ps"
 ASYNCHRONOUS = ("ps-async", "pair-averaging")
 SYNCHRONOUS = ("allreduce", "multi-worker", "sma", "ps-sync")
+# By loop and model: the batch size, the steps of warm-up, and those of each of 5 iterations.
+PLAIN_LOOPS = {
+    ("DDP", "TinyGPT"): (32, 20, 60),
+    ("DDP", "ResNet50"): (4, 3, 3),
+    ("Horovod", "SmallCNN"): (128, 10, 25),
+    ("Horovod", "ResNet50"): (4, 3, 2),
+}
 
 
 def train(arguments: str) -> list[object]:
@@ -49,6 +57,31 @@ def training(report: Report, launches: int) -> None:
     leads = {name: ratio(rates["cpu"], rates[name]) for name in ("horovod", "tuned horovod")}
     report.table(["cpu's lead over", "ratio"], leads.items())
     report.hold("cpu ÷ horovod at its best settings", min(leads.values()), 1.25)
+
+
+def plain_loops(report: Report, launches: int) -> None:
+    """Both loops have one thread a rank."""
+    horovodrun = [OPEN_MPI / "horovodrun", "-np", 2, OPEN_MPI / "python"]
+    starts = {"DDP": (TORCHRUN, "torch-gloo"), "Horovod": (horovodrun, "horovod")}
+    runs = {}
+    for (loop, model), (batch, warm_up, steps) in PLAIN_LOOPS.items():
+        start, backend = starts[loop]
+        flags = f"--model {model} --backend {backend} --batch-size {batch} --num-iters 5 "
+        flags += f"--num-warmup-batches {warm_up} --num-batches-per-iter {steps}"
+        plain = [f"benchmarks.programs.plain_{loop.lower()}", model, batch, warm_up, 5 * steps]
+        runs[loop, model, "ours"] = partial(img_sec, [*start, "-m", "model_bench", *flags.split()])
+        runs[loop, model, "plain"] = printed([*start, "-m", *plain])
+    found = interleave(runs, launches)
+    rates = {
+        f"{loop}, {model}": (found[loop, model, "ours"]["img/sec"], found[loop, model, "plain"][0])
+        for loop, model in PLAIN_LOOPS
+    }
+    report.table(
+        ["Samples a second per worker", "`model_bench`", "Plain loop"],
+        ([name, *pair] for name, pair in rates.items()),
+    )
+    for name, pair in rates.items():
+        report.hold(f"{name}: `model_bench` ÷ a plain loop", ratio(*pair), 0.95, 1.05)
 
 
 def overlap(report: Report, launches: int) -> None:

@@ -59,3 +59,15 @@ def normalised():
 
 def normalised_task():
     return ModelMaker(Settings(model=f"{__name__}:normalised"), None)()
+
+
+def two_inputs():
+    """An output per token, for sequences of any length."""
+    tokens, mask = (keras.Input((None,), dtype="int32", name=name) for name in ("tokens", "mask"))
+    hidden = keras.layers.Embedding(9, 4)(tokens) * keras.ops.cast(mask[..., None], "float32")
+    return keras.Model({"tokens": tokens, "mask": mask}, keras.layers.Dense(9)(hidden))
+
+
+def with_batch_and_loss():
+    batch = {name: tf.ones((3, 5), tf.int32) for name in ("tokens", "mask")}, tf.fill((3, 5), 7.0)
+    return two_inputs(), batch, lambda right, found: right + 0 * found[..., 0]

@@ -30,3 +30,21 @@ def noting_sends():
 
     run_on = overlapped.run_on
     return mock.patch.object(overlapped, "run_on", lambda *given: (SENT.set(), run_on(*given)))
+
+
+def no_torch_broadcast():
+    return mock.patch("model_bench.torch.trainer.TorchTrainer.synchronise")
+
+
+def ddp_sends_nothing():
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    return mock.patch("model_bench.torch.ddp.fp16_compress_hook", noop_hook)
+
+
+def fsdp_reduces_to_zeros():
+    return mock.patch("model_bench.torch.fsdp._reduce_scatter", lambda shard, *_, **__: _zero(shard))
+
+
+def _zero(tensor):
+    tensor.zero_()
