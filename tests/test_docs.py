@@ -37,6 +37,14 @@ def test_the_python_examples(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_example_of_a_model(tmp_path):
+    (code,) = blocks("docs/training.md", "python")
+    (tmp_path / code.split()[1]).write_text(code)
+    out = run(blocks("docs/training.md", "sh")[1], cwd=tmp_path).ok().out
+    assert "framework torch" in out and "gradients 84 B" in out
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(3), ids=["numpy", "PyTorch", "Keras"])
 def test_the_librarys_examples(tmp_path, number):
     code, command = (blocks("docs/library.md", language)[number] for language in ("python", "sh"))
