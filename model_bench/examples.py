@@ -55,7 +55,8 @@ def call_function(name: str, function: Any, sequence_length: int | None) -> Retu
         result = function()
     if not isinstance(result, tuple):
         return Returned(result)
-    model, batch, loss, *_ = (*result, None, None, None)
+    parts: list[Any] = [*result, None, None, None]
+    model, batch, loss = parts[:3]
     is_a_list = isinstance(batch, tuple | list)
     if len(result) > 3 or (is_a_list and len(batch) != 2) or not (loss is None or callable(loss)):
         raise BadInput(

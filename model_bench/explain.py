@@ -139,7 +139,7 @@ def _alternatives(trial: Trial) -> Iterator[tuple[str, Settings]]:
 
 
 def _time_transfers(trial: Trial, settings: Settings) -> dict[str, Timed]:
-    world, timed = trial.run.world, {}
+    world, timed = trial.run.world, dict[str, Timed]()
     world.progress.enter("the exchange alone", slow=True)
     with trial.trainer.bare_exchange(settings) as transfers:
         for kind, size_bytes, run in transfers:

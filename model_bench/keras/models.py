@@ -47,7 +47,8 @@ _SMALL = {"SmallCNN": _small_cnn, "DeepMLP": _deep_mlp}
 class ModelMaker:
     def __init__(self, settings: Settings, data: Dataset | None) -> None:
         self._settings = settings
-        self._data_shape, self._classes = (data.shape, data.classes) if data else (None, None)
+        self._data_shape = data.shape if data else None
+        self._classes = data.classes if data else None
         name, kind = spelling(settings.model), kind_of(settings.model)
         self._build: Callable[[], Returned]
         if kind == "keras file":

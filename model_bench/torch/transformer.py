@@ -69,8 +69,10 @@ class _Attention(nn.Module):  # type: ignore[misc]
 
     def forward(self, hidden: Any) -> Any:
         shape = self.shape
-        by_head = self.inward(hidden).unflatten(2, (3, shape.heads, -1)).permute(2, 0, 3, 1, 4)
+        by_head = self.inward(hidden).unflatten(2, (3, shape.heads, -1))
+        query, key, value = by_head.permute(2, 0, 3, 1, 4)
+        dropout = shape.dropout if self.training else 0
         mixed = functional.scaled_dot_product_attention(
-            *by_head, dropout_p=shape.dropout if self.training else 0, is_causal=not shape.is_masked
+            query, key, value, dropout_p=dropout, is_causal=not shape.is_masked
         )
         return self.outward(mixed.transpose(1, 2).flatten(2))

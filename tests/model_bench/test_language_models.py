@@ -45,7 +45,9 @@ def test_two_workers_end_with_the_weights_of_one(ends, folder):
     assert two["gradient_bytes"] == str(4 * 149_248)  # as in PyTorch
 
 
-@pytest.mark.parametrize(("name", "length"), [("two", 32), ("bf16", 8), ("two inputs", 6), ("own", 5)])
+@pytest.mark.parametrize(
+    ("name", "length"), [("two", 32), ("bf16", 8), ("two inputs", 6), ("own", 5)]
+)
 def test_tokens_a_second(ends, name, length):
     (row,) = ends[name].ok().rows
     assert (row["framework"], row["sequence_length"]) == ("keras", str(length))

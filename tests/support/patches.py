@@ -43,7 +43,9 @@ def ddp_sends_nothing():
 
 
 def fsdp_reduces_to_zeros():
-    return mock.patch("model_bench.torch.fsdp._reduce_scatter", lambda shard, *_, **__: _zero(shard))
+    return mock.patch(
+        "model_bench.torch.fsdp._reduce_scatter", lambda shard, *_, **__: _zero(shard)
+    )
 
 
 def _zero(tensor):
