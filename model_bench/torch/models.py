@@ -174,10 +174,7 @@ class ModelMaker:
                 f"made up. {RETURN_A_BATCH}"
             )
         config.use_cache = text.use_cache = False
-        longest = getattr(text, "max_position_embeddings", None) or getattr(
-            text, "n_positions", None
-        )
-        tokens = self._tokens(text.vocab_size, longest if longest and longest > 0 else None)
+        tokens = self._tokens(text.vocab_size, _longest_sequence(model, text))
         if "decoder_input_ids" in inspect.signature(model.forward).parameters:
             return {"input_ids": tokens, "decoder_input_ids": tokens}
         return {"input_ids": tokens}
@@ -195,3 +192,12 @@ class ModelMaker:
         if layer is None:
             raise BadInput(f"cannot tell what {self.name} takes. {RETURN_A_BATCH}")
         return Field((layer.in_features,))
+
+
+def _longest_sequence(model: Any, config: Any) -> int | None:
+    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", 0)
+    for name, layer in model.named_modules():
+        # RoBERTa and its kin number the positions from after their padding's.
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            return int(layer.num_embeddings - layer.padding_idx - 1)
+    return int(longest) if longest and longest > 0 else None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.frameworks.loading import quietly
 from allreduce_bench.units import counted
 from allreduce_bench.world import World
 from model_bench.datasets import Dataset
@@ -156,9 +157,15 @@ class TorchTrainer(Trainer):
 
     @contextmanager
     def tracing(self, folder: Path) -> Iterator[None]:
+        with quietly():
+            profile = torch.profiler.profile(record_shapes=True)
+            profile.start()
         self._is_tracing = True
-        with torch.profiler.profile(record_shapes=True) as profile:
+        try:
             yield
-        self._is_tracing = False
+        finally:
+            self._is_tracing = False
+            with quietly():
+                profile.stop()
         folder.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(folder / "steps.pt.trace.json"))

@@ -11,6 +11,7 @@ from tests.support.running import (
     hiding,
     mpirun,
     run,
+    run_for_rows,
     torchrun,
     train,
     train_together,
@@ -156,7 +157,8 @@ def test_the_bucket_size_and_the_hook_reach_ddp_and_show_in_its_trace(ends, trac
     trace = json.loads((traces / "allreduce-rank1" / "steps.pt.trace.json").read_text())
     sent = [event["args"] for event in trace["traceEvents"] if event["name"] == "gloo:all_reduce"]
     assert {call["Input type"][0] for call in sent} == {"c10::Half"}
-    assert len(sent) == 3 * 3
+    # A bucket closes with the tensor that fills it, so 583 KiB make two. The default makes one.
+    assert len(sent) == 3 * 2
     assert 2 * sum(call["Input Dims"][0][0] for call in sent) == 3 * int(row["gradient_bytes"])
 
 
@@ -242,3 +244,13 @@ def test_the_built_in_models_have_the_weights_of_their_namesakes():
 
 def test_without_torch():
     assert "pip install torch" in train("--framework torch", env=hiding("torch")).error()
+
+
+def test_on_a_stand_in_gpu_it_takes_nccl_and_times_by_events():
+    program = "python -m tests.programs.on_stand_in_cuda model_bench"
+    flags = f"{MINE}:slow_on_rank_1 --strategy allreduce,fsdp --explain --num-iters 4"
+    finished = run_for_rows(f"{torchrun(2)} {program} {flags}", WITHOUT_MPI).ok()
+    used = [(row["status"], row["device"], row["backend"]) for row in finished.rows]
+    assert used == [("ok", "gpu", "torch-nccl")] * 2
+    assert finished.err.count("SLOW RANK") == finished.err.count("SLOW RANK: 1 on ") == 1
+    assert "slow ranks are not sought" in finished.rows[1]["note"]

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the contract and a few timed sizes on two ranks, for each way to NCCL.
+"""`make gpu-check`: on two ranks, each way to NCCL is held to the contract, and a model trains.
 
 It needs only numpy, and torch or CuPy. With one GPU the ranks share it, and NCCL is told that they
 are on two hosts: that shows whether results are right, and nothing of the GPU's speed.
@@ -29,6 +29,7 @@ TIMED = {
     "1 MiB pipelined": Case((1 << 18,), timing="pipelined"),
     "16 MiB rotating": Case((1 << 22,), rotates=True),
 }
+TRAINED = ("--strategy allreduce", "--fp16-allreduce", "--strategy fsdp --precision bf16")
 
 
 class PipeWorld(World):
@@ -78,6 +79,30 @@ def check(name, world, say):
     return "wrong" not in kinds and all(row.status == "ok" for row in rows.values())
 
 
+def check_training(world, say):
+    """Whether DDP and FSDP pass their own checks on the GPU; None if they cannot be tried."""
+    if not count_torch_gpus():
+        say(f"{'training':12}not run: it needs a torch that sees a GPU")
+        return None
+    try:
+        from model_bench.command import Train
+        from tests.support.threads import run_in
+
+        ends = {
+            flags: run_in(world, Train, f"--model TinyGPT --explain --num-iters 2 {flags}")
+            for flags in TRAINED
+        }
+    except ModuleNotFoundError as error:
+        say(f"{'training':12}not run: it needs {error.name}")
+        return None
+    is_right = True
+    for flags, end in world.broadcast(ends).items():
+        found = [(row["status"], row["device"], row["backend"]) for row in end.rows]
+        is_right &= found == [("ok", "gpu", "torch-nccl")]
+        say(f"{'training':12}{flags}: {', '.join(*found) if found else end.err.strip()}")
+    return is_right
+
+
 def be_a_rank(rank, make_world):
     if "ONE_GPU" in os.environ:
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
@@ -87,6 +112,7 @@ def be_a_rank(rank, make_world):
     world = make_world()
     say = (lambda line: None) if rank else (lambda line: print(line, flush=True))
     verdicts = [check(name, world, say) for name in ("nccl", "torch-nccl")]
+    verdicts.append(check_training(world, say))
     passed = True in verdicts and False not in verdicts
     say("PASS" if passed else "FAIL")
     world.leave()

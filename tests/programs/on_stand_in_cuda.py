@@ -6,11 +6,14 @@ The calls are the real torch.distributed's, but for the reductions that Gloo lac
 import os
 import runpy
 import sys
+import time
 from itertools import cycle
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+
+from model_bench.torch.devices import Gpu
 
 GPUS = int(os.environ.get("STAND_IN_GPUS", 8))
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -54,6 +57,22 @@ def reduce_scatter_single(output, input, op, group, async_op):
     output.copy_(reduced(input, op, group).view(-1, output.numel())[dist.get_rank()])
 
 
+class Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self):
+        self._at = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1e3 * (end._at - self._at)
+
+
+def train_on_the_cpu(gpu, index, start=Gpu.__init__):
+    start(gpu, index)
+    gpu.place = current[-1] = torch.device("cpu")
+
+
 def with_fp8(function):
     def as_bytes(value):
         if isinstance(value, list):
@@ -65,6 +84,8 @@ def with_fp8(function):
 
 torch.zeros, torch.version.cuda = zeros, "stand-in"
 vars(torch.cuda).update(
+    Event=Event,
+    synchronize=lambda device=None: None,
     device_count=lambda: GPUS,
     set_device=current.append,
     get_device_properties=lambda index: SimpleNamespace(name="Stand-in", major=9, uuid=f"u{index}"),
@@ -73,6 +94,7 @@ vars(torch.cuda).update(
     is_available=lambda: GPUS > 0,
     nccl=SimpleNamespace(version=lambda: (2, 27, 5)),
 )
+Gpu.__init__ = train_on_the_cpu
 dist.is_nccl_available = lambda: True
 for replacement in (init_process_group, all_reduce, reduce, reduce_scatter_single):
     setattr(dist, replacement.__name__, replacement)
