@@ -75,3 +75,14 @@ def format_time(microseconds: float) -> str:
         if microseconds >= scale:
             return f"{microseconds / scale:.4g} {unit}"
     return f"{microseconds:.4g} µs"
+
+
+def format_clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
+def time_left(seconds_so_far: float, fraction_done: float) -> str:
+    """Empty until some is done."""
+    if not fraction_done:
+        return ""
+    return f"(about {format_clock(seconds_so_far * (1 / fraction_done - 1))} left)"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from allreduce_bench.job import Run
+from allreduce_bench.units import format_clock
 from model_bench.trainer import Step, Trainer
 
 _SECONDS_BETWEEN_UPDATES = 1.0
@@ -50,8 +51,7 @@ class Countdown:
         progress.beat()
         if now - self._shown > _SECONDS_BETWEEN_UPDATES and self._left > 0:
             self._shown = now
-            minutes, rest = divmod(round(self._left * self._step_seconds), 60)
-            left = f"{self._left} steps, about {minutes}:{rest:02}, left"
+            left = f"{self._left} steps, about {format_clock(self._left * self._step_seconds)}, left"
             progress.enter(progress.phase, remark=f"({left})")
             if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
                 self._printed = now

@@ -21,7 +21,7 @@ from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, b
 from allreduce_bench.analysis.series import Series, by_launch, group, measured
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, TrainingRow
+from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, ReplayRow, TrainingRow
 from allreduce_bench.units import format_bytes
 
 ALL_SIZES = "all sizes"
@@ -59,7 +59,7 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
     new_rows = without_old_launches(new.rows, old.rows)
     if not new_rows:
         comparison.add("added", "unknown", "every new launch is also among the old ones")
-    for kind, axis in ((CollectiveRow, "size_bytes"), (TrainingRow, "np")):
+    for kind, axis in ((CollectiveRow, "size_bytes"), (TrainingRow, "np"), (ReplayRow, "np")):
         before, after = (group(measured(rows, kind), axis) for rows in (old.rows, new_rows))
         if new_rows:
             _compare_series(comparison, before, after, axis)
@@ -179,7 +179,7 @@ def _changes(name: str, old: Series, new: Series, axis: str) -> Iterator[Change]
         if isinstance(row, TrainingRow):
             return -math.log(row.total_img_sec or math.nan)
         # Other tools print means, and a mean against a median would flatter the median.
-        return math.log((is_imported and row.time_mean_us) or row.time_us)
+        return math.log((is_imported and getattr(row, "time_mean_us", None)) or row.time_us)
 
     olds, news = [], []
     for at in (at for at in old.points if at in new.points):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, Row, TrainingRow
+from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, ReplayRow, Row, TrainingRow
 from allreduce_bench.units import counted, format_bytes
 
 
@@ -15,6 +15,8 @@ def name_case(row: BenchmarkRow) -> str:
         what = " ".join(filter(None, [row.collective, size, _name_group(row)]))
     elif isinstance(row, TrainingRow):
         what = f"{row.model} {row.strategy}"
+    elif isinstance(row, ReplayRow):
+        what = " ".join(filter(None, [row.trace, row.collective, row.dtype]))
     return f"{row.backend} {what} np={row.np}"
 
 

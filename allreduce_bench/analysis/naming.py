@@ -27,6 +27,9 @@ _NAMED_WITH_KEY = {
     "phase": "phase",
     "pass_": "pass",
     "size_bytes": "bytes",
+    "calls": "calls",
+    "group_size": "group_size",
+    "trace_group_size": "traced_group_size",
 }
 
 

@@ -13,6 +13,7 @@ from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
     BenchmarkRow,
     CollectiveRow,
+    ReplayRow,
     Row,
     TrainingRow,
 )
@@ -34,6 +35,10 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
         *("model", "strategy", "optimizer", "workers", "num_ps", "batch_size", "image_size"),
         *("compression", "execution", "data", "phase", "pass_"),
         *("framework", "sequence_length", "precision"),
+    ),
+    ReplayRow: (
+        *_SHARED,
+        *("trace", "collective", "dtype", "group_size", "trace_group_size", "calls", "size_bytes"),
     ),
 }
 # What a training run chooses for itself from its ranks and hosts. A fusion size that was asked for
@@ -63,7 +68,8 @@ class Series:
 
 
 def measured(rows: Iterable[Row], kind: type[R]) -> list[R]:
-    return [row for row in rows if isinstance(row, kind) and row.status in MEASURED_STATUSES]
+    statuses = ("ok",) if kind is ReplayRow else MEASURED_STATUSES  # a dry run measures nothing
+    return [row for row in rows if isinstance(row, kind) and row.status in statuses]
 
 
 def by_launch(rows: Iterable[R], figure: Callable[[R], float | None]) -> dict[str, float]:
@@ -126,6 +132,7 @@ def shared_description(series: Sequence[Series]) -> str:
     names = (
         "collective",
         "model",
+        "trace",
         "np",
         "hosts",
         "size_bytes",

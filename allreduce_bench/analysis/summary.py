@@ -17,7 +17,7 @@ from allreduce_bench.analysis.series import (
     workers_of,
 )
 from allreduce_bench.results.console import aligned, number
-from allreduce_bench.results.rows import BenchmarkRow, CollectiveRow, Row, TrainingRow
+from allreduce_bench.results.rows import BenchmarkRow, CollectiveRow, ReplayRow, Row, TrainingRow
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import format_bytes
 
@@ -36,7 +36,7 @@ class Table(NamedTuple):
 
 
 def summary_tables(rows: Sequence[Row]) -> list[Table]:
-    return [table for table in (_collectives(rows), _training(rows)) if table]
+    return [table for table in (_collectives(rows), _training(rows), _replays(rows)) if table]
 
 
 def summary_lines(rows: Sequence[Row]) -> list[str]:
@@ -146,6 +146,21 @@ def _training(rows: Sequence[Row]) -> Table | None:
         ],
         lines,
         notes,
+    )
+
+
+def _replays(rows: Sequence[Row]) -> Table | None:
+    series = group(measured(rows, ReplayRow), "size_bytes", ("calls",))
+    if not series:
+        return None
+    return Table(
+        f"Medians over launches: {shared_description(series)}",
+        ["case", "size", "launches", "time(us)", _INTERVAL],
+        [
+            [one.name, format_bytes(size), *_with_interval(estimate(point, "time_us"))]
+            for one in series
+            for size, point in one.points.items()
+        ],
     )
 
 

@@ -19,6 +19,8 @@ from allreduce_bench.errors import (
 # Name: module and summary. Only the chosen module is imported.
 COMMANDS = {
     "accept": ("accept", "say whether a cluster is good, and what to drain"),
+    "tune": ("tune", "find and prove faster settings for MPI, NCCL or Horovod"),
+    "replay": ("replay", "say what a job's trace communicates, and run the same calls"),
     "plot": ("plot", "draw saved results"),
     "report": ("report", "write one HTML file of findings, plots and tables"),
     "compare": ("compare", "judge new results against old ones"),

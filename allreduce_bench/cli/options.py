@@ -119,6 +119,12 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
     add("--mpi-args", default="", metavar='"..."', help='for mpirun; write --mpi-args="..."')
     if repeats:
         add("--repeats", type=whole_number(1, 10_000), help="launches of each -np, shuffled")
+        add(
+            "--vary",
+            action="append",
+            metavar="NAME=A,B,...",
+            help="a launch for each value of an environment variable; empty is unset. May be repeated",
+        )
     add = parser.add_argument_group("the job").add_argument
     add(
         "--timeout",
@@ -132,7 +138,7 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
         help="MPI's thread level (default: single, or multiple where it is needed)",
     )
     add("--supervised", help=argparse.SUPPRESS)
-    parser.set_defaults(repeats=None, gpus=None)
+    parser.set_defaults(repeats=None, vary=None, gpus=None)
     add_finding_options(parser)
 
 
@@ -145,7 +151,7 @@ def add_finding_options(parser: Parser) -> None:
     add("--prometheus", type=Path, metavar="FILE", help="as Prometheus metrics")
 
 
-def add_output_options(parser: Parser, benchmark: bool = True) -> None:
+def add_output_options(parser: Parser, benchmark: bool = True, plots: bool = True) -> None:
     add = parser.add_argument_group("output").add_argument
     add(
         "--csv",
@@ -153,7 +159,8 @@ def add_output_options(parser: Parser, benchmark: bool = True) -> None:
         metavar="FILE",
         help="append the rows to this file; - is standard output",
     )
-    add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
+    if plots:
+        add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
     if benchmark:
         add("--samples", type=Path, metavar="FILE", help="append every timed step of every rank")
     add("--label", metavar="TEXT", help="your own name for this run, saved in each row")

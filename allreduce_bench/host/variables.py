@@ -11,6 +11,7 @@ _SECRET_NAME = re.compile(
     r"(?<!P)KEY|TOKEN|SECRET|PASS(?!IVE)|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE
 )
 _SECRET_VALUE = re.compile(r"://[^/]*@")  # a URL with a login
+VARIED = "ALLREDUCE_BENCH_VARIED"  # names those that --vary has set, whatever their family
 _LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
 
 
@@ -69,11 +70,13 @@ FAMILIES = (
 
 
 def forwarded(environment: Mapping[str, str]) -> list[str]:
-    return sorted({name for name, family in _members(environment) if family.forwarded})
+    names = {name for name, family in _members(environment) if family.forwarded}
+    varied = _varied(environment)
+    return sorted(names | {name for name in varied if not name.startswith("OMPI_MCA_")} | ({VARIED} & set(environment)))
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
+    return _varied(environment) | {
         name: environment[name]
         for name, family in _members(environment)
         if family.recorded
@@ -101,6 +104,11 @@ def digests(environment: Mapping[str, str]) -> dict[str, str]:
         for name, family in _members(environment)
         if family.compared and not family.lists(name, f"{family.per_launch} {family.per_host}")
     }
+
+
+def _varied(environment: Mapping[str, str]) -> dict[str, str]:
+    names = environment.get(VARIED, "").split()
+    return {name: environment[name] for name in names if name in environment}
 
 
 def _members(environment: Mapping[str, str]) -> list[tuple[str, Family]]:

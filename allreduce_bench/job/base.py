@@ -22,6 +22,7 @@ class LaunchOptions:
     oversubscribe: bool = False
     mpi_args: str = ""
     repeats: int | None = None
+    vary: list[str] | None = None
     timeout: float | None = None
     thread_level: str | None = None
     gpus: int | None = None  # nccl-tests' GPUs for each process, each of which becomes a rank

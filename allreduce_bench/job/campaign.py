@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
 from allreduce_bench.host import own_facts, variables
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host
+from allreduce_bench.job.varying import Settings
 from allreduce_bench.results.files import remove_drafts, replace_file
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import ResultFiles
@@ -23,9 +25,14 @@ from allreduce_bench.results.rows import Row, new_run_id
 _FRESH_HOURS = 12
 
 
+class Launch(NamedTuple):
+    ranks: int
+    settings: Settings
+
+
 @dataclass
 class _Journal:
-    order: list[int]  # each launch's ranks
+    order: list[int]  # each launch's place in the campaign's list
     setup: str = ""  # a digest of what the command line does not say
     finished: dict[str, int] = field(default_factory=dict)  # exit codes by run id, in order
     running: str | None = None
@@ -36,16 +43,16 @@ class Campaign:
     def __init__(
         self,
         command: Sequence[str],
-        rank_counts: Sequence[int],
+        launches: Sequence[Launch],
         repeats: int,
         hosts: Sequence[Host] = (),
     ) -> None:
-        order: list[int] = []
+        order, places = list[int](), range(len(launches))
         for _ in range(repeats):
-            # Shuffled round by round, so that drift in the machine falls on every count alike.
-            order += random.sample(rank_counts, len(rank_counts)) if repeats > 1 else rank_counts
+            # Shuffled round by round, so that drift in the machine falls on all alike.
+            order += random.sample(places, len(places)) if repeats > 1 else places
         self.total = len(order)
-        self._name, self._hosts = _digest([*command, rank_counts]), hosts
+        self._name, self._hosts, self._launches = _digest([*command, launches]), hosts, launches
         self._journal = _Journal(order)
         self._path: Path | None = None
 
@@ -76,9 +83,13 @@ class Campaign:
         files.replaces = self._journal.running
         files.add_findings(self._journal.findings)
 
-    def remaining(self) -> list[tuple[int, int]]:
-        """The place and rank count of each launch still to run."""
-        return list(enumerate(self._journal.order))[len(self._journal.finished) :]
+    def remaining(self) -> list[Launch]:
+        return [self._launches[i] for i in self._journal.order[len(self._journal.finished) :]]
+
+    def finished(self) -> dict[str, Launch]:
+        """By run id."""
+        places = zip(self._journal.finished, self._journal.order, strict=False)
+        return {run_id: self._launches[place] for run_id, place in places}
 
     def start_launch(self) -> str:
         run_id = self._journal.running = new_run_id()

@@ -1,5 +1,7 @@
 """What the process that holds the rows does once the ranks have ended."""
 
+from collections.abc import Mapping, Sequence
+
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.console import Console
 from allreduce_bench.results.recording import ResultFiles
@@ -21,4 +23,13 @@ def print_summary(files: ResultFiles, console: Console) -> None:
     from allreduce_bench.analysis.summary import summary_lines
 
     for line in ["", *summary_lines(files.rows)]:
+        console.say(line)
+
+
+def print_best_settings(
+    files: ResultFiles, by_run: Mapping[str, str], names: Sequence[str], console: Console
+) -> None:
+    from allreduce_bench.analysis.varied import best_settings
+
+    for line in ["", *best_settings(files.rows, by_run, names).lines()]:
         console.say(line)

@@ -4,15 +4,19 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
 from allreduce_bench.frameworks.torch import torch_missing
+from allreduce_bench.host.variables import VARIED
+from allreduce_bench.job.varying import name_settings, parse_vary, pitfalls
+from allreduce_bench.units import time_left
 from allreduce_bench.job.base import Job, LaunchOptions
-from allreduce_bench.job.campaign import Campaign
-from allreduce_bench.job.closing import draw_plot, print_summary
+from allreduce_bench.job.campaign import Campaign, Launch
+from allreduce_bench.job.closing import draw_plot, print_best_settings, print_summary
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile
 from allreduce_bench.job.mpirun import Mpirun, find_mpirun
@@ -51,22 +55,33 @@ def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console)
     for ranks in rank_counts:
         starter.check_slots(ranks)
         job.check_ranks(ranks)
-    campaign = Campaign([*job.command, *argv], rank_counts, asked.repeats or 1, starter.hosts)
+    variants = parse_vary(asked.vary or ())
+    for pitfall in pitfalls([*variants[0]], asked.mpi_args):
+        console.warn(pitfall)
+    launches = [Launch(ranks, settings) for ranks in rank_counts for settings in variants]
+    campaign = Campaign([*job.command, *argv], launches, asked.repeats or 1, starter.hosts)
     campaign.resume(files, console)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for index, ranks in campaign.remaining():
+    remaining, began = campaign.remaining(), time.monotonic()
+    for done, (ranks, settings) in enumerate(remaining):
         if campaign.total > 1:
-            console.say(f"# Launch {index + 1} of {campaign.total}")
+            place = f"{campaign.total - len(remaining) + done + 1} of {campaign.total}"
+            left = time_left(time.monotonic() - began, done / len(remaining))
+            console.say(" ".join(filter(None, [f"# Launch {place}", name_settings(settings), left])))
         run_id = campaign.start_launch()
-        supervisor = Supervisor(starter, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
+        own = replace(starter, settings=settings | {VARIED: " ".join(settings)})
+        supervisor = Supervisor(own, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
         program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
         exit_code = supervisor.run(program)
         campaign.finish_launch(exit_code, files.verdicts.findings)
-        if exit_code == EXIT_BAD_INPUT and len(rank_counts) == 1:
+        if exit_code == EXIT_BAD_INPUT and len(launches) == 1:
             break  # every repeat would be refused alike
     campaign.end()
     if campaign.total > 1 and files.rows:
         print_summary(files, console)
+        if asked.vary:
+            names = {run: name_settings(one.settings) for run, one in campaign.finished().items()}
+            print_best_settings(files, names, [*map(name_settings, variants)], console)
         if failed := campaign.exit_codes.count(EXIT_JOB_FAILED):
             console.warn(
                 f"{failed} of {campaign.total} launches failed; their finished rows are kept"

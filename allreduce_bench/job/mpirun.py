@@ -120,11 +120,14 @@ class Mpirun(Starter):
         name = f"OMPI_MCA_{_VARIABLE_LIST}"
         return dict(values) | ({_VARIABLE_LIST: os.environ[name]} if name in os.environ else {})
 
+    def _forwarded(self) -> list[str]:
+        return variables.forwarded(super().environment())
+
     def _with_ours(self, given: str) -> str:
         delimiter = self._parameters.get(f"{_VARIABLE_LIST}_delimiter") or ";"
         theirs = [entry for entry in given.split(delimiter) if entry]
         named = {entry.partition("=")[0] for entry in theirs}
-        ours = [name for name in variables.forwarded(os.environ) if name not in named]
+        ours = [name for name in self._forwarded() if name not in named]
         return delimiter.join([*theirs, *ours])
 
     def _forwarding_arguments(self) -> list[str]:
@@ -134,7 +137,7 @@ class Mpirun(Starter):
             value = words.index(_VARIABLE_LIST) + 1
             words[value] = self._with_ours(words[value])
         elif not self._sites_list:
-            words[:0] = [word for name in variables.forwarded(os.environ) for word in ("-x", name)]
+            words[:0] = [word for name in self._forwarded() for word in ("-x", name)]
         return words
 
     def _open_mpi_arguments(self, ranks: int) -> list[str]:

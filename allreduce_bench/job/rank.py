@@ -159,10 +159,11 @@ class Rank:
     def _check_size(self, job: Job, size: int) -> None:
         asked, name = job.launch, self._launcher.name
         launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
+        launches = launches or asked.vary
         if not asked.supervised and (launches or asked.np not in (None, [size])):
             raise BadInput(
-                f"{name} has already started {size} ranks, so -np, --hostfile, -H, --mpi-args and "
-                "--repeats cannot apply. Drop them, or drop the launcher"
+                f"{name} has already started {size} ranks, so -np, --hostfile, -H, --mpi-args, "
+                "--vary and --repeats cannot apply. Drop them, or drop the launcher"
             )
         if not asked.supervised and asked.gpus and asked.gpus > 1:
             raise BadInput(

@@ -8,7 +8,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -50,6 +50,8 @@ class Starter(ABC):
     reports: ClassVar[type[Reports]]
 
     hosts: Sequence[Host] = ()
+    # Variables for the ranks, over our own. An empty value unsets one.
+    settings: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def check_slots(self, ranks: int) -> None:  # noqa: B027
         """Refuse more ranks than the hosts have room for."""
@@ -59,7 +61,8 @@ class Starter(ABC):
         """The whole command line. Files that it needs are written into `folder`."""
 
     def environment(self) -> dict[str, str]:
-        return {**os.environ, "PATH": path_with_interpreter_first()}
+        merged = {**os.environ, "PATH": path_with_interpreter_first(), **self.settings}
+        return {name: value for name, value in merged.items() if value or name not in self.settings}
 
     @contextmanager
     def started(self, ranks: int, program: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:

@@ -64,7 +64,7 @@ class Runner:
             row.status, row.note = "skipped", reason
             return Measurement(case, row)
         try:
-            operation, checked = self._prepare(case)
+            operation, checked = prepare(self.backend, case, world)
         except NoRoom as shortfall:
             row.status, row.note = "skipped", str(shortfall)
             return Measurement(case, row)
@@ -92,29 +92,6 @@ class Runner:
         if case.rotates and not self.backend.can_rotate:
             return f"{self.name} cannot move its buffers, as --rotate needs"
         return self.backend.unsupported(case, self.world)
-
-    def _prepare(self, case: Case) -> tuple[Operation, CheckedOperation]:
-        world = self.world
-        needed = int(case.buffer_bytes(world.size) * self.backend.memory_factor)
-        if case.rotates:
-            needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
-        if shortfall := world.job.memory_shortfall(needed):
-            is_a_model = case.tensors > 1
-            raise NoRoom(f"{shortfall}. {_TO_FIT_A_MODEL}" if is_a_model else shortfall)
-        operation = checked = None
-        try:
-            operation = self.backend.prepare(case, world)
-            checked = (RotatedOperation if case.rotates else CheckedOperation)(operation)
-        except NoRoom as error:
-            shortfall = str(error)
-        if shortfall := world.job.first_problem(shortfall):
-            if checked:
-                checked.release()
-            if operation:
-                operation.close()
-            raise NoRoom(shortfall)
-        assert operation and checked
-        return operation, checked
 
     def _parameters(self, case: Case, loop: str | None = None) -> str | None:
         own = {"loop": loop, "rotate": "on" if case.rotates else None}
@@ -167,6 +144,30 @@ class Runner:
             rates = equivalent_gib_s(row.size_bytes, row.np, 1.0) / times_us
             row.equivalent_mean_gib_s = float(rates.mean())
             row.equivalent_1p96sd_gib_s = spread(rates)
+
+
+def prepare(backend: Backend, case: Case, world: World) -> tuple[Operation, CheckedOperation]:
+    """Raises NoRoom on every rank."""
+    needed = int(case.buffer_bytes(world.size) * backend.memory_factor)
+    if case.rotates:
+        needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
+    if shortfall := world.job.memory_shortfall(needed):
+        is_a_model = case.tensors > 1
+        raise NoRoom(f"{shortfall}. {_TO_FIT_A_MODEL}" if is_a_model else shortfall)
+    operation = checked = None
+    try:
+        operation = backend.prepare(case, world)
+        checked = (RotatedOperation if case.rotates else CheckedOperation)(operation)
+    except NoRoom as error:
+        shortfall = str(error)
+    if shortfall := world.job.first_problem(shortfall):
+        if checked:
+            checked.release()
+        if operation:
+            operation.close()
+        raise NoRoom(shortfall)
+    assert operation and checked
+    return operation, checked
 
 
 @contextmanager

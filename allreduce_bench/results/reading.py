@@ -16,12 +16,14 @@ from allreduce_bench.results.cut_short import forget_if_low
 from allreduce_bench.results.header import SEARCHED_LINES, column_name, find_header, is_header
 from allreduce_bench.results.metadata import read_metadata
 from allreduce_bench.results.rows import (
+    ALL_COLLECTIVES,
     MEASURED_STATUSES,
     ROW_TYPES,
     STATUSES,
     BenchmarkRow,
     CollectiveRow,
     LinkRow,
+    ReplayRow,
     Row,
     TrainingRow,
 )
@@ -190,7 +192,8 @@ class _Reader:
             elif required:
                 raise BadInput(f"{place} has no {column}. Restore that column or cell")
         row = ROW_TYPES[schema](**values)
-        if values.get("size_bytes") == 0 and values.get("collective") != BARRIER.name:
+        may_be_empty = isinstance(row, ReplayRow) or values.get("collective") == BARRIER.name
+        if values.get("size_bytes") == 0 and not may_be_empty:
             raise BadInput(f"{place}: size_bytes '0' {_NOT_POSITIVE}. Correct that cell")
         if lacking := _lacking_figure(row):
             raise BadInput(
@@ -202,7 +205,11 @@ class _Reader:
 def _lacking_figure(row: Row) -> str | None:
     if not isinstance(row, BenchmarkRow) or row.status not in MEASURED_STATUSES:
         return None
-    needed = {CollectiveRow: ("size_bytes", "time_us"), TrainingRow: ("img_sec", "total_img_sec")}
+    needed = {
+        CollectiveRow: ("size_bytes", "time_us"),
+        TrainingRow: ("img_sec", "total_img_sec"),
+        ReplayRow: ("time_us",) if row.status == "ok" else (),  # a trace may have no times
+    }
     return next((name for name in needed[type(row)] if getattr(row, name) is None), None)
 
 
@@ -224,7 +231,8 @@ def _converters(row_type: type[Row], mark: str | None) -> list[_Converter]:
                 if name in _LOWER_CASE or is_built_in_backend
                 else cells.parse_text(cell)
             )
-            if name in _CHOICES and text not in _CHOICES[name]:
+            is_a_total = row_type is ReplayRow and (name, text) == ("collective", ALL_COLLECTIVES)
+            if name in _CHOICES and not is_a_total and text not in _CHOICES[name]:
                 raise ValueError(f"is not one of {', '.join(_CHOICES[name])}")
             return text
         value = (cells.parse_int if kind is int else cells.parse_float)(cell, mark)

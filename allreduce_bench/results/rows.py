@@ -8,6 +8,7 @@ from uuid import uuid4
 THIS_TOOL = "allreduce-bench"
 MEASURED_STATUSES = ("ok", "unchecked")
 STATUSES = (*MEASURED_STATUSES, "wrong", "unsupported", "skipped")
+ALL_COLLECTIVES = "all"
 TOO_SMALL = "the smallest size here is"  # starts the note of a size that holds no element
 
 
@@ -137,6 +138,24 @@ class TrainingRow(BenchmarkRow):
 
 
 @dataclass(kw_only=True, slots=True)
+class ReplayRow(BenchmarkRow):
+    SCHEMA = "replay/1"
+
+    trace: str
+    collective: str  # or ALL_COLLECTIVES
+    dtype: str | None = None
+    group_size: int | None = None
+    trace_group_size: int | None = None
+    calls: int
+    size_bytes: int
+    time_us: float | None = None
+    trace_time_us: float | None = None
+    trace_steps: int | None = None
+    passes: int | None = None
+    parameters: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
 class LinkRow(Row):
     SCHEMA = "links/1"
 
@@ -161,5 +180,6 @@ class SampleRow(Row):
 
 
 ROW_TYPES: dict[str, type[Row]] = {
-    row_type.SCHEMA: row_type for row_type in (CollectiveRow, TrainingRow, LinkRow, SampleRow)
+    row_type.SCHEMA: row_type
+    for row_type in (CollectiveRow, TrainingRow, ReplayRow, LinkRow, SampleRow)
 }

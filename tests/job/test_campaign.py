@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from allreduce_bench.job.campaign import Campaign
+from allreduce_bench.job.campaign import Campaign, Launch
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.findings import Finding
@@ -18,7 +18,7 @@ FAILED_GATE = Finding("busbw", "fail", "too slow")
 
 
 def resumed(path, hosts=()):
-    campaign, console = Campaign(["command"], [2], 3, hosts), KeptConsole()
+    campaign, console = Campaign(["command"], [Launch(2, {})], 3, hosts), KeptConsole()
     files = ResultFiles("test", Outputs(csv=path), CollectiveRow, print)
     campaign.resume(files, console)
     return campaign, files, console.err + console.out
@@ -56,7 +56,7 @@ def test_a_stale_journal_is_not_believed(path, monkeypatch, reason):
     elif reason == "settings":
         monkeypatch.setenv("NCCL_ALGO", "Tree")
     elif reason == "be read":
-        journal.write_text('{"order": [2, 2, 2], "finished": 1}')
+        journal.write_text('{"order": [0, 0, 0], "finished": 1}')
     campaign, files, said = resumed(path, [Host("other")] if reason == "hosts" else ())
     assert "starting afresh" in said and reason in said
     assert (len(campaign.remaining()), files.rows) == (3, [])

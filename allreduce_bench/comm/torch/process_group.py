@@ -31,6 +31,7 @@ _REDUCED, _MOVED = (
     frozenset(getattr(torch, name) for name in names) for names in (REDUCED_DTYPES, MOVED_DTYPES)
 )
 _ANY_MEMORY: Any = ctypes.c_char * (1 << 62)
+_is_profiling = torch.autograd._profiler_enabled
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Between hosts, a smaller call spends more time in Python than it saves on the link.
 _LEAST_BYTES_BETWEEN_HOSTS = 1 << 20
@@ -79,6 +80,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, **short_form: Any) -> Any:
         if short_form or not (op := self._reduction(opts, tensors)) or len(tensors) != 1:
             return self._gloo.allreduce(tensors, *_given(opts), **short_form)
+        self._show("allreduce", tensors)
         return self._start(
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
@@ -86,6 +88,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         if not (op := self._reduction(opts, tensors)):
             return self._gloo.allreduce_coalesced(tensors, *_given(opts))
+        self._show("allreduce", tensors)
         return self._start(
             partial(self._each, self._comm.allreduce, tensors, tensors, op), tensors, opts
         )
@@ -93,12 +96,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce(self, tensors: Any, opts: Any = None, *rest: Any, **short_form: Any) -> Any:
         if not (op := self._reduction(opts, tensors)) or len(tensors) != 1 or not opts:
             return self._gloo.reduce(tensors, *_given(opts), *rest, **short_form)
+        self._show("reduce", tensors)
         job = partial(self._each, self._comm.reduce, tensors, tensors, op, opts.rootRank)
         return self._start(job, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None, **short_form: Any) -> Any:
         if not self._moves(tensors) or len(tensors) != 1 or not opts:
             return self._gloo.broadcast(tensors, *_given(opts), **short_form)
+        self._show("broadcast", tensors)
         root = opts.rootRank
         job = partial(self._each, lambda _, out: self._comm.broadcast(out, root), tensors, tensors)
         return self._start(job, tensors, opts)
@@ -119,6 +124,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             for output, part in zip(outputs[0], whole, strict=True):
                 output.data.copy_(part)
 
+        self._show("allgather", outputs[0])
         return self._start(gather_and_deal, outputs[0], opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Any:
@@ -129,6 +135,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if not self._moves([*outputs, *inputs]):
             return self._one_by_one(self.all_gather_single, outputs, inputs, opts)
+        self._show("allgather", outputs)
         return self._start(
             partial(self._each, self._comm.allgather, inputs, outputs), outputs, opts
         )
@@ -141,6 +148,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if not (op := self._reduction(opts, [*inputs, *outputs])):
             return self._one_by_one(self.reduce_scatter_single, outputs, inputs, opts)
+        self._show("reduce_scatter", inputs)
         job = partial(self._each, self._comm.reduce_scatter, inputs, outputs, op)
         return self._start(job, outputs, opts)
 
@@ -150,6 +158,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # Even sizes here do not prove that they are even on every rank.
         if out_sizes or in_sizes or not self._moves([output, source]):
             return self._gloo.alltoall_base(output, source, out_sizes, in_sizes, *_given(opts))
+        self._show("alltoall", [source])
         return self._start(
             partial(self._each, self._comm.alltoall, [source], [output]), [output], opts
         )
@@ -158,6 +167,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not self._is_fast:
             self._queue.run(lambda: None)
             return self._gloo.barrier(*_given(opts))
+        self._show("barrier", [])
         return self._start(self._comm.barrier, [], opts)
 
     # Left out, these would go the way of `super()`.
@@ -190,6 +200,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return op
         is_large = tensors[0].nbytes >= _LEAST_BYTES_BETWEEN_HOSTS
         return op if is_large and native.AVAILABLE else None
+
+    def _show(self, collective: str, tensors: Sequence[Tensor]) -> None:
+        """Leave a mark in torch's profile, for `replay`. It does not see our own thread."""
+        if _is_profiling():
+            dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else "none"
+            count = sum(tensor.numel() for tensor in tensors)
+            mark = f"{NAME}:{collective} {dtype} {count} {self._comm.size}"
+            with torch.profiler.record_function(mark):
+                pass
 
     def _start(self, job: Callable[[], object], tensors: Any, opts: Any) -> Any:
         if getattr(opts, "asyncOp", True):

@@ -1,0 +1,80 @@
+"""Telling a trace's format, and what is done alike for all."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from allreduce_bench.cases.traces.calls import Call, Kind, Trace
+from allreduce_bench.cases.traces.horovod import read_timeline
+from allreduce_bench.cases.traces.nccl_log import read_nccl_log
+from allreduce_bench.cases.traces.pytorch import read_profile
+from allreduce_bench.cases.traces.streaming import TraceFile
+from allreduce_bench.errors import BadInput
+from allreduce_bench.units import counted
+
+_HOW_TO_RECORD = (
+    "Give a trace from torch.profiler with record_shapes=True, a log made with NCCL_DEBUG=INFO "
+    "NCCL_DEBUG_SUBSYS=COLL, or a timeline from horovodrun --timeline-filename"
+)
+
+
+def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fraction: None) -> Trace:
+    file = TraceFile(path, on_progress)
+    start = "".join(next(filter(str.strip, file.pieces()), "")[:1000].split())
+    if start.startswith('{"') and "NCCLINFO" not in start:
+        trace = read_profile(file)
+    elif start.startswith("[{"):
+        trace = read_timeline(file)
+    else:
+        trace = read_nccl_log(file)
+    _drop_lone_ranks(trace)
+    _pair_messages(trace)
+    trace.gaps += [
+        f"{counted(calls, 'call')} left out: {reason}" for reason, calls in trace.left_out.items()
+    ]
+    if file.damage:
+        trace.gaps.append(f"it is cut short or damaged ({file.damage}), so calls may be missing")
+    if not trace.calls:
+        why = "; ".join([*trace.gaps, *trace.notes[-1:]])
+        raise BadInput(
+            f"{path} has no collective with a size{f' ({why})' if why else ''}. {_HOW_TO_RECORD}"
+        )
+    return trace
+
+
+def _drop_lone_ranks(trace: Trace) -> None:
+    if dropped := _rewrite(trace, lambda kind: None if kind.group_size == 1 else kind):
+        trace.notes.append(f"{counted(dropped, 'call')} in groups of one rank, not counted")
+
+
+def _pair_messages(trace: Trace) -> None:
+    """A receive is another rank's send, so only one of the two ends counts."""
+    sizes = Counter[str]()
+    for call, times in Counter(trace.calls).items():
+        sizes[call.kind.collective] += times * call.size_bytes
+    if not {"send", "recv"} & set(sizes):
+        return
+    kept, other = ("recv", "send") if sizes["recv"] > sizes["send"] else ("send", "recv")
+
+    def paired(kind: Kind) -> Kind | None:
+        if kind.collective == other:
+            return None
+        return kind._replace(collective="sendrecv") if kind.collective == kept else kind
+
+    dropped = _rewrite(trace, paired)
+    trace.notes.append(
+        f"each {kept} counts as a sendrecv, in which every rank sends to the next"
+        + (f"; the other end's {counted(dropped, 'call')} are not counted" if dropped else "")
+    )
+
+
+def _rewrite(trace: Trace, new_kind: Callable[[Kind], Kind | None]) -> int:
+    """Returns how many calls that dropped."""
+    new: dict[Call, Call] = {
+        call: call._replace(kind=kind) for call in set(trace.calls) if (kind := new_kind(call.kind))
+    }
+    before = len(trace.calls)
+    trace.calls = [new[call] for call in trace.calls if call in new]
+    trace.in_steps = Counter({new[call]: n for call, n in trace.in_steps.items() if call in new})
+    trace.time_us = {kind: us for old, us in trace.time_us.items() if (kind := new_kind(old))}
+    return before - len(trace.calls)

@@ -1,0 +1,145 @@
+"""The `replay` command."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.traffic import (
+    describe_trace,
+    replay_lines,
+    trace_findings,
+    traced_rows,
+    traffic_lines,
+)
+from allreduce_bench.backends import registry
+from allreduce_bench.cases.traces import Trace, read_trace
+from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
+from allreduce_bench.errors import EXIT_OK
+from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job.console import Console
+from allreduce_bench.measure.availability import choose_backends
+from allreduce_bench.measure.replay import Replay
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.rows import ReplayRow, new_run_id
+from allreduce_bench.units import counted, time_left
+from allreduce_bench.world import SharedRefusal, detect_launcher
+
+
+class ReplayJob(Job):
+    command = ("allreduce_bench", "replay")
+    row_type = ReplayRow
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Parser(
+            "allreduce-bench replay",
+            "Say what a real job communicates, and run the same calls here, checked.",
+        )
+        add = parser.add_argument
+        add(
+            "trace",
+            type=Path,
+            metavar="TRACE",
+            help="a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not",
+        )
+        add("--dry-run", action="store_true", help="only say what it holds; needs no MPI")
+        add("--backend", metavar="LIST", help="default: as for the benchmark, less horovod")
+        add("--passes", type=whole_number(1), metavar="N", help="default: 3 to 25, by their length")
+        add_launch_options(parser)
+        add_output_options(parser, benchmark=False, plots=False)
+        return parser
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        self._args = args
+        self._asked = None if args.backend is None else registry.parse_backends(args.backend)
+        if self._asked and registry.needs_threads(self._asked):
+            self.thread_level, self.prefers_threads = "multiple", True
+
+    def run(self, run: Run) -> None:
+        world, path = run.world, self._args.trace
+
+        def show(text: str) -> None:
+            world.progress.enter(f"the reading of {path.name}", slow=True, remark=text)
+
+        show("")
+        trace = world.from_first_rank(lambda: read_with_progress(path, show))
+        world.progress.enter("the search for backends", slow=True)
+        names, left_out = choose_backends(self._asked, world, True)
+        for finding in left_out:
+            if finding.subject != "horovod":
+                run.warn(replace(finding, tolerated=True))
+        names = [name for name in names if self._asked or names == [name] or name != "horovod"]
+        for line in describe_trace(trace, path.name):
+            run.say(line)
+        for finding in trace_findings(trace, path.name):
+            run.warn(finding)
+        if world.size == 1:
+            raise SharedRefusal("one rank communicates nothing. Use -np 2 or more, or --dry-run")
+        run.say(f"# Replayed on {run.describe()}")
+        run.say("# Calls keep their size and order, and run one at a time with no compute between")
+        run.describe_libraries()
+        run.planned_rows = len(names) * (len({call.kind for call in trace.calls}) + 1)
+        totals = [self._replay(run, trace, name) for name in names]
+        if not any(total.status in ("ok", "wrong") for total in totals):
+            message = "no backend could replay the whole trace"
+            run.warn(Finding("result", "unknown", message, "Choose another with --backend"))
+
+    def _replay(self, run: Run, trace: Trace, backend: str) -> ReplayRow:
+        """Returns the total."""
+        replay = Replay(trace, backend, run.world, self._args.passes)
+        replay.run()
+        rows = replay.rows(*traced_rows(trace, self._args.trace.name, run.id))
+        total = rows[-1]
+        run.record(*rows)
+        run.say(f"\n# {backend}: the slowest rank's time, as the median over passes")
+        if replay.parts > 1:
+            run.say(f"# in {counted(replay.parts, 'part')}, for other groups or for lack of room")
+        for line in replay_lines(rows):
+            run.say(line)
+        run.report(*(wrong_result(row) for row in rows[:-1] if row.status == "wrong"))
+        if total.status == "ok":
+            message = f"{backend} is right in all {counted(total.calls, 'call')}"
+            run.report(Finding("result", "pass", message, subject=backend))
+        elif total.status != "wrong":
+            message = f"on {backend}, {total.note}"
+            run.warn(Finding("coverage", "unknown", message, None, backend, tolerated=not self._asked))
+        return total
+
+
+def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
+    began = shown = time.monotonic()
+
+    def on_progress(done: float) -> None:
+        nonlocal shown
+        if time.monotonic() > shown + 1:
+            shown = time.monotonic()
+            show(time_left(shown - began, done))
+
+    return read_trace(path, on_progress)
+
+
+def main(argv: Sequence[str]) -> int:
+    if "--dry-run" not in argv:
+        return run_job(ReplayJob, argv)
+    if (launcher := detect_launcher()) and launcher.rank:
+        return EXIT_OK
+    args, console = ReplayJob.parser().parse_args(argv), Console(terminal=sys.stderr.isatty())
+    files, name = ReplayJob.open_files(args, console), args.trace.name
+    with files.verdicts.collecting() as findings:
+        trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
+        rows, total = traced_rows(trace, name, new_run_id())
+        files.add_rows([*rows.values(), total])
+        for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
+            console.say(line)
+        findings += trace_findings(trace, name)
+        for finding in findings:
+            console.warn(str(finding))
+        findings.append(Finding("result", "unknown", "a dry run measures nothing", tolerated=True))
+        console.flush()
+    console.flush()
+    return EXIT_OK
