@@ -21,7 +21,13 @@ from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, b
 from allreduce_bench.analysis.series import Series, by_launch, group, measured
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, ReplayRow, TrainingRow
+from allreduce_bench.results.rows import (
+    THIS_TOOL,
+    BenchmarkRow,
+    CollectiveRow,
+    ReplayRow,
+    TrainingRow,
+)
 from allreduce_bench.units import format_bytes
 
 ALL_SIZES = "all sizes"

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.rows import TOO_SMALL, BenchmarkRow, CollectiveRow, ReplayRow, Row, TrainingRow
+from allreduce_bench.results.rows import (
+    TOO_SMALL,
+    BenchmarkRow,
+    CollectiveRow,
+    ReplayRow,
+    Row,
+    TrainingRow,
+)
 from allreduce_bench.units import counted, format_bytes
 
 

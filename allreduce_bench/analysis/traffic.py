@@ -92,7 +92,18 @@ def replay_lines(rows: Sequence[ReplayRow]) -> Iterator[str]:
     """Of one backend. The last row is the total."""
     total = rows[-1]
     yield from aligned(
-        ["collective", "dtype", "group", "calls", "bytes", "time", "share", "GB/s", "traced time", "status"],
+        [
+            "collective",
+            "dtype",
+            "group",
+            "calls",
+            "bytes",
+            "time",
+            "share",
+            "GB/s",
+            "traced time",
+            "status",
+        ],
         [
             [
                 *_cells(row),

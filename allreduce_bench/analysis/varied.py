@@ -40,7 +40,9 @@ def best_settings(rows: Sequence[Row], by_run: Mapping[str, str], names: Sequenc
             *(number(statistics.median(found[name]) if name in found else None) for name in names),
             _verdict(*ranking, names),
         ]
-        for title, case, found, ranking in zip(titles, settings, cases.values(), rankings, strict=True)
+        for title, case, found, ranking in zip(
+            titles, settings, cases.values(), rankings, strict=True
+        )
     ]
     notes = [f"[{place}] is {name}" for place, name in enumerate(names, 1)]
     notes += [f"{name} gave a wrong result, so it is left out" for name in names if name in wrong]

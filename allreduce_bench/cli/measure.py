@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from allreduce_bench.analysis.gates import busbw_findings, result_findings
@@ -142,11 +142,14 @@ class Measure(Job):
                 run.warn(Finding("setup", "warn", f"in {name}, {caveat}", subject=name))
             steps = (self._args.steps, self._args.warmup_steps)
             runner = Runner(name, backend, groups.own, run.id, *steps, {"split": groups.split})
-            for measurement in runner.measure_all(self._cases(name)):
+            for measurement in self._measure_all(runner, self._cases(name)):
                 found = groups.rows(measurement.row)
                 self._publish(run, measurement, found)
                 rows += found
         return rows
+
+    def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
+        return runner.measure_all(cases)
 
     def _publish(self, run: Run, own: Measurement, rows: list[CollectiveRow]) -> None:
         case, first = own.case, rows[0]

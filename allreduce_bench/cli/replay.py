@@ -107,7 +107,9 @@ class ReplayJob(Job):
             run.report(Finding("result", "pass", message, subject=backend))
         elif total.status != "wrong":
             message = f"on {backend}, {total.note}"
-            run.warn(Finding("coverage", "unknown", message, None, backend, tolerated=not self._asked))
+            run.warn(
+                Finding("coverage", "unknown", message, None, backend, tolerated=not self._asked)
+            )
         return total
 
 

@@ -72,7 +72,11 @@ FAMILIES = (
 def forwarded(environment: Mapping[str, str]) -> list[str]:
     names = {name for name, family in _members(environment) if family.forwarded}
     varied = _varied(environment)
-    return sorted(names | {name for name in varied if not name.startswith("OMPI_MCA_")} | ({VARIED} & set(environment)))
+    return sorted(
+        names
+        | {name for name in varied if not name.startswith("OMPI_MCA_")}
+        | ({VARIED} & set(environment))
+    )
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:

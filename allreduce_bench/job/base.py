@@ -36,7 +36,7 @@ class LaunchOptions:
 class Job(ABC):
     """Making one checks the arguments, and must load neither MPI nor a framework."""
 
-    command: ClassVar[Sequence[str]]  # what follows `python -m`
+    command: ClassVar[Sequence[str]] = ("allreduce_bench",)  # what follows `python -m`
     row_type: ClassVar[type[Row]] = Row
     default_ranks = 2
     wants_all_cores = False

@@ -12,8 +12,6 @@ from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
 from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.host.variables import VARIED
-from allreduce_bench.job.varying import name_settings, parse_vary, pitfalls
-from allreduce_bench.units import time_left
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.campaign import Campaign, Launch
 from allreduce_bench.job.closing import draw_plot, print_best_settings, print_summary
@@ -24,8 +22,10 @@ from allreduce_bench.job.rank import Rank
 from allreduce_bench.job.starter import Starter
 from allreduce_bench.job.supervisor import Supervisor
 from allreduce_bench.job.torchrun import Torchrun
+from allreduce_bench.job.varying import name_settings, parse_vary, pitfalls
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.results.recording import ResultFiles
+from allreduce_bench.units import time_left
 from allreduce_bench.world import detect_launcher
 
 
@@ -49,7 +49,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
 
 def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch
-    starter = choose_starter(job)
+    starter = choose_starter(asked, type(job))
     usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
     rank_counts = [count * (asked.gpus or 1) for count in asked.np or ()] or [usual]
     for ranks in rank_counts:
@@ -67,7 +67,9 @@ def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console)
         if campaign.total > 1:
             place = f"{campaign.total - len(remaining) + done + 1} of {campaign.total}"
             left = time_left(time.monotonic() - began, done / len(remaining))
-            console.say(" ".join(filter(None, [f"# Launch {place}", name_settings(settings), left])))
+            console.say(
+                " ".join(filter(None, [f"# Launch {place}", name_settings(settings), left]))
+            )
         run_id = campaign.start_launch()
         own = replace(starter, settings=settings | {VARIED: " ".join(settings)})
         supervisor = Supervisor(own, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
@@ -104,8 +106,7 @@ def _starts_torchrun() -> bool:
     return not (find_mpirun() or torch_missing())
 
 
-def choose_starter(job: Job) -> Starter:
-    asked = job.launch
+def choose_starter(asked: LaunchOptions, job: type[Job] = Job) -> Starter:
     try:
         extra_arguments = shlex.split(asked.mpi_args)
     except ValueError as error:

@@ -1,5 +1,6 @@
 """Runs one launcher to its end: passes its output on, and gives every ending one message."""
 
+import math
 import os
 import selectors
 import subprocess
@@ -43,7 +44,9 @@ class Supervisor:
         self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
         self._reports = starter.reports()
 
-    def run(self, program: Sequence[str]) -> int:
+    def run(self, program: Sequence[str], seconds: float = math.inf) -> int:
+        """After `seconds` the job is ended, even if it makes progress."""
+        self._end_by = time.monotonic() + seconds
         try:
             with self._starter.started(len(self._hosts), program) as process:
                 timed_out = not self._relay(process)
@@ -51,7 +54,11 @@ class Supervisor:
             self._records.finish()
         self._console.status("")
         if self._exit_code is None:
-            self._end_with(self._explain(timed_out, process.returncode), EXIT_JOB_FAILED)
+            if timed_out and time.monotonic() > self._end_by:
+                cause = f"it was ended after {seconds:.0f} s, during {self._where}"
+            else:
+                cause = self._explain(timed_out, process.returncode)
+            self._end_with(cause, EXIT_JOB_FAILED)
             return EXIT_JOB_FAILED
         if self._records.has_lost_records:
             self._end_with(
@@ -91,7 +98,7 @@ class Supervisor:
                     for line in lines:
                         text = line.decode(errors="replace").rstrip("\r")
                         self._take_line(text, key.fd == process.stdout.fileno())
-                if time.monotonic() > self._deadline:
+                if time.monotonic() > min(self._deadline, self._end_by):
                     return False
         return True
 

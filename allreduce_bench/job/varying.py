@@ -21,7 +21,11 @@ def parse_vary(flags: Sequence[str]) -> list[Settings]:
     lists: dict[str, list[str]] = {}
     for flag in flags:
         found = _ASSIGNMENT.fullmatch(flag)
-        cells = next(csv.reader([found[2]], skipinitialspace=True)) if found and flag.isprintable() else []
+        cells = (
+            next(csv.reader([found[2]], skipinitialspace=True))
+            if found and flag.isprintable()
+            else []
+        )
         values = list(dict.fromkeys(cell.strip() for cell in cells))
         if not found or len(values) < 2:
             raise BadInput(

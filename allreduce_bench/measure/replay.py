@@ -15,10 +15,10 @@ from allreduce_bench.cases.replay import Layout, layout_of, ways_to_run
 from allreduce_bench.cases.traces import Call, Kind, Trace
 from allreduce_bench.host import available_memory, neighbours_of
 from allreduce_bench.measure.checking import CheckedOperation
+from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.runner import prepare, running
-from allreduce_bench.measure.stepping import MIN_WARMUP_STEPS
-from allreduce_bench.measure.conditions import conditions
+from allreduce_bench.measure.stepping import USUAL_EFFORT
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import ReplayRow
 from allreduce_bench.units import time_left
@@ -147,7 +147,7 @@ class Replay:
                     self.outcomes[call.kind].give_up("skipped", str(shortfall))
                 continue
             self.outcomes[call.kind].note(operation.note)
-            checked.time(max(MIN_WARMUP_STEPS, checked.settling_steps))
+            checked.time(max(USUAL_EFFORT.min_warmup_steps, checked.settling_steps))
         seconds = self._time_passes({call: checked for call, (_, checked) in prepared.items()})
         self.parts += bool(prepared)
         for column, (call, (operation, checked)) in enumerate(prepared.items()):

@@ -17,7 +17,7 @@ from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.rotation import RotatedOperation, pool_slots
-from allreduce_bench.measure.stepping import Steps, take_steps, warm_up
+from allreduce_bench.measure.stepping import USUAL_EFFORT, Effort, Steps, take_steps, warm_up
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
@@ -47,6 +47,7 @@ class Runner:
     steps: int | None = None
     warmup_steps: int | None = None
     parameters: Mapping[str, object] = field(default_factory=dict)
+    effort: Effort = USUAL_EFFORT
 
     def measure(self, case: Case, remark: str = "") -> Measurement:
         """Groups side by side all measure a case, or all leave it out."""
@@ -101,8 +102,8 @@ class Runner:
         self, checked: CheckedOperation, remark: str
     ) -> tuple[Steps, Steps, str | None]:
         self.world.progress.enter("timing", remark=remark)
-        warmup = warm_up(checked, self.warmup_steps)
-        steps = take_steps(checked, self.steps)
+        warmup = warm_up(checked, self.warmup_steps, self.effort)
+        steps = take_steps(checked, self.steps, self.effort)
         self.world.progress.enter("checking", remark=remark)
         checked.finish(float(np.median(steps.slowest)))
         return warmup, steps, self.world.first_problem(checked.error)

@@ -10,15 +10,24 @@ from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.results.uncertainty import median_interval
 
 WARMUP_SECONDS = 0.01
-MIN_WARMUP_STEPS = 2
 MIN_SECONDS = 0.04
-BUDGET_SECONDS = 0.3
-MIN_STEPS = 7
 MAX_STEPS = 20_000
 STEADY_WITHIN = 0.01
 # Batches are short so that the watchdog sees progress between them.
 _BATCH_SECONDS = 0.02
 _MOST_WALL_TIME_PER_TIMED = 3
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long a case is timed for, if its median does not become steady first."""
+
+    min_warmup_steps: int = 2
+    min_steps: int = 7
+    budget_seconds: float = 0.3
+
+
+USUAL_EFFORT = Effort()
 
 
 @dataclass(frozen=True)
@@ -59,20 +68,22 @@ class _Series:
         return Steps(self.own, self.slowest)
 
 
-def warm_up(operation: CheckedOperation, steps: int | None) -> Steps:
+def warm_up(operation: CheckedOperation, steps: int | None, effort: Effort = USUAL_EFFORT) -> Steps:
     series = _Series(operation)
     if steps is None:
-        steps = max(MIN_WARMUP_STEPS, operation.settling_steps)
+        steps = max(effort.min_warmup_steps, operation.settling_steps)
         while series.seconds < WARMUP_SECONDS and series.slowest.size < MAX_STEPS // 10:
             series.extend(MAX_STEPS // 10)
     return series.fill(steps)
 
 
-def take_steps(operation: CheckedOperation, steps: int | None) -> Steps:
+def take_steps(
+    operation: CheckedOperation, steps: int | None, effort: Effort = USUAL_EFFORT
+) -> Steps:
     series = _Series(operation)
     if steps is None:
-        steps = MIN_STEPS
-        while series.slowest.size < MAX_STEPS and series.seconds < BUDGET_SECONDS:
+        steps = effort.min_steps
+        while series.slowest.size < MAX_STEPS and series.seconds < effort.budget_seconds:
             if series.seconds >= MIN_SECONDS and _is_steady(series.pace):
                 break
             series.extend(MAX_STEPS)
@@ -80,7 +91,7 @@ def take_steps(operation: CheckedOperation, steps: int | None) -> Steps:
 
 
 def _is_steady(times: Array) -> bool:
-    interval = median_interval(times) if times.size >= MIN_STEPS else None
+    interval = median_interval(times) if times.size >= USUAL_EFFORT.min_steps else None
     if interval is None:
         return False
     return bool(interval[1] - interval[0] <= 2 * STEADY_WITHIN * np.median(times))

@@ -80,7 +80,9 @@ class _Timeline:
         turns = Counter(self._tensors)
         steps = statistics.mode(turns.values()) if turns else 0
         # Eager TensorFlow gives all tensors one name, and then a name is no tensor.
-        has_steps = steps > 1 and len(set(zip(self._tensors, self._calls, strict=True))) == len(turns)
+        has_steps = steps > 1 and len(set(zip(self._tensors, self._calls, strict=True))) == len(
+            turns
+        )
         for tensor, number in zip(self._tensors, self._calls, strict=True):
             if not (call := whole[number]):
                 trace.left_out["its size follows from the ranks, which the timeline lacks"] += 1

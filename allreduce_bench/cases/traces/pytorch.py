@@ -173,7 +173,9 @@ class _Profile:
             if (key := (call, collective, size)) not in settled:
                 kind = Kind(collective, call.kind.dtype, size)
                 is_a_chunk = call.kind.group_size == _WORLD
-                settled[key] = call._replace(kind=kind, count=call.count * (size or 1) ** is_a_chunk)
+                settled[key] = call._replace(
+                    kind=kind, count=call.count * (size or 1) ** is_a_chunk
+                )
             calls.append(settled[key])
         return calls
 
@@ -196,7 +198,9 @@ class _Profile:
             is_inside[slice(*starts.searchsorted(span))] = True
         if is_inside.any():
             trace.steps = len(self._steps)
-            trace.in_steps.update(c for c, is_in in zip(trace.calls, is_inside, strict=True) if is_in)
+            trace.in_steps.update(
+                c for c, is_in in zip(trace.calls, is_inside, strict=True) if is_in
+            )
 
     def _add_notes(self, used: list[str], counts: Counter[Kind]) -> None:
         notes, collectives = self._trace.notes, {kind.collective for kind in counts}

@@ -1,0 +1,161 @@
+"""The `tune` command."""
+
+import signal
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from allreduce_bench.analysis.traffic import trace_findings
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
+from allreduce_bench.cases.fusion import Fusion
+from allreduce_bench.cases.sizes import parse_sizes
+from allreduce_bench.cli.options import Parser, add_launch_options, as_flag_type
+from allreduce_bench.cli.replay import read_with_progress
+from allreduce_bench.cli.tune_probe import Probe
+from allreduce_bench.cli.workload import tensors_of
+from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
+from allreduce_bench.job import run_job
+from allreduce_bench.job.base import LaunchOptions
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
+from allreduce_bench.results.findings import Finding, exit_code_of
+from allreduce_bench.results.recording import Outputs
+from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.tune.folder import Folder
+from allreduce_bench.tune.goals import Goal, sweep, sweeps_around
+from allreduce_bench.tune.launches import Launches
+from allreduce_bench.tune.libraries import BACKENDS, library_of
+from allreduce_bench.tune.proof import Unmeasured
+from allreduce_bench.tune.tuning import MORE_TIME, Tuning
+from allreduce_bench.units import counted, parse_bytes, parse_duration
+from allreduce_bench.world import detect_launcher
+
+_USUAL_SIZES = "4:16M"
+_SECONDS_FOR_EACH_GOAL = 270
+_HOROVODS_MODEL = "ResNet50"
+
+
+def main(argv: Sequence[str]) -> int:
+    if "--supervised" in argv:
+        return run_job(Probe, argv)
+    args = _parser().parse_args(argv)
+    if launcher := detect_launcher():
+        if launcher.rank:
+            return EXIT_BAD_INPUT
+        raise BadInput(
+            f"tune starts many launches of its own. Drop {launcher.name}, and give the hosts with "
+            "--hostfile or -H"
+        )
+    console, outputs = Console(terminal=sys.stderr.isatty()), Outputs.from_args(args)
+    console.stdout_is_taken = outputs.takes_stdout
+    folder = Folder(args.out)
+    files = FindingFiles("tune", outputs.paths(*FORMATS), console.write_stdout)
+    files.add_file("json", args.out / IN_A_FOLDER)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with files.collecting() as findings:
+        try:
+            exit_code = _tune(args, folder, findings, console)
+        finally:
+            folder.remove_drafts()
+        console.flush()
+    console.flush()
+    return exit_code
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "allreduce-bench tune",
+        "Try a library's algorithms, prove the best against the present settings, and write an\n"
+        "env.sh that makes any program use them.",
+    )
+    add = parser.add_argument
+    add("--out", required=True, type=Path, metavar="DIR", help="on a disk that all hosts can read")
+    add("--backend", help=f"{', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
+    add("--budget", type=as_flag_type(parse_duration), help="default: 4m30s for each collective")
+    add = parser.add_argument_group("what to tune for").add_argument
+    add("--collective", metavar="LIST", help="default: allreduce")
+    add("--sizes", metavar="LIST", help=f"default: {_USUAL_SIZES}")
+    add("--model", help="the all-reduce of this model's gradients, as for the benchmark")
+    add("--dtype", help="of the model's gradients (default: float32)")
+    add("--fusion-size", metavar="SIZE", help="of the buckets that your framework packs them into")
+    add("--trace", type=Path, metavar="FILE", help="the calls in this trace, as for replay")
+    add_launch_options(parser, repeats=False)
+    return parser
+
+
+def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Console) -> int:
+    backend = args.backend and choose("backend to tune", args.backend, BACKENDS)
+    asked = LaunchOptions.from_args(args)
+    starter = choose_starter(asked)
+    ranks, *others = asked.np or [sum(host.slots for host in starter.hosts) or 2]
+    if others or ranks == 1:
+        raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")
+    starter.check_slots(ranks)
+    goals, whole = _goals(args, backend == "horovod", findings, console)
+    budget = args.budget or _SECONDS_FOR_EACH_GOAL * (len(goals) + bool(whole))
+    launches = Launches(starter, ranks, asked.timeout, budget, console)
+    given = {"--backend": backend, "--timeout": asked.timeout, "--thread-level": asked.thread_level}
+    launches.arguments = [f"{flag}={value}" for flag, value in given.items() if value]
+    try:
+        first = launches.run(sweep("allreduce", [4]), {})
+        if first.problem or not isinstance(row := first.rows[0], CollectiveRow):
+            raise Unmeasured(first)
+        launches.arguments.append(f"--backend={row.backend}")
+        library = library_of(row, row.parameters, folder.write_file)
+        hosts = counted(library.site.hosts, "host")
+        console.say(f"# Tuning {library.site.version} for {counted(ranks, 'rank')} on {hosts}")
+        Tuning(library, launches, folder, findings).run(goals, whole)
+    except Unmeasured as error:
+        exit_code = error.outcome.exit_code or EXIT_BAD_INPUT
+        if exit_code == EXIT_BAD_INPUT:
+            raise BadInput(str(error)) from None
+        if launches.seconds_left() <= 0:
+            raise BadInput(f"the budget is too short for one launch. {MORE_TIME}") from None
+        message = f"with the present settings, {error}"
+        findings.append(
+            Finding("result" if exit_code == EXIT_FAULT_FOUND else "run", "fail", message)
+        )
+        console.error(message, exit_code)
+        return exit_code
+    return exit_code_of(findings)
+
+
+def _goals(
+    args: Namespace, is_horovod: bool, findings: list[Finding], console: Console
+) -> tuple[list[Goal], Goal | None]:
+    """Those to search for, and the workload that they stand for."""
+    is_a_sweep = args.collective or args.sizes
+    if sum(map(bool, (is_a_sweep, args.model, args.trace))) > 1:
+        raise BadInput(
+            "--model and --trace each take the place of --collective and --sizes. Give one"
+        )
+    model = args.model or (
+        _HOROVODS_MODEL if is_horovod and not (args.trace or is_a_sweep) else None
+    )
+    if (args.dtype or args.fusion_size) and not model:
+        raise BadInput("--dtype and --fusion-size apply to a model's tensors. Add --model")
+    if is_horovod and is_a_sweep:
+        raise BadInput("Horovod's settings are for a whole workload. Give --model or --trace")
+    if args.trace:
+        trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
+        for finding in trace_findings(trace, args.trace.name):
+            findings.append(finding)
+            console.warn(str(finding))
+        calls = Counter((call.kind.collective, call.size_bytes) for call in trace.calls)
+        whole = Goal(args.trace.name, ["replay", str(args.trace.absolute())], is_whole=True)
+    elif model:
+        (name, counts), dtype = tensors_of(model), choose_dtype(args.dtype or "float32")
+        itemsize, flags = dtype_named(dtype).itemsize, [f"--model={model}", f"--dtype={dtype}"]
+        if args.fusion_size:
+            counts = [*Fusion("buckets", parse_bytes(args.fusion_size)).apply(counts, itemsize)]
+            flags.append(f"--fusion-size={args.fusion_size}")
+        calls = Counter(("allreduce", count * itemsize) for count in counts)
+        whole = Goal(name, ["tune", *flags], is_whole=True)
+    else:
+        names = choose_many("collective", args.collective or "allreduce", COLLECTIVES)
+        return [sweep(name, parse_sizes(args.sizes or _USUAL_SIZES)) for name in names], None
+    return ([whole], None) if is_horovod else (sweeps_around(calls), whole)

@@ -1,0 +1,54 @@
+"""What the ranks run for `tune`: the benchmark in few steps, which gives up on a loser."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from allreduce_bench.backends.registry import why_missing
+from allreduce_bench.cases.case import Case
+from allreduce_bench.cli.measure import Measure
+from allreduce_bench.cli.options import Parser
+from allreduce_bench.job import Run
+from allreduce_bench.measure.runner import Measurement, Runner
+from allreduce_bench.measure.stepping import Effort
+from allreduce_bench.world import SharedRefusal
+from allreduce_bench.world.gpus import hosts_with_gpus
+
+# Launches differ more than steps do, so the time is better spent on more launches.
+_BRIEF = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
+_HOPELESS_FACTOR, _HOPELESS_SIZES = 1.5, 2
+_LONG_CALL_US = 10_000  # a shorter one costs little to try, and may yet be overtaken
+
+
+class Probe(Measure):
+    command = ("allreduce_bench", "tune")
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Measure.parser()
+        parser.add_argument("--to-beat", type=json.loads, default=[])
+        return parser
+
+    def run(self, run: Run) -> None:
+        world = run.world
+        if not self._asked:
+            world.progress.enter("the search for backends", slow=True)
+            names = ("nccl", "torch-nccl", "mpi") if hosts_with_gpus(world) else ("mpi",)
+            if not (name := next((name for name in names if not why_missing(name, world)), None)):
+                raise SharedRefusal(
+                    "there is neither MPI nor NCCL here, and Gloo has no algorithms to choose "
+                    "from. Try its variables with --vary, or --backend cpu in its place"
+                )
+            self._asked = [name]
+        super().run(run)
+
+    def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
+        to_beat, lost = dict(self._args.to_beat), 0
+        for measurement in replace(runner, effort=_BRIEF).measure_all(cases):
+            yield measurement
+            row = measurement.row
+            bar = max(_HOPELESS_FACTOR * to_beat.get(row.size_bytes, math.inf), _LONG_CALL_US)
+            lost = lost + 1 if (row.time_us or 0) > bar else 0
+            if lost == _HOPELESS_SIZES or row.status == "wrong":
+                return

@@ -1,0 +1,1 @@
+"""Finding faster settings for a library, and proving them."""

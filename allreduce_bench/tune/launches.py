@@ -1,0 +1,108 @@
+"""Quiet launches under given settings, within a budget."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.starter import Starter
+from allreduce_bench.job.supervisor import Supervisor
+from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
+from allreduce_bench.results.recording import Outputs, ResultFiles
+from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row, new_run_id
+from allreduce_bench.tune.goals import Goal, Times
+from allreduce_bench.units import format_clock
+
+_SECONDS_TO_END = 6  # that ending a launch may take
+
+
+@dataclass(frozen=True)
+class Outcome:
+    times: Times
+    seconds: float
+    exit_code: int = 0
+    problem: str | None = None
+    rows: Sequence[Row] = ()
+
+
+class _KeptConsole(Console):
+    """Shows a launch's progress after our own, and keeps the rest."""
+
+    def __init__(self, shown: Console, heading: str) -> None:
+        self._shown, self._heading = shown, heading
+        self.last_line = self.problem = ""
+
+    def say(self, line: str = "") -> None:
+        pass
+
+    def aside(self, line: str) -> None:
+        self.last_line = line if line.strip("-= ") else self.last_line
+
+    def error(self, message: str, exit_code: int) -> None:
+        self.problem = message.replace("Its own words are above", f"It said: {self.last_line}")
+
+    def status(self, text: str) -> None:
+        self._shown.status(text and f"{self._heading}: {text}")
+
+
+class Launches:
+    def __init__(
+        self, starter: Starter, ranks: int, timeout: float | None, budget: float, console: Console
+    ) -> None:
+        self.arguments: list[str] = []  # that every launch gets
+        self._starter, self._ranks, self._timeout, self._console = starter, ranks, timeout, console
+        self._end = time.monotonic() + budget
+
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic() - _SECONDS_TO_END
+
+    def say(self, line: str = "") -> None:
+        self._console.say(line)
+
+    def show(self, text: str) -> None:
+        self.say(f"[at most {format_clock(max(0, self.seconds_left()))} left] {text}")
+
+    def run(
+        self,
+        goal: Goal,
+        settings: Mapping[str, str],
+        seconds: float | None = None,
+        to_beat: Times | None = None,
+        saved_as: tuple[Path, str] | None = None,
+    ) -> Outcome:
+        """`saved_as` is a folder for the rows, and their label."""
+        is_replay, outputs = "replay" in goal.arguments[:1], Outputs()
+        if saved_as:
+            csv = saved_as[0] / ("proof-replay.csv" if is_replay else "proof.csv")
+            outputs = Outputs(csv=csv, label=saved_as[1])
+        files = ResultFiles("tune", outputs, ReplayRow if is_replay else CollectiveRow, print)
+        program = [sys.executable, "-m", "allreduce_bench", *goal.arguments, *self.arguments]
+        if to_beat and not goal.is_whole:
+            program += ["--to-beat", json.dumps(list(to_beat.items()))]
+        console, began = _KeptConsole(self._console, goal.name), time.monotonic()
+        starter, timeout = (
+            replace(self._starter, settings=settings),
+            self._timeout or DEFAULT_TIMEOUT,
+        )
+        exit_code = Supervisor(starter, self._ranks, timeout, console, files).run(
+            [*program, "--supervised", new_run_id()],
+            max(0, min(seconds or self.seconds_left(), self.seconds_left())),
+        )
+        problem = None
+        if exit_code:
+            failed = (found.message for found in files.verdicts.findings if found.fails)
+            problem = console.problem or next(failed, f"it ended with status {exit_code}")
+        times = goal.times_in(files.rows)
+        return Outcome(times, time.monotonic() - began, exit_code, problem, files.rows)
+
+    def all_can_read(self, path: Path) -> bool:
+        with self._starter.started(self._ranks, ["test", "-r", str(path)]) as process:
+            try:
+                process.communicate(timeout=max(1, self.seconds_left()))
+            except subprocess.TimeoutExpired:
+                return False
+            return process.returncode == 0

@@ -1,0 +1,44 @@
+"""What tuning needs to know of a library."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from allreduce_bench.tune.choices import Candidate, Plan
+
+WriteFile = Callable[[str, str], Path]  # takes a name and the content
+
+
+class Site(NamedTuple):
+    version: str  # the library's, after its name
+    ranks: int
+    hosts: int
+    write_file: WriteFile
+
+
+class Library(ABC):
+    name: ClassVar[str]
+    variables: ClassVar[str]  # matches those that tuning it may set
+    caveat: ClassVar[str | None] = None
+    reads_a_file = False
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.release = tuple(map(int, re.findall(r"\d+", site.version)[:2]))
+
+    @abstractmethod
+    def candidates(self, collective: str) -> list[Candidate]:
+        """The likeliest first, as the budget may not reach the last."""
+
+    def chooses_by_size(self, collective: str) -> bool:
+        return False
+
+    @abstractmethod
+    def settings(self, plan: Plan) -> dict[str, str]:
+        """The variables that put a plan over the present settings. Writes the files they name."""
+
+    def unproved_files(self, by_size: Plan) -> dict[str, str]:
+        """By name, what could choose by size if the site had more than it has."""
+        return {}

@@ -1,0 +1,108 @@
+"""Holding chosen settings against the present ones, in fresh launches that take turns."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from allreduce_bench.analysis.ratios import Ratio, bound
+from allreduce_bench.results.console import aligned, number
+from allreduce_bench.tune.choices import Choice
+from allreduce_bench.tune.goals import Goal, Times
+from allreduce_bench.tune.launches import Launches, Outcome
+from allreduce_bench.units import format_bytes
+
+PAIRS = 5
+LEAST_GAIN = 1.1  # that is worth a setting
+MOST_LOSS = 1 / 1.1
+_FEWEST_PAIRS = 3
+
+
+class Unmeasured(Exception):
+    """A launch gave no times to judge by."""
+
+    def __init__(self, outcome: Outcome, was_tuned: bool = False) -> None:
+        super().__init__(outcome.problem or "no case could be measured")
+        self.outcome, self.was_tuned = outcome, was_tuned
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Proof:
+    """A gain is the present settings' time over the tuned ones'."""
+
+    def __init__(self, goal: Goal, present: Sequence[Times], tuned: Sequence[Times]) -> None:
+        self.goal, self.pairs = goal, len(tuned)
+        sizes = sorted(present[0])
+        self.gains = {
+            size: Ratio(*([math.log(times[size]) for times in side] for side in (tuned, present)))
+            for size in sizes
+        }
+        bound(list(self.gains.values()))
+        self.overall = None
+        if goal.weights:
+            totals = ([math.log(goal.total(times)) for times in side] for side in (tuned, present))
+            self.overall = Ratio(*totals)
+            bound([self.overall])
+
+    def lines(self, choice: Choice, kept: Choice) -> Iterator[str]:
+        yield (
+            f"# {self.goal.name}: {self.pairs} fresh launches of each, taking turns. The intervals "
+            "hold together with 95% confidence"
+        )
+        rows = []
+        for size, gain in self.gains.items():
+            setting = choice[size].name if size in choice else "unchanged"
+            rows.append(
+                [
+                    "all" if self.goal.is_whole else format_bytes(size),
+                    *(number(math.exp(statistics.fmean(side))) for side in (gain.new, gain.old)),
+                    *describe_gain(gain),
+                    f"{setting}: dropped" if size in choice and size not in kept else setting,
+                ]
+            )
+        yield from aligned(["size", "before(us)", "tuned(us)", "gain", "interval", "setting"], rows)
+
+
+def describe_gain(gain: Ratio) -> tuple[str, str]:
+    low, high = gain.interval or (0, math.inf)
+    return f"{gain.ratio:.2f}", f"{low:.2f} to {high:.2f}"
+
+
+def wins(gain: Ratio) -> bool:
+    return gain.ratio >= LEAST_GAIN and gain.interval is not None and gain.interval[0] > 1
+
+
+def plainly_loses(gain: Ratio) -> bool:
+    return gain.ratio < MOST_LOSS and gain.interval is not None and gain.interval[1] < 1
+
+
+def prove(
+    goal: Goal,
+    settings: Mapping[str, str],
+    launches: Launches,
+    folder: Path,
+    patience: float | None,
+) -> Proof:
+    times: dict[str, list[Times]] = {"before": [], "tuned": []}
+    longest = 0.0  # of the pairs so far
+    for pair in range(PAIRS):
+        if launches.seconds_left() < 1.2 * longest:
+            break
+        seconds = 0.0
+        for label in list(times)[:: -1 if pair % 2 else 1]:
+            is_tuned = label == "tuned"
+            given = (settings, patience) if is_tuned else ({}, None)
+            outcome = launches.run(goal, *given, saved_as=(folder, label))
+            expected = (times["before"] or [outcome.times])[0]
+            if outcome.problem or not outcome.times or outcome.times.keys() != expected.keys():
+                raise Unmeasured(outcome, is_tuned)
+            times[label].append(outcome.times)
+            seconds += outcome.seconds
+        longest = max(longest, seconds)
+        launches.show(f"{goal.name}: proof, {pair + 1} of {PAIRS} pairs of launches")
+    if len(times["tuned"]) < _FEWEST_PAIRS:
+        raise OutOfTime
+    return Proof(goal, *times.values())

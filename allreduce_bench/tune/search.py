@@ -1,0 +1,175 @@
+"""Trying a library's candidates for one goal, with more launches for the more promising."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from allreduce_bench.errors import EXIT_FAULT_FOUND
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.tune.choices import Candidate, Choice, without_lone_sizes
+from allreduce_bench.tune.goals import Goal, Times
+from allreduce_bench.tune.launches import Launches, Outcome
+from allreduce_bench.tune.proof import LEAST_GAIN, MOST_LOSS, PAIRS, Unmeasured
+from allreduce_bench.units import format_bytes
+
+_ROUNDS = 3
+_FINALISTS = 3
+_AS_GOOD = 0.95  # of the best gain, so that rules do not change with every size
+_NO_DIFFERENCE = 1.25
+_PATIENCE_FACTOR, _PATIENCE_SECONDS = 3, 10  # beyond the present settings' launch, it hangs
+
+
+class Search:
+    def __init__(
+        self,
+        goal: Goal,
+        settings_of: Callable[[Candidate], Mapping[str, str]],
+        launches: Launches,
+        seconds_left: Callable[[], float],
+        by_size: bool,
+    ) -> None:
+        self._goal, self._settings_of, self._launches = goal, settings_of, launches
+        self._seconds_left, self._by_size = seconds_left, by_size
+        self._times = defaultdict[Candidate | None, list[Times]](list)  # None: the present settings
+        self.findings: list[Finding] = []
+        self.untried: list[Candidate] = []
+        first = self._run_present()
+        self.sizes, self.launch_seconds = sorted(first.times), first.seconds
+        self.patience = _PATIENCE_FACTOR * first.seconds + _PATIENCE_SECONDS
+
+    def run(self, candidates: Sequence[Candidate]) -> None:
+        proof = 2 * PAIRS * self.launch_seconds
+        for candidate in candidates:
+            if self._seconds_left() < 0.8 * proof + self.launch_seconds:
+                self.untried.append(candidate)
+            else:
+                self._try(candidate)
+        for _ in range(_ROUNDS - 1):
+            finalists = self._finalists()
+            if (
+                not finalists
+                or self._seconds_left() < proof + (len(finalists) + 1) * self.launch_seconds
+            ):
+                break
+            self._run_present()
+            for candidate in finalists:
+                self._try(candidate)
+
+    def _run_present(self) -> Outcome:
+        outcome = self._launches.run(self._goal, {})
+        if outcome.problem or not outcome.times:
+            raise Unmeasured(outcome)
+        self._times[None].append(outcome.times)
+        self._launches.show(f"{self._goal.name}: timed the present settings")
+        return outcome
+
+    def _try(self, candidate: Candidate) -> None:
+        medians = [self._medians(one) for one in self._times]
+        best = {size: min(times.get(size, math.inf) for times in medians) for size in self.sizes}
+        settings, name = self._settings_of(candidate), f"{self._goal.name}, {candidate.name}"
+        outcome = self._launches.run(self._goal, settings, self.patience, best)
+        if outcome.problem or not outcome.times:
+            self._times.pop(candidate, None)
+            is_wrong = outcome.exit_code == EXIT_FAULT_FOUND
+            how = "gives a WRONG result" if is_wrong else "does not finish"
+            message = f"{name} is dropped, as it {how}: {outcome.problem}"
+            self.findings.append(Finding("candidate", "warn", message, subject=name))
+            self._launches.show(message)
+            return
+        self._times[candidate].append(outcome.times)
+        gains = self.gains(candidate)
+        span = f"{min(gains.values()):.2f} to {max(gains.values()):.2f}"
+        early = f"; hopeless, so stopped at {format_bytes(max(gains))}" * (
+            len(gains) < len(self.sizes)
+        )
+        self._launches.show(
+            f"{name}: {span if len(gains) > 1 else span.split()[0]} times as fast{early}"
+        )
+
+    def _medians(self, candidate: Candidate | None) -> Times:
+        launches = self._times[candidate]
+        sizes = [size for size in self.sizes if all(size in times for times in launches)]
+        return {size: statistics.median(times[size] for times in launches) for size in sizes}
+
+    def gains(self, candidate: Candidate) -> dict[int, float]:
+        present = self._medians(None)
+        return {size: present[size] / us for size, us in self._medians(candidate).items()}
+
+    @property
+    def _tried(self) -> list[Candidate]:
+        return [candidate for candidate in self._times if candidate]
+
+    def _finalists(self) -> list[Candidate]:
+        """Each is the one that adds most to what those before it gain."""
+        if not self._by_size:
+            hopeful = [c for c in self._tried if self._overall_gain(c, slack=0.7) > 1]
+            return sorted(hopeful, key=lambda c: -self._overall_gain(c, slack=0.7))[:_FINALISTS]
+        chosen, reached = list[Candidate](), dict.fromkeys(self.sizes, LEAST_GAIN)
+
+        def adds(candidate: Candidate) -> float:
+            gains = self._steady_gains(candidate)
+            # A gain on a longer call saves more, and is likelier to be real.
+            return sum(
+                max(0, math.log(gain / reached[size])) * math.log2(size + 2) ** 2
+                for size, gain in gains.items()
+            )
+
+        while len(chosen) < _FINALISTS and (best := max(self._tried, key=adds, default=None)):
+            if not adds(best):
+                break
+            chosen.append(best)
+            reached |= {s: max(gain, reached[s]) for s, gain in self._steady_gains(best).items()}
+        return chosen
+
+    def _steady_gains(self, candidate: Candidate) -> dict[int, float]:
+        """At the sizes where it gains, and is no slower at the next, which a rule may reach to."""
+        gains = self.gains(candidate)
+        above = dict(zip(self.sizes, [*self.sizes[1:], self.sizes[-1]], strict=True))
+        return {s: g for s, g in gains.items() if g >= LEAST_GAIN and gains.get(above[s], 0) >= 1}
+
+    def _overall_gain(self, candidate: Candidate, slack: float = 1) -> float:
+        """Of using it at every size; 0 if that would cost too much at one."""
+        gains = self.gains(candidate)
+        if len(gains) < len(self.sizes):
+            return 0
+        if self._goal.weights:
+            return self._goal.total(self._medians(None)) / self._goal.total(
+                self._medians(candidate)
+            )
+        if min(gains.values()) < MOST_LOSS * slack or max(gains.values()) < LEAST_GAIN:
+            return 0
+        return statistics.geometric_mean(gains.values())
+
+    def _most_tried(self) -> list[Candidate]:
+        """One lucky launch must not outrank those that were tried again."""
+        most = max((len(self._times[candidate]) for candidate in self._tried), default=0)
+        return [c for c in self._tried if len(self._times[c]) >= min(2, most)]
+
+    def choice_by_size(self) -> Choice:
+        gains = {candidate: self._steady_gains(candidate) for candidate in self._most_tried()}
+        choice, last = dict[int, Candidate](), None
+        for size in reversed(self.sizes):
+            here = {candidate: found[size] for candidate, found in gains.items() if size in found}
+            if here:
+                best = max(here, key=here.__getitem__)
+                last = last if last and here.get(last, 0) >= _AS_GOOD * here[best] else best
+                choice[size] = last
+        return without_lone_sizes(choice, self.sizes)
+
+    def choice(self) -> Choice:
+        if self._by_size:
+            return self.choice_by_size()
+        best = max(self._most_tried(), key=self._overall_gain, default=None)
+        return dict.fromkeys(self.sizes, best) if best and self._overall_gain(best) > 1 else {}
+
+    @property
+    def nothing_differs(self) -> bool:
+        """Algorithms as unlike as these do, unless the library is not using them."""
+        gains = [gain for candidate in self._tried for gain in self.gains(candidate).values()]
+        is_enough = len(self._tried) > 2 and len(self.sizes) > 2
+        return is_enough and all(1 / _NO_DIFFERENCE < gain < _NO_DIFFERENCE for gain in gains)
+
+    @property
+    def has_tried_any(self) -> bool:
+        return bool(self._tried)
