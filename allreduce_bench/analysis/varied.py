@@ -66,5 +66,6 @@ def _verdict(best: str, leads: Mapping[str, Ratio], names: Sequence[str]) -> str
         return f"only {best} was measured"
     close = [f"[{names.index(name) + 1}]" for name, r in leads.items() if r.verdict != SLOWER]
     if close:
-        return f"not clear: [{names.index(best) + 1}] leads, but not beyond the noise of {' '.join(close)}"
+        leader = f"[{names.index(best) + 1}]"
+        return f"not clear: {leader} leads, but not beyond the noise of {' '.join(close)}"
     return f"{best}, {min(lead.ratio for lead in leads.values()):.2f} times as fast as the next"

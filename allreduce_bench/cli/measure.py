@@ -37,7 +37,6 @@ from allreduce_bench.world import SharedRefusal
 
 
 class Measure(Job):
-    command = ("allreduce_bench",)
     row_type = CollectiveRow
 
     @staticmethod

@@ -123,7 +123,7 @@ def add_launch_options(parser: Parser, repeats: bool = True) -> None:
             "--vary",
             action="append",
             metavar="NAME=A,B,...",
-            help="a launch for each value of an environment variable; empty is unset. May be repeated",
+            help="a launch for each value of a variable; an empty one is unset. May be repeated",
         )
     add = parser.add_argument_group("the job").add_argument
     add(

@@ -158,8 +158,8 @@ class Rank:
 
     def _check_size(self, job: Job, size: int) -> None:
         asked, name = job.launch, self._launcher.name
-        launches = asked.hostfile or asked.hosts or asked.mpi_args or (asked.repeats or 1) > 1
-        launches = launches or asked.vary
+        is_a_campaign = asked.vary or (asked.repeats or 1) > 1
+        launches = asked.hostfile or asked.hosts or asked.mpi_args or is_a_campaign
         if not asked.supervised and (launches or asked.np not in (None, [size])):
             raise BadInput(
                 f"{name} has already started {size} ranks, so -np, --hostfile, -H, --mpi-args, "

@@ -34,7 +34,7 @@ class Folder:
         check_writable(self.script)
         if self.script.exists() and _FIRST_LINE.strip().encode() not in self.script.read_bytes():
             raise BadInput(
-                f"{self.script} was not written by tune, and was left as it is. Choose another --out"
+                f"{self.script} is not tune's own, so it was left as it is. Choose another --out"
             )
 
     def write_file(self, name: str, content: str) -> Path:

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from allreduce_bench.analysis.ratios import Ratio, bound
@@ -35,16 +36,16 @@ class Proof:
 
     def __init__(self, goal: Goal, present: Sequence[Times], tuned: Sequence[Times]) -> None:
         self.goal, self.pairs = goal, len(tuned)
-        sizes = sorted(present[0])
-        self.gains = {
-            size: Ratio(*([math.log(times[size]) for times in side] for side in (tuned, present)))
-            for size in sizes
-        }
+
+        def gain(time_of: Callable[[Times], float]) -> Ratio:
+            after, before = ([math.log(time_of(t)) for t in side] for side in (tuned, present))
+            return Ratio(after, before)
+
+        self.gains = {size: gain(itemgetter(size)) for size in sorted(present[0])}
         bound(list(self.gains.values()))
         self.overall = None
         if goal.weights:
-            totals = ([math.log(goal.total(times)) for times in side] for side in (tuned, present))
-            self.overall = Ratio(*totals)
+            self.overall = gain(goal.total)
             bound([self.overall])
 
     def lines(self, choice: Choice, kept: Choice) -> Iterator[str]:

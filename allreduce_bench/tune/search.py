@@ -79,13 +79,11 @@ class Search:
             return
         self._times[candidate].append(outcome.times)
         gains = self.gains(candidate)
-        span = f"{min(gains.values()):.2f} to {max(gains.values()):.2f}"
-        early = f"; hopeless, so stopped at {format_bytes(max(gains))}" * (
-            len(gains) < len(self.sizes)
-        )
-        self._launches.show(
-            f"{name}: {span if len(gains) > 1 else span.split()[0]} times as fast{early}"
-        )
+        ends = dict.fromkeys(f"{end(gains.values()):.2f}" for end in (min, max))
+        line = f"{name}: {' to '.join(ends)} times as fast"
+        if len(gains) < len(self.sizes):
+            line += f"; hopeless, so stopped at {format_bytes(max(gains))}"
+        self._launches.show(line)
 
     def _medians(self, candidate: Candidate | None) -> Times:
         launches = self._times[candidate]

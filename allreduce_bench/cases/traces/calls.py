@@ -56,13 +56,13 @@ class Kind(NamedTuple):
 
 class Call(NamedTuple):
     kind: Kind
-    count: int  # the elements in S
+    elements: int  # in S
     op: str = "sum"
     is_strided: bool = False  # its group's ranks are not neighbours
 
     @property
     def size_bytes(self) -> int:
-        return self.count * int(_DTYPES[self.kind.dtype][0]) if self.kind.dtype else 0
+        return self.elements * int(_DTYPES[self.kind.dtype][0]) if self.kind.dtype else 0
 
 
 def new_call(collective: str, dtype: str, count: int, group_size: int | None) -> Call:

@@ -80,9 +80,8 @@ class _Timeline:
         turns = Counter(self._tensors)
         steps = statistics.mode(turns.values()) if turns else 0
         # Eager TensorFlow gives all tensors one name, and then a name is no tensor.
-        has_steps = steps > 1 and len(set(zip(self._tensors, self._calls, strict=True))) == len(
-            turns
-        )
+        names_tensors = len(set(zip(self._tensors, self._calls, strict=True))) == len(turns)
+        has_steps = steps > 1 and names_tensors
         for tensor, number in zip(self._tensors, self._calls, strict=True):
             if not (call := whole[number]):
                 trace.left_out["its size follows from the ranks, which the timeline lacks"] += 1
@@ -108,4 +107,4 @@ class _Timeline:
         call = call._replace(kind=call.kind._replace(group_size=ranks))
         if call.kind.collective != "reduce_scatter":
             return call
-        return call._replace(count=call.count * ranks) if ranks else None
+        return call._replace(elements=call.elements * ranks) if ranks else None

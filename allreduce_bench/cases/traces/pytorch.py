@@ -30,7 +30,7 @@ _NO_SHAPE = "no shape was recorded. Pass record_shapes=True to torch.profiler.pr
 # The last two are the parts of an uneven all-gather or reduce-scatter, which has its own record.
 _NOT_CALLS = ("wait", "init", "coalesced", "_broadcast_oop", "_reduce_oop")
 _ANNOTATION = re.compile(r"(nccl|xccl|gloo|mpi|ucc|allreduce_bench):(\w+)(.*)")
-_WORLD = -1  # stands for the job's ranks until they are known
+_ONE_CHUNK = -1  # the group size of a call whose size is one rank's, until its ranks are known
 
 
 class _Source:
@@ -135,8 +135,7 @@ class _Profile:
         trace = Trace("PyTorch profile", ranks if isinstance(ranks, int) and ranks > 0 else None)
         self._trace, self._distinct = trace, list(self._table)
         if not trace.ranks:
-            trace.ranks = max((c.kind.group_size or 0 for c in self._table), default=0) or None
-            trace.ranks = None if trace.ranks == _WORLD else trace.ranks
+            trace.ranks = max([0, *(call.kind.group_size or 0 for call in self._table)]) or None
         ways = [name for name in ("record", "kernel", "nccl", "xccl") if name in sources]
         used = [*ways[:1], *(n for n in ("gloo", "mpi", "ucc", "allreduce_bench") if n in sources)]
         calls: list[Call] = []
@@ -168,14 +167,12 @@ class _Profile:
         for number in self._sources[source].numbers:
             call = self._distinct[number]
             collective, size = call.kind.collective, call.kind.group_size
-            if size in (_WORLD, None):
+            if size in (_ONE_CHUNK, None):
                 collective, size = self._what_was_asked(source, call, is_used)
             if (key := (call, collective, size)) not in settled:
                 kind = Kind(collective, call.kind.dtype, size)
-                is_a_chunk = call.kind.group_size == _WORLD
-                settled[key] = call._replace(
-                    kind=kind, count=call.count * (size or 1) ** is_a_chunk
-                )
+                chunks = (size or 1) if call.kind.group_size == _ONE_CHUNK else 1
+                settled[key] = call._replace(kind=kind, elements=call.elements * chunks)
             calls.append(settled[key])
         return calls
 
@@ -183,11 +180,11 @@ class _Profile:
         collective = call.kind.collective
         # Gloo has no reduce-scatter, and shows the all-reduce that it runs in its place.
         key = "reduce_scatter" if (source, collective) == ("gloo", "allreduce") else collective
-        asked = self._asked.get((key, call.count), Counter())
+        asked = self._asked.get((key, call.elements), Counter())
         if is_used and (found := next(iter(+asked), None)):
             asked[found] -= 1
             return found
-        if call.kind.group_size == _WORLD and not self._trace.ranks:
+        if call.kind.group_size == _ONE_CHUNK and not self._trace.ranks:
             note = "it does not say the job's ranks, so a gather's size is only one rank's chunk"
             self._trace.gaps = [note]
         return collective, self._trace.ranks
@@ -224,7 +221,7 @@ def _from_shapes(collective: str, args: Arguments) -> Call | None:
         return None
     call = new_call(collective, args["Input type"][0], _elements(args["Input Dims"]), None)
     if collective in ("allgather", "gather"):
-        return call._replace(kind=call.kind._replace(group_size=_WORLD))
+        return call._replace(kind=call.kind._replace(group_size=_ONE_CHUNK))
     return call
 
 

@@ -25,9 +25,7 @@ _NAMES_COLLECTIVES_FROM = (2, 24)
 class Nccl(Library):
     name = "NCCL"
     variables = r"NCCL_(ALGO|PROTO|TUNER_PLUGIN|TUNER_CONFIG_FILE)"
-    caveat = (
-        "this tool's tuning of NCCL has not been run on a GPU by its makers: trust only the proof"
-    )
+    caveat = "NCCL's part of tune has not been run on a GPU before release: trust only its proof"
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

@@ -124,7 +124,7 @@ def _lines(rules: Rules) -> Iterator[str]:
         yield f"{len(by_ranks)} # communicator sizes"
         for ranks, by_bytes in sorted(by_ranks.items()):
             yield f"{ranks} # ranks or more"
-            yield f"{len(by_bytes)} # rules: least bytes, algorithm (0 is the default), fan-out, segment"
+            yield f"{len(by_bytes)} # rules: least bytes, algorithm (0: default), fan-out, segment"
             yield from (" ".join(map(str, (size, *rule))) for size, rule in by_bytes.items())
 
 
