@@ -11,6 +11,8 @@ from allreduce_bench.results.rows import ALL_COLLECTIVES, ReplayRow, now
 from allreduce_bench.text import one_line
 from allreduce_bench.units import counted, format_bytes, format_time
 
+_HEADER = ("collective", "dtype", "group", "calls", "bytes")
+
 
 def traced_rows(trace: Trace, name: str, run_id: str) -> tuple[dict[Kind, ReplayRow], ReplayRow]:
     """As the trace has them: a row for each kind of call, and their total."""
@@ -59,7 +61,7 @@ def _by_kind(times: Mapping[Call, int]) -> tuple[Counter[Kind], Counter[Kind]]:
 def describe_trace(trace: Trace, name: str) -> Iterator[str]:
     ranks = counted(trace.ranks, "rank") if trace.ranks else "an unknown number of ranks"
     steps = counted(trace.steps, "step") if trace.steps else "no steps marked"
-    yield one_line(f"# {name}: a {trace.format}, of one rank in a job of {ranks}; {steps}")
+    yield one_line(f"# {name}: {trace.format} of one rank in a job of {ranks}; {steps}")
     yield from (one_line(f"# {note}") for note in trace.notes)
 
 
@@ -70,7 +72,7 @@ def trace_findings(trace: Trace, name: str) -> list[Finding]:
 def traffic_lines(trace: Trace, rows: Mapping[Kind, ReplayRow], total: ReplayRow) -> Iterator[str]:
     """Of a dry run."""
     calls, sizes = _by_kind(trace.in_steps)
-    header = ["collective", "dtype", "group", "calls", "bytes", "traced time"]
+    header = [*_HEADER, "traced time"]
     table = [[*_cells(row), _time(row.trace_time_us)] for row in (*rows.values(), total)]
     if steps := trace.steps:
         header += ["calls a step", "size a step"]
@@ -88,22 +90,11 @@ def traffic_lines(trace: Trace, rows: Mapping[Kind, ReplayRow], total: ReplayRow
             yield f"# one rank's chunk of the mean {kind.dtype} allgather is {chunk:,} B"
 
 
-def replay_lines(rows: Sequence[ReplayRow]) -> Iterator[str]:
+def replay_lines(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
     """Of one backend. The last row is the total."""
     total = rows[-1]
     yield from aligned(
-        [
-            "collective",
-            "dtype",
-            "group",
-            "calls",
-            "bytes",
-            "time",
-            "share",
-            "GB/s",
-            "traced time",
-            "status",
-        ],
+        [*_HEADER, "time", "share", "GB/s", "traced time", "status"],
         [
             [
                 *_cells(row),
@@ -119,7 +110,8 @@ def replay_lines(rows: Sequence[ReplayRow]) -> Iterator[str]:
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
-        each = f", {_time(total.time_us / total.trace_steps)} a step" if total.trace_steps else ""
+        steps = trace.steps if trace.in_steps.total() == total.calls else None
+        each = f", {_time(total.time_us / steps)} a step" if steps else ""
         yield (
             f"On {total.backend} the trace takes {_time(total.time_us)}{each}, and "
             f"{(longest.time_us or 0) / total.time_us:.0%} of that is {what}, in calls of "

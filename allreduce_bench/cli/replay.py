@@ -99,7 +99,7 @@ class ReplayJob(Job):
         run.say(f"\n# {backend}: the slowest rank's time, as the median over passes")
         if replay.parts > 1:
             run.say(f"# in {counted(replay.parts, 'part')}, for other groups or for lack of room")
-        for line in replay_lines(rows):
+        for line in replay_lines(trace, rows):
             run.say(line)
         run.report(*(wrong_result(row) for row in rows[:-1] if row.status == "wrong"))
         if total.status == "ok":

@@ -1,5 +1,6 @@
 """Backends with one fault each, for `--backend module:Class`."""
 
+import os
 import time
 from functools import reduce
 
@@ -160,6 +161,12 @@ class SlowOnRank1(Honest):
     def step(self, operation, world):
         super().step(operation, world)
         time.sleep(0.02 * world.rank)
+
+
+class SleepsAsTold(Honest):
+    def step(self, operation, world):
+        time.sleep(world.rank * float(os.environ.get("NAP", 0)))
+        super().step(operation, world)
 
 
 class FailsOnThreeRanks(Honest):

@@ -64,7 +64,7 @@ def _pair_messages(trace: Trace) -> None:
     dropped = _rewrite(trace, paired)
     trace.notes.append(
         f"each {kept} counts as a sendrecv, in which every rank sends to the next"
-        + (f"; the other end's {counted(dropped, 'call')} are not counted" if dropped else "")
+        + (f"; not counted: {counted(dropped, other)}" if dropped else "")
     )
 
 

@@ -1,0 +1,125 @@
+"""Running a trace's calls."""
+
+from dataclasses import replace
+
+import pytest
+
+from allreduce_bench.cli.replay import ReplayJob
+from allreduce_bench.results.reading import read_results
+from tests.support import backends
+from tests.support.results import save
+from tests.support.running import bench, in_process, read_rows, run
+from tests.support.threads import job_on_threads
+from tests.support.traces import by_kind, nccl_line, profile, record, written
+
+OURS = "--backend tests.support.backends"
+REDUCTIONS = "".join(nccl_line("AllReduce", count) for count in (10, 20, 10, 30))
+MIXED = profile(
+    record("allreduce", 1000, ranks=range(8)),
+    record("_allgather_base", 51, 102, "BFloat16", ranks=[0, 4]),
+    record("_reduce_scatter_base", 400, 200, ranks=[0, 1]),
+    record("all_to_allv", 7, 12, "Long", ranks=range(8)),
+    record("broadcast", 3, dtype="Bool", ranks=range(8)),
+    record("barrier", 1, ranks=range(8)),
+    ranks=8,
+)
+
+
+def test_the_calls_run_in_the_traces_order(tmp_path, monkeypatch):
+    seen, step = [], backends.Honest.step
+
+    def watched(self, operation, world):
+        if world.rank == 0:
+            seen.append(operation.case.size_bytes // 4)
+        step(self, operation, world)
+
+    monkeypatch.setattr(backends.Honest, "step", watched)
+    path = written(tmp_path / "log", REDUCTIONS)
+    finished = job_on_threads(ReplayJob, f"{path} {OURS}:Honest --passes 2").ok()
+    assert ",".join(map(str, [10, 20, 10, 30] * 2)) in ",".join(map(str, seen))
+    assert by_kind(finished.rows)["allreduce", "float32", "2"] == (4, 280)
+    assert "2 (was 4)" in finished.out
+
+
+@pytest.mark.parametrize("fault", ["OneWrongElement", "Cached", "RunsOnce"])
+def test_a_wrong_result_has_no_time(tmp_path, fault):
+    finished = job_on_threads(ReplayJob, f"{written(tmp_path / 'log', REDUCTIONS)} {OURS}:{fault}")
+    assert (finished.code, finished.column("status")) == (1, ["wrong", "wrong"])
+    assert finished.column("time_us") == ["", ""]
+
+
+def test_a_trace_that_ran_only_in_part_has_no_total(tmp_path, monkeypatch):
+    def unsupported(self, case, world):
+        return None if case.collective.reduces else "it lacks it"
+
+    monkeypatch.setattr(backends.Honest, "unsupported", unsupported)
+    path = written(tmp_path / "log", REDUCTIONS + nccl_line("Broadcast", 5))
+    finished = job_on_threads(ReplayJob, f"{path} {OURS}:Honest")
+    assert (finished.code, finished.column("status")) == (1, ["ok", "unsupported", "unsupported"])
+    assert (finished.rows[-1]["time_us"], "trace takes" in finished.out) == ("", False)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replay")
+    flags = f"-np 4 --backend mpi,cpu,torch-gloo --passes 1 --csv {folder}/r.csv"
+    finished = run(f"python -m allreduce_bench replay {written(folder / 't.json', MIXED)} {flags}")
+    finished.rows = read_rows(folder / "r.csv")
+    return finished.ok(), folder / "r.csv"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mpi", "cpu", "torch-gloo"])
+def test_groups_and_sizes_are_fitted_to_the_job_and_that_is_said(mixed, backend):
+    rows = [row for row in mixed[0].rows if row["backend"] == backend]
+    assert by_kind(rows) == {
+        ("allreduce", "float32", "4"): (1, 4000),
+        ("reduce_scatter", "float32", "2"): (1, 1600),
+        ("allgather", "bfloat16", "2"): (1, 204),
+        ("alltoall", "int64", "4"): (1, 64),
+        ("broadcast", "bool", "4"): (1, 3),
+        ("barrier", "", "4"): (1, 0),
+        ("all", "", ""): (6, 5871),
+    }
+    notes = {row["collective"]: row["note"] for row in rows}
+    assert "rounded up" in notes["alltoall"] and "run as uint8" in notes["broadcast"]
+    *times, total = (float(row["time_us"]) for row in rows)
+    assert total == pytest.approx(sum(times), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_saved_replays_are_compared_and_reported(mixed, tmp_path):
+    rows = read_results([mixed[1]]).rows
+
+    def launches(name, factor):
+        copies = [
+            replace(row, run_id=f"{name}{n}", time_us=row.time_us * factor * (1 + n / 100))
+            for n in range(6)
+            for row in rows
+        ]
+        return save(tmp_path / f"{name}.csv", copies)
+
+    old, same, slow = launches("old", 1), launches("same", 1), launches("slow", 2)
+    assert in_process("compare", old, same, "--strict").code == 0
+    assert "REGRESSION" in (slower := in_process("compare", old, slow)).out and slower.code == 1
+    in_process("report", old, "-o", tmp_path / "r.html").ok()
+    assert "reduce_scatter" in (tmp_path / "r.html").read_text()
+    assert "replay" in in_process("plot", old, "-o", tmp_path / "p.png").error()
+    assert in_process("fit", old).error()
+
+
+@pytest.mark.slow
+def test_horovods_own_timeline_replays_on_horovod(tmp_path):
+    path = tmp_path / "timeline.json"
+    launcher = f"horovodrun -np 2 --timeline-filename {path}"
+    (sent,) = (
+        bench("--backend horovod --model ResNet50 --max-count 6 --steps 3", launcher).ok().rows
+    )
+    finished = bench(f"replay {path} --backend horovod --passes 1").ok()
+    (row,) = (row for row in finished.rows if row["dtype"] == "float32")
+    steps = int(row["trace_steps"])
+    assert (row["status"], row["trace_group_size"], steps > 3) == ("ok", "2", True)
+    assert (int(row["calls"]), int(row["size_bytes"])) == (
+        6 * steps,
+        int(sent["size_bytes"]) * steps,
+    )

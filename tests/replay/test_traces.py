@@ -1,0 +1,210 @@
+"""`replay --dry-run`."""
+
+import gzip
+import json
+import random
+import tracemalloc
+
+import pytest
+
+from allreduce_bench.cases.traces import read_trace, streaming
+from tests.support.running import ROOT, hiding, in_process, read_rows, run
+from tests.support.traces import annotation, by_kind, event, nccl_line, profile, record, written
+
+TWO_STEPS = profile(
+    record("broadcast", 10, dtype="Long", at=1, kernel_us=5),
+    event("ProfilerStep#1", 100, 100),
+    record("allreduce", 1000, at=110, kernel_us=30),
+    record("wait", 1000, at=120)[0],
+    record("_allgather_base", 50, 100, "BFloat16", ranks=[0, 2], at=130, kernel_us=7),
+    event("ProfilerStep#2", 200, 100),
+    record("allreduce", 3000, at=210, kernel_us=50),
+    record("_reduce_scatter_base", 400, 100, at=230, kernel_us=8),
+)
+IN_TWO_STEPS = {
+    ("allreduce", "float32", "4"): (2, 16000),
+    ("reduce_scatter", "float32", "4"): (1, 1600),
+    ("allgather", "bfloat16", "2"): (1, 200),
+    ("broadcast", "int64", "4"): (1, 80),
+    ("all", "", ""): (5, 17880),
+}
+LOG = "".join(
+    [
+        "wren01:11:11 [0] NCCL INFO Bootstrap : Using eth0\n",
+        nccl_line("AllReduce", 1000),
+        nccl_line("AllReduce", 1000, pid=12),
+        "Epoch 1: 50%\r" + nccl_line("AllGather", 100, datatype=9, ranks=2),
+        nccl_line("ReduceScatter", 100, op=4),
+        nccl_line("Send", 64, datatype=0),
+        nccl_line("Recv", 64, datatype=0),
+    ]
+)
+
+
+@pytest.fixture
+def dry_run(tmp_path, capfd):
+    def dry_run(content, *flags):
+        path, rows = tmp_path / "trace", tmp_path / "rows.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        rows.unlink(missing_ok=True)
+        finished = in_process("replay", path, "--dry-run", "--csv", rows, *flags)
+        out, err = capfd.readouterr()  # a job's console writes to the descriptors
+        finished.out, finished.err = finished.out + out, finished.err + err
+        finished.rows = read_rows(rows)
+        return finished
+
+    return dry_run
+
+
+def test_each_call_counts_once_and_takes_its_kernels_time(dry_run):
+    finished = dry_run(TWO_STEPS).ok()
+    assert by_kind(finished.rows) == IN_TWO_STEPS
+    assert finished.column("trace_time_us") == ["80", "8", "7", "5", "100"]
+    assert set(finished.column("status")) == {"unchecked"}
+    total = next(line for line in finished.out.splitlines() if line.startswith("all "))
+    assert total.split()[-3:] == ["2", "8.691", "KiB"]
+    assert "1 call outside the steps" in finished.out
+
+
+def test_the_time_to_enqueue_is_not_the_time_of_a_call(dry_run):
+    for calls in (record("allreduce", 8), annotation("nccl:all_reduce", [2, 4])):
+        finished = dry_run(profile(calls)).ok()
+        assert finished.column("size_bytes") == ["32", "32"]
+        assert finished.column("time_us") == finished.column("trace_time_us") == ["", ""]
+
+
+def test_an_annotation_of_a_gather_shows_one_chunk(dry_run):
+    finished = dry_run(profile(annotation("gloo:all_gather", [5], duration=9), ranks=3)).ok()
+    assert by_kind(finished.rows)["allgather", "float32", "3"] == (1, 60)
+    assert finished.column("trace_time_us") == ["9", "9"]
+
+
+def test_an_uneven_alltoall_is_said(dry_run):
+    assert "alltoall is uneven" in dry_run(profile(record("all_to_allv", 8, 12))).ok().out
+    assert "uneven" not in dry_run(profile(record("all_to_all", 8))).ok().out
+
+
+def test_an_nccl_log_is_one_ranks_and_counts_chunks(dry_run):
+    finished = dry_run(LOG).ok()
+    assert by_kind(finished.rows) == {
+        ("allreduce", "float32", "4"): (1, 4000),
+        ("reduce_scatter", "float32", "4"): (1, 1600),
+        ("allgather", "bfloat16", "2"): (1, 400),
+        ("sendrecv", "int8", "4"): (1, 64),
+        ("all", "", ""): (4, 6064),
+    }
+    assert "only the first is read: wren01:11" in finished.out
+
+
+@pytest.mark.parametrize("text", [TWO_STEPS, LOG], ids=["profile", "log"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["gzip", "notepad", "powershell"],
+)
+def test_however_it_was_saved(dry_run, text, saved):
+    assert dry_run(saved(text)).ok().out == dry_run(text).out
+
+
+@pytest.mark.parametrize("packed", [bytes, lambda content: gzip.compress(content, 0)])
+def test_one_cut_anywhere_gives_what_it_has_and_a_warning(dry_run, packed):
+    whole = packed(TWO_STEPS.encode())
+    counts = []
+    for end in sorted(random.Random(1).sample(range(len(whole) - 1), 40)):
+        finished = dry_run(whole[:end])
+        if finished.code:
+            assert "has no collective" in finished.error()
+        else:
+            assert "cut short" in finished.err and "cut short" in finished.rows[-1]["note"]
+        counts.append(int(finished.rows[-1]["calls"]) if finished.rows else 0)
+    assert counts == sorted(counts) and set(counts) == {0, 1, 2, 3, 4, 5}
+
+
+def test_a_line_that_is_cut_is_counted(dry_run):
+    assert "1 call left out: its line is cut" in dry_run(LOG + LOG[50:110]).ok().err
+
+
+def test_with_no_shapes_it_says_how_to_record_them(dry_run):
+    bare = annotation("gloo:all_reduce", None)
+    assert "Pass record_shapes=True" in dry_run(profile(bare)).error()
+    partly = dry_run(profile(bare, annotation("gloo:all_reduce", [1]))).ok()
+    assert "1 call left out: no shape" in partly.err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "NCCL_DEBUG_SUBSYS=COLL"),
+        ('{"model_type": "bert"}', "has no collective"),
+        (random.Random(2).randbytes(5000), "trace"),
+        ('{"traceEvents": ' + "[" * 100_000, "nests more than 64 deep"),
+        ('{"traceEvents": [{"name": "' + "x" * (5 << 20), "an event of more than 4 MiB"),
+        (profile(record("allreduce", -1)[0]), "cannot be read"),
+        (profile(record("allreduce", 1, dtype="Quaternion")[0]), "cannot be read"),
+    ],
+    ids=range(7),
+)
+def test_refusals(dry_run, content, message):
+    assert message in dry_run(content).error()
+
+
+@pytest.mark.parametrize("packed", [bytes, gzip.compress])
+def test_the_limit_is_on_the_unpacked_size(dry_run, monkeypatch, packed):
+    monkeypatch.setattr(streaming, "LARGEST_TRACE", 1 << 20)
+    assert "more than the limit of 1 MiB" in dry_run(packed(LOG.encode() * 2000)).error()
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(repeats):
+        filler = [event("aten::mm", stack="frame " * 500)] * repeats
+        path = written(tmp_path / "trace", profile(filler, record("allreduce", 8)))
+        tracemalloc.start()
+        assert len(read_trace(path).calls) == 1
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(500) + (2 << 20) > peak(5000)
+
+
+def test_a_dry_run_is_no_pass(dry_run, tmp_path):
+    assert json.loads(dry_run(TWO_STEPS, "--json", "-").ok().out)["verdict"] == "unknown"
+    old = (tmp_path / "rows.csv").rename(tmp_path / "old.csv")
+    dry_run(TWO_STEPS).ok()
+    assert in_process("compare", old, tmp_path / "rows.csv", "--strict").code
+
+
+@pytest.mark.slow
+def test_a_dry_run_needs_no_mpi_and_no_framework(tmp_path):
+    command = f"python -m allreduce_bench replay {written(tmp_path / 'log', LOG)} --dry-run"
+    assert "6,064" in run(command, hiding("mpi4py", "torch", "tensorflow")).ok().out
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "wanted"),
+    [
+        ("resnet50_ddp_nccl", 2, {"allreduce": (15, 306_684_384), "broadcast": (6, 638_712)}),
+        ("gloo_300_ranks", 300, {"allreduce": (10, 48_073_640)}),
+        (
+            "old_format_128_ranks",
+            128,
+            {
+                "allreduce": (4, 314_195_708),
+                "alltoall": (4, 850_250_752),
+                "allgather": (2, 2 * 64 * 16_777_216),  # its output holds 64 chunks
+            },
+        ),
+    ],
+)
+def test_real_traces(name, ranks, wanted):
+    if not (path := ROOT.parent / "shared" / "traces" / f"{name}.json.gz").exists():
+        pytest.skip("there is no folder of real traces beside the checkout")
+    trace, found = read_trace(path), {}
+    for call in trace.calls:
+        calls, size = found.get(call.kind.collective, (0, 0))
+        found[call.kind.collective] = (calls + 1, size + call.size_bytes)
+    assert (trace.ranks, found, trace.gaps) == (ranks, wanted, [])
