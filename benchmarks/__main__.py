@@ -24,6 +24,8 @@ SECTIONS = {
     "halves": ("collectives", 21),
     "growth": ("collectives", 21),
     "accept": ("network", 10),
+    "tune": ("tuning", 15),
+    "traces": ("tuning", 1),
     "prediction": ("cost_model", 7),
     "training": ("training", 5),
     "plain_loops": ("training", 7),

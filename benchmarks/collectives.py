@@ -28,16 +28,18 @@ from benchmarks.harness import (
 from benchmarks.report import Report
 
 
+def build_plain_loop(programs: Path, binary: Path) -> Path:
+    launch([programs / "mpicc", "-O2", ROOT / "benchmarks/programs/plain_loop.c", "-o", binary])
+    return binary
+
+
 def plain_c(report: Report, launches: int) -> None:
     sizes = [4 << shift for shift in range(25)]
     libraries = {"Open MPI": OPEN_MPI, "MPICH": MPICH}
     with tempfile.TemporaryDirectory() as folder:
         contestants = {}
         for name, programs in libraries.items():
-            binary = Path(folder, name)
-            launch(
-                [programs / "mpicc", "-O2", ROOT / "benchmarks/programs/plain_loop.c", "-o", binary]
-            )
+            binary = build_plain_loop(programs, Path(folder, name))
             command = [programs / "mpirun", "-np", 2, "--bind-to", "core", binary, *sizes]
             contestants[name, "C"] = printed(command)
             ours = bench(f"--sizes 4:64M --backend mpi {PINNED}", programs)
