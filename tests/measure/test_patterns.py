@@ -1,5 +1,7 @@
 """The check's inputs, against reductions simulated in the dtype itself."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -11,7 +13,7 @@ from allreduce_bench.measure.patterns import Pattern, why_uncheckable, within_to
 
 
 def in_a_line(op, terms):
-    return OPS[op].accumulate(terms, dtype=terms.dtype)[-1]
+    return reduce(OPS[op], terms)
 
 
 def in_a_tree(op, terms):
@@ -74,8 +76,12 @@ def hold(name, op, ranks, count, rank):
     with np.errstate(over="ignore"):
         for found in right_answers(op, terms, random):
             assert within_tolerance(found, wanted, pattern.tolerance).all()
-        for fault, found in wrong_answers(op, terms, rank % ranks).items():
-            assert not within_tolerance(found, wanted, pattern.tolerance).all(), fault
+        # Where the rank's group has its turn, every fault must show. The rest only costs time.
+        turns = np.concatenate([pattern._group_in_turn(n) for n in rounds])
+        (places,) = np.nonzero(turns == rank % ranks % pattern._groups)
+        places = np.r_[places[:64], places[-64:]]
+        for fault, found in wrong_answers(op, terms[:, places], rank % ranks).items():
+            assert not within_tolerance(found, wanted[places], pattern.tolerance).all(), fault
     # Even one element left over from the round before is caught.
     first, second = wanted[: 2 * pattern.period].reshape(2, -1)
     assert not within_tolerance(first, second, pattern.tolerance).any()
