@@ -12,6 +12,7 @@ from allreduce_bench.job import Run
 from allreduce_bench.measure.runner import Runner
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
+from allreduce_bench.units import time_left
 
 _LEAST_ROUNDS = 9
 _LEAST_STEPS = 3
@@ -33,7 +34,7 @@ def burn_in(run: Run, runner: Runner, case: Case, step_seconds: float, seconds: 
     runner = replace(runner, steps=steps, warmup_steps=1, parameters={"stage": "burn-in"})
     start, elapsed, printed = time.monotonic(), 0.0, 0.0
     while elapsed < seconds or len(rounds) < _LEAST_ROUNDS:
-        row = runner.measure(case, remark=f"[{elapsed:.0f} of {seconds:g} s]").row
+        row = runner.measure(case, remark=time_left(elapsed, min(1, elapsed / seconds))).row
         run.record(row)
         if row.status == "wrong":
             found = wrong_result(row)

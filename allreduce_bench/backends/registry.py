@@ -155,6 +155,10 @@ def needs_threads(names: Iterable[str] | None) -> bool:
     return any(record_of(name).needs_threads for name in names)
 
 
+def least_thread_level(names: Iterable[str]) -> str:
+    return "multiple" if needs_threads(names) else "single"
+
+
 def why_missing(name: str, world: World) -> str | None:
     """Why the backend cannot run in this job. The same answer on every rank."""
     own_problem = why_ruled_out(name, world) or record_of(name).why_not_installed()

@@ -43,13 +43,14 @@ class Accept(Job):
             "Say whether a cluster is good, and what to drain. Exit 1 for a fault, or a check\n"
             "that could not be made.",
         )
-        add = parser.add_argument
+        add = parser.add_argument_group("output").add_argument
         add("--out", required=True, type=Path, metavar="DIR", help="for findings, report and rows")
-        add_link_rate_option(parser, "default: the interfaces' speed, or else the best pairs'")
+        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
+        add = parser.add_argument_group("what to check").add_argument
+        add_link_rate_option(add, "default: the interfaces' speed, or else the best pairs'")
         add("--baseline", type=Path, metavar="DIR", help="an earlier --out, to be held against")
         add("--duration", type=as_flag_type(parse_duration), help="of a burn-in, such as 10m")
         add("--backend", help="default: NCCL on GPUs, else cpu, or torch-gloo without MPI")
-        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
         add_launch_options(parser, repeats=False)
         return parser
 
@@ -62,8 +63,7 @@ class Accept(Job):
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
         backend = args.backend and registry.parse_backend_for_pairs(args.backend)
-        if backend and registry.needs_threads([backend]):
-            self.thread_level = "multiple"
+        self.thread_level = registry.least_thread_level([backend] if backend else [])
         self.request = Request(backend, args.link_rate, args.duration)
 
     def run(self, run: Run) -> None:

@@ -79,6 +79,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("old", type=Path, metavar="OLD")
     add("new", type=Path, metavar="NEW")
+    add = parser.add_argument_group("how to judge").add_argument
     add(
         "--threshold",
         type=_threshold,
@@ -88,6 +89,7 @@ def _parser() -> Parser:
     add("--strict", action="store_true", help="also exit 1 for a case that could not be judged")
     add("--old-label", metavar="TEXT", help="take only OLD's rows with this label")
     add("--new-label", metavar="TEXT", help="take only NEW's rows with this label")
+    add = parser.add_argument_group("output").add_argument
     add("--markdown", action="store_true", help="for a CI comment")
     add_finding_options(parser)
     return parser

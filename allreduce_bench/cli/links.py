@@ -37,10 +37,11 @@ class Links(Job):
             "Measure every pair of hosts (of ranks, on one host). Exit 1 for a slow node or link,\n"
             "or a pair with no result.",
         )
-        add = parser.add_argument
+        add = parser.add_argument_group("what to measure").add_argument
         add("--size", default=USUAL_SIZE, help="of each bandwidth message (default: %(default)s)")
         add("--backend", help="whose path to test (default: the launcher's own, MPI or Gloo)")
-        add_link_rate_option(parser, "judge against this, not against the healthy pairs")
+        add = parser.add_argument_group("how to judge it").add_argument
+        add_link_rate_option(add, "judge against this, not against the healthy pairs")
         add(
             "--tolerance",
             type=whole_number(1, 99),
@@ -64,8 +65,7 @@ class Links(Job):
         self._tolerance = args.tolerance / 100
         self._link_gb_s = args.link_rate
         self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
-        if self._backend and registry.needs_threads([self._backend]):
-            self.thread_level = "multiple"
+        self.thread_level = registry.least_thread_level([self._backend] if self._backend else [])
         self._size = parse_bytes(args.size)
         if self._size > GIB:
             raise BadInput(f"--size {args.size} is above the limit of 1G. Give a smaller one")

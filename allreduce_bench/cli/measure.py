@@ -47,7 +47,8 @@ class Measure(Job):
             "Measure and check collectives. The equivalent data rate is 4(np-1)*size/time.",
             f"other commands, each with its own --help:{others}",
         )
-        add = parser.add_argument
+        add_workload_options(parser)
+        add = parser.add_argument_group("how to measure it").add_argument
         add(
             "--backend",
             "--method",
@@ -58,7 +59,7 @@ class Measure(Job):
         add(
             "--steps", type=whole_number(1), metavar="N", help="default: until the median is steady"
         )
-        add("--warmup-steps", type=whole_number(0), metavar="N")
+        add("--warmup-steps", type=whole_number(0), metavar="N", help="default: 10 ms, 2 or more")
         add("--verbose", action="store_true", help="print every step")
         add(
             "--min-busbw",
@@ -66,7 +67,6 @@ class Measure(Job):
             metavar="GB/S",
             help="exit 1 unless each backend's best size reaches this bus bandwidth",
         )
-        add_workload_options(parser)
         add_nccl_tests_options(parser)
         add_launch_options(parser)
         add_output_options(parser)
@@ -91,8 +91,7 @@ class Measure(Job):
                 "--backend"
             )
         self.prefers_threads = registry.needs_threads(self._asked)
-        if self._asked and self.prefers_threads:
-            self.thread_level = "multiple"
+        self.thread_level = registry.least_thread_level(self._asked or [])
 
     def check_ranks(self, ranks: int) -> None:
         if self._split and not self._split.needs_hosts:

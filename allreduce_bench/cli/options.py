@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
+from allreduce_bench.cli.examples import EXAMPLES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles, unfinished
@@ -20,10 +21,11 @@ class Parser(argparse.ArgumentParser):
     """Refuses by raising, so that a job of many ranks can say it once."""
 
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        examples = "".join(f"\n  {prog} {arguments}" for arguments in EXAMPLES[prog])
         super().__init__(
             prog=prog,
             description=description,
-            epilog=epilog,
+            epilog="\n\n".join(filter(None, [f"for example:{examples}", epilog])),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
@@ -35,6 +37,17 @@ class Parser(argparse.ArgumentParser):
         except BadInput as error:
             _withdraw_findings(self.prog.split()[-1], args, error)
             raise
+
+    def format_help(self) -> str:
+        """With a usage line that does not list again the flags that follow it."""
+        needed = [action for action in self._actions if action.required]
+        formatter = self._get_formatter()
+        formatter.add_usage(None, needed, [])
+        return (
+            super()
+            .format_help()
+            .replace(self.format_usage(), f"{formatter.format_help().rstrip()} [options]\n", 1)
+        )
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         """`allow_abbrev` does not stop `-n` being taken for `-np`. Only `-b8` is left working."""
@@ -95,8 +108,8 @@ def as_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
     return checked
 
 
-def add_link_rate_option(parser: Parser, use: str) -> None:
-    parser.add_argument(
+def add_link_rate_option(add: Callable[..., object], use: str) -> None:
+    add(
         "--link-rate",
         type=as_flag_type(parse_link_rate),
         metavar="RATE",

@@ -11,7 +11,7 @@ from allreduce_bench.cli.options import Parser, add_link_rate_option
 from allreduce_bench.cli.saved import load, warn
 from allreduce_bench.errors import EXIT_OK, BadInput, choose, choose_many
 from allreduce_bench.results.files import check_picture
-from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
 from allreduce_bench.results.writing import TEXT_GUARD, format_cell
 from allreduce_bench.units import parse_bytes
 
@@ -27,6 +27,8 @@ def main(argv: Sequence[str]) -> int:
         rows = _matching(rows, condition)
     if wrong := sum(isinstance(row, BenchmarkRow) and row.status == "wrong" for row in rows):
         warn(f"{wrong} rows with a wrong result are not drawn")
+    if metrics and all(isinstance(row, LinkRow) for row in rows):
+        warn("--metric is for collectives. Links are always drawn by their bandwidth")
     width, height = args.size or (View.width_inches, None)
     view = View(metrics, args.x, args.title, width, height, args.link_rate)
     save_plot(rows, args.output, view)
@@ -39,6 +41,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("csv", nargs="+", type=Path, metavar="CSV")
     add("-o", "--output", required=True, type=Path, help=".png, .svg or .pdf")
+    add = parser.add_argument_group("what to draw").add_argument
     add("--metric", metavar="LIST", help=f"for collectives: {', '.join(METRICS)}")
     add("--x", choices=("size", "ranks"), default="size", help="what collectives are drawn against")
     add(
@@ -49,9 +52,10 @@ def _parser() -> Parser:
         metavar="COLUMN=LIST",
         help="only rows with one of these values; may be repeated",
     )
+    add = parser.add_argument_group("how to draw it").add_argument
     add("--title")
     add("--size", type=_inches, metavar="WxH", help="in inches, such as 7x4")
-    add_link_rate_option(parser, "drawn as a line beside the bus bandwidth")
+    add_link_rate_option(add, "drawn as a line beside the bus bandwidth")
     return parser
 
 

@@ -46,6 +46,7 @@ class ReplayJob(Job):
             metavar="TRACE",
             help="a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not",
         )
+        add = parser.add_argument_group("how to replay it").add_argument
         add("--dry-run", action="store_true", help="only say what it holds; needs no MPI")
         add("--backend", metavar="LIST", help="default: as for the benchmark, less horovod")
         add("--passes", type=whole_number(1), metavar="N", help="default: 3 to 25, by their length")
@@ -57,8 +58,7 @@ class ReplayJob(Job):
         super().__init__(args)
         self._args = args
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
-        if self._asked and registry.needs_threads(self._asked):
-            self.thread_level, self.prefers_threads = "multiple", True
+        self.thread_level = registry.least_thread_level(self._asked or [])
 
     def run(self, run: Run) -> None:
         world, path = run.world, self._args.trace

@@ -72,7 +72,7 @@ def _parser() -> Parser:
         "Try a library's algorithms, prove the best against the present settings, and write an\n"
         "env.sh that makes any program use them.",
     )
-    add = parser.add_argument
+    add = parser.add_argument_group("how to tune").add_argument
     add("--out", required=True, type=Path, metavar="DIR", help="on a disk that all hosts can read")
     add("--backend", help=f"{', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
     add("--budget", type=as_flag_type(parse_duration), help="default: 4m30s for each collective")

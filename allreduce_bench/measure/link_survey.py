@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -17,12 +18,13 @@ from allreduce_bench.measure.links import (
     PointToPointMeter,
     Reading,
     all_pairs_in_rounds,
+    count_rounds,
     in_rounds,
 )
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import LinkRow, now
-from allreduce_bench.units import counted
+from allreduce_bench.units import counted, time_left
 from allreduce_bench.world import SharedRefusal, World
 
 USUAL_SIZE = "8M"
@@ -67,7 +69,8 @@ class LinkSurvey:
 
     def measure(self, say: Callable[[str], None]) -> list[Finding]:
         """On rank 0, returns the findings."""
-        self._measure_rounds(all_pairs_in_rounds(len(self._ranks)))
+        members = len(self._ranks)
+        self._measure_rounds(all_pairs_in_rounds(members), count_rounds(members))
         suspects = self._suspects()
         for _ in range(_SECOND_LOOKS):
             if not suspects:
@@ -130,10 +133,11 @@ class LinkSurvey:
             for start in range(0, len(pairs), width)
         )
 
-    def _measure_rounds(self, rounds: Iterable[list[Pair]]) -> None:
-        matrix, readings = self.matrix, []
-        for index, pairs in enumerate(rounds, 1):
-            self._world.progress.enter(f"round {index}", "links")
+    def _measure_rounds(self, rounds: Iterable[list[Pair]], count: int | None = None) -> None:
+        matrix, readings, began = self.matrix, [], time.monotonic()
+        for done, pairs in enumerate(rounds):
+            left = time_left(time.monotonic() - began, done / count) if count else ""
+            self._world.progress.enter(f"round {done + 1}", "links", remark=left)
             readings += self._meter.measure_round(pairs)
         for source, destination, latency_us, gb_s in self._gathered(readings):
             at = source, destination

@@ -20,9 +20,13 @@ _PINGS = 50
 _TRANSFERS = 3
 
 
+def count_rounds(members: int) -> int:
+    return members - 1 + members % 2
+
+
 def all_pairs_in_rounds(members: int) -> Iterator[list[Pair]]:
     """A round-robin tournament: every pair once, in `members` rounds at most."""
-    circle = members - 1 + members % 2
+    circle = count_rounds(members)
     for turn in range(circle):
         pairs = [
             ((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1)

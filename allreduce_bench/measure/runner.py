@@ -1,6 +1,7 @@
 """Measuring one case on one backend: prepare, warm up, time, check, and make the row."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,8 +23,10 @@ from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
 from allreduce_bench.results.uncertainty import spread
+from allreduce_bench.units import MIB, time_left
 from allreduce_bench.world import SharedRefusal, World
 
+_SMALL_CASE_BYTES = 4 * MIB
 _TO_FIT_A_MODEL = (
     "To fit, take the first tensors with --max-count, or use --dtype bfloat16, --in-place or fewer "
     "ranks on a host"
@@ -86,8 +89,13 @@ class Runner:
         return Measurement(case, row, warmup, steps)
 
     def measure_all(self, cases: Sequence[Case]) -> Iterator[Measurement]:
-        for index, case in enumerate(cases, 1):
-            yield self.measure(case, remark=f"[{index}/{len(cases)}]")
+        # Small cases all take about the same time, and large ones go by their bytes.
+        work = [max(case.size_bytes, _SMALL_CASE_BYTES) for case in cases]
+        began, done, total = time.monotonic(), 0, sum(work)
+        for index, (case, own) in enumerate(zip(cases, work, strict=True), 1):
+            left = time_left(time.monotonic() - began, done / total)
+            yield self.measure(case, remark=f"[{index}/{len(cases)}] {left}".strip())
+            done += own
 
     def _why_unsupported(self, case: Case) -> str | None:
         if case.rotates and not self.backend.can_rotate:
