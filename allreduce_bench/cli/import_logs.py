@@ -16,12 +16,15 @@ from allreduce_bench.results.reading import read_results
 from allreduce_bench.results.recording import open_csv
 from allreduce_bench.results.rows import BenchmarkRow, Row
 
+_MOST_CAUSES = 5
+
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "allreduce-bench import",
-        "Append the output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu, or a\n"
-        "table of nccl-tests between pairs of nodes, to a CSV.",
+        "Append the output of nccl-tests (tables or JSON), rccl-tests, OSU, the Intel MPI\n"
+        "Benchmarks, Horovod's synthetic benchmark or KungFu, or a table of nccl-tests between\n"
+        "pairs of nodes, to a CSV.",
     )
     add = parser.add_argument
     add("logs", nargs="+", type=Path, metavar="LOG")
@@ -33,15 +36,17 @@ def main(argv: Sequence[str]) -> int:
     given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
 
     runs: dict[str, list[Row]] = {}
-    failures = []
+    failures: list[str] = []
+    warnings: dict[str, None] = {}  # in order, and each once
     for path in args.logs:
         for run in read_log(path, given):
+            warnings |= dict.fromkeys(f"{path}: {warning}" for warning in run.warnings)
             if run.failure:
                 failures.append(f"{path}: {run.failure}")
-            else:
+            elif run.rows:
                 runs[run.rows[0].run_id] = run.rows
     if not runs:
-        raise BadInput(f"nothing was imported. {'; '.join(failures)}")
+        raise BadInput(f"nothing was imported. {_first_few([*dict.fromkeys(failures), *warnings])}")
     kinds = {type(rows[0]) for rows in runs.values()}
     if len(kinds) > 1:
         names = " and ".join(sorted(kind.SCHEMA for kind in kinds))
@@ -56,6 +61,8 @@ def main(argv: Sequence[str]) -> int:
         if isinstance(row, BenchmarkRow):
             row.label = args.label
     output.append(rows)
+    for warning in warnings:
+        warn(warning)
     for failure in failures:
         warn(f"not imported: {failure}")
     already = f"; {len(present)} runs were there already" if present else ""
@@ -64,3 +71,8 @@ def main(argv: Sequence[str]) -> int:
         file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout,
     )
     return EXIT_FAULT_FOUND if failures else EXIT_OK
+
+
+def _first_few(causes: Sequence[str]) -> str:
+    more = len(causes) - _MOST_CAUSES
+    return "; ".join(causes[:_MOST_CAUSES]) + (f"; and {more} more" if more > 0 else "")

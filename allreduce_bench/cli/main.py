@@ -25,7 +25,7 @@ COMMANDS = {
     "report": ("report", "write one HTML file of findings, plots and tables"),
     "compare": ("compare", "judge new results against old ones"),
     "fit": ("fit", "fit a cost model: best backend by size, fusion size, projections"),
-    "import": ("import_logs", "turn logs of nccl-tests, OSU, Horovod and KungFu into CSV"),
+    "import": ("import_logs", "turn logs of nccl-tests, OSU, IMB, Horovod and KungFu into CSV"),
     "hostfile": ("hostfile", "check a hostfile, and print it in a launcher's dialect"),
     "doctor": ("doctor", "say what works here, and how to fix what does not"),
     "links": ("links", "measure every pair of hosts, and name a slow node or link"),

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from allreduce_bench.results.reading import read_results
-from tests.support.running import in_process, read_rows
+from tests.support.running import in_process
 
 DEVICES = "".join(f"#  Rank  {n} Group  0 Pid 1{n} on gpu{n // 2} device  0\n" for n in range(4))
 NCCL = f"""\
@@ -36,19 +36,6 @@ Img/sec per GPU: 100.0 +-19.6
 Total img/sec on 4 GPU(s): 400.0 +-78.4
 """
 KUNGFU = 'RESULT: 2.000000 +-0.1 (GiB/s) {"method":"CPU","np":4,"model":"ResNet50","fuse":true}\n'
-
-
-@pytest.fixture
-def imported(tmp_path):
-    def import_(log, *flags):
-        if isinstance(log, str):
-            (tmp_path / "log").write_text(log)
-            log = tmp_path / "log"
-        finished = in_process("import", log, "--csv", tmp_path / "r.csv", *flags)
-        finished.rows = read_rows(tmp_path / "r.csv")
-        return finished
-
-    return import_
 
 
 def each_line(prefix):

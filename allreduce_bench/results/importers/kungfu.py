@@ -1,83 +1,121 @@
 """KungFu's all-reduce benchmark."""
 
-import json
 import re
 import statistics
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from allreduce_bench.cases.models import model_tensors
-from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers.common import NUMBER, Given, ImportedRun, sections, settle
-from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
+from allreduce_bench.results.importers.common import (
+    NUMBER,
+    WHOLE,
+    Given,
+    ImportedRun,
+    Unusable,
+    cut_short,
+    set_mean_time,
+    settled_ranks,
+)
+from allreduce_bench.results.importers.result_line import RESULT, Result, parse_result
+from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
-from allreduce_bench.units import GIB, parse_bytes
+from allreduce_bench.units import GIB
 
-RESULT = re.compile(
-    rf"RESULT: (?P<mean>{NUMBER})(?: \+-(?P<spread>{NUMBER}))? "
-    rf"(?P<unit>\(GiB/s\) )?(?P<json>\{{.*\}})"
-)
+_BYTES = rf"(?P<number>{NUMBER}) ?(?P<prefix>[KMGT]?)i?B?"
 _START = re.compile(
-    r"all reduce (?P<tensors>\d+) tensors of total size: (?P<size>\S+) among (?P<np>\d+) peers, "
-    r"using (?P<method>\S+)"
+    rf"all reduce (?P<tensors>{WHOLE}) tensors of total size: {_BYTES} among (?P<np>{WHOLE}) "
+    r"peers, using (?P<method>[\w+]+)"
 )
-_STEP = re.compile(r"(?<!warmup )step \d+, took \S+ equivalent data rate: (\S+?) ?/s")
+_STEP = re.compile(
+    rf"(?<!warmup )step (?P<step>{WHOLE}), took \S+ equivalent data rate: {_BYTES} ?/s"
+)
 # KungFu's lists for these equal ours. Its BERT does not.
 _SAME_MODELS = ("ResNet50", "VGG16")
 
 
-def attributes_of(result: re.Match[str]) -> dict[str, Any]:
+@dataclass
+class _Run:
+    start: re.Match[str] | None = None
+    rates: dict[int, float] = field(default_factory=dict)  # by step
+    result: re.Match[str] | None = None
+
+
+def read(lines: Sequence[str], given: Given) -> Iterator[ImportedRun]:
+    for run in _runs(lines):
+        try:
+            yield from _read_run(run, given)
+        except Unusable as error:
+            yield ImportedRun([], str(error))
+
+
+def _bytes(match: re.Match[str]) -> float:
+    return float(match["number"]) * 1024.0 ** ["", *"KMGT"].index(match["prefix"])
+
+
+def _runs(lines: Sequence[str]) -> list[_Run]:
+    runs = [_Run()]
+    for line in lines:
+        if start := _START.search(line):
+            runs.append(_Run(start))
+        elif step := _STEP.search(line):
+            if runs[-1].result or int(step["step"]) < max(runs[-1].rates, default=0):
+                runs.append(_Run())
+            runs[-1].rates[int(step["step"])] = _bytes(step) / GIB
+        elif (result := RESULT.search(line)) and result["unit"]:
+            if runs[-1].result or not _agree(runs[-1].start, result):
+                runs.append(_Run())
+            runs[-1].result = result
+    return [run for run in runs if run != _Run()]
+
+
+def _agree(start: re.Match[str] | None, result: re.Match[str]) -> bool:
+    """Whether they can be of one run. Not if the run before died, and this one's start is lost."""
     try:
-        attributes: dict[str, Any] = json.loads(result["json"])
-        if any(int(attributes.get(key, 1)) < 1 for key in ("np", "bs")):
-            raise ValueError
-    except (ValueError, TypeError):
-        raise BadInput(f"cannot read the line {result[0]!r}. Fix or delete it") from None
-    return attributes
+        attributes = parse_result(result).attributes
+    except Unusable:
+        return True
+    return not start or all(str(attributes.get(k, start[k])) == start[k] for k in ("np", "method"))
 
 
-def read(text: str, given: Given) -> Iterator[ImportedRun]:
-    runs = [run for _, run in sections(text, _START)]
-    for run in runs or [match[0] for match in RESULT.finditer(text) if match["unit"]]:
-        result = next((match for match in RESULT.finditer(run) if match["unit"]), None)
-        rates = [parse_bytes(rate) / GIB for rate in _STEP.findall(run)]
-        if not (result or rates):
-            yield ImportedRun([], "the run ended before its first timed step")
-            continue
-        row = _row(_START.match(run), attributes_of(result) if result else {}, given)
-        rate = float(result["mean"]) if result else statistics.fmean(rates)
-        if row.np == 1 or not rate:
-            yield ImportedRun([], "its rate is 0, which gives no time")
-            continue
-        row.steps, row.equivalent_mean_gib_s = len(rates) or None, rate
-        row.equivalent_1p96sd_gib_s = (
-            float(result["spread"]) if result and result["spread"] else None
-        )
-        # The printed step times have too few digits, so the time comes from the mean rate.
-        row.time_us = row.time_mean_us = equivalent_gib_s(row.size_bytes or 0, row.np, 1.0) / rate
-        fill_rates(row)
-        yield ImportedRun([row])
+def _read_run(run: _Run, given: Given) -> Iterator[ImportedRun]:
+    if not (run.result or run.rates):
+        raise Unusable("the run ended before its first timed step")
+    if not (run.result or run.start):
+        raise Unusable("steps have lost their line `all reduce ... total size`. Include it")
+    if run.result:
+        result, warnings = parse_result(run.result), []
+    else:
+        result = Result(statistics.fmean(run.rates.values()), None, {})
+        warnings = [cut_short("KungFu's benchmark", "its RESULT line")]
+    row = _row(run.start, result, given)
+    if row.np == 1 or not result.mean:
+        raise Unusable("its rate is 0, which gives no time")
+    row.steps, row.equivalent_mean_gib_s = max(run.rates, default=0) or None, result.mean
+    row.equivalent_1p96sd_gib_s = result.spread
+    # The printed step times have too few digits, so the time comes from the mean rate.
+    set_mean_time(row, equivalent_gib_s(row.size_bytes or 0, row.np, 1.0) / result.mean)
+    yield ImportedRun([row], warnings=warnings)
 
 
-def _row(start: re.Match[str] | None, attributes: dict[str, Any], given: Given) -> CollectiveRow:
-    stated = {**attributes, **(start.groupdict() if start else {})}
-    ranks = int(stated["np"]) if "np" in stated else None
-    settle("the number of ranks", "-np", ranks, given.ranks)
+def _row(start: re.Match[str] | None, result: Result, given: Given) -> CollectiveRow:
+    stated = {**result.attributes, **(start.groupdict() if start else {})}
     model = str(stated.get("model", "tensors"))
     counts = model_tensors(model)[1] if model in _SAME_MODELS else []
     size, tensors = 4 * sum(counts), len(counts)
-    if start and abs(parse_bytes(start["size"]) - size) > size / 100:
-        size, tensors = parse_bytes(start["size"]), int(start["tensors"])
-    if not size:
-        raise BadInput(
+    if start:
+        is_cut = not stated.get("fuse") and int(start["tensors"]) != tensors  # by --max-count
+        if is_cut or abs(_bytes(start) - size) > size / 100:
+            size, tensors = int(_bytes(start)), int(start["tensors"])
+    if not size or not tensors:
+        raise Unusable(
             f"the size of {model} is unknown. Include the line `all reduce ... total size`"
         )
     return CollectiveRow(
         run_id="",
         source="kungfu",
-        backend=str(stated.get("method", "kungfu")).lower(),
-        np=ranks or given.ranks or 0,
-        fusion="all" if stated.get("fuse") else "none",
+        backend=str(stated.get("method") or "kungfu").lower(),
+        np=settled_ranks(int(stated["np"]) if "np" in stated else None, given),
+        fusion=_fusion(stated.get("fuse"), tensors),
         status="unchecked",
         collective="allreduce",
         workload=model,
@@ -86,5 +124,11 @@ def _row(start: re.Match[str] | None, attributes: dict[str, Any], given: Given) 
         dtype="float32",
         op="sum",
         loop="python",
-        statistic="mean",
+        parameters=result.parameters(("method", "np", "model", "fuse")),
     )
+
+
+def _fusion(fuse: object, tensors: int) -> str | None:
+    if fuse is None and tensors == 1:
+        return None  # one tensor, or all of them fused
+    return "all" if fuse else "none"

@@ -5,24 +5,31 @@ from hashlib import sha256
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers import kungfu, nccl_tests, osu, pairwise, training_logs
-from allreduce_bench.results.importers.common import Given, ImportedRun, without_launcher_marks
+from allreduce_bench.results.importers import (
+    imb,
+    kungfu,
+    nccl_json,
+    nccl_tests,
+    osu,
+    pairwise,
+    training_logs,
+)
+from allreduce_bench.results.importers.common import Given, ImportedRun
+from allreduce_bench.results.importers.lines import lines_of, unmarked
 from allreduce_bench.text import read_text
-
-_READERS = (nccl_tests.read, osu.read, training_logs.read, kungfu.read, pairwise.read)
 
 
 def read_log(path: Path, given: Given) -> list[ImportedRun]:
-    text = without_launcher_marks(read_text(path))
+    text = read_text(path)
     try:
-        runs = [run for read in _READERS for run in read(text, given)]
+        runs = _runs(text, given)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if not runs:
         raise BadInput(
-            f"{path} holds no output of nccl-tests, OSU, Horovod's synthetic benchmark or KungFu, "
-            "nor a table with columns test, G, nodes and avg_bus_bw_GBs. "
-            "Give the whole of what one of them printed"
+            f"{path} holds no output of nccl-tests, rccl-tests, OSU, the Intel MPI Benchmarks, "
+            "Horovod's synthetic benchmark or KungFu, nor a table with columns test, G, nodes and "
+            "avg_bus_bw_GBs. Give the whole of what one of them printed"
         )
     # The id follows from the figures, so a log imported twice does not count as two launches.
     seen: Counter[str] = Counter()
@@ -33,3 +40,12 @@ def read_log(path: Path, given: Given) -> list[ImportedRun]:
         for row in run.rows:
             row.run_id = f"{run.name}-{digest}" if run.name else f"r{digest}"
     return runs
+
+
+def _runs(text: str, given: Given) -> list[ImportedRun]:
+    runs, text = nccl_json.read(text, given)
+    marked = lines_of(text)
+    lines = list(map(unmarked, marked))
+    for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
+        runs += read(lines, given)
+    return [*runs, *training_logs.read(marked, given), *pairwise.read("\n".join(lines), given)]

@@ -1,0 +1,80 @@
+"""The command line that a log may show above a run."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from allreduce_bench.results.importers.common import is_whole
+
+_LAUNCHER = re.compile(
+    r"(?:mpirun|mpiexec)(?:[._]\w+)?|srun|orterun|prterun|aprun|horovodrun|kungfu-run"
+)
+_PROCESSES = ("-np", "--np", "-n", "--n", "--ntasks", "--num-proc")
+
+
+@dataclass(frozen=True)
+class Command:
+    program: str
+    processes: int | None
+    arguments: Sequence[str]
+
+    def option(self, *names: str) -> str | None:
+        return option(self.arguments, *names)
+
+
+def option(words: Sequence[str], *names: str) -> str | None:
+    """The last value of `-n 4`, `-n4` or `--name=4`."""
+    value = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, equals, attached = word.partition("=")
+        if name in names:
+            value = attached if equals else following
+        elif word[:2] in names and is_whole(word[2:]):
+            value = word[2:]
+    return value
+
+
+def joined(lines: Iterable[str]) -> Iterator[str]:
+    """With the lines of a command that backslashes continue made one."""
+    parts: list[str] = []
+    for line in lines:
+        if line.endswith(" \\") or (parts and line == "\\"):
+            parts.append(line[:-1].strip())
+        elif parts:
+            yield " ".join([*parts, line])
+            parts = []
+        else:
+            yield line
+    yield from parts
+
+
+def parse_command(line: str, program: re.Pattern[str]) -> Command | None:
+    """A line that runs `program`, and does not merely mention it."""
+    if not program.search(line):
+        return None
+    words = line.split()
+    names = [word.rpartition("/")[2] for word in words]
+    found = [index for index, name in enumerate(names) if program.fullmatch(name)]
+    launcher = next((i for i, name in enumerate(names) if _LAUNCHER.fullmatch(name)), None)
+    # A job or its output file may be named after the program, ahead of it.
+    at = next((i for i in reversed(found) if words[i - 1] not in (">", "tee")), None)
+    if at is None:
+        return None
+    arguments = words[at + 1 :]
+    if launcher is not None and launcher < at:
+        processes = None if ":" in words else _processes(names[launcher], words[launcher:at])
+        return Command(names[at], processes, arguments)
+    has_flag = bool(arguments and re.match(r"--?[A-Za-z]", arguments[0]))
+    if has_flag or words[at].startswith("./"):
+        return Command(names[at], None, arguments)
+    return None
+
+
+def _processes(launcher: str, words: Sequence[str]) -> int | None:
+    count = option(words, *_PROCESSES) or ""
+    if is_whole(count):
+        return int(count) or None
+    nodes, each = option(words, "-N", "--nodes") or "", option(words, "--ntasks-per-node") or ""
+    if launcher == "srun" and is_whole(nodes) and is_whole(each):
+        return int(nodes) * int(each) or None
+    return None

@@ -1,0 +1,214 @@
+"""An nccl-tests run as our rows, whether it was read from a table or from JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from allreduce_bench.cases.collectives import COLLECTIVES, Collective
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results.importers.commands import Command
+from allreduce_bench.results.importers.common import (
+    Given,
+    ImportedRun,
+    Unusable,
+    cut_short,
+    is_number,
+    set_mean_time,
+    settle,
+    with_rows,
+)
+from allreduce_bench.results.importers.nccl_ranks import RankList, Ranks
+from allreduce_bench.results.importers.nccl_table import DTYPES, Table, Timing
+from allreduce_bench.results.parameters import format_parameters
+from allreduce_bench.results.rows import CollectiveRow
+
+_BY_PROGRAM = {name.replace("_", ""): name for name, c in COLLECTIVES.items() if c.moves_data}
+# Until 2022 the check was the largest error, of which this much was allowed for each other rank.
+_TOLERANCES = {"float": 1e-5, "half": 1e-2, "bfloat16": 1e-2, "double": 1e-12}
+_BLOCKING_NOTES = {
+    "1": "with -z 1, a wait and a barrier after each call are inside the time",
+    "2": "with -z 2, each call is waited for, with no barrier",
+    "3": "with -z 3, each call is waited for, and the barrier is outside the time",
+    "on": "with -z, a wait after each call, and perhaps a barrier, are inside the time",
+}
+_AVERAGES = {"0": "rank 0's", "2": "the quickest rank's", "3": "the slowest rank's"}
+
+
+@dataclass(frozen=True)
+class Run:
+    table: Table
+    ranks: RankList
+    collective: str | None  # as the log states it
+    command: Command | None
+    settings: Mapping[str, str]  # iters, agg iters, validation, graph, unalign and blocking
+    has_footer: bool
+    library: str = "nccl"
+    mentioned: str | None = None  # a collective that the text around it names
+
+
+def collective_of(program: str) -> str | None:
+    stem = program.partition("_perf")[0].partition("_test")[0]
+    return _BY_PROGRAM.get(stem.replace("_", ""))
+
+
+def to_rows(run: Run, given: Given) -> ImportedRun:
+    warnings = list(run.table.warnings)
+    if not run.table.timings:
+        return with_rows([], warnings)
+    names = _possible_collectives(run, given)
+    ranks = run.ranks.settle(given, lambda count: bool(_fitting(run.table, names, count)))
+    reading = _reading(run, names, ranks.count)
+    if not run.has_footer:
+        warnings.append(cut_short(f"the {reading.collective.name} run", "its footer"))
+    return with_rows((_row(run, timing, reading, ranks) for timing in run.table.timings), warnings)
+
+
+def _half_unit(printed: str) -> float:
+    digits, _, exponent = printed.lower().partition("e")
+    return 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
+
+
+class _Reading(NamedTuple):
+    """One way to read a table. The printed bus bandwidth tells whether it is the right one."""
+
+    collective: Collective
+    ranks: int
+    unit_us: float
+    size_is_chunk: bool  # as it was before 2019
+
+    def size(self, timing: Timing) -> int:
+        return timing.size * (self.ranks if self.size_is_chunk else 1)
+
+    def fits(self, timing: Timing) -> bool:
+        collective = self.collective
+        chunks = self.ranks if collective.has_chunks else 1
+        if self.size(timing) != timing.elements * DTYPES[timing.dtype][1] * chunks:
+            return False
+        has_op = timing.op not in (None, "none", "N/A")
+        # These two have printed `sum` in some generations, and nothing in others.
+        if has_op != collective.reduces and collective.name not in ("alltoall", "sendrecv"):
+            return False
+        if collective.has_root != (timing.root is not None and timing.root >= 0):
+            return False
+        work = self.size(timing) * collective.bus_factor(self.ranks) / self.unit_us / 1e3
+        time, slack = float(timing.time), _half_unit(timing.time)
+        printed, margin = float(timing.busbw), _half_unit(timing.busbw) * 1.001
+        return work / (time + slack) - margin <= printed <= work / (time - slack) + margin
+
+
+def _possible_collectives(run: Run, given: Given) -> list[str]:
+    if run.collective:
+        settle("the collective", "--collective", run.collective, given.collective)
+    if name := run.collective or given.collective or run.mentioned:
+        return [name]
+    checked = {timing.in_place for timing in run.table.timings if timing.check != "N/A"}
+    if checked == {False} and any(timing.in_place for timing in run.table.timings):
+        return ["alltoall", "sendrecv"]  # only these skip their check in place
+    return list(_BY_PROGRAM.values())
+
+
+def _fitting(table: Table, names: Sequence[str], ranks: int) -> list[_Reading]:
+    readings = [
+        _Reading(collective, ranks, unit, is_chunk)
+        for collective in (COLLECTIVES[name] for name in names)
+        for unit in table.units_us
+        for is_chunk in {False, collective.has_chunks and ranks > 1}
+        if collective.moves_data
+    ]
+    return [reading for reading in readings if all(map(reading.fits, table.timings))]
+
+
+def _reading(run: Run, names: Sequence[str], ranks: int) -> _Reading:
+    fitting = _fitting(run.table, names, ranks)
+    if not fitting:
+        raise Unusable(
+            "the printed busbw does not follow from size and time for "
+            f"{names[0] if len(names) == 1 else 'any of our collectives'} on {ranks} ranks. "
+            + _remedy(run, names, ranks)
+        )
+    possible = list(dict.fromkeys(reading.collective.name for reading in fitting))
+    if len(possible) > 1:
+        raise BadInput(f"this log could be of {' or '.join(possible)}. Say which with --collective")
+    if len(fitting) > 1:
+        raise Unusable("the log does not show the unit of its times. Include the table's header")
+    return fitting[0]
+
+
+def _remedy(run: Run, names: Sequence[str], ranks: int) -> str:
+    if others := _fitting(run.table, list(_BY_PROGRAM.values()), ranks):
+        return f"It does for {others[0].collective.name}: check --collective and the log's title"
+    if len(run.table.timings) > 2:
+        largest = max(run.table.timings, key=lambda timing: timing.size).size
+        alone = (Table([timing], units_us=run.table.units_us) for timing in run.table.timings)
+        odd = {one.timings[0].size for one in alone if not _fitting(one, names, ranks)}
+        if len(odd) == 1 and largest not in odd:
+            return f"Fix or delete the row of {odd.pop()} bytes"
+    return "Give the true number with -np, and check that the log is whole"
+
+
+def _status(run: Run, timing: Timing, ranks: int) -> str:
+    if timing.check == "N/A":
+        return "unchecked"
+    value, allowed = float(timing.check.rstrip("*")), 0.0
+    if not timing.counts_wrong:
+        allowed = _TOLERANCES.get(timing.dtype, 0.0) * (ranks - 1) * 1.001
+        if allowed and run.has_footer and is_number(timing.check):
+            allowed += _half_unit(timing.check)  # the tool passed it, before rounding it up
+    # rccl-tests marks an error past its limit with an asterisk.
+    if timing.check.endswith("*") or not 0 <= value <= allowed:
+        return "wrong"
+    return "unchecked" if run.settings.get("validation") == "0" else "ok"
+
+
+def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> CollectiveRow:
+    settings = run.settings
+    blocking = settings.get("blocking")
+    average = run.command and run.command.option("-a", "--average")
+    notes = [_BLOCKING_NOTES.get(blocking, _BLOCKING_NOTES["on"])] if blocking else []
+    if ranks.groups:
+        notes.append(f"{ranks.groups} groups ran at once, and the time is their mean")
+    if average in _AVERAGES:
+        notes.append(f"with -a {average}, the time is {_AVERAGES[average]} mean")
+    usual = {"agg iters": "1", "graph": "0", "unalign": "0", "blocking": None}
+    parameters = {
+        name.replace(" ", "_"): settings.get(name)
+        for name, default in usual.items()
+        if settings.get(name) != default
+    }
+    parameters["average"] = average if average in _AVERAGES else None
+    parameters["root"] = str(timing.root) if (timing.root or 0) > 0 else None
+    algorithm = timing.others.get("algo")
+    row = CollectiveRow(
+        run_id="",
+        source=f"{run.library}-tests",
+        backend=run.library,
+        device="gpu",
+        np=ranks.count,
+        hosts=ranks.hosts,
+        fusion="none",
+        status=_status(run, timing, ranks.count),
+        note="; ".join(notes) or None,
+        collective=reading.collective.name,
+        algorithm=None if algorithm == "N/A" else algorithm,
+        tensors=1,
+        size_bytes=reading.size(timing),
+        dtype=DTYPES[timing.dtype][0],
+        op=timing.op if reading.collective.reduces else None,
+        in_place=timing.in_place,
+        timing="isolated" if blocking else "pipelined",
+        loop="native",
+        steps=int(settings.get("iters", 0)) or None,
+        parameters=format_parameters(parameters),
+        groups=ranks.groups,
+    )
+    set_mean_time(row, float(timing.time) * reading.unit_us)
+    if average in _AVERAGES:
+        row.time_mean_us = None
+    if row.time_us:
+        row.time_min_us, row.time_p99_us = _figure(timing, "i_min"), _figure(timing, "i_p99")
+    return row
+
+
+def _figure(timing: Timing, column: str) -> float | None:
+    cell = timing.others.get(column, "")
+    return float(cell) or None if is_number(cell) else None
