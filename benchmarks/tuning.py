@@ -1,4 +1,4 @@
-"""What `tune` gains for a program that knows nothing of it, and how `replay` bears a large trace."""
+"""What `tune` gains for a plain C program, and how `replay` bears a large trace."""
 
 import json
 import shlex

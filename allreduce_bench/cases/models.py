@@ -4,13 +4,16 @@ Each list holds the trainable tensors of the Keras model (of GPT-2, and of BERT-
 pooler), from input to output. The tests hold the image models against Keras.
 """
 
-import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from allreduce_bench.cases.checkpoints import is_checkpoint
+from allreduce_bench.cases.gradients import checkpoint_gradients
 from allreduce_bench.cases.hugging_face import is_hugging_face
 from allreduce_bench.errors import BadInput, choose
 
+CHECKPOINT = "a .safetensors file, index or folder"
 HUGGING_FACE = "a Hugging Face OWNER/NAME, folder or config.json"
 _CLASSES = 1000
 
@@ -116,35 +119,27 @@ MODELS: dict[str, Callable[[], Iterator[int]]] = {
 
 
 def needs_transformers(model: str) -> bool:
-    """A known name comes before a folder of that name."""
-    known = ("bert", *map(str.lower, MODELS))
-    return model.strip().lower() not in known and is_hugging_face(model)
+    return not (_known_name(model) or is_checkpoint(_path(model))) and is_hugging_face(model)
 
 
-def model_tensors(model: str) -> tuple[str, list[int]]:
-    """The name and the tensors' element counts of a known model or a `.safetensors` file."""
-    if model.lower().endswith(".safetensors"):
-        return Path(model).name, _read_safetensors(model)
+def model_tensors(
+    model: str, say: Callable[[str], None] = lambda note: None
+) -> tuple[str, list[int]]:
+    """The name and the gradients' element counts of a known model or a checkpoint."""
+    name = _known_name(model)  # which comes before a folder of that name
+    if not name and model and is_checkpoint(_path(model)):
+        return checkpoint_gradients(_path(model), say)
     try:
-        name = choose("model", "BERT-base" if model.lower() == "bert" else model, MODELS)
+        name = name or choose("model", model, MODELS)
     except BadInput as error:
-        raise BadInput(f"{error}; or give a .safetensors file, or {HUGGING_FACE}") from None
+        raise BadInput(f"{error}; or give {CHECKPOINT}, or {HUGGING_FACE}") from None
     return name, list(MODELS[name]())
 
 
-def _read_safetensors(path: str) -> list[int]:
-    from safetensors import SafetensorError, safe_open
+def _known_name(model: str) -> str | None:
+    names = {name.lower(): name for name in MODELS} | {"bert": "BERT-base"}
+    return names.get(model.strip().lower())
 
-    try:
-        with safe_open(path, framework="numpy") as file:
-            tensors = [file.get_slice(name) for name in file.offset_keys()]
-            # Integer tensors are indices and counters, which have no gradient.
-            counts = [math.prod(t.get_shape()) for t in tensors if "F" in t.get_dtype()]
-    except (OSError, SafetensorError) as error:
-        raise BadInput(
-            f"cannot read {path} as a safetensors file: {error}. Check the path, and that the "
-            "download is whole and not a Git LFS pointer"
-        ) from None
-    if not any(counts):
-        raise BadInput(f"{path} holds no floating-point tensors. Give a model's weights file")
-    return [count for count in counts if count]
+
+def _path(model: str) -> Path:
+    return Path(os.path.expanduser(model))  # noqa: PTH111  (Path's raises for an unknown user)

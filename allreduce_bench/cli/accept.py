@@ -91,7 +91,7 @@ def main(argv: Sequence[str]) -> int:
     with folder.verdicts.collecting() as findings:
         folder.read_baseline()
         job = Accept(args)
-        starter = choose_starter(job.launch, Accept)
+        starter = choose_starter(job.launch, console, Accept)
         if args.np and (starter.hosts or args.np[1:]):
             raise BadInput("accept uses every slot of its hosts. Give -np once, and without hosts")
         try:

@@ -9,7 +9,6 @@ from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.models import needs_transformers
 from allreduce_bench.cases.split import asked_split
 from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.cli.nccl_tests import add_nccl_tests_options, as_our_flags
@@ -20,9 +19,13 @@ from allreduce_bench.cli.options import (
     positive_number,
     whole_number,
 )
-from allreduce_bench.cli.workload import add_workload_options, tensors_of, workload_from
+from allreduce_bench.cli.workload import (
+    add_workload_options,
+    check_model,
+    tensors_of,
+    workload_from,
+)
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.transformers import transformers_missing
 from allreduce_bench.job import Job, Run, run_job
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
@@ -33,7 +36,7 @@ from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_time
 from allreduce_bench.version import VERSION
-from allreduce_bench.world import SharedRefusal
+from allreduce_bench.world import SharedRefusal, detect_launcher
 
 
 class Measure(Job):
@@ -75,13 +78,11 @@ class Measure(Job):
     def __init__(self, args: Namespace) -> None:
         args = self._args = as_our_flags(args)
         super().__init__(args)
-        self._needs_transformers = args.model is not None and needs_transformers(args.model)
-        if not self._needs_transformers:
-            self._workload = workload_from(args)
-        elif problem := transformers_missing():
-            raise BadInput(problem)
-        else:  # checked now with no tensors, as listing them loads PyTorch
-            self._workload = workload_from(args, lambda model: (model, []))
+        # Rank 0 alone lists a model's tensors, so only its host needs the files.
+        self._workload = workload_from(args, lambda model: (model, []))
+        self._model_notes: list[str] = []
+        if args.model is not None and not detect_launcher():
+            check_model(args.model)
         self._split = asked_split(args.split, os.environ)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
@@ -99,9 +100,9 @@ class Measure(Job):
 
     def run(self, run: Run) -> None:
         world = run.world
-        if self._needs_transformers:
-            world.progress.enter(f"the reading of {self._args.model}", slow=True)
-            found = world.from_first_rank(lambda: tensors_of(self._args.model))
+        if (model := self._args.model) is not None:
+            world.progress.enter(f"the reading of {model}", slow=True)
+            found = world.from_first_rank(lambda: tensors_of(model, self._model_notes.append))
             self._workload = workload_from(self._args, lambda _: found)
         self._groups = Groups(world, self._split)
         records = map(registry.record_of, self._asked or registry.BACKENDS)
@@ -191,7 +192,7 @@ class Measure(Job):
             what.append(f"{model.workload}: {model.tensors} tensors, fusion {model.fusion}")
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
-        for line in self._groups.lines():
+        for line in (*self._model_notes, *self._groups.lines()):
             run.say(f"# {line}")
         run.describe_libraries()
         if args.check == 0:

@@ -54,6 +54,5 @@ def question_from(args: Namespace) -> "Question":
     from allreduce_bench.analysis.advice import Question
 
     dtype = choose_dtype(args.dtype)
-    return Question(
-        *tensors_of(args.model), dtype, args.link_gb_s, args.latency_us, args.compute_ms
-    )
+    model = tensors_of(args.model, lambda note: print(f"# {note}", file=sys.stderr))
+    return Question(*model, dtype, args.link_gb_s, args.latency_us, args.compute_ms)

@@ -90,7 +90,7 @@ def _parser() -> Parser:
 def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Console) -> int:
     backend = args.backend and choose("backend to tune", args.backend, BACKENDS)
     asked = LaunchOptions.from_args(args)
-    starter = choose_starter(asked)
+    starter = choose_starter(asked, console)
     ranks, *others = asked.np or [sum(host.slots for host in starter.hosts) or 2]
     if others or ranks == 1:
         raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")

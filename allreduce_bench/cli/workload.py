@@ -8,13 +8,24 @@ from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, choose_dtype
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.cases.models import HUGGING_FACE, MODELS, model_tensors, needs_transformers
+from allreduce_bench.cases.hugging_face import is_on_the_hub
+from allreduce_bench.cases.models import (
+    CHECKPOINT,
+    HUGGING_FACE,
+    MODELS,
+    model_tensors,
+    needs_transformers,
+)
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
 from allreduce_bench.cases.workload import Workload
 from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.defaults import Default
 from allreduce_bench.errors import BadInput, choose, choose_many
-from allreduce_bench.frameworks.transformers import gradient_tensors
+from allreduce_bench.frameworks.transformers import (
+    gradient_tensors,
+    read_config,
+    transformers_missing,
+)
 from allreduce_bench.units import parse_bytes
 
 
@@ -23,7 +34,7 @@ def add_workload_options(parser: Parser) -> None:
     add = group.add_argument
     add("--collective", default="allreduce", metavar="LIST", help=", ".join(COLLECTIVES))
     add("--sizes", metavar="LIST", help=f"{DEFAULT_SIZES} (the default), 4:64M:x4, 1K,1.5M")
-    add("--model", help=f"gradients of {', '.join(MODELS)}, a .safetensors file, or {HUGGING_FACE}")
+    add("--model", help=f"gradients of {', '.join(MODELS)}, {CHECKPOINT}, or {HUGGING_FACE}")
     add("--max-count", type=whole_number(0), metavar="N", help="only the first N tensors")
     pack = group.add_mutually_exclusive_group().add_argument
     pack("--fuse", action="store_true", help="the model's tensors as one buffer")
@@ -45,12 +56,23 @@ def add_workload_options(parser: Parser) -> None:
     add("--split", metavar="HOW", help='groups that run at once: hosts, rails, "MOD 8", "DIV 8"')
 
 
-def tensors_of(model: str) -> tuple[str, list[int]]:
-    return gradient_tensors(model) if needs_transformers(model) else model_tensors(model)
+def tensors_of(model: str, say: Callable[[str], None]) -> tuple[str, list[int]]:
+    """`say` is told which files of a checkpoint were read, and what was left out."""
+    return gradient_tensors(model) if needs_transformers(model) else model_tensors(model, say)
+
+
+def check_model(model: str) -> None:
+    """As far as can be done without loading PyTorch."""
+    if not needs_transformers(model):
+        model_tensors(model)
+    elif problem := transformers_missing():
+        if not is_on_the_hub(model):
+            read_config(model)  # installing would not fix a wrong path
+        raise BadInput(problem)
 
 
 def workload_from(
-    args: Namespace, find_tensors: Callable[[str], tuple[str, list[int]]] = tensors_of
+    args: Namespace, find_tensors: Callable[[str], tuple[str, list[int]]]
 ) -> Workload:
     name, sizes, fusion = SWEEP, [], _fusion(args)
     if args.sizes is not None:

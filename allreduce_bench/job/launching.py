@@ -16,7 +16,7 @@ from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.campaign import Campaign, Launch
 from allreduce_bench.job.closing import draw_plot, print_best_settings, print_summary
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile
+from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_lost_limits
 from allreduce_bench.job.mpirun import Mpirun, find_mpirun
 from allreduce_bench.job.rank import Rank
 from allreduce_bench.job.starter import Starter
@@ -49,7 +49,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
 
 def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch
-    starter = choose_starter(asked, type(job))
+    starter = choose_starter(asked, console, type(job))
     usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
     rank_counts = [count * (asked.gpus or 1) for count in asked.np or ()] or [usual]
     for ranks in rank_counts:
@@ -106,14 +106,17 @@ def _starts_torchrun() -> bool:
     return not (find_mpirun() or torch_missing())
 
 
-def choose_starter(asked: LaunchOptions, job: type[Job] = Job) -> Starter:
+def choose_starter(asked: LaunchOptions, console: Console, job: type[Job] = Job) -> Starter:
     try:
         extra_arguments = shlex.split(asked.mpi_args)
     except ValueError as error:
         raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
-    hosts = _hosts(asked)
+    hosts = _hosts(asked, console)
     if not _starts_torchrun():
-        return Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
+        mpirun = Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
+        if any(host.max_slots for host in hosts) and not mpirun.is_open_mpi:
+            warn_of_lost_limits(hosts, "only Open MPI takes it", console.warn)
+        return mpirun
     if hosts or extra_arguments:
         raise BadInput(
             "--hostfile, -H and --mpi-args need mpirun, and there is none beside Python or on "
@@ -123,10 +126,11 @@ def choose_starter(asked: LaunchOptions, job: type[Job] = Job) -> Starter:
     return Torchrun(threads=len(os.sched_getaffinity(0)) if job.wants_all_cores else 1)
 
 
-def _hosts(asked: LaunchOptions) -> list[Host]:
-    hosts = read_hostfile(asked.hostfile) if asked.hostfile else []
+def _hosts(asked: LaunchOptions, console: Console) -> list[Host]:
+    hosts = read_hostfile(asked.hostfile, console.warn) if asked.hostfile else []
     if asked.hosts is not None:
-        hosts = parse_host_list(asked.hosts)
+        hosts = parse_host_list(asked.hosts, console.warn)
     if (asked.gpus or 1) == 1:
         return hosts
+    warn_of_lost_limits(hosts, "-g multiplies the slots", console.warn)
     return [replace(host, slots=host.slots * (asked.gpus or 1), max_slots=None) for host in hosts]

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allreduce_bench.cli.measure import Measure
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.hostfile import (
     DIALECTS,
@@ -11,7 +14,18 @@ from allreduce_bench.job.hostfile import (
     parse_hostfile,
     read_hostfile,
 )
+from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.job.mpirun import Mpirun
 from tests.support.running import ROOT, bench, in_process
+
+
+def no_warning(message):
+    raise AssertionError(message)
+
+
+def converted(tmp_path, text, dialect="mpich", encoding="utf-8", end="\n"):
+    (tmp_path / "hosts").write_text(text, encoding, newline=end)
+    return in_process("hostfile", tmp_path / "hosts", "--to", dialect)
 
 
 def slots(hosts):
@@ -26,22 +40,34 @@ def slots(hosts):
         ("a cpu=2\nb count=3\nc max_slots=5", {"a": 2, "b": 3, "c": 5}),
         ("a:4\nb 2\nc", {"a": 4, "b": 2, "c": 1}),
         ("me@a slots=2\nb username=you", {"me@a": 2, "you@b": 1}),
-        ("a\nb\na\nA:2", {"a": 4, "b": 1}),
+        ("a\na\nA:2\nb", {"a": 4, "b": 1}),
         ("gpu[01-03,07]:2", {"gpu01": 2, "gpu02": 2, "gpu03": 2, "gpu07": 2}),
         ("# one\n\na // two\n/* b\nc */ d # e", {"a": 1, "d": 1}),
         ("10.0.0.1:3\nfe80::1 slots=2", {"10.0.0.1": 3, "fe80::1": 2}),
         ("n[1-3]\n^n2", {"n1": 1, "n3": 1}),
+        ("a\nb binding=rr\na\n^b", {"a": 2}),
+        ("wren01 4 wren02 2", {"wren01": 4, "wren02": 2}),
+        ('# LSF\nLSB_MCPU_HOSTS="a 4 b 2 "', {"a": 4, "b": 2}),
+        ("10.0.0.1 4 10.0.0.2 2", {"10.0.0.1": 4, "10.0.0.2": 2}),
+        ("wren01 wren01 wren01 wren02", {"wren01": 3, "wren02": 1}),
+        ("4*a:b\n2*c", {"a": 4, "b": 1, "c": 2}),
+        ("a 2\na 2", {"a": 4}),
+        ("node\nnode\nb", {"node": 2, "b": 1}),
+        ("server\nclient", {"server": 1, "client": 1}),
+        ("a,b:2\nc,d slots=3", {"a": 2, "b": 2, "c": 3, "d": 3}),
+        ('a,4,,\n,,\nb;2\n"c","3"\nd\t5\t\ne,', {"a": 4, "b": 2, "c": 3, "d": 5, "e": 1}),
+        ('"n[1,3]",2\n"a slots=3"\n"# b, c"\nd,slots=4', {"n1": 2, "n3": 2, "a": 3, "d": 4}),
     ],
 )
 def test_dialects(text, wanted):
-    assert slots(parse_hostfile(text, "hosts")) == wanted
+    assert slots(parse_hostfile(text, "hosts", no_warning)) == wanted
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, encoding, end):
     (tmp_path / "hosts").write_text("a slots=2 # Zoë's\nb\n", encoding, newline=end)
-    assert read_hostfile(tmp_path / "hosts") == [Host("a", 2), Host("b")]
+    assert read_hostfile(tmp_path / "hosts", no_warning) == [Host("a", 2), Host("b")]
 
 
 @pytest.mark.parametrize(
@@ -62,11 +88,95 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("n[1-99999999999]", "100,000"),
         ("n[3-1]", "bad range"),
         ("/* a", "never ends"),
+        ("a:two", "positive whole number"),
+        ("a:0:mlx5_0", "positive whole number"),
+        ("a:2:3", "no adapter or address"),
+        ("a 0 all.q@a UNDEFINED", "positive whole number"),
+        ("a 4 gpus 8", "one host a line"),
+        ("gpu01,02", "bare number"),
+        ("rank 0=a slot=1", "rankfile"),
     ],
 )
 def test_a_bad_line_is_refused_with_file_line_and_remedy(line, remedy):
     with pytest.raises(BadInput, match=f"^hosts, line 3: .*{remedy}"):
-        parse_hostfile(f"good\n\n{line}\n", "hosts")
+        parse_hostfile(f"good\n\n{line}\n", "hosts", no_warning)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a 4 b", "b has no slots"),
+        ("a 4 b 0", "positive whole number"),
+        ("a slots 4", "lacks its '='"),
+        ("a 4 max_slots 8", "lacks its '='"),
+        ("a 4.0", "positive whole number"),
+        ("192.0.2.1 a", "one host a line"),
+        ("host,rack\na,1", "not a host and its slots"),
+        ("My two hosts\na\nb", "start any other line with #"),
+    ],
+)
+def test_a_slip_does_not_pass_for_another_dialect(tmp_path, text, cause):
+    finished = converted(tmp_path, text)
+    assert cause in finished.error()
+    assert (finished.out, finished.err.count("\n")) == ("", 1)
+
+
+GRID_ENGINE = "a.example 12 batch.q@a.example UNDEFINED\nb.example 6 batch.q@b.example <NULL>\n"
+LOSSY = [
+    ("a\nb\na\nb", "a:2 b:2", ["reordered"]),
+    ("a\nb\na\nA:2", "a:4 b:1", ["reordered"]),
+    ("a 1 b 2 a 1", "a:2 b:2", ["reordered"]),
+    ("a b", "a:1 b:1", ["2 hosts of one slot"]),
+    ("a:2 binding=map=0-3,4-7\nb:2", "a:2 b:2", ["binding= is dropped for a."]),
+    ('a:2 binding="cell=unit;map=0,3"', "a:2", ["binding="]),
+    ('a:2,"binding=map=0,3"', "a:2", ["binding="]),
+    ("a binding=user:0,1 ifhn=a-ib", "a:1", ["binding=", "ifhn="]),
+    ("n[1-3]:2 ifhn=ib", "n1:2 n2:2 n3:2", ["ifhn= is dropped for n1 and 2 other hosts"]),
+    ("192.0.2.1 slots=4 public_addr=198.51.100.1", "192.0.2.1:4", ["public_addr="]),
+    ("192.0.2.1:4:198.51.100.1", "192.0.2.1:4", ["public_addr="]),
+    ("a:2:mlx5_0\na:2:mlx5_1:1\nb:hca1\nc:qib0:2", "a:4 b:1 c:1", ["the adapter"]),
+    (GRID_ENGINE, "a.example:12 b.example:6", ["the queue"]),
+    ("a 2 all.q@a 0,0:0,1\na 1 long.q@a 1,0", "a:3", ["the queue", "the CPU list"]),
+    ("a 2 all.q 4", "a:2", ["the queue", "the CPU list"]),
+    ("a,2,all.q@a,UNDEFINED", "a:2", ["the queue"]),
+    ("a 0,1\na 2,3\nb 4", "a:2 b:1", ["the CPU list"]),
+    ("a 4 0 2\na 12 1 2", "a:2", ["the CPU list"]),
+    ("a 0\na 1\nb 5", "a:2 b:1", ["the CPU list"]),
+    ("a 4\na 2", "a:6", ["If they are CPUs"]),
+    ("a slots=2 sockets=2", "a:2", ["sockets="]),
+    ("a slots=2 max_slots=4", "a:2", ["max_slots= is dropped for a, as only Open MPI"]),
+    ("a slots=2 max_slots=4\na", "a:3", ["max_slots= is dropped for a. Give it on every"]),
+    ("Host,Slots\na,4\nb,2", "a:4 b:2", ["headings"]),
+    ("hostname\na", "a:1", ["headings"]),
+]
+
+
+@pytest.mark.parametrize(("text", "lines", "warnings"), LOSSY)
+@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-16", "\r\n")], ids=["Unix", "Windows"])
+def test_whatever_is_dropped_or_reordered_gets_a_warning(tmp_path, text, lines, warnings, saved):
+    finished = converted(tmp_path, text, "mpich", *saved).ok()
+    assert finished.out.splitlines() == lines.split()
+    for wanted, line in zip(warnings, finished.err.splitlines(), strict=True):
+        assert line.startswith("warning: ") and wanted in line
+
+
+def test_open_mpi_keeps_max_slots(tmp_path):
+    finished = converted(tmp_path, "a slots=2 max_slots=4", "openmpi").ok()
+    assert (finished.out, finished.err) == ("a slots=2 max_slots=4\n", "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_open_mpi", "reasons"),
+    [("", True, []), ("", False, ["only Open MPI"]), ("-g 2", False, ["-g multiplies"])],
+)
+def test_a_launch_warns_too(tmp_path, monkeypatch, flags, is_open_mpi, reasons):
+    (tmp_path / "hosts").write_text("a binding=rr\nb max_slots=2\na\n")
+    monkeypatch.setattr(Mpirun, "is_open_mpi", is_open_mpi)
+    job = Measure(Measure.parser().parse_args(f"--hostfile {tmp_path}/hosts {flags}".split()))
+    warnings = []
+    choose_starter(job.launch, SimpleNamespace(warn=warnings.append))
+    for wanted, warning in zip(["binding=", "reordered", *reasons], warnings, strict=True):
+        assert wanted in warning
 
 
 def test_an_empty_or_absent_file(tmp_path):
@@ -76,11 +186,22 @@ def test_an_empty_or_absent_file(tmp_path):
 
 
 def test_a_host_list():
-    assert slots(parse_host_list("a:2,n[1,3]:4,a")) == {"a": 3, "n1": 4, "n3": 4}
+    warnings = []
+    assert slots(parse_host_list("a:2,n[1,3]:4,a", warnings.append)) == {"a": 3, "n1": 4, "n3": 4}
+    assert len(warnings) == 1 and warnings[0].startswith("-H: the ranks are reordered")
+    assert slots(parse_host_list("a 4 b 2", no_warning)) == {"a": 4, "b": 2}
+    with pytest.raises(BadInput, match="bare number"):
+        parse_host_list("a,4", no_warning)
+
+
+def test_a_range_keeps_its_order():
+    hosts = parse_hostfile("r[2,1]n[10,08-09]", "hosts", no_warning)
+    assert [host.name for host in hosts] == ["r2n10", "r2n08", "r2n09", "r1n10", "r1n08", "r1n09"]
 
 
 def test_the_most_hosts_allowed():
-    assert len(parse_hostfile("".join(f"n{i}:8\n" for i in range(100_000)), "hosts")) == 100_000
+    text = "".join(f"n{i}:8\n" for i in range(100_000))
+    assert len(parse_hostfile(text, "hosts", no_warning)) == 100_000
 
 
 @given(
@@ -91,20 +212,20 @@ def test_the_most_hosts_allowed():
 )
 def test_what_is_printed_reads_back(named, dialect):
     hosts = [Host(name, count) for name, count in named.items()]
-    assert parse_hostfile(format_hostfile(hosts, dialect), "hosts") == hosts
+    assert parse_hostfile(format_hostfile(hosts, dialect), "hosts", no_warning) == hosts
 
 
-@given(st.text(" \t\n=:@[],-^#/*1a9slot"))
+@given(st.text(' \t\n=:@[],-^#/*1a9slot;."'))
 def test_any_text_gives_hosts_or_a_refusal(text):
     try:
-        assert all(host.slots > 0 for host in parse_hostfile(text, "hosts"))
+        assert all(host.slots > 0 for host in parse_hostfile(text, "hosts", print))
     except BadInput as error:
         assert str(error).startswith("hosts")
 
 
 def test_each_example_is_in_the_dialect_that_it_is_named_for():
     examples = {path.name: path for path in (ROOT / "hostfiles").iterdir()}
-    assert sum(slots(read_hostfile(examples.pop("allreduce-bench"))).values()) == 46
+    assert sum(slots(read_hostfile(examples.pop("allreduce-bench"), no_warning)).values()) == 46
     for name, path in examples.items():
         dialect = "openmpi" if name == "localhost" else name
         lines = path.read_text().splitlines(keepends=True)

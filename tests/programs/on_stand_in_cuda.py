@@ -34,7 +34,7 @@ def init_process_group(backend, device_id=None, **options):
 
 def reduced(tensor, op, group):
     terms = torch.empty(dist.get_world_size(group), tensor.numel(), dtype=tensor.dtype)
-    real.all_gather_single(terms.view(-1).view(torch.uint8), tensor.view(torch.uint8), group)
+    real.all_gather_single(terms.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8), group)
     total = REDUCTIONS.get(op.name, torch.sum)(
         terms.double() if tensor.is_floating_point() else terms, 0
     )
@@ -44,7 +44,9 @@ def reduced(tensor, op, group):
 
 
 def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
-    tensor.copy_(reduced(tensor, op, group))
+    tensor.copy_(reduced(tensor, op, group).view_as(tensor))
+    if async_op:  # a Work whose result is the tensor, which is the same on every rank by now
+        return real.broadcast(tensor, group=group, async_op=True, group_src=0)
 
 
 def reduce(tensor, dst, op, group, async_op):
@@ -53,7 +55,7 @@ def reduce(tensor, dst, op, group, async_op):
         tensor.copy_(total)
 
 
-def reduce_scatter_single(output, input, op, group, async_op):
+def reduce_scatter_single(output, input, op, group, async_op=False):
     output.copy_(reduced(input, op, group).view(-1, output.numel())[dist.get_rank()])
 
 
