@@ -40,7 +40,7 @@ peers: $(VENV)/.horovod $(VENV)/.torch $(PEERS)/.mpich $(call ON_X86,$(INTEL)/.m
 	$(BIN)/python -m benchmarks $(if $(QUICK),--quick) $(if $(PUBLISH),--publish) $(SECTIONS)
 
 installs:
-	tests/installs.sh $(PYTHON)
+	tests/installs.sh $(PYTHON) $(TORCH)
 
 $(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg $(NO_MPI)/pyvenv.cfg $(INTEL)/pyvenv.cfg $(DEEPSPEED)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

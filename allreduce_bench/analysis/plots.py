@@ -26,7 +26,7 @@ from allreduce_bench.analysis.series import (
 )
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
-from allreduce_bench.results.rows import Row
+from allreduce_bench.results.rows import ReplayRow, Row
 
 _MOST_SERIES = 30
 _MOST_TRENDS = 10
@@ -103,6 +103,8 @@ def save_plot(rows: Sequence[Row], path: Path, view: View | None = None) -> None
     view = view or View()
     found = list(panels(rows, view))
     if not found:
+        if any(isinstance(row, ReplayRow) for row in rows):
+            raise BadInput("a replay has no curve to draw. For its tables, use report or compare")
         remedy = "Choose another --metric" if view.metrics else "Give a file written by --csv"
         raise BadInput(f"there are no measured rows to draw. {remedy}")
     picture = io.BytesIO()

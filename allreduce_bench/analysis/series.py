@@ -68,8 +68,12 @@ class Series:
 
 
 def measured(rows: Iterable[Row], kind: type[R]) -> list[R]:
-    statuses = ("ok",) if kind is ReplayRow else MEASURED_STATUSES  # a dry run measures nothing
-    return [row for row in rows if isinstance(row, kind) and row.status in statuses]
+    return [row for row in rows if isinstance(row, kind) and is_measured(row)]
+
+
+def is_measured(row: BenchmarkRow) -> bool:
+    # An unchecked replay is a dry run, which measures nothing.
+    return row.status in (("ok",) if isinstance(row, ReplayRow) else MEASURED_STATUSES)
 
 
 def by_launch(rows: Iterable[R], figure: Callable[[R], float | None]) -> dict[str, float]:

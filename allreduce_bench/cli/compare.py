@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from allreduce_bench.analysis.compare import MORE_LAUNCHES, Change, Comparison, compare
 from allreduce_bench.analysis.environment import differences
+from allreduce_bench.analysis.series import is_measured
 from allreduce_bench.cli.judging import judging
 from allreduce_bench.cli.options import Parser, add_finding_options
 from allreduce_bench.cli.saved import load
@@ -17,7 +18,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import MEASURED_STATUSES, BenchmarkRow, LinkRow, Row
+from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
 from allreduce_bench.text import one_line
 
 _HEADER = ["case", "at", "launches", "time new/old", "95% interval", "verdict"]
@@ -107,7 +108,7 @@ def _load(path: Path, label: str | None) -> Results:
 
 
 def _is_measured(row: Row) -> bool:
-    return getattr(row, "status", None) in MEASURED_STATUSES or bool(getattr(row, "gb_s", None))
+    return is_measured(row) if isinstance(row, BenchmarkRow) else bool(getattr(row, "gb_s", None))
 
 
 def _threshold(text: str) -> float:

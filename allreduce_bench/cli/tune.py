@@ -148,7 +148,8 @@ def _goals(
         calls = Counter((call.kind.collective, call.size_bytes) for call in trace.calls)
         whole = Goal(args.trace.name, ["replay", str(args.trace.absolute())], is_whole=True)
     elif model:
-        (name, counts), dtype = tensors_of(model), choose_dtype(args.dtype or "float32")
+        dtype = choose_dtype(args.dtype or "float32")
+        name, counts = tensors_of(model, lambda note: console.say(f"# {note}"))
         itemsize, flags = dtype_named(dtype).itemsize, [f"--model={model}", f"--dtype={dtype}"]
         if args.fusion_size:
             counts = [*Fusion("buckets", parse_bytes(args.fusion_size)).apply(counts, itemsize)]

@@ -34,7 +34,9 @@ def init_process_group(backend, device_id=None, **options):
 
 def reduced(tensor, op, group):
     terms = torch.empty(dist.get_world_size(group), tensor.numel(), dtype=tensor.dtype)
-    real.all_gather_single(terms.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8), group)
+    real.all_gather_single(
+        terms.view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8), group
+    )
     total = REDUCTIONS.get(op.name, torch.sum)(
         terms.double() if tensor.is_floating_point() else terms, 0
     )

@@ -66,6 +66,14 @@ def test_each_call_counts_once_and_takes_its_kernels_time(dry_run):
     assert "1 call outside the steps" in finished.out
 
 
+def test_a_dry_run_is_no_baseline(dry_run, tmp_path):
+    for name in ("old", "new"):
+        dry_run(TWO_STEPS).ok()
+        (tmp_path / "rows.csv").rename(tmp_path / f"{name}.csv")
+    compared = in_process("compare", tmp_path / "old.csv", tmp_path / "new.csv", "--strict")
+    assert "no measured case" in compared.error()
+
+
 def test_the_time_to_enqueue_is_not_the_time_of_a_call(dry_run):
     for calls in (record("allreduce", 8), annotation("nccl:all_reduce", [2, 4])):
         finished = dry_run(profile(calls)).ok()
