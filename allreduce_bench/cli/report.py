@@ -17,7 +17,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("csv", nargs="+", type=Path, metavar="CSV")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html")
     parser.add_argument("--title", default="allreduce-bench report")
-    add_link_rate_option(parser, "what the links and the all-reduces across hosts are held against")
+    use = "what the links and the all-reduces across hosts are held against"
+    add_link_rate_option(parser.add_argument, use)
     add_question_options(parser)
     args = parser.parse_args(argv)
     if args.output.suffix.lower() not in (".html", ".htm"):

@@ -47,8 +47,8 @@ def reduced(tensor, op, group):
 
 def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
     tensor.copy_(reduced(tensor, op, group).view_as(tensor))
-    if async_op:  # a Work whose result is the tensor, which is the same on every rank by now
-        return real.broadcast(tensor, group=group, async_op=True, group_src=0)
+    # For a Work whose result is the tensor, which is the same on every rank by now.
+    return real.broadcast(tensor, group=group, async_op=True, group_src=0) if async_op else None
 
 
 def reduce(tensor, dst, op, group, async_op):

@@ -76,7 +76,8 @@ class _Run:
             return False
         if datatype := _DATATYPE.search(line):
             runs_all = not self.command or self.command.option("-T", "--type") == "all"
-            return not (runs_all and (self.datatype, datatype[1]) in pairwise(_ALL_DATATYPES))
+            following = dict(pairwise(_ALL_DATATYPES)).get(self.datatype or "")
+            return not (runs_all and datatype[1] == following)
         return bool(_HEADER.search(line))
 
     def has_rows(self, datatype: str | None) -> bool:
