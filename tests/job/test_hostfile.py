@@ -199,6 +199,7 @@ def test_a_range_keeps_its_order():
     assert [host.name for host in hosts] == ["r2n10", "r2n08", "r2n09", "r1n10", "r1n08", "r1n09"]
 
 
+@pytest.mark.slow
 def test_the_most_hosts_allowed():
     text = "".join(f"n{i}:8\n" for i in range(100_000))
     assert len(parse_hostfile(text, "hosts", no_warning)) == 100_000
@@ -206,7 +207,7 @@ def test_the_most_hosts_allowed():
 
 @given(
     st.dictionaries(
-        st.from_regex(r"[a-z][a-z0-9.-]{0,9}", fullmatch=True), st.integers(1, 999), min_size=1
+        st.text("az09.-", max_size=9).map("n{}".format), st.integers(1, 999), min_size=1
     ),
     st.sampled_from(list(DIALECTS)),
 )

@@ -1,10 +1,25 @@
 """Makes the modules named in HIDDEN_MODULES impossible to find, as on a machine without them."""
 
 import os
+import sys
 from importlib.machinery import PathFinder
 
 HIDDEN = os.environ.get("HIDDEN_MODULES", "").split()
+# Keras does without these, and would spend seconds of each launch importing them.
+HIDDEN_FROM_KERAS = ("scipy", "matplotlib")
 find_spec = PathFinder.find_spec
+
+
+def is_importing(name):
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+
+
+def is_hidden(name):
+    if name in HIDDEN_FROM_KERAS and (is_importing("tensorflow") or is_importing("keras")):
+        return True
+    return name in HIDDEN
+
+
 PathFinder.find_spec = classmethod(
-    lambda _, name, *rest: None if name in HIDDEN else find_spec(name, *rest)
+    lambda _, name, *rest: None if is_hidden(name) else find_spec(name, *rest)
 )
