@@ -165,6 +165,8 @@ def test_a_table_of_pairs_from_a_spreadsheet(imported):
     table = 'Rack 1\n"Test"; G;NODES;avg_bus_bw_GBs\nsendrecv_perf;4;"gpu[1,3]";13,468\n'
     links = [(row["src"], row["dst"], row["gb_s"]) for row in imported(table).ok().rows]
     assert links == [("gpu1", "gpu3", "13.468"), ("gpu3", "gpu1", "13.468")]
+    assert "no row of allreduce" in imported(table, "--collective", "allreduce").error()
+    assert "has no row" in imported(table.partition("sendrecv")[0]).error()
     assert "line 3 needs" in imported(table.replace("13,468", "NaN")).error()
 
 

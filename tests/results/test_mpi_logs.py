@@ -61,10 +61,29 @@ def test_osu_takes_no_other_tests_ranks(imported, before):
 
 @pytest.mark.parametrize(
     "launcher",
-    ["mpirun_rsh -np 6", "srun -n6", "srun -N 2 --ntasks-per-node=3", "mpiexec -n 6 \\\n"],
+    [
+        "mpirun_rsh -np 6",
+        "srun -n6",
+        "srun -N 2 --ntasks-per-node=3",
+        "mpiexec -n 6 \\\n",
+        "mpirun -np 6 /usr/bin/nice -n 19",
+        "mpirun -np 2 hostname && srun -n 6",
+    ],
 )
 def test_launchers(imported, launcher):
     assert imported(log("osu7_int", ("mpirun -np 2", launcher))).ok().column("np") == ["6"]
+
+
+@pytest.mark.parametrize(
+    "launcher", ["mpirun nice -n 19", "mpirun -np 6 ./bind.sh -n 3", "mpirun -np 2 date && srun"]
+)
+def test_another_programs_count_is_not_the_ranks(imported, launcher):
+    assert "with -np" in imported(log("osu7_int", ("mpirun -np 2", launcher))).error()
+
+
+def test_osus_header_above_its_datatype(imported):
+    text = without(VALIDATED, "Datatype").replace("\n1024", "\n# Datatype: MPI_INT.\n1024")
+    assert facts(imported(text).ok(), "dtype status") == ["int32 ok", "int32 wrong"]
 
 
 def test_osus_validation(imported):

@@ -44,6 +44,9 @@ def test_one_result_in_many_forms(imported, name, column, cell):
         [("13.98      0    900", "13.98      0\nwren02:7:7 [1] net.cc:9 NCCL WARN slow\n  900")],
         [("0    900", "0other-host:7:7 [1] NCCL INFO Channel 00\n    900")],
         [("-1    900", "-1[0]     900")],
+        [("\n#", "\n[03:04:05] #"), ("\n     8388", "\n[03:04:06]  8388")],
+        [("\n#", "\nJan  2 03:04:05 #"), ("\n     8388", "\nJan  2 03:04:06  8388")],
+        [(ROW, f"| {' | '.join(ROW.split())} |\n")],
     ],
 )
 def test_columns_and_noise_that_no_pattern_foresaw(imported, changes):
@@ -217,6 +220,49 @@ def test_rccls_fp8(imported):
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "backend"),
+    [
+        ("# rccl-tests version 2.17.9-develop:0000000 rccl-headers=22803\n" + PLAIN, "rccl"),
+        (PLAIN.replace("Example GPU", "AMD Instinct MI250X"), "rccl"),
+        (log("nccl_json", ("Example GPU", "AMD Instinct MI300X")), "rccl"),
+        (PLAIN + "Model name: AMD EPYC\nAMD EPYC 7763\n", "nccl"),
+    ],
+)
+def test_rccl_is_known_by_its_banner_or_its_gpus(imported, text, backend):
+    assert imported(text).ok().column("backend") == [backend] * 2
+
+
+def test_rccls_old_name_for_bfloat16(imported):
+    changes = [("float", "bf16"), ("2097152", "4194304"), ("1048576", "2097152")]
+    finished = imported(log("nccl_old_error_large", *changes, ("3e+00", "2e-02"))).ok()
+    assert facts(finished, "dtype status") == ["bfloat16 ok"] * 4
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mpirun -np 4 ./run_nccl_perf -b 8",
+        "sbatch -J gpu_perf -N 2 job.sh",
+        "mpirun -np 4 ./all_reduce_perf 2>&1 | tee -a broadcast_perf",
+    ],
+)
+def test_a_job_or_its_file_is_not_taken_for_the_test(imported, command):
+    finished = imported(f"$ {command}\n" + without(PLAIN, "Collective")).ok()
+    assert facts(finished, FIGURES) == [USUAL] * 2
+
+
+def test_settings_that_only_the_command_shows(imported):
+    finished = imported("$ all_reduce_perf -z 1 -G 5 -m 1\n" + ROW, "-np", 4).ok()
+    assert facts(finished, "timing parameters") == ["isolated blocking=1;graph=5"] * 2
+
+
+def test_a_failure_after_a_clean_footer_loses_no_row(imported):
+    finished = imported(PLAIN + "wren01: Test CUDA failure common.cu:9 'no device'\n")
+    assert (finished.code, facts(finished, FIGURES)) == (1, [USUAL] * 2)
+    assert "no device" in finished.err
+
+
 def test_a_table_of_one_placement(imported):
     finished = imported(log("rccl_in_place_only")).ok()
     assert facts(finished, "collective np in_place size_bytes time_us busbw_gb_s status") == [
@@ -253,6 +299,12 @@ def test_json_lists_one_device_for_each_process(imported):
     assert facts(imported(json.dumps(saved, indent=2)).ok(), FIGURES) == [USUAL] * 2
 
 
+def test_json_in_another_order_and_without_a_host(imported):
+    saved = dict(reversed(document().items()))
+    saved["config"]["devices"][0]["hostname"] = None
+    assert facts(imported(json.dumps(saved)).ok(), "np hosts time_us") == ["4 - 900"] * 2
+
+
 def test_json_keeps_the_checks(imported):
     saved = document()
     saved["results"][0]["out_of_place"]["nwrong"] = 3.0
@@ -273,6 +325,17 @@ def test_the_environment_in_json_goes_nowhere(imported, tmp_path, change, code):
     written = "".join(path.read_text() for path in tmp_path.glob("r.csv*"))
     assert finished.code == code
     assert "hunter2" not in finished.out + finished.err + written
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_cut_json_loses_only_itself(imported, indent):
+    cut = json.dumps(document() | {"env": ["A=RESULT: 1.5"]}, indent=indent)[:700]
+    finished = imported(f"{cut}\n{PLAIN}{log('nccl_json')}")
+    assert (finished.code, launches(finished), finished.err.count("\n")) == (1, 2, 1)
+
+
+def test_another_programs_json_is_no_failed_run(imported):
+    assert launches(imported('{"version": 1}\n' + log("nccl_json")).ok()) == 1
 
 
 def test_json_beside_other_output(imported):

@@ -72,6 +72,28 @@ def test_the_tools_print_the_same_lines(imported):
     assert facts(finished, "source compression") == ["kungfu -", "horovod -", "horovod fp16"]
 
 
+def test_kungfu_on_cpus_is_known_by_its_warm_up(imported):
+    text = without(HOROVOD, "Number", "Total").replace("GPU", "CPU")
+    text = text.replace("Iter #0", "Warmup Step #0: 3.0 img/sec per CPU, took 2.667s\nIter #0")
+    assert facts(imported(text, "-np", 2).ok(), "source device iters") == ["kungfu cpu 2"]
+
+
+def test_bytepss_copy_of_the_benchmark(imported):
+    finished = imported("$ bpslaunch python3 benchmark_byteps.py\n" + HOROVOD).ok()
+    assert facts(finished, "source backend") == ["byteps byteps"]
+
+
+def test_processes_that_each_trained_alone(imported):
+    alone = without(HOROVOD, "Total").replace("GPUs: 4", "GPUs: 1")
+    finished = imported("$ mpirun -np 2 python benchmark.py\n" + alone).ok()
+    assert (finished.column("np"), "trained alone" in finished.err) == (["1"], True)
+
+
+@pytest.mark.parametrize("stray", ["Model: 85\nNumber of GPUs: 8\n", "RESULT: 0 errors\n"])
+def test_a_job_scripts_own_lines_are_no_failed_run(imported, stray):
+    assert imported(stray + log("osu7_int")).ok().err == ""
+
+
 def test_a_result_is_not_credited_to_the_run_above_it(imported):
     finished = imported(HOROVOD + RESULT).ok()
     assert facts(finished, "source model img_sec") == ["horovod VGG16 100", "kungfu ResNet50 50"]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from allreduce_bench.results.importers.common import is_whole
 
@@ -10,6 +11,10 @@ _LAUNCHER = re.compile(
     r"(?:mpirun|mpiexec)(?:[._]\w+)?|srun|orterun|prterun|aprun|horovodrun|kungfu-run"
 )
 _PROCESSES = ("-np", "--np", "-n", "--n", "--ntasks", "--num-proc")
+# Programs that a launcher starts in its turn, and whose -n counts something else.
+_WRAPPERS = ("nice", "ionice", "nsys", "ncu", "perf", "strace", "valgrind", "gdb")
+# What comes before the name of a job or an output file, which may be the program's own.
+_NAMING = (">", ">>", "&>", "tee", "-a", "-o", "--output", "-J", "--job-name")
 
 
 @dataclass(frozen=True)
@@ -55,14 +60,14 @@ def parse_command(line: str, program: re.Pattern[str]) -> Command | None:
     words = line.split()
     names = [word.rpartition("/")[2] for word in words]
     found = [index for index, name in enumerate(names) if program.fullmatch(name)]
-    launcher = next((i for i, name in enumerate(names) if _LAUNCHER.fullmatch(name)), None)
-    # A job or its output file may be named after the program, ahead of it.
-    at = next((i for i in reversed(found) if words[i - 1] not in (">", "tee")), None)
+    at = next((i for i in reversed(found) if not i or words[i - 1] not in _NAMING), None)
     if at is None:
         return None
     arguments = words[at + 1 :]
-    if launcher is not None and launcher < at:
-        processes = None if ":" in words else _processes(names[launcher], words[launcher:at])
+    launcher = next((i for i in reversed(range(at)) if _LAUNCHER.fullmatch(names[i])), None)
+    if launcher is not None:
+        own = list(takewhile(lambda name: name not in _WRAPPERS, names[launcher:at]))
+        processes = None if ":" in words else _processes(names[launcher], own)
         return Command(names[at], processes, arguments)
     has_flag = bool(arguments and re.match(r"--?[A-Za-z]", arguments[0]))
     if has_flag or words[at].startswith("./"):
@@ -71,8 +76,10 @@ def parse_command(line: str, program: re.Pattern[str]) -> Command | None:
 
 
 def _processes(launcher: str, words: Sequence[str]) -> int | None:
-    count = option(words, *_PROCESSES) or ""
-    if is_whole(count):
+    counts = {option(words[at : at + 2], *_PROCESSES) for at in range(len(words))} - {None, ""}
+    if len(counts) > 1:
+        return None  # one is of a wrapper that we do not know
+    if is_whole(count := next(iter(counts), None) or ""):
         return int(count) or None
     nodes, each = option(words, "-N", "--nodes") or "", option(words, "--ntasks-per-node") or ""
     if launcher == "srun" and is_whole(nodes) and is_whole(each):

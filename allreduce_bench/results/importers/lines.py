@@ -15,6 +15,7 @@ _TAG = re.compile(r"\[[^][\s]*\d\] ?<std(?:out|err)>:|\[[^][\s]*::?std(?:out|err
 _PREFIX = re.compile(
     r"(?:[ \t]*(?:\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}"  # --timestamp-output
     r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*Z?\]?"  # container and CI logs
+    r"|\[?(?:[A-Z][a-z]{2} [ \d]\d )?\d\d:\d\d:\d\d(?:[.,]\d+)?\]?"  # ts, and CI's times of day
     r"|\d+:(?=[ \t]|$)"  # srun --label
     r"|\[\d+\](?= |$)"  # MPICH's -prepend-rank
     r"|>+(?= |$)))*"  # a quoted mail
@@ -22,7 +23,7 @@ _PREFIX = re.compile(
 _ONE_CELL = re.compile(r'"((?:[^"]|"")*)"[,;\t]*')
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d\d?(?:[eE]|\b))")
 _OTHER_SEPARATOR = re.compile(r'\d"?(?: +\d|[;\t])')  # than the comma
-_SEPARATOR = re.compile(r'[\s;"]+|(?<![A-Za-z]),|,(?! )')
+_SEPARATOR = re.compile(r'[\s;"|]+|(?<![A-Za-z]),|,(?! )')
 
 
 def lines_of(text: str) -> list[str]:

@@ -17,11 +17,12 @@ from allreduce_bench.results.importers.common import (
     unreadable,
 )
 from allreduce_bench.results.importers.nccl_ranks import Device, RankList
-from allreduce_bench.results.importers.nccl_rows import Run, collective_of, to_rows
+from allreduce_bench.results.importers.nccl_rows import Run, collective_of, library_of, to_rows
 from allreduce_bench.results.importers.nccl_table import CPU_TIME, DTYPES, Table, Timing
 
-_START = re.compile(r'\{\s*"(?:version|args)"\s*:')
+_START = re.compile(r'\{\s*"(?:version|args|start_time|end_time)"\s*:')
 _SIGNATURE = re.compile(r'"nccl_version"|"out_of_place"|"args"\s*:\s*\[\s*"[^"]{0,4096}_perf')
+_AFTER_JSON = re.compile(r"^[#{]|\Z", re.MULTILINE)
 _SETTINGS = {
     "iterations": "iters",
     "aggregated_iterations": "agg iters",
@@ -44,8 +45,12 @@ def read(text: str, given: Given) -> tuple[list[ImportedRun], str]:
         try:
             document, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError):
-            failure = "its JSON is cut short or damaged. Import the table that the job printed"
-            return [*runs, ImportedRun([], failure)], "".join(around)
+            # No line inside a document starts so, which keeps its environment from other readers.
+            after = _AFTER_JSON.search(text, start.end())
+            assert after
+            document, position = None, after.start()
+        if not _SIGNATURE.search(text, start.start(), position):
+            continue  # another program's
         try:
             runs.append(_read_document(document, given))
         except Unusable as error:
@@ -53,7 +58,9 @@ def read(text: str, given: Given) -> tuple[list[ImportedRun], str]:
     return runs, "".join([*around, text[position:]])
 
 
-def _read_document(document: dict[str, Any], given: Given) -> ImportedRun:
+def _read_document(document: dict[str, Any] | None, given: Given) -> ImportedRun:
+    if document is None:
+        raise Unusable("its JSON is cut short or damaged. Import the table that the job printed")
     try:
         path, *arguments = map(str, document["args"])
         command = Command(re.split(r"[/\\]", path)[-1], None, arguments)
@@ -100,18 +107,21 @@ def _run(document: dict[str, Any], command: Command) -> Run:
             cause = "a figure is missing, or its type is unknown"
             table.warnings.append(unreadable(f"result {number}", cause))
     collective = collective_of(command.program)
-    return Run(table, _rank_list(config), collective, command, settings, bool(footer))
+    library = library_of(f"device 0 {one.get('device_info')}" for one in config.get("devices", []))
+    return Run(table, _rank_list(config), collective, command, settings, bool(footer), library)
 
 
 def _rank_list(config: dict[str, Any]) -> RankList:
     each = max(_whole(config["nthreads"]) * _whole(config["ngpus"]), 1)
     devices = [
-        Device(
-            _whole(one["rank"]) // each * each, _whole(one.get("group", 0)), str(one["hostname"])
-        )
+        Device(_whole(one["rank"]) // each * each, _whole(one.get("group", 0)), _host(one))
         for one in config.get("devices", [])
     ]
     return RankList(devices, per_process=each, ranks_per_line=each)
+
+
+def _host(device: dict[str, Any]) -> str | None:
+    return str(device.get("hostname") or "") or None
 
 
 def _timings(result: dict[str, Any]) -> Iterator[Timing]:

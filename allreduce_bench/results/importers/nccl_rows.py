@@ -1,6 +1,7 @@
 """An nccl-tests run as our rows, whether it was read from a table or from JSON."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from allreduce_bench.results.rows import CollectiveRow
 
 _BY_PROGRAM = {name.replace("_", ""): name for name, c in COLLECTIVES.items() if c.moves_data}
 # Until 2022 the check was the largest error, of which this much was allowed for each other rank.
-_TOLERANCES = {"float": 1e-5, "half": 1e-2, "bfloat16": 1e-2, "double": 1e-12}
+_TOLERANCES = {"float32": 1e-5, "float16": 1e-2, "bfloat16": 1e-2, "float64": 1e-12}
 _BLOCKING_NOTES = {
     "1": "with -z 1, a wait and a barrier after each call are inside the time",
     "2": "with -z 2, each call is waited for, with no barrier",
@@ -32,6 +33,11 @@ _BLOCKING_NOTES = {
     "on": "with -z, a wait after each call, and perhaps a barrier, are inside the time",
 }
 _AVERAGES = {"0": "rank 0's", "2": "the quickest rank's", "3": "the slowest rank's"}
+# rccl-tests' oldest tables and its JSON differ from nccl-tests' only in their GPUs.
+_RCCL = re.compile(
+    r"rccl-tests(?:: V| v)ersion|RCCL version|Errors with asterisks"
+    r"|\bdevice \d+ (?:\S+ )?(?:AMD|Radeon|Instinct|Vega|gfx\d+)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,17 @@ class Run:
     command: Command | None
     settings: Mapping[str, str]  # iters, agg iters, validation, graph, unalign and blocking
     has_footer: bool
-    library: str = "nccl"
+    library: str
     mentioned: str | None = None  # a collective that the text around it names
 
 
 def collective_of(program: str) -> str | None:
     stem = program.partition("_perf")[0].partition("_test")[0]
     return _BY_PROGRAM.get(stem.replace("_", ""))
+
+
+def library_of(lines: Iterable[str]) -> str:
+    return "rccl" if any(map(_RCCL.search, lines)) else "nccl"
 
 
 def to_rows(run: Run, given: Given) -> ImportedRun:
@@ -151,7 +161,7 @@ def _status(run: Run, timing: Timing, ranks: int) -> str:
         return "unchecked"
     value, allowed = float(timing.check.rstrip("*")), 0.0
     if not timing.counts_wrong:
-        allowed = _TOLERANCES.get(timing.dtype, 0.0) * (ranks - 1) * 1.001
+        allowed = _TOLERANCES.get(DTYPES[timing.dtype][0], 0.0) * (ranks - 1) * 1.001
         if allowed and run.has_footer and is_number(timing.check):
             allowed += _half_unit(timing.check)  # the tool passed it, before rounding it up
     # rccl-tests marks an error past its limit with an asterisk.

@@ -23,6 +23,7 @@ DTYPES = {
     "float": ("float32", 4),
     "double": ("float64", 8),
     "bfloat16": ("bfloat16", 2),
+    "bf16": ("bfloat16", 2),
     **{f"{f}{bits}": (f"f8{bits}", 1) for f in ("f8", "fp8_") for bits in ("e4m3", "e5m2")},
     **{f"{u}int{bits}": (f"{u}int{bits}", bits // 8) for u in ("", "u") for bits in (8, 32, 64)},
 }

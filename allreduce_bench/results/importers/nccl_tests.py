@@ -11,21 +11,29 @@ from allreduce_bench.results.importers.common import (
     Given,
     ImportedRun,
     Unusable,
+    is_whole,
     not_ours,
+    quoted,
     refuse_if_failed,
 )
 from allreduce_bench.results.importers.lines import first_match, plain, split_before
 from allreduce_bench.results.importers.nccl_ranks import RAN_ALONE, Device, RankList
-from allreduce_bench.results.importers.nccl_rows import Run, collective_of, to_rows
+from allreduce_bench.results.importers.nccl_rows import Run, collective_of, library_of, to_rows
 from allreduce_bench.results.importers.nccl_table import CPU_TIME, FOOTER, HEADER, ROW, read_table
 
-PROGRAM = re.compile(r"\b[a-z_]{1,30}_(?:perf|test)(?:_mpi)?\b")
+# No test has the library in its name, but many a job and script has.
+PROGRAM = re.compile(r"\b(?![a-z_]{0,30}[nr]ccl)[a-z_]{1,30}_(?:perf|test)(?:_mpi)?\b")
 _STARTING = re.compile(r"test starting: (\S+)")
 _CONCLUDED = re.compile(r"test concluded: (\S+)")
 _SETTINGS = re.compile(r"\bnThreads?:? \d")
 _SETTING = re.compile(
     rf"\b(nThread|nGpus|nRanks|(?:warmup |agg )?iters|validation|graph|unalign)s?:? ({WHOLE})\b"
 )
+_FLAGS = {
+    "blocking": ("-z", "--blocking"),
+    "graph": ("-G", "--cudagraph"),
+    "agg iters": ("-m", "--agg_iters"),
+}
 _RANK = re.compile(
     rf"\bRank (?P<rank>{WHOLE})(?: Group (?P<group>{WHOLE}))?(?: Pid \d+)? on (?P<host>\S+) dev"
     rf"|\bDevice (?P<device>{WHOLE}) ->"
@@ -35,11 +43,12 @@ _FAILURE = re.compile(
     r"Test (?:\w+ )?failure|(?:Cuda|NCCL) failure \S+:\d|Test timeout"
     r"|(?:bounds values|Bitwise mismatches) ?: (?:[1-9]|\d+ FAILED)"
 )
+_PASSED = re.compile(r"Out of bounds values ?: 0 OK")
 _DEBUG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ ){0,2}NCCL (?:INFO|WARN|TRACE)")
 _MARKS = re.compile(r"\[\d+\] |\[\d{4}-\d\d-\d\d [\d:.]+\] ")
 # The lines of a run, in the order that they are printed.
 _ORDER = (
-    *(re.compile("nccl-tests version"), _STARTING, _SETTINGS, re.compile("Using devices")),
+    *(re.compile("[nr]ccl-tests version"), _STARTING, _SETTINGS, re.compile("Using devices")),
     *(re.compile(r"\b(?:out-of|in)-place\b.{0,60}$"), HEADER, ROW, FOOTER),
 )
 _OPENINGS, _ROWS = 4, _ORDER.index(ROW)
@@ -145,6 +154,12 @@ def _settings(lines: Sequence[str]) -> dict[str, str]:
     return settings
 
 
+def _asked(command: Command | None) -> dict[str, str]:
+    """Settings that older generations do not print, and that a paste may have lost."""
+    values = {name: command.option(*flags) or "" for name, flags in _FLAGS.items() if command}
+    return {name: value for name, value in values.items() if is_whole(value) and int(value)}
+
+
 def _rank_list(lines: Sequence[str], command: Command | None) -> RankList:
     devices, ends_in_dots = [], False
     for line in takewhile(lambda line: not (HEADER.search(line) or ROW.search(line)), lines):
@@ -175,7 +190,9 @@ def _read_run(lines: list[str], given: Given) -> Iterator[ImportedRun]:
     if "_perf" in program and not collective_of(program):
         yield not_ours(program)
         return
-    refuse_if_failed(lines, _FAILURE)
+    # A failure after a clean footer is of the clean-up, or of a launch that printed nothing else.
+    end = next((at for at, line in enumerate(lines) if _PASSED.search(line)), len(lines))
+    refuse_if_failed(lines[:end], _FAILURE)
     if not has_table:
         raise Unusable(NO_ROWS)
     if command and command.option("-C", "--report_cputime") not in (None, "0"):
@@ -183,15 +200,16 @@ def _read_run(lines: list[str], given: Given) -> Iterator[ImportedRun]:
     # What follows the table may be the title of the next.
     above = takewhile(lambda line: not ROW.search(line), lines)
     mentioned = {collective_of(name) for line in above for name in PROGRAM.findall(line)} - {None}
-    is_rccl = first_match(r"rccl-tests: Version|RCCL version|Errors with asterisks", lines)
     run = Run(
         read_table(lines),
         _rank_list(lines, command),
         collective_of(program),
         command,
-        _settings(lines),
+        _asked(command) | _settings(lines),
         has_footer=bool(first_match(FOOTER, lines)),
-        library="rccl" if is_rccl else "nccl",
+        library=library_of(lines),
         mentioned=mentioned.pop() if len(mentioned) == 1 else None,
     )
     yield to_rows(run, given)
+    if failure := first_match(_FAILURE, lines[end:]):
+        raise Unusable(f"what followed a whole run failed: {quoted(failure.string)}")

@@ -56,7 +56,7 @@ class _Run:
     lines: list[str] = field(default_factory=list)
     tables: dict[str | None, Table] = field(default_factory=dict)  # by datatype
     datatype: str | None = None
-    has_header: bool = False
+    header: re.Match[str] | None = None
 
     def take(self, raw: str, is_ended: bool) -> None:
         line = plain(raw)
@@ -64,10 +64,10 @@ class _Run:
         if match := _DATATYPE.search(line):
             self.datatype = match[1]
         elif header := _HEADER.search(line):
-            self.tables[self.datatype], self.has_header = _table(line, header.start()), True
-        elif self.title or self.command or self.datatype or self.has_header:
-            if self.datatype not in self.tables:
-                self.tables[self.datatype] = Table(("size", "time"))
+            self.tables[self.datatype], self.header = _table(header), header
+        elif self.title or self.command or self.datatype or self.header:
+            if self.datatype not in self.tables:  # some versions print the header above the type
+                self.tables[self.datatype] = _table(self.header)
             self.tables[self.datatype].take(raw, is_ended)
 
     def ends_before(self, line: str) -> bool:
@@ -86,7 +86,7 @@ class _Run:
     def has_begun(self) -> bool:
         has_failed = self.command and any(map(_FAILURE.search, self.lines))
         has_rows = any(map(self.has_rows, self.tables))
-        return bool(self.title or self.has_header or has_rows or has_failed)
+        return bool(self.title or self.header or has_rows or has_failed)
 
 
 def read(lines: Sequence[str], given: Given) -> Iterator[ImportedRun]:
@@ -120,9 +120,12 @@ def _runs(lines: Sequence[str]) -> list[_Run]:
     return [run for run in runs if run.has_begun()]
 
 
-def _table(header: str, start: int) -> Table:
-    names = (name.replace(" ", "").lower() for name in _COLUMN.findall(header[start:]))
-    return Table([_COLUMNS.get(name, name) for name in names], header[:start].strip("# "))
+def _table(header: re.Match[str] | None) -> Table:
+    if not header:
+        return Table(("size", "time"))
+    line, start = header.string, header.start()
+    names = (name.replace(" ", "").lower() for name in _COLUMN.findall(line[start:]))
+    return Table([_COLUMNS.get(name, name) for name in names], line[:start].strip("# "))
 
 
 def _program_of(command: Command) -> str:
@@ -146,7 +149,7 @@ def _read_run(run: _Run, given: Given) -> ImportedRun:
     found = [(datatype, row) for datatype, table in run.tables.items() for row in table.rows]
     if not found:
         return with_rows([], warnings)
-    if warnings and not run.has_header:
+    if warnings and not run.header:
         raise Unusable("its table has more than sizes and times, and no header. Restore it")
     if "transmitsize" in found[0][1]:
         raise Unusable("it sends a derived datatype (-D), so Size is not what moved. Drop -D")

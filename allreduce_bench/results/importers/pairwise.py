@@ -52,6 +52,9 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             LinkRow(run_id="", src=src, dst=dst, gb_s=rate, backend="nccl")
             for src, dst in ((a, b), (b, a))
         )
+    if not runs:
+        wanted = f" of {given.collective}. Check --collective" if given.collective else ""
+        yield ImportedRun([], f"its table of pairs has no row{wanted}")
     for name, by_sizes in runs.items():
         if len(by_sizes) > 1 and "" in by_sizes:  # tests that failed before they printed a size
             unsized = by_sizes.pop("")

@@ -33,6 +33,7 @@ _LINES = {
 _ORDER = list(_LINES)
 _PROGRAM = re.compile(r"[\w.-]{1,80}\.py")
 _KUNGFU_TAG = re.compile(r"::std(?:out|err)\]")
+_KUNGFU_WARMUP = re.compile(r"Warmup Step #\d")
 _KUNGFU_ARGUMENT = re.compile(r"\[arg\] \[(\d+)\]=(\S*)")  # how kungfu-run echoes its command
 # By --kf-optimizer: the strategy, and what moves the bytes.
 _KUNGFU_OPTIMIZERS = {
@@ -50,7 +51,7 @@ class _Run:
     command_line: str = ""
     lines: dict[str, re.Match[str]] = field(default_factory=dict)
     rates: dict[int, float] = field(default_factory=dict)  # by iteration
-    has_kungfu_tags: bool = False
+    has_kungfu_marks: bool = False
 
     def takes(self, kind: str, match: re.Match[str]) -> bool:
         """Whether the line can be of this run."""
@@ -64,6 +65,11 @@ class _Run:
         if kind == "result" and "summary" in self.lines and "result" not in self.lines:
             return abs(float(match["mean"]) - float(self.lines["summary"][2])) < 0.051
         return _ORDER.index(kind) > _ORDER.index(last)
+
+    def has_begun(self) -> bool:
+        """Other programs print a model's name, a batch size or a number of GPUs too."""
+        kinds = self.lines.keys()
+        return kinds >= {"model", "batch"} or not kinds <= {"model", "batch", "ranks"}
 
     def stated(self, kind: str) -> str | None:
         return self.lines[kind][1] if kind in self.lines else None
@@ -86,20 +92,27 @@ def _runs(marked_lines: Sequence[str]) -> list[_Run]:
             command_line = argument[2] if argument[1] == "0" else f"{command_line} {argument[2]}"
         elif re.search(r"python|horovodrun|kungfu-run", line) and _command(line):
             command_line = line
+        elif _KUNGFU_WARMUP.search(line):
+            runs[-1].has_kungfu_marks = True
         for kind, pattern in _LINES.items():
             match = pattern.search(line)
-            if not match or (kind == "result" and (match["unit"] or "samples / sec" in line)):
+            if not match or (kind == "result" and not _is_img_sec(match)):
                 continue
             if (command_line and runs[-1].lines) or not runs[-1].takes(kind, match):
                 runs.append(_Run())
             run = runs[-1]
             run.command_line, command_line = run.command_line or command_line, ""
             run.lines[kind] = match
-            run.has_kungfu_tags = run.has_kungfu_tags or bool(_KUNGFU_TAG.search(marked))
+            run.has_kungfu_marks = run.has_kungfu_marks or bool(_KUNGFU_TAG.search(marked))
             if kind == "iteration":
                 run.rates[int(match[1])] = float(match[2])
-    # Other programs print a model's name or a batch size too.
-    return [run for run in runs if run.lines.keys() not in (set(), {"model"}, {"batch"})]
+    return [run for run in runs if run.has_begun()]
+
+
+def _is_img_sec(result: re.Match[str]) -> bool:
+    """Other results have a unit, or words after their number."""
+    rest = result.string[result.end("mean") :]
+    return not (result["unit"] or re.match(r" ?[A-Za-z%/]", rest))
 
 
 def _command(line: str) -> Command | None:
@@ -129,6 +142,12 @@ def _read_run(run: _Run, given: Given) -> ImportedRun:
     warnings = []
     if row.strategy == "unknown":
         warnings = ["KungFu's log shows neither RESULT nor its command, so its strategy is unknown"]
+    command = _command(run.command_line)
+    if command and row.np == 1 < (command.processes or 0):
+        warnings.append(
+            f"its command started {command.processes} processes, but the run had one rank, so each "
+            "may have trained alone. Use the launcher of the MPI that the tool was built with"
+        )
     return ImportedRun([row], warnings=warnings)
 
 
@@ -144,12 +163,12 @@ def _tool(run: _Run, result: Result, command: Command | None) -> str:
         return str(framework).lower()
     if "kf-opt" in result.attributes:
         return "kungfu"
-    if command and re.search("horovod", command.program):
-        return "horovod"
+    if command and (named := re.search("horovod|byteps", command.program)):
+        return named[0]
     if re.search(r"kungfu-run|--kf-optimizer|kungfu\w*\.py", run.command_line):
         return "kungfu"
     # Only KungFu's scripts name the device so, or print a RESULT with no framework.
-    is_kungfu = run.has_kungfu_tags or run.stated("summary") == "/gpu:0" or result.attributes
+    is_kungfu = run.has_kungfu_marks or run.stated("summary") == "/gpu:0" or result.attributes
     return "kungfu" if is_kungfu else "horovod"
 
 
