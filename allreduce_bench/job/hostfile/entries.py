@@ -35,7 +35,9 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _RANGE = re.compile(r"\[([^\[\]]*)\]")
 # MVAPICH's mlx5_0 or mlx5_0:1. Device names have a digit, which tells them from a:two.
 _ADAPTER = re.compile(r"(?=\D*\d)[A-Za-z]\w*(:\d+)?")
-_GRID_ENGINE = re.compile(r"(\S+ \d+) (?:[^\s=@]+@[^\s=]+|[^\s=]+\.q)(?: ([^=]+))?")
+_QUEUE = r"[^\s=@]+@[^\s=]+|[^\s=]+(?:\.q|(?= (?:UNDEFINED|<NULL>)$))"
+_GRID_ENGINE = re.compile(rf"(\S+ \d+) (?:{_QUEUE})(?: ([^=]+))?")
+_SLURM_COUNT = re.compile(r"(?<=\S)\*(?=\d+$)")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
             dropped.append("the CPU list")
     if re.match(r"rank \d+ ?=", entry):
         raise BadInput("this is a rankfile. Give it to mpirun: --mpi-args='--rankfile FILE'")
-    names, *words = re.sub(r" ?([=:]) ?", r"\1", entry).split()
+    names, *words = re.sub(r" ?([=:]) ?", r"\1", _SLURM_COUNT.sub(" slots=", entry)).split()
     if ":" in names and not _is_ipv6(names.rpartition("@")[2]):
         names, _, fields = names.partition(":")
         words[:0] = _colon_fields(fields, dropped)
@@ -92,6 +94,14 @@ def is_key(word: str) -> bool:
 def split_list(text: str) -> list[str]:
     """At the commas outside brackets."""
     return re.findall(r"(?:\[[^\[\]]*\]|[^,])+", text)
+
+
+def split_counted(line: str) -> list[str]:
+    """The entries in `a:4,b:2` and Slurm's `a*4,b`. `a,b:2` is one, with a count for both."""
+    items = [item.strip() for item in split_list(line)]
+    is_list = all(re.fullmatch(r"[^\s:*=]+(?:[:*]\d+)?", item) for item in items)
+    has_own_counts = "*" in line or any(":" in item for item in items[:-1])
+    return items if is_list and has_own_counts else [line]
 
 
 def check_host_count(count: int) -> None:

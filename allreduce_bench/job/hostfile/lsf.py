@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.hostfile.entries import is_key
 
-_VARIABLE = re.compile(r"^LSB_(MCPU_)?HOSTS=")
+_VARIABLE = re.compile(r"^(export |declare -x )?LSB_(MCPU_)?HOSTS=")
 _NAME = re.compile(r"[A-Za-z][\w.-]*")
 _ADDRESS = re.compile(r"\d+(\.\d+){3}")
 _BJOBS_ITEM = re.compile(r"(?:(\d+)\*)?([A-Za-z][\w.-]*)")

@@ -15,6 +15,7 @@ from allreduce_bench.job.hostfile.entries import (
     Host,
     check_host_count,
     parse_entry,
+    split_counted,
     split_list,
 )
 from allreduce_bench.job.hostfile.spreadsheets import has_headings, plain_line
@@ -86,8 +87,9 @@ class _Hosts:
         if line.startswith("^") and line[1:]:
             self._excluded |= {host.name.lower() for host in parse_entry(line[1:].strip())[0]}
             return
-        for entry in lsf.split_line(line, is_alone, self.warnings):
-            self.add(entry)
+        for part in lsf.split_line(line, is_alone, self.warnings):
+            for entry in split_counted(part):
+                self.add(entry)
 
     def add(self, entry: str, also_dropped: Sequence[str] = ()) -> None:
         hosts, dropped = parse_entry(entry)
