@@ -15,7 +15,7 @@ _SUFFIX = ".safetensors"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")
 _LARGEST_JSON = 128 * MIB
 _INDEX = re.compile(r"(.*\.)?index(\..*)?\.json", re.IGNORECASE)
-_SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,9})(?P<rest>-of-(?P<total>\d{1,9})\D.*)")
+_SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,9})(?P<rest>[-_]of[-_](?P<total>\d{1,9})\D.*)")
 # In the order in which transformers looks for them.
 _USUAL = ("model.safetensors", "model.safetensors.index.json")
 _LFS_POINTER = b"version https://git-lfs"
@@ -52,7 +52,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     else:
         indexes = (_read_index(file) for file in _candidates(path.parent) if _is_index(file))
         listed = next((index for index in indexes if path.name in index.values()), {})
-    files = _every_shard(path.parent, set(listed.values()) or {path.name})
+    files = _every_shard(path.parent, set(listed.values()) or {path.name}, bool(listed))
     tensors: dict[str, Tensor] = {}
     for file in files:
         header = _read_header(file)
@@ -68,6 +68,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
             "it. Download both again"
         )
     return Checkpoint(files, tensors)
+
+
+def numbered_like(file: Path) -> list[Path]:
+    """Files beside it whose names differ only in numbers: other steps, or other ranks' parts."""
+    parts = re.split(r"\d+", file.name)
+    others = (other for other in _candidates(file.parent) if other.name != file.name)
+    return [other for other in others if re.split(r"\d+", other.name) == parts]
 
 
 def read_json(path: Path) -> Any:
@@ -140,16 +147,19 @@ def _one_of_each_series(names: Iterable[str]) -> list[str]:
     return list({_SHARD.sub(r"\g<stem>\g<rest>", name): name for name in sorted(names)}.values())
 
 
-def _every_shard(folder: Path, names: set[str]) -> list[Path]:
+def _every_shard(folder: Path, names: set[str], has_index: bool) -> list[Path]:
     """These files, and the rest of any series such as model-00001-of-00004."""
     files = {_existing(folder, name) for name in sorted(names)}
     for shard in filter(None, map(_SHARD.fullmatch, _one_of_each_series(names))):
         digits = len(shard["number"])
         if (folder / f"{shard['stem']}1{shard['rest']}").exists():
             digits = 1  # not padded
-        for number in range(int(shard["total"]) + 1):
+        total, first = int(shard["total"]), f"{shard['stem']}{0:0{digits}}{shard['rest']}"
+        # A few series start at 0, and only an index can tell whether those reach their total.
+        optional = (0, total) if has_index and first in names else (0,)
+        for number in range(total + 1):
             name = f"{shard['stem']}{number:0{digits}}{shard['rest']}"
-            if number or (folder / name).exists():  # a few series start at 0
+            if number not in optional or (folder / name).exists():
                 files.add(_existing(folder, name))
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(9), str(file)))
 

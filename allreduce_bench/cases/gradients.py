@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from allreduce_bench.cases.checkpoints import Tensor, read_checkpoint, read_json
+from allreduce_bench.cases.checkpoints import Tensor, numbered_like, read_checkpoint, read_json
 from allreduce_bench.cases.hugging_face import CONFIG, short_name
 from allreduce_bench.errors import BadInput
 from allreduce_bench.text import one_line
@@ -20,6 +20,9 @@ _BUFFERS = (
     # positions
     r"(original_)?inv_freq|(cos|sin)_cached|freqs_(cis|cos|sin)|rope\.freqs|_float_tensor",
     r"(position|token_type)_ids|relative_position_index|relative_coords_table",
+    r"embed_positions\.weights|pos_encoder\.pe",
+    # constants of BART and its kin, and of audio models
+    r"final_logits_bias|mel_filters|mel_scale\.fb|spectrogram\.window",
     # quantization
     r"(weight|input|output|act|kv)_scale(_inv|_2|_ub)?|scale_(weight|input)|weight\._scale",
     r"(\w+_)?zero_point|SCB|_amax|(activation_post_process|weight_fake_quant)\..*",
@@ -32,8 +35,9 @@ _BUFFERS = (
 _BUFFER = re.compile(rf"(?:^|\.)(?:{'|'.join(_BUFFERS)})$")
 _PACKED = re.compile(r"(?:^|\.)(?:qweight|weight_packed|W_q|\w+_proj_blocks|weight\.absmax)$")
 _WEIGHT = re.compile(r"(?:^|\.)(?:weight|kernel|weight\._data)$")
-_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|shared)\.weight$")
-_HEAD = re.compile(r"(?:^|\.)(?:lm_head|(?:lm_head|predictions)\.decoder)\.weight$")
+_EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$")
+_HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out|(?:lm_head|predictions)\.decoder)\.weight$")
+_HEAD_BIAS = re.compile(r"(.*(?:lm_head|predictions))\.decoder\.bias")
 _SHARED_EMBEDDING = re.compile(r"(?:en|de)coder\.embed_tokens\.weight$")
 
 
@@ -60,6 +64,8 @@ def checkpoint_gradients(path: Path, say: Callable[[str], None]) -> tuple[str, l
     notes = []
     if files != [path]:
         notes.append(f"read all {len(files)} shards" if files[1:] else f"read {files[0].name}")
+    elif others := numbered_like(path):
+        notes.append(f"read only this file, so if {others[0].name} holds more of it, merge them")
     for keys, kind in ((buffers, "buffer"), (copies, "tied weight")):
         if keys:
             notes.append(f"left out {counted(len(keys), kind)}, such as {keys[0][:80]}")
@@ -116,6 +122,8 @@ def _tied_copies(tensors: Mapping[str, Tensor], config: Path) -> list[str]:
         if _SHARED_EMBEDDING.search(key)
         and shapes.get(_SHARED_EMBEDDING.sub("shared.weight", key)) == shape
     ]
+    biases = filter(None, map(_HEAD_BIAS.fullmatch, tensors))
+    copies += [bias[0] for bias in biases if f"{bias[1]}.bias" in tensors]
     heads = [key for key in tensors if _HEAD.search(key) and tensors[key].shape in shapes.values()]
     settings = read_json(config) if heads and config.is_file() else None
     if isinstance(settings, dict) and settings.get("tie_word_embeddings") is True:

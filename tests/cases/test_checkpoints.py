@@ -90,6 +90,8 @@ BUFFERS = {
     "rotary_emb.cos_cached": [8, 4],
     "freqs_cis": ("C64", [8, 4]),
     "embeddings.position_ids": [1, 8],
+    "encoder.embed_positions.weights": [8, 4],
+    "final_logits_bias": [1, 8],
     "fp8.weight_scale_inv": [1, 1],
     "fp8.input_scale": [],
     "fp8.scale": [4],
@@ -173,12 +175,33 @@ def test_shards_with_no_index(sharded, given):
         ("m-{}-of-11.safetensors", range(1, 12)),
         ("m-{:05}-of-000011.fp16.safetensors", range(1, 12)),
         ("m-{:05}-of-00002.safetensors", range(3)),
+        ("m_{:05}_of_00002.safetensors", range(1, 3)),
     ],
 )
 def test_other_numberings(tmp_path, pattern, numbers):
     for number in numbers:
         last = save(tmp_path / pattern.format(number), {f"w{number}": [number + 1]})
     assert read(last)[1] == read(tmp_path)[1] == [number + 1 for number in numbers]
+
+
+def test_a_series_from_0_ends_where_its_index_says(tmp_path):
+    listed = {f"w{number}": f"m-0000{number}-of-00002.safetensors" for number in (0, 1)}
+    for tensor, file in listed.items():
+        save(tmp_path / file, {tensor: [3]})
+    assert "m-00002-of-00002.safetensors is missing" in refusal(tmp_path)
+    write_index(tmp_path, listed)
+    assert read(tmp_path)[1] == [3, 3]
+
+
+def test_one_ranks_part_does_not_pass_for_the_model_in_silence(tmp_path):
+    first, second = (save(tmp_path / f"model{n}-mp2.safetensors", {"w": [2]}) for n in (0, 1))
+    _, counts, (note,) = read(first)
+    assert counts == [2] and second.name in note
+
+
+def test_berts_tied_bias_counts_once(tmp_path):
+    tensors = {"cls.predictions.bias": [8], "cls.predictions.decoder.bias": [8]}
+    assert read(save(tmp_path / "m.safetensors", tensors))[1] == [8]
 
 
 def test_a_shard_that_only_its_index_gives_away(tmp_path):
