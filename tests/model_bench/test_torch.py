@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.running import (
     WITHOUT_MPI,
+    bench,
     hiding,
     mpirun,
     run,
@@ -98,6 +99,7 @@ def ends(traces, digits):
         "fsdp": f"{tiny} --strategy fsdp --explain",
         "fsdp in bf16": f"{tiny} --strategy fsdp --explain --precision bf16",
         "buckets": f"{tiny} --fp16-allreduce --fusion-size 200K --profile {traces}",
+        "traced on cpu": f"{tiny} --backend cpu --profile {traces}/cpu",
         "all in bf16": f"{MINE}:normalised --precision bf16 --strategy independent,allreduce,fsdp",
         "own": f"{MINE}:with_batch_and_loss --sequence-length 11 --strategy allreduce,fsdp",
         "DeepMLP": f"--framework torch --model deepmlp {QUICK}",
@@ -160,6 +162,15 @@ def test_the_bucket_size_and_the_hook_reach_ddp_and_show_in_its_trace(ends, trac
     # A bucket closes with the tensor that fills it, so 583 KiB make two. The default makes one.
     assert len(sent) == 3 * 2
     assert 2 * sum(call["Input Dims"][0][0] for call in sent) == 3 * int(row["gradient_bytes"])
+
+
+@pytest.mark.parametrize(("name", "folder"), [("buckets", ""), ("traced on cpu", "cpu")])
+def test_its_trace_replays_with_the_bytes_that_it_sent(ends, traces, name, folder):
+    (row,) = ends[name].ok().rows
+    trace = traces / folder / "allreduce-rank0" / "steps.pt.trace.json"
+    *kinds, total = bench(f"replay {trace} -np 2 --backend cpu").ok().rows
+    assert [kind["collective"] for kind in kinds] == ["allreduce"]
+    assert (total["status"], int(total["size_bytes"])) == ("ok", 3 * int(row["gradient_bytes"]))
 
 
 def test_every_strategy_in_bf16_with_batch_normalization(ends):
