@@ -216,3 +216,132 @@ def test_real_traces(name, ranks, wanted):
         calls, size = found.get(call.kind.collective, (0, 0))
         found[call.kind.collective] = (calls + 1, size + call.size_bytes)
     assert (trace.ranks, found, trace.gaps) == (ranks, wanted, [])
+
+
+REDUCTION = nccl_line("AllReduce", 10)
+
+
+def test_a_logs_calls_are_found_whatever_surrounds_them(dry_run):
+    launchers = ["[1,0]<stdout>:", " 0: ", "[2025-01-01 10:00:00] ", "\x1b[36m(W pid=11)\x1b[0m "]
+    unended = ["loading\x1b[A", "", "loss 0.53", "step 7"]
+    for text, calls in [
+        ("".join(before + REDUCTION for before in launchers), 4),
+        ("".join(before + REDUCTION for before in unended), 4),
+        ('{"lr": 0.1}\n' + "\x1b[0mwarming up\n" * 200 + REDUCTION, 1),
+        ('[{"lr": 0.1}]\n' + REDUCTION, 1),
+        (REDUCTION + REDUCTION.replace(" ", "\xa0"), 2),
+        (REDUCTION.replace("\n", "\r") * 4000, 4000),
+    ]:
+        finished = dry_run(text).ok()
+        assert (int(finished.rows[-1]["calls"]), finished.err) == (calls, "")
+        assert "only the first" not in finished.out
+
+
+def test_a_host_whose_name_ends_in_anothers_is_another_rank(dry_run):
+    other = "big" + REDUCTION.replace("comm 0x55", "comm 0x66")
+    assert dry_run(REDUCTION + other).ok().rows[-1]["calls"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (REDUCTION[15:] + REDUCTION * 2, "1 call left out: its line is cut"),
+        (REDUCTION * 2 + REDUCTION[:32], "its last line is unfinished"),
+        (REDUCTION + REDUCTION[:-1] + " [repeated 70x across cluster]\n", "RAY_DEDUP_LOGS=0"),
+    ],
+    ids=["head", "tail", "ray"],
+)
+def test_a_log_that_lacks_calls_says_so(dry_run, text, warning):
+    finished = dry_run(text).ok()
+    assert finished.rows[-1]["calls"] == "2" and warning in finished.err
+
+
+def test_an_id_past_63_bits_is_no_damage(dry_run):
+    finished = dry_run(profile(event("aten::mm", id=2**64 - 5), record("allreduce", 8))).ok()
+    assert (finished.rows[-1]["calls"], finished.err) == ("1", "")
+
+
+@pytest.mark.parametrize(("last_us", "steps"), [(1, "1"), (100, "2")])
+def test_the_step_that_a_loops_end_begins_is_no_step(dry_run, last_us, steps):
+    marks = [event("ProfilerStep#0", 0, 100), event("ProfilerStep#1", 100, last_us)]
+    assert dry_run(profile(marks, record("allreduce", 8))).ok().rows[-1]["trace_steps"] == steps
+
+
+def test_gloos_reduce_scatters_are_the_allreduces_that_follow_them(dry_run):
+    def asked(name, at, *shapes):
+        return event(f"c10d::{name}", at, **{"Input Dims": shapes})
+
+    calls = [
+        annotation("gloo:all_reduce", [8], at=1, dtype="long"),
+        annotation("gloo:all_reduce", [8], at=3),
+        asked("_reduce_scatter_base_", 2, [2], [8]),
+        asked("reduce_scatter_tensor_coalesced_", 4, [[10], [5]], [[20], [10]]),
+        annotation("gloo:all_reduce", [20], at=5),
+        annotation("gloo:all_reduce", [10], at=6),
+    ]
+    assert by_kind(dry_run(profile(calls)).ok().rows) == {
+        ("allreduce", "int64", "4"): (1, 64),
+        ("reduce_scatter", "float32", "4"): (1, 32),
+        ("reduce_scatter", "float32", "2"): (2, 120),
+        ("all", "", ""): (4, 216),
+    }
+
+
+def test_annotations_that_are_all_there_is_of_a_call_are_not_dropped(dry_run):
+    calls = [annotation("nccl:_broadcast_oop", [8]), annotation("nccl:coalesced", None)]
+    finished = dry_run(profile(calls)).ok()
+    assert by_kind(finished.rows)["broadcast", "float32", "4"] == (1, 32)
+    assert "uneven allgather" in finished.out and "a coalesced batch" in finished.err
+
+
+def test_the_total_time_is_that_of_the_calls_counted(dry_run):
+    ends = [annotation("gloo:send", [8], duration=3), annotation("gloo:recv", [8], duration=40)]
+    finished = dry_run(profile(ends, annotation("gloo:send", [8], duration=-2))).ok()
+    assert finished.column("trace_time_us") == ["3", "3"] and "1 call left out" in finished.err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            profile(annotation("gloo:all_reduce", None), annotation("gloo:barrier", None)),
+            "Pass record_shapes=True",
+        ),
+        (
+            profile(annotation("aten::ones", [8]), annotation("gloo:scatter", None)),
+            "only the trace of a scatter's root",
+        ),
+        (
+            profile([annotation("gloo:all_reduce", [8]) | {"pid": pid} for pid in (1, 2)]),
+            "the calls of 2 processes",
+        ),
+        (LOG.splitlines(keepends=True)[0], "NCCL logged no call"),
+        ("\n", "it is empty"),
+        ('{"traceEvents": [{"id": ' + "7" * 5000 + "}]}", "more than 4,000 digits"),
+        (b"BZh91AY&SY", "in no format that we read"),
+    ],
+    ids=["barriers", "scatter", "merged", "subsys", "empty", "digits", "bzip2"],
+)
+def test_a_refusal_gives_the_true_cause(dry_run, content, message):
+    assert message in dry_run(content).error()
+
+
+def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
+    filler = [event("aten::mm", stack="frame " * 50_000)]
+    deep = profile(record("allreduce", 8), filler, event("deep")).replace('"deep"', "[" * 99)
+    assert "nests more than" in dry_run(deep).error()
+    monkeypatch.setattr("allreduce_bench.cases.traces.calls.MOST_DISTINCT_CALLS", 1)
+    timeline = [
+        {"ph": phase, "name": "ALLREDUCE", "ts": 1, "pid": size, "args": args}
+        for size in (1, 2)
+        for phase, args in [("B", {}), ("E", {"dtype": "float32", "shape": f"[{size}]"})]
+    ]
+    for content in (TWO_STEPS, LOG, json.dumps(timeline)):
+        assert "more than 1 different calls" in dry_run(content).error()
+
+
+def test_what_a_timeline_does_not_show_is_said(dry_run):
+    ended = {"ph": "E", "ts": 9, "pid": 1, "args": {"dtype": "float32", "shape": "[2, 4]"}}
+    finished = dry_run(json.dumps([{"ph": "B", "name": "ADASUM", "ts": 2, "pid": 1}, ended])).ok()
+    assert (finished.rows[-1]["size_bytes"], finished.rows[-1]["trace_time_us"]) == ("32", "7")
+    assert "Adasum counts as" in finished.out and "no process sets" in finished.out

@@ -95,6 +95,7 @@ class Trace:
     format: str
     ranks: int | None = None
     calls: list[Call] = field(default_factory=list)  # in order
+    has_ops: bool = False  # if not, each reduction is taken for a sum
     steps: int | None = None
     in_steps: Counter[Call] = field(default_factory=Counter)  # the calls that the steps made
     time_us: dict[Kind, float] = field(default_factory=dict)  # where it has one for every call

@@ -10,6 +10,7 @@ from typing import Any
 
 from allreduce_bench.cases.traces.calls import Call, CallTable, Kind, Trace, new_call
 from allreduce_bench.cases.traces.streaming import TraceFile
+from allreduce_bench.errors import BadInput
 
 _COLLECTIVES = {
     "ALLREDUCE": "allreduce",
@@ -34,6 +35,8 @@ def read_timeline(file: TraceFile) -> Trace:
     for event in file.json_items("item"):
         try:
             timeline.take(event)
+        except BadInput:
+            raise  # a limit, and a ValueError too
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             timeline.trace.left_out["its event is not as Horovod writes them"] += 1
     return timeline.finish()
@@ -45,6 +48,7 @@ class _Timeline:
         self._begun: dict[int, _Begun] = {}
         self._calls, self._tensors = array("I"), array("q")
         self._busy: dict[Kind | None, tuple[float, float]] = {}  # the time so far, and until when
+        self._has_adasum = False
 
     def take(self, event: dict[str, Any]) -> None:
         phase, name, tensor = event.get("ph"), event.get("name", ""), event.get("pid", 0)
@@ -53,6 +57,7 @@ class _Timeline:
             self.trace.ranks = max(self.trace.ranks or 1, int(name) + 1)
         elif phase == "B" and name in _COLLECTIVES:
             self._begun[tensor] = _Begun(_COLLECTIVES[name], float(event["ts"]))
+            self._has_adasum |= name == "ADASUM"
         elif begun and phase in ("B", "E"):
             begun.depth += 1 if phase == "B" else -1
             if not begun.depth or "shape" in event.get("args", ()):
@@ -66,6 +71,8 @@ class _Timeline:
         count = math.prod(map(int, re.findall(r"\d+", args.get("shape", ""))))
         call = new_call(begun.collective, args.get("dtype", ""), count, None)
         end = float(event["ts"])
+        if not 0 <= end - begun.at < math.inf:
+            raise ValueError(end)
         self._tensors.append(event["pid"])
         self._calls.append(self._table[call])
         for key in (call.kind, None):  # fused tensors share one span of time
@@ -99,6 +106,11 @@ class _Timeline:
             trace.notes.append("a timeline marks no steps, so each turn of its tensors is one")
         if trace.calls:
             trace.notes.append("a timeline names no buckets, so each tensor is a call of its own")
+            trace.notes.append("it names no process sets, so each call is taken to be on all ranks")
+        if any(call and call.kind.collective == "reduce_scatter" for call in whole):
+            trace.notes.append("each chunk of a reduce_scatter is taken to be this rank's size")
+        if self._has_adasum:
+            trace.notes.append("Adasum counts as a plain allreduce")
         return trace
 
     def _for_all_ranks(self, call: Call) -> Call | None:

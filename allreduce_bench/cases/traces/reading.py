@@ -1,5 +1,6 @@
 """Telling a trace's format, and what is done alike for all."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -16,35 +17,46 @@ _HOW_TO_RECORD = (
     "Give a trace from torch.profiler with record_shapes=True, a log made with NCCL_DEBUG=INFO "
     "NCCL_DEBUG_SUBSYS=COLL, or a timeline from horovodrun --timeline-filename"
 )
+# A job's log may begin with JSON too.
+_PROFILE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"')
 
 
 def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fraction: None) -> Trace:
     file = TraceFile(path, on_progress)
-    start = "".join(next(filter(str.strip, file.pieces()), "")[:1000].split())
-    if start.startswith('{"') and "NCCLINFO" not in start:
+    first = next(filter(str.strip, file.pieces()), "")
+    if not (first or file.damage):
+        raise BadInput(f"{path} has no collective: it is empty. {_HOW_TO_RECORD}")
+    start = "".join(first[:1000].split())
+    if start.startswith('{"') and _PROFILE_KEY.search(first):
         trace = read_profile(file)
-    elif start.startswith("[{"):
+    elif start.startswith("[{") and '"ph":' in start:
         trace = read_timeline(file)
     else:
         trace = read_nccl_log(file)
-    _drop_lone_ranks(trace)
+    lone = _drop_lone_ranks(trace)
+    trace.notes += lone
     _pair_messages(trace)
     trace.gaps += [
         f"{counted(calls, 'call')} left out: {reason}" for reason, calls in trace.left_out.items()
     ]
     if file.damage:
-        trace.gaps.append(f"it is cut short or damaged ({file.damage}), so calls may be missing")
-    if not trace.calls:
-        why = "; ".join([*trace.gaps, *trace.notes[-1:]])
-        raise BadInput(
-            f"{path} has no collective with a size{f' ({why})' if why else ''}. {_HOW_TO_RECORD}"
+        steps = ", from its steps too" if trace.steps else ""
+        trace.gaps.append(
+            f"it is cut short or damaged ({file.damage}), so calls may be missing{steps}"
         )
+    # A barrier needs no shape, so it is all that is left of a profile without them.
+    if not trace.calls or (trace.left_out and not any(call.kind.dtype for call in trace.calls)):
+        if why := "; ".join(trace.gaps or lone):
+            raise BadInput(f"{path} has no collective with a size: {why}")
+        why = "".join(f": {note}" for note in trace.notes[-1:])
+        raise BadInput(f"{path} has no collective{why}. {_HOW_TO_RECORD}")
     return trace
 
 
-def _drop_lone_ranks(trace: Trace) -> None:
-    if dropped := _rewrite(trace, lambda kind: None if kind.group_size == 1 else kind):
-        trace.notes.append(f"{counted(dropped, 'call')} in groups of one rank, not counted")
+def _drop_lone_ranks(trace: Trace) -> list[str]:
+    """Returns the note on them, if there were any."""
+    dropped = _rewrite(trace, lambda kind: None if kind.group_size == 1 else kind)
+    return [f"{counted(dropped, 'call')} in groups of one rank, not counted"] if dropped else []
 
 
 def _pair_messages(trace: Trace) -> None:
@@ -77,4 +89,7 @@ def _rewrite(trace: Trace, new_kind: Callable[[Kind], Kind | None]) -> int:
     trace.calls = [new[call] for call in trace.calls if call in new]
     trace.in_steps = Counter({new[call]: n for call, n in trace.in_steps.items() if call in new})
     trace.time_us = {kind: us for old, us in trace.time_us.items() if (kind := new_kind(old))}
+    if len(trace.calls) < before:  # the total held their time too
+        is_timed = all(call.kind in trace.time_us for call in new.values())
+        trace.total_us = sum(trace.time_us.values()) if is_timed else None
     return before - len(trace.calls)

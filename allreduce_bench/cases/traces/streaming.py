@@ -18,10 +18,13 @@ from allreduce_bench.units import GIB, MIB, format_bytes
 LARGEST_TRACE = 4 * GIB
 LARGEST_EVENT = 4 * MIB
 DEEPEST_NESTING = 64
+LONGEST_NUMBER = 4000  # digits; ijson crashes on one that `int` refuses
 _PIECE = 1 << 18
+_FASTEST_READ = 1 << 16  # of gzip, and faster than its `seek`
 _GZIP_MARK = b"\x1f\x8b"
 _MOST_SHRINKING = 1032  # that deflate can reach
 _BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -29,13 +32,16 @@ class TraceFile:
     def __init__(self, path: Path, on_progress: Callable[[float], None]) -> None:
         self.path, self._on_progress = path, on_progress
         self.damage: str | None = None  # why the last reading ended early
+        self.unended = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file. Give one rank's trace")
         with self._opened() as (raw, file):
             self._size = size = path.stat().st_size
             if file is not raw and size * _MOST_SHRINKING > LARGEST_TRACE >= size:
                 with suppress(*_BROKEN_GZIP):
-                    size = file.seek(LARGEST_TRACE + 1)
+                    size = 0
+                    while size <= LARGEST_TRACE and (block := file.read(_FASTEST_READ)):
+                        size += len(block)
         if size > LARGEST_TRACE:
             raise BadInput(
                 f"{path} holds more than the limit of {format_bytes(LARGEST_TRACE)}. Record fewer "
@@ -68,9 +74,11 @@ class TraceFile:
     def lines(self) -> Iterator[str]:
         unended = ""
         for piece in self.pieces():
-            *lines, unended = (unended + piece).split("\n")
+            plain = piece.replace("\r", "\n").replace("\xa0", " ")  # as pasted from a web page
+            *lines, unended = (unended + plain).split("\n")
             yield from lines
             unended = unended[-_PIECE:]  # a progress bar may never end its line
+        self.unended = unended
         if unended:
             yield unended
 
@@ -79,7 +87,8 @@ class TraceFile:
         import ijson
 
         found, shape = ijson.sendable_list(), _Shape(self.path)
-        parser = ijson.items_coro(found, prefix, use_float=True)
+        # Fractions come as Decimal: `use_float` would stop at the first id or address past 2**63.
+        parser = ijson.items_coro(found, prefix)
         try:
             for piece in filter(None, self.pieces()):
                 content = piece.encode()
@@ -88,7 +97,7 @@ class TraceFile:
                 yield from found
                 found.clear()
             parser.close()
-        except (ijson.JSONError, UnicodeDecodeError) as error:
+        except (ijson.JSONError, UnicodeDecodeError, ArithmeticError) as error:
             self.damage = self.damage or first_line(error)
         except GeneratorExit:
             with suppress(ijson.JSONError):
@@ -98,14 +107,21 @@ class TraceFile:
 
 
 class _Shape:
-    """Refuses JSON that the parser would need too much memory for, before it sees it."""
+    """Refuses JSON that the parser could not bear, before it sees it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._depth = self._quotes = self._event_bytes = 0
-        self._backslash = b""
+        self._backslash = self._tail = b""
 
     def check(self, content: bytes) -> None:
+        digits = self._tail + content.translate(_DIGITS_AS_ZEROS)
+        self._tail = digits[-LONGEST_NUMBER:]
+        if b"0" * (LONGEST_NUMBER + 1) in digits:
+            raise BadInput(
+                f"{self._path} has a number of more than {LONGEST_NUMBER:,} digits. Give the trace "
+                "as the profiler wrote it"
+            )
         plain = (self._backslash + content).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if plain.endswith(b"\\") else b""
         marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE).replace(b'""', b""), np.uint8)
