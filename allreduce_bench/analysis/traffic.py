@@ -110,10 +110,11 @@ def replay_lines(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
-        steps = trace.steps if trace.in_steps.total() == total.calls else None
+        steps = trace.steps if trace.in_steps.total() == total.calls and not trace.gaps else None
         each = f", {_time(total.time_us / steps)} a step" if steps else ""
+        whole = "what could be read of the trace" if trace.gaps else "the trace"
         yield (
-            f"On {total.backend} the trace takes {_time(total.time_us)}{each}, and "
+            f"On {total.backend} {whole} takes {_time(total.time_us)}{each}, and "
             f"{(longest.time_us or 0) / total.time_us:.0%} of that is {what}, in calls of "
             f"{format_bytes(longest.size_bytes / longest.calls)} on average."
         )

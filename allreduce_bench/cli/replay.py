@@ -82,6 +82,8 @@ class ReplayJob(Job):
             raise SharedRefusal("one rank communicates nothing. Use -np 2 or more, or --dry-run")
         run.say(f"# Replayed on {run.describe()}")
         run.say("# Calls keep their size and order, and run one at a time with no compute between")
+        ops = "" if trace.has_ops else ", and each reduction is a sum"
+        run.say(f"# The traced roots and peers are not kept{ops}")
         run.describe_libraries()
         run.planned_rows = len(names) * (len({call.kind for call in trace.calls}) + 1)
         totals = [self._replay(run, trace, name) for name in names]
@@ -104,6 +106,7 @@ class ReplayJob(Job):
         run.report(*(wrong_result(row) for row in rows[:-1] if row.status == "wrong"))
         if total.status == "ok":
             message = f"{backend} is right in all {counted(total.calls, 'call')}"
+            message += " that could be read" if trace.gaps else ""
             run.report(Finding("result", "pass", message, subject=backend))
         elif total.status != "wrong":
             message = f"on {backend}, {total.note}"
