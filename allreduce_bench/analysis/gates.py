@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import (
+    ALL_COLLECTIVES,
     TOO_SMALL,
     BenchmarkRow,
     CollectiveRow,
@@ -52,10 +53,18 @@ def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) ->
 
 
 def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
-    """Of saved rows, the cases that were skipped."""
+    """Of saved rows, the cases that were skipped, and the replays that lack some calls."""
     collectives = [row for row in rows if isinstance(row, CollectiveRow)]
     for series, members in _by_series(collectives).items():
         yield from _coverage(series, members, backends_were_named=False)
+    totals = (
+        row for row in rows if isinstance(row, ReplayRow) and row.collective == ALL_COLLECTIVES
+    )
+    for case, note in dict.fromkeys(
+        (name_case(row), row.note) for row in totals if row.note and row.status != "unchecked"
+    ):
+        message = f"{case} is not of the whole trace: {note}"
+        yield Finding("coverage", "unknown", message, subject=case, tolerated=True)
 
 
 def busbw_findings(

@@ -55,14 +55,13 @@ def synthetic_task(name: str, returned: Returned, settings: Settings) -> Task:
             f"{name} does not state its inputs. Start it with keras.Input, or: {RETURN_A_BATCH}"
         )
     fields = [_field(model, tensor, settings) for tensor in model.inputs]
+    nest = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
 
     def as_inputs(arrays: list[Any]) -> Any:
         cast = [array.astype(t.dtype) for array, t in zip(arrays, model.inputs, strict=True)]
-        return (
-            cast[0]
-            if len(cast) == 1 and not isinstance(model.input, dict)
-            else keras.tree.pack_sequence_as(model.input, cast)
-        )
+        if len(cast) == 1 and not isinstance(nest, dict):
+            return cast[0]
+        return keras.tree.pack_sequence_as(nest, cast)
 
     outputs = model(as_inputs(draw(fields, 0, range(1))), training=False)
     scores = keras.tree.flatten(outputs)

@@ -110,6 +110,11 @@ def test_saved_replays_are_compared_and_reported(mixed, tmp_path):
     assert "REGRESSION" in (slower := in_process("compare", old, slow)).out and slower.code == 1
     in_process("report", old, "-o", tmp_path / "r.html").ok()
     assert "reduce_scatter" in (tmp_path / "r.html").read_text()
+    rows[-1] = replace(rows[-1], note="the file is cut short")
+    cut = launches("cut", 1)
+    assert in_process("compare", old, cut, "--strict").code == 1
+    in_process("report", cut, "-o", tmp_path / "r.html").ok()
+    assert "not of the whole trace: the file is cut short" in (tmp_path / "r.html").read_text()
     assert "replay" in in_process("plot", old, "-o", tmp_path / "p.png").error()
     assert in_process("fit", old).error()
 

@@ -45,8 +45,8 @@ class Table:
         line = plain(raw).removeprefix(self.prefix).strip()
         if not _LOOKS_LIKE_A_ROW.search(line):
             return
-        # A spreadsheet drops a number's last zeros. Anywhere else, fewer digits mean a cut.
-        may_be_short = is_ended and bool(re.search(r"\d\"?[,;\t]", raw))
+        # A spreadsheet or a typist drops last zeros. In padded columns, fewer digits mean a cut.
+        may_be_short = is_ended and ("  " not in raw or bool(re.search(r"\d\"?[,;\t]", raw)))
         row = dict(zip(self.columns, line.split(), strict=False))
         if problem := self._problem(line.split(), row, may_be_short) or self._out_of_order(row):
             self.warnings.append(unreadable(line, problem))
