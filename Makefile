@@ -9,6 +9,8 @@ ON_X86 = $(if $(filter x86_64,$(shell uname -m)),$(1))
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# A file's tests share launches, so they stay on one worker.
+SIDE_BY_SIDE := -n 2 --dist loadfile --no-loadscope-reorder
 PACKAGING := pyproject.toml setup.py $(wildcard allreduce_bench/native/*.[ch])
 
 .PHONY: bench setup quick test gpu-check lint peers installs
@@ -21,10 +23,15 @@ bench: $(VENV)/.core
 setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.cupy
 
 quick: $(VENV)/.dev
-	$(BIN)/python -m pytest -m 'not slow' $(TESTS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m 'not slow' $(TESTS)
 
 test: setup $(PEERS)/.mpich $(NO_MPI)/.torch $(call ON_X86,$(INTEL)/.mpi)
+ifdef TESTS
 	$(BIN)/python -m pytest $(TESTS)
+else
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m 'not alone'; status=$$?; \
+	    $(BIN)/python -m pytest -m alone && exit $$status
+endif
 
 # Installs nothing: it runs on the torch or CuPy that $(PYTHON) has.
 gpu-check:

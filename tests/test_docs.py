@@ -16,13 +16,18 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_readmes_commands(tmp_path):
     installing, *using = blocks("README.md", "sh")
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
         run(f"make --dry-run {target}").ok()
     (tmp_path / "hostfiles").symlink_to(ROOT / "hostfiles")
     for command in re.findall(r"(?:[^'\n]|'[^']*')+", "".join(using)):
-        assert run(command, cwd=tmp_path).ok().out
+        finished = run(command, cwd=tmp_path)
+        if " accept " in command:
+            assert finished.code == 1 and "or a --baseline" in finished.out, finished
+        else:
+            assert finished.ok().out
     assert (tmp_path / "sweep.png").exists()
     assert "SmallCNN trains at" in (tmp_path / "report.html").read_text()
 

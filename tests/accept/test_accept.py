@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.running import WITHOUT_MPI, finish, read_rows, run, started, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 ACCEPT = "python -m allreduce_bench accept"
 SIX = [1] * 6

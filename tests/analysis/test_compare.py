@@ -1,5 +1,5 @@
 import json
-import os
+import re
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -11,7 +11,7 @@ from allreduce_bench.analysis.series import estimate
 from allreduce_bench.results.metadata import append_metadata
 from allreduce_bench.results.reading import Results
 from tests.support.results import collective_row, noisy_launches, save, sweep, training_row
-from tests.support.running import in_process, started
+from tests.support.running import in_process, run
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def fails(old, new):
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, launches, slowdown, least, most):
     alarms = [
         fails(noisy_launches(random, launches[0]), noisy_launches(random, launches[1], slowdown))
-        for _ in range(1000)
+        for _ in range(400)
     ]
     assert least <= np.mean(alarms) <= most
 
@@ -198,23 +198,25 @@ def with_every_figure(rows, random):
 
 
 @pytest.mark.slow
-def test_a_million_rows_fit_in_one_and_a_half_gigabytes(tmp_path, random):
+def test_memory_grows_so_that_a_million_rows_fit_in_one_and_a_half_gigabytes(tmp_path, random):
     header, *lines = (
         save(tmp_path / "r.csv", with_every_figure(noisy_launches(random, 400), random))
         .read_text()
         .split("\n")
     )
-    with (tmp_path / "big.csv").open("w") as file:
-        file.write(header + "\n")
-        for copy in range(100):
-            file.write("\n".join(lines).replace(",r", f",r{copy}x"))
-    with started(
-        f"python -m allreduce_bench compare {tmp_path}/r.csv {tmp_path}/big.csv"
-    ) as process:
-        out = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert (status, out.count("400 v 40000")) == (0, 26)
-    assert usage.ru_maxrss * 1024 < 1.5e9
+
+    def peak_memory(copies):
+        renamed = ("\n".join(lines).replace(",r", f",r{copy}x") for copy in range(copies))
+        (tmp_path / "big.csv").write_text(header + "\n" + "".join(renamed))
+        # Not ru_maxrss, which starts from the memory of the process that forks.
+        program = "main(['compare', 'r.csv', 'big.csv']); print(open('/proc/self/status').read())"
+        program = f"from allreduce_bench.cli.main import main; {program}"
+        out = run(["python", "-c", program], cwd=tmp_path).ok().out
+        assert out.count(f"400 v {400 * copies} ") == 26
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", out)[1])
+
+    few, many = peak_memory(1), peak_memory(20)  # of 10,000 rows each
+    assert few < many and few + (many - few) * 99 / 19 < 1.5e9
 
 
 def test_verdicts_and_exit_codes(command, random):

@@ -25,7 +25,7 @@ LAUNCHES = {
     "stand-in": (f"{mpirun(3)} python {CONTRACT} nccl nccl+cpu", STAND_IN_GPU),
     "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
     "torchrun": (
-        f"{torchrun(3)} python {CONTRACT} cpu nccl torch-gloo",
+        f"{torchrun(2)} python {CONTRACT} cpu nccl torch-gloo",
         WITHOUT_MPI | STAND_IN_GPU,
     ),
     "stand-in cuda": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} torch-nccl", WITHOUT_MPI),

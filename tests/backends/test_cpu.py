@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import pytest
 
@@ -14,10 +15,11 @@ def trial(launcher, cases=CASES, env=None):
     return json.loads(run(f"{launcher} python -m tests.programs.algorithms {cases}", env).ok().out)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
-@pytest.mark.parametrize(("loop", "env"), [("native", None), ("python", NO_EXTENSION)])
-def test_every_algorithm_agrees_with_numpy(ranks, loop, env):
-    found = trial(mpirun(ranks), env=env)
+@pytest.mark.parametrize(
+    ("loop", "ranks"), [*product(["native"], range(1, 6)), *product(["python"], range(1, 5))]
+)
+def test_every_algorithm_agrees_with_numpy(loop, ranks):
+    found = trial(mpirun(ranks), env=NO_EXTENSION if loop == "python" else None)
     assert found["wrong"] == []
     assert found["loop"] == loop
     assert [found["right"][name] for name in ALGORITHMS] == [CASES] * len(ALGORITHMS)

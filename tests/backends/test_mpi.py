@@ -29,6 +29,7 @@ int MPI_Allreduce(const void *in, void *out, int count, MPI_Datatype type, MPI_O
 """
 
 
+@pytest.mark.alone
 def test_a_preloaded_profiler_sees_exactly_the_calls_that_were_asked_for(tmp_path):
     library = compiled(PROFILER, tmp_path / "profiler.so")
     launcher = f"{mpirun(2)} -x LD_PRELOAD={library}"

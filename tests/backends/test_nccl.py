@@ -57,12 +57,12 @@ def test_a_dead_gpu_is_no_pass(cluster, tmp_path, command, dead, status, drain):
         tmp_path / "rank", f'case $(hostname) in {dead}) export STAND_IN_GPUS=0; esac; exec "$@"'
     )
     rank = f"{cluster.mpirun(1, 1)} {tmp_path}/rank python -m allreduce_bench {command}"
-    finished = run(rank, env)
+    finished = run(f"{rank} --json {tmp_path}/f.json", env)
     assert finished.code == 1
     assert re.search(
         rf"^{status.upper()}: nccl was left out: .*there is no GPU", finished.out, re.M
     )
-    report = json.loads(run(f"{rank} --json -", env).out)
+    report = json.loads((tmp_path / "f.json").read_text())
     assert (report["verdict"], report["drain"]) == (status, drain)
 
 

@@ -18,6 +18,7 @@ def links(cluster, flags=""):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_healthy_cluster_names_nobody_and_shows_its_true_rate(cluster, tmp_path):
     finished = links(cluster, f"--plot {tmp_path}/map.png").ok()
     assert accused(finished) == []
@@ -27,6 +28,7 @@ def test_a_healthy_cluster_names_nobody_and_shows_its_true_rate(cluster, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_throttled_host_is_named(cluster):
     with cluster.slow_host("node3", "400mbit"):
         finished = links(cluster)
@@ -35,6 +37,7 @@ def test_a_throttled_host_is_named(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_throttled_link_is_named(cluster):
     with cluster.slow_link("node2", "node4", "400mbit"):
         finished = links(cluster)
@@ -42,6 +45,7 @@ def test_a_throttled_link_is_named(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_an_oversubscribed_uplink_is_a_warning_with_its_ratio(cluster):
     with cluster.rack(cluster.hosts[3:], "1gbit"):
         finished = bench(f"links --size 4M {cluster.flags(*[1] * 6)}", cluster.on()).ok()
@@ -51,6 +55,7 @@ def test_an_oversubscribed_uplink_is_a_warning_with_its_ratio(cluster):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("rate", "code"), [("1gbit", 0), ("2gbit", 1)])
+@pytest.mark.alone
 def test_a_backends_own_path_between_two_hosts(cluster, rate, code):
     flags = f"--backend cpu --link-rate {rate} --label night --size 4M {cluster.flags(2, 1)}"
     finished = bench(f"links {flags}", cluster.on())
@@ -67,6 +72,7 @@ def test_a_pair_whose_result_is_wrong_has_no_rate():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_on_one_host_the_ranks_are_the_members():
     finished = bench("links --size 64K").ok()
     assert [name.rpartition(":")[2] for name in finished.column("src")] == ["0", "1"]

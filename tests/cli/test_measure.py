@@ -163,6 +163,7 @@ def test_one_rank_warns_and_has_no_rates():
 
 @pytest.mark.skipif(CORES > 8, reason="would start too many ranks")
 @pytest.mark.slow
+@pytest.mark.alone
 def test_more_ranks_than_cores_are_flagged_and_do_not_spin(tmp_path):
     counter = compiled(YIELD_COUNTER, tmp_path / "counter.so")
     # With slots to spare, mpirun itself does not know that the ranks outnumber the cores.

@@ -18,6 +18,7 @@ BENCH = "python -m allreduce_bench --backend mpi"
 
 
 @pytest.mark.parametrize("launcher", ["", mpirun(2)])
+@pytest.mark.alone
 def test_a_pager_that_waits_loses_no_line_and_accuses_no_rank(tmp_path, launcher):
     flags = (
         f"--sizes 4,8,16 --steps 5000 --warmup-steps 0 --verbose --timeout 3 --csv {tmp_path}/r.csv"

@@ -71,6 +71,7 @@ def test_between_hosts_over_gloo(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.alone
 def test_a_short_soak(ranks):
     assert run(f"{mpirun(ranks)} python -m tests.programs.soak 4000").ok().out == "4000\n"
 
@@ -91,6 +92,7 @@ while True:
 """
 
 
+@pytest.mark.alone
 def test_a_killed_rank_is_named_on_all_others_and_nothing_is_left():
     before = set(Path("/dev/shm").iterdir())
     with socket.create_server(("127.0.0.1", 0)) as holder:

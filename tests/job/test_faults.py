@@ -18,7 +18,7 @@ from tests.support.running import (
     wait_until,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 LONG = "python -m allreduce_bench --backend mpi --sizes 4,16M --steps 100000 --timeout 2"
 

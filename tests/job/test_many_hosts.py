@@ -7,6 +7,7 @@ from tests.support.running import PROGRAMS, bench, train
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.alone
 def test_mpirun_with_a_hostfile_on_uneven_hosts(cluster):
     finished = bench("--backend mpi,cpu --sizes 4,4M --steps 3", cluster.mpirun(2, 1)).ok()
     assert "3 ranks on 2 hosts (node1, node2)" in finished.out

@@ -8,7 +8,7 @@ import pytest
 from tests.support.cluster import write_script
 from tests.support.running import ON_INTEL_MPI, ON_MPICH, bench, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 ENVIRONMENTS = {"MPICH": ON_MPICH, "Intel MPI": ON_INTEL_MPI}
 only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel MPI is for x86-64")

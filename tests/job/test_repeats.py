@@ -20,6 +20,7 @@ from tests.support.running import (
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.alone
 def test_an_interrupted_campaign_resumes_and_ends_with_intervals(tmp_path):
     path = tmp_path / "r.csv"
     command = f"python -m allreduce_bench -np 2,3 --repeats 6 --backend mpi --sizes 1K --csv {path}"
@@ -85,6 +86,7 @@ def test_compare_fails_on_a_launch_that_crashed_part_way(tmp_path):
     assert compared.code == 1 and "with 1 of its 2 rows" in compared.out
 
 
+@pytest.mark.alone
 def test_results_get_through_tags_and_chatter_whole(tmp_path):
     wrapper = tmp_path / "chatty"
     chatter = "while kill -0 $$; do echo chatter; sleep 0.001; done >&2 &"

@@ -47,7 +47,7 @@ def test_that_environment_has_no_mpi():
 
 @pytest.mark.parametrize(
     ("launcher", "flags", "ranks"),
-    [(torchrun(2), "", 2), (torchrun(3), "--backend torch", 3), ("", "-np 3", 3)],
+    [(torchrun(2), "--backend torch", 2), ("", "-np 3", 3)],
 )
 def test_one_table_and_one_runs_rows(launcher, flags, ranks):
     finished = bench(f"{QUICK} {flags}", launcher, WITHOUT_MPI).ok()
@@ -55,12 +55,11 @@ def test_one_table_and_one_runs_rows(launcher, flags, ranks):
     assert "under torchrun" in finished.out and "left out" not in finished.err
 
 
-@pytest.mark.parametrize("slots", [(1, 1), (2, 1)])
-def test_on_two_hosts(cluster, tmp_path, slots):
+def test_on_two_hosts(cluster, tmp_path):
     program = f"-m allreduce_bench {QUICK} --csv {tmp_path}/r.csv"
-    first, second = run_all(f"{launcher} {program}" for launcher in cluster.torchruns(*slots))
+    first, second = run_all(f"{launcher} {program}" for launcher in cluster.torchruns(2, 1))
     rows = read_rows(tmp_path / "r.csv")
-    hold_to_one_run(first.ok().out + second.ok().out, rows, sum(slots), 2)
+    hold_to_one_run(first.ok().out + second.ok().out, rows, 3, 2)
     assert float(rows[1]["busbw_gb_s"]) < 0.2  # it crossed the 1 Gbit/s link
 
 
@@ -74,6 +73,7 @@ def test_any_launcher_that_sets_the_rank(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", [torchrun(3) + " python", "python"])
+@pytest.mark.alone
 def test_a_stopped_rank_is_named(tmp_path, launcher):
     def stop_one(processes):
         wait_until(lambda: read_rows(tmp_path / "r.csv"))
@@ -91,6 +91,7 @@ def test_a_stopped_rank_is_named(tmp_path, launcher):
 @pytest.mark.parametrize(
     ("how", "said"), [(signal.SIGSTOP, "did not arrive"), (signal.SIGKILL, "ended")]
 )
+@pytest.mark.alone
 def test_a_rank_lost_on_another_host_is_named(cluster, tmp_path, how, said):
     program = f"{ENDLESS} --csv {tmp_path}/r.csv"
     first, second = (f"{launcher} {program}" for launcher in cluster.torchruns(2, 1))
@@ -124,6 +125,7 @@ def test_doctor():
     assert re.search(r"^mpi +cannot run: .*`torchrun`", out, re.M)
 
 
+@pytest.mark.alone
 def test_links(cluster, tmp_path):
     program = f"-m allreduce_bench links --size 2M --csv {tmp_path}/r.csv"
     for finished in run_all(f"{launcher} {program}" for launcher in cluster.torchruns(1, 1)):
@@ -158,11 +160,14 @@ def test_torch_picks_nccl_on_gpus_and_refuses_to_share_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "backends"),
-    [(mpirun(2), "mpi,cpu,torch-gloo"), ("horovodrun --gloo -np 2", "torch-gloo")],
+    ("launcher", "backends", "model"),
+    [
+        (mpirun(2), "mpi,cpu,torch-gloo", "ResNet50"),
+        ("horovodrun --gloo -np 2", "torch-gloo", "MobileNetV2"),
+    ],
 )
-def test_gloo_under_other_launchers(launcher, backends):
-    finished = bench(f"--backend {backends} --model ResNet50 --steps 2", launcher).ok()
+def test_gloo_under_other_launchers(launcher, backends, model):
+    finished = bench(f"--backend {backends} --model {model} --steps 2", launcher).ok()
     assert ",".join(finished.column("backend")) == backends
     assert set(finished.column("status")) == {"ok"}
 

@@ -76,6 +76,7 @@ def test_a_setting_that_is_wrong_anywhere_wins_nowhere():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_values_reach_other_hosts_and_the_rows_and_a_campaign_resumes(cluster, tmp_path):
     path, backend = tmp_path / "r.csv", "tests.support.backends:SleepsAsTold"
     flags = f"--backend {backend} --sizes 4 --steps 3 --vary NAP=,0.02 --repeats 3 --csv {path}"

@@ -86,6 +86,7 @@ def test_two_groups_of_a_host_take_different_gpus():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_rails_share_the_link_and_hosts_do_not_use_it(cluster):
     def rates(split):
         flags = f"--backend cpu --sizes 8M --steps 7 --split {split}"

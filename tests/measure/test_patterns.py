@@ -1,5 +1,6 @@
 """The check's inputs, against reductions simulated in the dtype itself."""
 
+from copy import copy
 from functools import reduce
 
 import numpy as np
@@ -64,6 +65,14 @@ def wrong_answers(op, terms, rank):
     return found
 
 
+def every_ranks_input(pattern, ranks, round_, places):
+    some = copy(pattern)
+    some._positions = places
+    terms = some._terms(np.arange(ranks)[:, None], round_).astype(pattern._dtype)
+    assert terms[-1].tobytes() == pattern.input(ranks - 1, round_)[places].tobytes()
+    return terms
+
+
 def hold(name, op, ranks, count, rank):
     case, random = Case((count,), dtype=dtype_named(name), op=op), np.random.default_rng(0)
     if why_uncheckable(case, ranks):
@@ -71,20 +80,25 @@ def hold(name, op, ranks, count, rank):
         return
     pattern = Pattern(case, ranks)
     rounds = range(pattern.rounds)
-    terms = np.array([np.concatenate([pattern.input(r, n) for n in rounds]) for r in range(ranks)])
-    wanted = np.concatenate([pattern.answer(range(ranks), n) for n in rounds])
+    answers = np.array([pattern.answer(range(ranks), n) for n in rounds])
+    has_turn = (
+        np.array([pattern._group_in_turn(n) for n in rounds]) == rank % ranks % pattern._groups
+    )
+    # Where the rank's group has its turn, every fault must show.
+    turns, is_watched = np.flatnonzero(has_turn), np.zeros_like(has_turn)
+    is_watched.flat[np.r_[turns[:64], turns[-64:]]] = True
+    # Beyond 128 ranks, a sample of the other places.
+    is_kept = is_watched | (random.random(has_turn.shape) < 128 / ranks)
+    terms = np.hstack(
+        [every_ranks_input(pattern, ranks, n, np.flatnonzero(is_kept[n])) for n in rounds]
+    )
     with np.errstate(over="ignore"):
         for found in right_answers(op, terms, random):
-            assert within_tolerance(found, wanted, pattern.tolerance).all()
-        # Where the rank's group has its turn, every fault must show. The rest only costs time.
-        turns = np.concatenate([pattern._group_in_turn(n) for n in rounds])
-        (places,) = np.nonzero(turns == rank % ranks % pattern._groups)
-        places = np.r_[places[:64], places[-64:]]
-        for fault, found in wrong_answers(op, terms[:, places], rank % ranks).items():
-            assert not within_tolerance(found, wanted[places], pattern.tolerance).all(), fault
+            assert within_tolerance(found, answers[is_kept], pattern.tolerance).all()
+        for fault, found in wrong_answers(op, terms[:, is_watched[is_kept]], rank % ranks).items():
+            assert not within_tolerance(found, answers[is_watched], pattern.tolerance).all(), fault
     # Even one element left over from the round before is caught.
-    first, second = wanted[: 2 * pattern.period].reshape(2, -1)
-    assert not within_tolerance(first, second, pattern.tolerance).any()
+    assert not within_tolerance(answers[0], answers[1], pattern.tolerance).any()
 
 
 every_dtype_and_op = pytest.mark.parametrize(

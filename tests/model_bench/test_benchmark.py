@@ -75,19 +75,13 @@ def test_horovods_lines_and_figures_with_a_slow_rank(tmp_path):
 @pytest.mark.slow
 def test_under_gloo_with_half_precision_and_one_iteration(keras_facts):
     flags = f"--model {keras_facts[0]} {QUICK} --num-iters 1 --fp16-allreduce --optimizer adam"
-    finished = train(flags, "horovodrun --gloo -np 2").ok()
+    finished = train(f"{flags} --fusion-size 4K", "horovodrun --gloo -np 2").ok()
     (row,) = finished.rows
+    assert "HOROVOD_FUSION_THRESHOLD=4096" in row["parameters"]  # read as the rank joins
     assert (row["backend"], row["compression"], row["gradient_bytes"]) == ("horovod", "fp16", "126")
     assert row["img_sec_1p96sd"] == row["img_sec_ci95"] == ""
     assert "+-" not in finished.out
     assert finished.err == ""
-
-
-@pytest.mark.slow
-def test_under_gloo_horovod_is_given_the_fusion_size_before_it_starts():
-    flags = f"--model tests.support.models:normalised {QUICK} --num-iters 1 --fusion-size 4K"
-    (row,) = train(flags, "horovodrun --gloo -np 2").ok().rows
-    assert "HOROVOD_FUSION_THRESHOLD=4096" in row["parameters"]  # read as the rank joins
 
 
 @pytest.mark.slow
@@ -168,6 +162,7 @@ def test_explain_measures_the_flags_that_it_might_advise(ends):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_stopped_rank_is_named_in_training_too():
     flags = f"--model SmallCNN {QUICK} --num-iters 1000000 --timeout 2"
     with started(f"python -m model_bench {flags}") as process:

@@ -5,12 +5,13 @@ import math
 import sys
 
 from allreduce_bench.cases.models import MODELS
+from model_bench.catalog import LANGUAGE_MODELS
 from model_bench.keras.models import ModelMaker
 from model_bench.settings import Settings
 from tests.support.models import normalised
 
 normalised().save(sys.argv[1])
-names = [name for name in MODELS if name != "BERT-base"]
+names = [name for name in MODELS if name not in LANGUAGE_MODELS]
 variables = {
     name: ModelMaker(Settings(model=name.lower()), None)().model.trainable_variables
     for name in names

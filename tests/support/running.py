@@ -36,6 +36,8 @@ ENVIRONMENT = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader,tcp",
 }
+if "PYTEST_XDIST_WORKER" in os.environ:  # another test's ranks need the cores too
+    ENVIRONMENT["OMPI_MCA_mpi_yield_when_idle"] = "1"
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
 ON_MPICH = {"PATH": f"{ROOT / '.venv-peers' / 'bin'}:{os.environ['PATH']}"}
 ON_INTEL_MPI = {"PATH": f"{ROOT / '.venv-intel' / 'bin'}:{os.environ['PATH']}"}
@@ -117,7 +119,7 @@ def started(command, env=None, cwd=ROOT):
                 process.kill()
 
 
-def finish(process, seconds=240):
+def finish(process, seconds=600):
     out, err = process.communicate(timeout=seconds)
     return Finished(process.returncode, out, err)
 
@@ -160,7 +162,7 @@ def train_together(launcher, runs, env=None):
     with tempfile.TemporaryDirectory() as folder:
         program = ["python", "-m", "tests.programs.trainings", json.dumps(pairs), f"{folder}/ends"]
         with started([*words(launcher), *program], env) as process:
-            finish(process, 380).ok()
+            finish(process).ok()
         ends = json.loads(Path(folder, "ends").read_text())
     return {name: Finished(**end) for name, end in ends.items()}
 

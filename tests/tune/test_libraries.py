@@ -76,6 +76,7 @@ def test_nccls_tuner_gets_a_table_for_these_hosts_and_ranks(site, monkeypatch, t
     ],
     ids=["open-mpi", "mpich", "intel-mpi"],
 )
+@pytest.mark.alone
 def test_on_a_real_mpi_it_writes_only_what_it_proved(tmp_path, env, name, variable):
     flags = f"-np 2 --collective gather --sizes 1K --out {tmp_path}"
     finished = run(f"python -m allreduce_bench tune {flags}", env).ok()

@@ -1,5 +1,6 @@
 """Makes the modules named in HIDDEN_MODULES impossible to find, as on a machine without them."""
 
+import gc
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -8,6 +9,10 @@ HIDDEN = os.environ.get("HIDDEN_MODULES", "").split()
 # Keras does without these, and would spend seconds of each launch importing them.
 HIDDEN_FROM_KERAS = ("scipy", "matplotlib")
 find_spec = PathFinder.find_spec
+
+# The launchers import a framework too, and would spend a third of that time collecting nothing.
+if any(word.endswith(("/torchrun", "/horovodrun")) for word in sys.orig_argv[:2]):
+    gc.disable()
 
 
 def is_importing(name):
