@@ -96,10 +96,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         process.wait(0.3)
         return
-    family: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        family = psutil.Process(process.pid).children(recursive=True)
-    segments = _segments_of(family)
+    family, segments = _belongings(process.pid)
     process.terminate()  # lets it end the ranks on other hosts
     with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         process.wait(4)
@@ -110,6 +107,17 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
     for segment in segments:
         segment.unlink(missing_ok=True)
+
+
+def _belongings(pid: int) -> tuple[list[psutil.Process], set[Path]]:
+    while True:
+        try:
+            family = psutil.Process(pid).children(recursive=True)
+            return family, _segments_of(family)
+        except psutil.Error:
+            return [], set()
+        except KeyboardInterrupt:  # pressed again, while we are already ending
+            continue
 
 
 def _segments_of(family: Sequence[psutil.Process]) -> set[Path]:

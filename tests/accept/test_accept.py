@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.running import WITHOUT_MPI, finish, read_rows, run, started, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.alone]
+pytestmark = pytest.mark.slow
 
 ACCEPT = "python -m allreduce_bench accept"
 SIX = [1] * 6
@@ -29,6 +29,7 @@ def accept(cluster, folder, slots, flags=""):
     return outcome(run(command), folder)
 
 
+@pytest.mark.alone
 def test_a_healthy_cluster_and_then_one_that_is_slower_than_that(cluster, tmp_path):
     # Its warning is that the hosts share two cores.
     assert accept(cluster, tmp_path, [1] * 3, "--duration 1s") == (0, ["PASS"], "warn", [])
@@ -47,6 +48,7 @@ def test_a_healthy_cluster_and_then_one_that_is_slower_than_that(cluster, tmp_pa
     assert len({row["run_id"] for row in read_rows(tmp_path / "links.csv")}) == 2
 
 
+@pytest.mark.alone
 def test_half_of_the_hosts_slow(cluster, tmp_path):
     with cluster.slow_host("node3", "400mbit"), cluster.slow_host("node4", "400mbit"):
         found = accept(cluster, tmp_path, [1] * 4)
@@ -54,12 +56,14 @@ def test_half_of_the_hosts_slow(cluster, tmp_path):
     assert found == (1, lines, "fail", ["node3", "node4"])
 
 
+@pytest.mark.alone
 def test_a_slow_rack_uplink(cluster, tmp_path):
     with cluster.rack(cluster.hosts[2:4], "400mbit"):
         found = accept(cluster, tmp_path, [1] * 4)
     assert found == (1, ["FAIL", "SLOW BETWEEN: node[1-2] node[3-4]"], "fail", [])
 
 
+@pytest.mark.alone
 def test_hosts_that_are_down_or_cut_off_are_named_and_the_rest_measured(cluster, tmp_path):
     with cluster.unplugged("node6"), cluster.cut_off("node2", cluster.hosts[2:]):
         found = accept(cluster, tmp_path, SIX, "--timeout 12")
@@ -71,6 +75,7 @@ def test_hosts_that_are_down_or_cut_off_are_named_and_the_rest_measured(cluster,
     assert {row["status"] for row in read_rows(tmp_path / "sweep.csv")} == {"ok"}
 
 
+@pytest.mark.alone
 def test_under_mpirun_every_link_at_half_of_its_rate(cluster, tmp_path):
     finished = run(f"{cluster.mpirun(2, 2)} {ACCEPT} --out {tmp_path} --link-rate 2gbit")
     code, lines, verdict, drain = outcome(finished, tmp_path)
@@ -84,6 +89,7 @@ def test_one_host_under_torchrun_needs_a_baseline(tmp_path):
     assert "Give more hosts, or a --baseline" in alone.out
 
 
+@pytest.mark.alone
 def test_an_interrupted_run_keeps_what_it_has_and_is_no_pass(cluster, tmp_path):
     command = f"{cluster.on()} {ACCEPT} {cluster.flags(1, 1, 1)} --out {tmp_path} --duration 1h"
     with started(command) as process:

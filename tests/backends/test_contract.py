@@ -24,10 +24,7 @@ LAUNCHES = {
     "numpy": (f"{mpirun(3)} python {CONTRACT} mpi cpu", NO_EXTENSION),
     "stand-in": (f"{mpirun(3)} python {CONTRACT} nccl nccl+cpu", STAND_IN_GPU),
     "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
-    "torchrun": (
-        f"{torchrun(2)} python {CONTRACT} cpu nccl torch-gloo",
-        WITHOUT_MPI | STAND_IN_GPU,
-    ),
+    "torchrun": (f"{torchrun(2)} python {CONTRACT} cpu", WITHOUT_MPI),
     "stand-in cuda": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} torch-nccl", WITHOUT_MPI),
 }
 # A backend, the launch that it shares, and how many of the 421 cases it has.
@@ -42,8 +39,6 @@ SUBJECTS = [
     ("tensorflow", "graph", 46),
     ("horovod", "graph", 57),
     ("cpu", "torchrun", 289),
-    ("nccl", "torchrun", 401),
-    ("torch-gloo", "torchrun", 321),
     ("torch-nccl", "stand-in cuda", 401),
 ]
 

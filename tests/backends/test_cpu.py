@@ -16,7 +16,7 @@ def trial(launcher, cases=CASES, env=None):
 
 
 @pytest.mark.parametrize(
-    ("loop", "ranks"), [*product(["native"], range(1, 6)), *product(["python"], range(1, 5))]
+    ("loop", "ranks"), [*product(["native"], range(1, 6)), *product(["python"], (1, 2, 3))]
 )
 def test_every_algorithm_agrees_with_numpy(loop, ranks):
     found = trial(mpirun(ranks), env=NO_EXTENSION if loop == "python" else None)

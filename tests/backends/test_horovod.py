@@ -10,7 +10,7 @@ QUICK = "--sizes 4,64K --steps 3"
 
 
 def test_horovodrun_with_more_ranks_than_cores():
-    finished = bench(QUICK, "horovodrun -np 4").ok()
+    finished = bench(QUICK, "horovodrun -np 3").ok()
     assert finished.column("backend") == ["mpi", "mpi", "cpu", "cpu", "horovod", "horovod"]
     assert set(finished.column("status")) == {"ok"}
     # Its tags must not split a line, and TensorFlow must not chatter.

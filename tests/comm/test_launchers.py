@@ -54,14 +54,14 @@ def hold_to_promises(seen, slots, over_gloo=False):
     ids=["mpirun", "no extension", "MPICH", "horovodrun --gloo", "torchrun"],
 )
 def test_on_one_host(tmp_path, launcher, ranks, env, modules):
-    seen = seen_by_each(tmp_path, [f"{launcher} python {PROGRAM} {tmp_path} 120"], env)
+    seen = seen_by_each(tmp_path, [f"{launcher} python {PROGRAM} {tmp_path} 60"], env)
     hold_to_promises(seen, [ranks])
     assert seen[0]["modules"] == modules
 
 
 @pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2)])
 def test_between_hosts_over_mpi(cluster, tmp_path, slots):
-    command = f"{cluster.mpirun(*slots)} python {PROGRAM} {tmp_path} 120"
+    command = f"{cluster.mpirun(*slots)} python {PROGRAM} {tmp_path} 60"
     hold_to_promises(seen_by_each(tmp_path, [command]), slots)
 
 

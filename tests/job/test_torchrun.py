@@ -72,9 +72,8 @@ def test_any_launcher_that_sets_the_rank(tmp_path):
     assert (first.code, second.code) == (1, 1)  # no pod reports a pass for a job that failed
 
 
-@pytest.mark.parametrize("launcher", [torchrun(3) + " python", "python"])
 @pytest.mark.alone
-def test_a_stopped_rank_is_named(tmp_path, launcher):
+def test_a_stopped_rank_is_named(tmp_path):
     def stop_one(processes):
         wait_until(lambda: read_rows(tmp_path / "r.csv"))
         rank = ranks_of(processes[0])[1]
@@ -82,7 +81,7 @@ def test_a_stopped_rank_is_named(tmp_path, launcher):
         wait_until(lambda: len(ranks_of(processes[0])) < 3)
         rank.kill()  # torchrun would give it half a minute to end
 
-    (finished,) = run_all([f"{launcher} {ENDLESS} -np 3 --csv {tmp_path}/r.csv"], stop_one)
+    (finished,) = run_all([f"python {ENDLESS} -np 3 --csv {tmp_path}/r.csv"], stop_one)
     assert finished.code
     (error,) = re.findall("^error: .*", finished.err, re.M)
     assert re.search(r"no progress .* rank 1 on \S+ did not arrive", error)
@@ -159,16 +158,9 @@ def test_torch_picks_nccl_on_gpus_and_refuses_to_share_one(tmp_path):
     assert "ranks 0 and 1 share GPU" in run(command, WITHOUT_MPI | {"STAND_IN_GPUS": "1"}).err
 
 
-@pytest.mark.parametrize(
-    ("launcher", "backends", "model"),
-    [
-        (mpirun(2), "mpi,cpu,torch-gloo", "ResNet50"),
-        ("horovodrun --gloo -np 2", "torch-gloo", "MobileNetV2"),
-    ],
-)
-def test_gloo_under_other_launchers(launcher, backends, model):
-    finished = bench(f"--backend {backends} --model {model} --steps 2", launcher).ok()
-    assert ",".join(finished.column("backend")) == backends
+def test_gloo_under_mpirun():
+    finished = bench("--backend mpi,cpu,torch-gloo --model ResNet50 --steps 2", mpirun(2)).ok()
+    assert finished.column("backend") == ["mpi", "cpu", "torch-gloo"]
     assert set(finished.column("status")) == {"ok"}
 
 

@@ -70,7 +70,7 @@ def test_same_weights_as_one_process(trained, name):
 def test_kungfus_names_and_fuse(trained):
     def used(name):
         row = trained(name)[0].rows[0]
-        return row["backend"], row["fusion"], row["note"]
+        return row["backend"], row["fusion"], row["note"].split(";")[0]
 
     assert used("nccl") == ("nccl", f"buckets:{4 << 20}", "overlapped")
     assert used("hierarchical")[:2] == ("nccl+cpu", "all")

@@ -15,7 +15,7 @@ TRAINED = {
     "llama": {"model_type": "llama", **SMALL, "torch_dtype": "bfloat16"},
     "bert": {"model_type": "bert", **SMALL, "architectures": ["BertForQuestionAnswering"]},
     "roberta": {"model_type": "roberta", **SMALL},
-    "t5": {"model_type": "t5", "d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 1},
+    "t5": {"model_type": "t5", "d_model": 16, "d_ff": 8, "num_layers": 1, "vocab_size": 50},
     "vit": {"model_type": "vit", **SMALL, "image_size": 32},
 }
 REMOTE = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
@@ -58,6 +58,7 @@ def ends(configs, no_hub):
     runs["too long for roberta"] = f"{runs['roberta']} --sequence-length 23"
     runs["notepad"] = f"--model {configs}/notepad.json {QUICK}"
     runs["distilgpt2"] = f"--model {configs}/distilgpt2/config.json {QUICK} --sequence-length 2"
+    runs["distilgpt2"] += " --num-iters 1"
     runs["unreachable"] = "--model someone/something"
     runs["no folder"] = f"--model {configs}/lama"
     return train_together(mpirun(2), runs, no_hub)

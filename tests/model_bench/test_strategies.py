@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from matplotlib.image import imsave
 
 from model_bench.keras.strategies.sharding import place
-from tests.support.running import train
+from tests.support.running import mpirun, train, train_together
 
 
 @pytest.mark.parametrize(
@@ -39,17 +41,20 @@ def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
 
 @pytest.mark.slow
 def test_a_folder_of_images_and_an_unreadable_one(tmp_path):
+    good, bad = tmp_path / "good", tmp_path / "bad"
     for name, level in (("dark", 0.1), ("light", 0.9)):
-        (tmp_path / name).mkdir()
+        (good / name).mkdir(parents=True)
         for index in range(10):
-            imsave(tmp_path / name / f"{index}.png", np.full((9 + index, 12, 3), level))
-    flags = f"--model SmallCNN --image-size 8 --data-dir {tmp_path} --batch-size 4 --seed 0"
-    flags += " --optimizer adam --learning-rate 0.01"
-    finished = train(f"{flags} --kf-optimizer sma --num-passes 12").ok()
+            imsave(good / name / f"{index}.png", np.full((9 + index, 12, 3), level))
+    shutil.copytree(good, bad)
+    (bad / "dark" / "3.png").write_text("not an image")
+    flags = "--model SmallCNN --image-size 8 --batch-size 4 --seed 0"
+    flags += " --optimizer adam --learning-rate 0.01 --kf-optimizer sma --num-passes 12"
+    ends = train_together(mpirun(2), {d.name: f"{flags} --data-dir {d}" for d in (good, bad)})
+    finished = ends["good"].ok()
     assert (finished.rows[-1]["strategy"], finished.rows[-1]["accuracy"]) == ("sma", "1")
     assert "training samples 18, test samples 2" in finished.out
-    (tmp_path / "dark" / "3.png").write_text("not an image")
-    assert "dark/3.png" in train(flags).error()
+    assert "dark/3.png" in ends["bad"].error()
 
 
 @given(st.lists(st.integers(1, 100_000), min_size=1), st.integers(1, 5), st.booleans())

@@ -169,7 +169,8 @@ def test_its_trace_replays_with_the_bytes_that_it_sent(ends, traces, name, folde
     (row,) = ends[name].ok().rows
     trace = traces / folder / "allreduce-rank0" / "steps.pt.trace.json"
     *kinds, total = bench(f"replay {trace} -np 2 --backend cpu").ok().rows
-    assert [kind["collective"] for kind in kinds] == ["allreduce"]
+    # The barrier is the one that the steps start from.
+    assert [kind["collective"] for kind in kinds] == ["allreduce", "barrier"]
     assert (total["status"], int(total["size_bytes"])) == ("ok", 3 * int(row["gradient_bytes"]))
 
 

@@ -46,7 +46,8 @@ class Table:
         if not _LOOKS_LIKE_A_ROW.search(line):
             return
         # A spreadsheet or a typist drops last zeros. In padded columns, fewer digits mean a cut.
-        may_be_short = is_ended and ("  " not in raw or bool(re.search(r"\d\"?[,;\t]", raw)))
+        is_padded = re.search("^ |  ", raw) and not re.search(r"\d\"?[,;\t]", raw)
+        may_be_short = is_ended and not is_padded and not line.endswith(".")
         row = dict(zip(self.columns, line.split(), strict=False))
         if problem := self._problem(line.split(), row, may_be_short) or self._out_of_order(row):
             self.warnings.append(unreadable(line, problem))
