@@ -1,6 +1,7 @@
 """What `tune` gains for a plain C program, and how `replay` bears a large trace."""
 
 import json
+import re
 import shlex
 import tempfile
 from pathlib import Path
@@ -29,6 +30,7 @@ def tune(report: Report, launches: int) -> None:
         )
         again = launch([*sourced, *across(cluster, 3, bench(f"tune --out {folder}/again"))])
         print(again.output)
+    verdicts = re.findall("^(TUNED|NOT TUNED|UNCHANGED): ", again.output, re.MULTILINE)
     gains = {size: ratio(us["before"][size], us["tuned"][size]) for size in SIZES}
     report.table(
         ["Size", "Defaults", "Tuned", "Gain"],
@@ -37,7 +39,7 @@ def tune(report: Report, launches: int) -> None:
     report.hold("seconds that `tune` takes", first.seconds, most=300)
     report.hold("a plain C program's gain at 8 MiB", gains[8 * MIB], 2)
     report.hold("its time ÷ that before, at the worst size", 1 / min(gains.values()), most=1.1)
-    report.hold("a second run claims no gain", "UNCHANGED: the present" in again.output, 1)
+    report.hold("a second run claims no gain", verdicts == ["UNCHANGED"], 1)
 
 
 def traces(report: Report, launches: int) -> None:

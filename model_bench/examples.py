@@ -43,16 +43,18 @@ class Returned(NamedTuple):
     inputs: Any = None
     targets: Any = None
     loss: Callable[..., Any] | None = None
+    sequence_length: int | None = None  # that the function was given
 
 
 def call_function(name: str, function: Any, sequence_length: int | None) -> Returned:
     """It returns a model; or that and a batch; or those and a loss."""
     is_plain = inspect.isfunction(function) or inspect.isclass(function)
     length = inspect.signature(function).parameters.get("sequence_length") if is_plain else None
-    if length and (sequence_length or length.default is length.empty):
-        result = function(sequence_length=sequence_length or USUAL_SEQUENCE_LENGTH)
-    else:
-        result = function()
+    given = None
+    if length:
+        usual = length.default if isinstance(length.default, int) else USUAL_SEQUENCE_LENGTH
+        given = sequence_length or usual
+    result = function(sequence_length=given) if given else function()
     if not isinstance(result, tuple):
         return Returned(result)
     parts: list[Any] = [*result, None, None, None]
@@ -64,7 +66,18 @@ def call_function(name: str, function: Any, sequence_length: int | None) -> Retu
             "(inputs, targets), a dict or one tensor, and then a loss function"
         )
     inputs, targets = batch if is_a_list else (batch, None)
-    return Returned(model, dict(inputs) if isinstance(inputs, Mapping) else inputs, targets, loss)
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return Returned(model, inputs, targets, loss, given)
+
+
+def tokens_in(returned: Returned, inputs: Sequence[tuple[Sequence[int], bool]]) -> int | None:
+    """From each input's shape and whether it is of integers; None if in doubt."""
+    if any(returned.sequence_length in shape[1:] for shape, _ in inputs):
+        return returned.sequence_length
+    if isinstance(returned.inputs, dict) and np.ndim(ids := returned.inputs.get("input_ids")) == 2:
+        return int(np.shape(ids)[1])
+    widths = [shape[1] if is_whole and len(shape) == 2 else None for shape, is_whole in inputs]
+    return widths[0] if len(set(filter(None, widths))) == 1 else None
 
 
 def count_samples(name: str, shapes: Sequence[Sequence[int]]) -> int:

@@ -74,4 +74,11 @@ def result_lines(row: TrainingRow, device: str) -> Iterator[str]:
 
 
 def _with_spread(rate: float, spread: float | None, workers: int) -> str:
-    return f"{workers * rate:.1f}" + ("" if spread is None else f" +-{workers * spread:.1f}")
+    digits = decimals_for(rate)
+    shown = f"{workers * rate:.{digits}f}"
+    return shown if spread is None else f"{shown} +-{workers * spread:.{digits}f}"
+
+
+def decimals_for(rate: float) -> int:
+    """Horovod's one, unless that would hide the figure."""
+    return 1 if rate >= 1 else 3

@@ -31,7 +31,7 @@ def kind_of(model: str) -> Kind:
         return "language"
     if model.lower().endswith((".keras", ".h5")):
         return "keras file"
-    if ":" in model and "/" not in model:
+    if ":" in model and ("/" not in model or ".py:" in model):
         return "function"
     return "hugging face" if is_hugging_face(model) else "other"
 

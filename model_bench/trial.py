@@ -19,7 +19,7 @@ from model_bench.agreement import all_finite, disagreement, replica_distance, wr
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import Dataset
 from model_bench.figures import fill_figures, mean_loss, slow_ranks
-from model_bench.lines import header_lines, result_lines
+from model_bench.lines import decimals_for, header_lines, result_lines
 from model_bench.sampling import unbroken_passes
 from model_bench.settings import Settings
 from model_bench.timing import Countdown, Interval, run_interval
@@ -157,7 +157,7 @@ class Trial:
         return self.row_for(self.time_trainer(self.trainer, self.run.say))
 
     def iteration_line(self, index: int, rate: float) -> str:
-        return f"Iter #{index}: {rate:.1f} img/sec per {self.device}"
+        return f"Iter #{index}: {rate:.{decimals_for(rate)}f} img/sec per {self.device}"
 
     def row_for(self, interval: Interval, part: str = "") -> TrainingRow:
         """Check the weights, and work out the figures. Collective."""

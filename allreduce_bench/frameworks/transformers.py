@@ -95,8 +95,10 @@ def build_model(name: str, config: Config) -> Any:
     model_class = _named_class(name, config)
     try:
         settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
-        if getattr(settings.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
-            raise ValueError(f"it has more than {_MOST_LAYERS} layers")
+        if getattr(settings.get_text_config(), "num_hidden_layers", 0) not in range(
+            _MOST_LAYERS + 1
+        ):
+            raise ValueError(f"it must have from 0 to {_MOST_LAYERS} layers")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return (model_class or _usual_class(settings))(settings)
@@ -138,11 +140,13 @@ def _usual_class(settings: Any) -> Any:
 
 
 def _cleaned(config: Config) -> Config:
-    return {
+    kept = {
         key: _cleaned(value) if isinstance(value, dict) and key.endswith("config") else value
         for key, value in config.items()
         if not _DROPPED.fullmatch(key)
     }
+    # Ranks that skip different layers would wait for each other's gradients.
+    return kept | {key: 0.0 for key in kept if key.endswith("layerdrop")}
 
 
 def gradient_tensors(model: str) -> tuple[str, list[int]]:

@@ -125,7 +125,8 @@ class Mpirun(Starter):
 
     def _with_ours(self, given: str) -> str:
         delimiter = self._parameters.get(f"{_VARIABLE_LIST}_delimiter") or ";"
-        theirs = [entry for entry in given.split(delimiter) if entry]
+        overridden = {"", *self.settings}
+        theirs = [one for one in given.split(delimiter) if one.partition("=")[0] not in overridden]
         named = {entry.partition("=")[0] for entry in theirs}
         ours = [name for name in self._forwarded() if name not in named]
         return delimiter.join([*theirs, *ours])

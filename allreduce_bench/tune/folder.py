@@ -21,8 +21,12 @@ def present_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if re.fullmatch(pattern, name)}
 
 
+def _exports(settings: Mapping[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}\n" for name, value in sorted(settings.items())]
+
+
 class Folder:
-    """Making one refuses a folder that cannot be written, or whose env.sh is not ours."""
+    """Making one refuses a folder that cannot be written, or whose env.sh would be lost."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.script = path.absolute(), path / "env.sh"
@@ -32,9 +36,19 @@ class Folder:
         except OSError as error:
             raise BadInput(f"cannot make {path}: {error.strerror}. Choose another --out") from None
         check_writable(self.script)
-        if self.script.exists() and _FIRST_LINE.strip().encode() not in self.script.read_bytes():
+        if self.script.exists():
+            self._refuse_to_lose(os.fsdecode(self.script.read_bytes()))
+
+    def _refuse_to_lose(self, script: str) -> None:
+        if _FIRST_LINE.strip() not in script:
             raise BadInput(
                 f"{self.script} is not tune's own, so it was left as it is. Choose another --out"
+            )
+        exports = set(re.findall(r"^export .*", script, re.MULTILINE))
+        if not exports <= set("".join(_exports(present_settings())).splitlines()):
+            raise BadInput(
+                f"{self.script} holds settings that this shell lacks, and they would be lost. "
+                "Source it to build on them, or remove it, or choose another --out"
             )
 
     def write_file(self, name: str, content: str) -> Path:
@@ -49,7 +63,7 @@ class Folder:
     def write_script(self, settings: Mapping[str, str], comments: Sequence[str]) -> None:
         whole = present_settings() | dict(settings)
         lines = [f"# {one_line(comment)}\n" for comment in comments]
-        lines += [f"export {name}={shlex.quote(value)}\n" for name, value in sorted(whole.items())]
+        lines += _exports(whole)
         replace_file(self.script, os.fsencode("".join([_FIRST_LINE, *lines])))
         self._drafts -= set(map(Path, whole.values()))
 

@@ -165,8 +165,8 @@ class Search:
     def nothing_differs(self) -> bool:
         """Algorithms as unlike as these do, unless the library is not using them."""
         gains = [gain for candidate in self._tried for gain in self.gains(candidate).values()]
-        is_enough = len(self._tried) > 2 and len(self.sizes) > 2
-        return is_enough and all(1 / _NO_DIFFERENCE < gain < _NO_DIFFERENCE for gain in gains)
+        are_alike = all(1 / _NO_DIFFERENCE < gain < _NO_DIFFERENCE for gain in gains)
+        return len(self._tried) > 1 and are_alike
 
     @property
     def has_tried_any(self) -> bool:

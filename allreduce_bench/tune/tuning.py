@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from allreduce_bench.analysis.ratios import TOO_NOISY
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.findings import Finding
@@ -35,7 +36,7 @@ from allreduce_bench.tune.proof import (
 from allreduce_bench.tune.search import Search
 from allreduce_bench.units import counted, format_bytes
 
-MORE_TIME = "Raise --budget, or give fewer or smaller --sizes"
+MORE_TIME = "Raise --budget, or tune for less"
 
 
 class Tuning:
@@ -46,6 +47,7 @@ class Tuning:
         self._findings = findings
         self._plan: dict[str, list[Span]] = {}  # what is proved
         self._by_size: dict[str, list[Span]] = {}  # what a library that chose by size could gain
+        self._has_untried = False
         self._verdicts: dict[str, Finding] = {}
         self._present = "the present settings" if present_settings() else "the defaults"
 
@@ -93,6 +95,7 @@ class Tuning:
         search = Search(goal, settings_of, self._launches, lambda: end - time.monotonic(), by_size)
         search.run(candidates)
         self._findings += search.findings
+        self._has_untried |= bool(search.untried)
         self._by_size[name] = spans_of(search.choice_by_size(), search.sizes)
         choice, proof = search.choice(), None
         for is_last in (False, True):
@@ -110,6 +113,8 @@ class Tuning:
         if choice and proof:
             self._plan[name] = self._spans(choice, search.sizes, by_size)
             self._judge(goal, self._gain(proof, choice))
+        elif proof and not search.untried and (doubt := _too_noisy(proof, tried)):
+            self._judge(goal, doubt)
         else:
             self._judge(goal, self._no_gain(goal, search, len(candidates), by_size))
 
@@ -133,9 +138,16 @@ class Tuning:
         choice = {WHOLE: Candidate("all of the above", ())}
         has_won = wins(proof.gains[WHOLE])
         self._print(proof, choice, choice if has_won else {})
-        if not has_won:
-            self._forget_gains()
-        self._judge(whole, self._gain(proof, choice) if has_won else self._already_best(whole))
+        if has_won:
+            self._judge(whole, self._gain(proof, choice))
+            return
+        self._forget_gains()
+        message = f"the choice did not speed up {whole.name} as a whole"
+        if self._has_untried:
+            message += ", and the budget left candidates untried"
+            self._judge(whole, Finding("tune", "unknown", message, MORE_TIME))
+        else:
+            self._judge(whole, _too_noisy(proof, choice) or Finding("tune", "pass", message))
 
     def _forget_gains(self) -> None:
         self._verdicts = {k: found for k, found in self._verdicts.items() if k not in self._plan}
@@ -172,18 +184,14 @@ class Tuning:
             message = f"no candidate changed the speed of {name}, so they may have been ignored"
             remedy = "Look for settings in --mpi-args, or another component such as hcoll or UCC"
             return Finding("tune", "warn", message, remedy)
-        found = self._already_best(goal)
+        message = f"{self._present} are already best for {name}: nothing wins beyond the noise"
         if self._by_size[name] and not (by_size or goal.is_whole or goal.weights):
             hint = _describe_span(self._by_size[name][-1])
             remedy = (
                 f"{self._library.name} takes one algorithm for all sizes. The search favoured "
                 f"{hint}: if your program uses only those, tune with --sizes, --model or --trace"
             )
-            return Finding("tune", "pass", found.message, remedy)
-        return found
-
-    def _already_best(self, goal: Goal) -> Finding:
-        message = f"{self._present} are already best for {goal.name}: nothing wins beyond the noise"
+            return Finding("tune", "pass", message, remedy)
         return Finding("tune", "pass", message)
 
     def _give_up(self, goal: Goal, error: OutOfTime | Unmeasured) -> None:
@@ -204,14 +212,10 @@ class Tuning:
         verdicts = list(self._verdicts.values())
         self._findings += verdicts
         for finding in verdicts:
-            mark = (
-                "TUNED"
-                if finding.value
-                else {"unknown": "NOT TUNED"}.get(finding.status, "UNCHANGED")
-            )
+            mark = "TUNED" if finding.value else "NOT TUNED" if finding.fails else "UNCHANGED"
             say(f"{mark}: {finding}")
-        if library.caveat:
-            say(f"# {library.caveat}")
+        if caveat := library.caveat(self._plan):
+            say(f"# {caveat}")
         if not self._plan and any(finding.fails for finding in verdicts):
             say(f"{folder.script} was not written")
             return
@@ -222,14 +226,24 @@ class Tuning:
         place = (
             f"For {site.version} at {counted(site.ranks, 'rank')} on {counted(site.hosts, 'host')}"
         )
-        comments = [place, *(found.message for found in verdicts), *filter(None, [library.caveat])]
+        comments = [place, *(found.message for found in verdicts), *filter(None, [caveat])]
         folder.write_script(library.settings(self._plan) if self._plan else {}, comments)
         use = f"To use it, run: source {shlex.quote(str(folder.script))}"
         say(
             f"Wrote {folder.script}. {use}"
             if self._plan
-            else f"Wrote {folder.script}, which changes nothing"
+            else f"Wrote {folder.script}, which keeps {self._present}"
         )
+
+
+def _too_noisy(proof: Proof, tried: Choice) -> Finding | None:
+    for size in tried:
+        gain = proof.gains[size]
+        if gain.verdict == TOO_NOISY and not wins(gain):
+            ratio, interval = describe_gain(gain)
+            message = f"too noisy to say for {proof.goal.name}: a gain of {ratio} ({interval})"
+            return Finding("tune", "warn", message, "Tune again on idle hosts")
+    return None
 
 
 def _describe_span(span: Span) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from allreduce_bench.errors import BadInput
 from model_bench.catalog import IMAGENET_SIZE, USUAL_SEQUENCE_LENGTH
 from model_bench.datasets import Shape
-from model_bench.examples import RETURN_A_BATCH, Field, Returned, count_samples, draw
+from model_bench.examples import RETURN_A_BATCH, Field, Returned, count_samples, draw, tokens_in
 from model_bench.keras.framework import Tensor, keras, tf
 from model_bench.settings import Settings
 
@@ -100,8 +100,8 @@ def example_task(name: str, returned: Returned) -> Task:
         chosen: tuple[Any, Any] = tree.map_structure(lambda array: array[rows], (inputs, labels))
         return chosen
 
-    arrays = tree.flatten(inputs)
-    tokens = next((a.shape[1] for a in arrays if a.dtype.kind in "iu" and a.ndim == 2), None)
+    arrays = tree.flatten([*inputs.values()] if isinstance(inputs, dict) else inputs)
+    tokens = tokens_in(returned, [(array.shape, array.dtype.kind in "iu") for array in arrays])
     first, first_labels = samples(range(1))
     outputs = model(first, training=False)
     losses = _losses(returned, tree.flatten(outputs))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -67,6 +68,7 @@ class ModelMaker:
         self._settings, self._data = settings, data
         self.name, self._kind = spelling(settings.model), kind_of(settings.model)
         self.config_digest = None
+        self._built = WeakSet[Any]()
         self._build: Callable[[], Returned] = lambda: Returned(self._built_in())
         if self._kind == "function":
             function = world.together(lambda: import_named(self.name))
@@ -103,14 +105,15 @@ class ModelMaker:
             returned = self._build()
         self._check_model(returned.model)
         if returned.inputs is not None:
-            task = example_task(name, returned)
+            with refusing(f"{name} fails on its example batch", "Check that batch"):
+                task = example_task(name, returned)
         else:
             fields = self._fields(returned.model)
             first = next(iter(fields.values() if isinstance(fields, dict) else fields))
             assert isinstance(first, Field)
             takes = f"{first.shape[0]} tokens" if first.values else f"an input of {first.shape}"
-            fix = "Lower --sequence-length" if first.values else "Check --image-size"
-            with refusing(f"{name} fails on {takes}", f"{fix}. Or else: {RETURN_A_BATCH}"):
+            fix = "lower --sequence-length" if first.values else "give another --image-size"
+            with refusing(f"{name} fails on {takes}", f"{RETURN_A_BATCH}, or {fix}"):
                 task = synthetic_task(returned.model, fields, settings.seed or 0, returned.loss)
         refuse_unmet_flags(name, settings, task.shape, task.sequence_length, bool(task.classes))
         check_classes(name, task.classes or 0, self._data.classes if self._data else None)
@@ -123,9 +126,16 @@ class ModelMaker:
             raise BadInput(
                 f"{self.name} gives {type(model).__name__}, not a torch.nn.Module. Return one"
             )
+        if isinstance(model, torch.jit.ScriptModule):
+            raise BadInput(f"{self.name} gives TorchScript. Return the module that it was made of")
+        if model in self._built:
+            raise BadInput(f"{self.name} gave the same model twice. Build a new one in each call")
+        self._built.add(model)
         dtypes = {weight.dtype for weight in model.parameters() if weight.requires_grad}
         if not dtypes:
             raise BadInput(f"{self.name} has nothing to train. Unfreeze a layer")
+        if self._settings.precision == "bf16" and dtypes & {torch.float64, torch.float16}:
+            raise BadInput(f"--precision bf16 needs float32 weights. Have {self.name} return them")
         if len(dtypes) > 1 or not dtypes.pop().is_floating_point:
             raise BadInput(
                 f"{self.name} trains weights of several dtypes, or complex ones. Return "
@@ -174,6 +184,8 @@ class ModelMaker:
                 f"made up. {RETURN_A_BATCH}"
             )
         config.use_cache = text.use_cache = False
+        if getattr(text, "pad_token_id", None) is None:  # a decoder's classifier insists on one
+            text.pad_token_id = 0
         tokens = self._tokens(text.vocab_size, _longest_sequence(model, text))
         if "decoder_input_ids" in inspect.signature(model.forward).parameters:
             return {"input_ids": tokens, "decoder_input_ids": tokens}
@@ -181,7 +193,9 @@ class ModelMaker:
 
     def _field_of_first_layer(self, model: Any) -> Field:
         known = (nn.Embedding, nn.Conv2d, nn.Linear)
-        layer = next((module for module in model.modules() if isinstance(module, known)), None)
+        # A Linear that comes after one of these does not show what the model takes.
+        others = (nn.MultiheadAttention, nn.RNNBase, nn.Conv1d, nn.Conv3d, nn.EmbeddingBag)
+        layer = next((m for m in model.modules() if isinstance(m, known + others)), None)
         if isinstance(layer, nn.Embedding):
             return self._tokens(layer.num_embeddings, None)
         if isinstance(layer, nn.Conv2d):
@@ -189,7 +203,7 @@ class ModelMaker:
             size = self._settings.image_size
             sides = (size, size) if size else own or (IMAGENET_SIZE, IMAGENET_SIZE)
             return Field((layer.in_channels, *sides))
-        if layer is None:
+        if not isinstance(layer, nn.Linear):
             raise BadInput(f"cannot tell what {self.name} takes. {RETURN_A_BATCH}")
         return Field((layer.in_features,))
 

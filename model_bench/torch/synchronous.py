@@ -50,6 +50,8 @@ class Synchronous(TorchTrainer):
             return sum((model.get_submodule(block)() for block in blocks), loss)
 
         with ExitStack() as stack:
+            for table, keys in self.rehearsal.own_hooks:  # one that clips would change the sum
+                stack.enter_context(_set_aside(table, keys))
             for block, own in inside.items():
                 stack.enter_context(_forward_as(model.get_submodule(block), partial(loss_of, own)))
             rest = [name for name in names if name in outside]
@@ -79,6 +81,16 @@ class Synchronous(TorchTrainer):
         self.world.barrier()  # a rank that hangs up early fails the others' last call
         del self.module
         dist.destroy_process_group(self.group)
+
+
+@contextmanager
+def _set_aside(hooks: dict[int, Any], keys: Sequence[int]) -> Iterator[None]:
+    in_order = dict(hooks)
+    for key in keys:
+        hooks.pop(key, None)
+    yield
+    hooks.clear()
+    hooks.update(in_order)
 
 
 @contextmanager

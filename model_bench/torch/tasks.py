@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from allreduce_bench.errors import BadInput
 from model_bench.datasets import Shape
-from model_bench.examples import Field, Returned, count_samples, draw
+from model_bench.examples import Field, Returned, count_samples, draw, tokens_in
 
 Tensor = Any
 Fields = Sequence[Field] | Mapping[str, Field]  # a model's arguments, in order or by name
@@ -84,7 +84,8 @@ def example_task(name: str, returned: Returned) -> Task:
     """The user's batch, repeated or cut to the batch size."""
     example = (returned.inputs, returned.targets)
     tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
-    if not tensors:
+    inputs = [leaf for leaf in tree_leaves(returned.inputs) if isinstance(leaf, torch.Tensor)]
+    if not inputs:
         raise BadInput(f"the example batch of {name} holds no torch tensors. Convert it")
     count = count_samples(name, [tensor.shape for tensor in tensors])
 
@@ -94,9 +95,10 @@ def example_task(name: str, returned: Returned) -> Task:
             *tree_map_only(torch.Tensor, lambda x: x.detach()[rows] if x.ndim else x, example)
         )
 
-    inputs = [leaf for leaf in tree_leaves(returned.inputs) if isinstance(leaf, torch.Tensor)]
-    whole = [x for x in inputs if x.dtype in (torch.int32, torch.int64) and x.ndim == 2]
-    tokens = whole[0].shape[1] if whole and inputs[0].ndim <= 2 else None
+    if any(map(torch.nn.parameter.is_lazy, returned.model.parameters())):
+        with torch.no_grad():
+            call(returned.model.eval(), returned.inputs)
+    tokens = tokens_in(returned, [(x.shape, x.dtype in (torch.int32, torch.int64)) for x in inputs])
     loss = _own_loss if returned.targets is None else _cross_entropy
     return Task(
         returned.model.train(),
@@ -110,8 +112,13 @@ def example_task(name: str, returned: Returned) -> Task:
 def scores_in(outputs: Any) -> list[Tensor]:
     """A transformers model names its logits, if it has a head. Else the first output counts."""
     if isinstance(outputs, Mapping) and (named := [k for k in outputs if k.endswith("logits")]):
-        return [outputs[key] for key in named]
-    return [next(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))]
+        return [_classes_last(outputs[k]) for k in named if isinstance(outputs[k], torch.Tensor)]
+    return [_classes_last(next(x for x in tree_leaves(outputs) if isinstance(x, torch.Tensor)))]
+
+
+def _classes_last(scores: Tensor) -> Tensor:
+    """A score for each token has them last already, and one for each pixel has them first."""
+    return scores.movedim(1, -1) if scores.ndim > 3 else scores
 
 
 def _as_shown(shape: Shape) -> Shape:
@@ -124,7 +131,10 @@ def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
         each = functional.cross_entropy(scores[0].float(), batch.targets, reduction="none")
         return each @ batch.weights
     losses = [
-        functional.cross_entropy(found.flatten(0, -2).float(), right.flatten())
+        functional.cross_entropy(
+            found.flatten(0, -2).float(),
+            _classes_last(right).flatten(0, -2) if right.is_floating_point() else right.flatten(),
+        )
         for found, right in zip(scores, tree_leaves(batch.targets), strict=True)
     ]
     return sum(losses[1:], losses[0])
@@ -137,7 +147,8 @@ def _with_targets(loss: Callable[[Any, Any], Tensor]) -> Callable[[Any, Batch], 
 
 
 def _own_loss(outputs: Any, batch: Batch) -> Tensor:
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else tree_leaves(outputs)[0]
-    if loss is None or loss.ndim:
+    found = tree_leaves(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+    loss = next((x for x in found if isinstance(x, torch.Tensor) and not x.ndim), None)
+    if loss is None:
         raise ValueError("its batch has no targets, and it gives no loss of its own")
     return loss

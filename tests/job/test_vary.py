@@ -7,7 +7,7 @@ from allreduce_bench.analysis.varied import best_settings
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.varying import parse_vary, pitfalls
 from tests.support.results import collective_row, training_row
-from tests.support.running import finish, read_rows, run, started, wait_until
+from tests.support.running import bench, finish, read_rows, run, started, wait_until
 
 
 def test_every_combination_with_quoted_commas_and_empty_values():
@@ -29,6 +29,18 @@ def test_a_variable_that_open_mpi_would_ignore_is_warned_of():
     name = "OMPI_MCA_coll_tuned_allreduce_algorithm"
     assert "use_dynamic_rules=1" in next(pitfalls([name], ""))
     assert not [*pitfalls([name], "--mca coll_tuned_use_dynamic_rules 1")]
+
+
+def test_a_flag_that_would_override_the_variable_is_refused():
+    with pytest.raises(BadInput, match="--fusion-size fixes"):
+        list(pitfalls(["HOROVOD_FUSION_THRESHOLD"], "", ["--fusion-size=1M"]))
+
+
+@pytest.mark.slow
+def test_it_wins_over_the_sites_list_of_variables():
+    site = {"OMPI_MCA_mca_base_env_list": "UCX_TLS=sm"}
+    found = bench("--backend mpi --sizes 4 --vary UCX_TLS=tcp,", env=site).ok().column("parameters")
+    assert [re.findall(r"UCX_TLS=\w+", one) for one in found] == [["UCX_TLS=tcp"], []]
 
 
 def verdicts(make_row, figures):

@@ -16,6 +16,7 @@ TRAINED = {
     "bert": {"model_type": "bert", **SMALL, "architectures": ["BertForQuestionAnswering"]},
     "roberta": {"model_type": "roberta", **SMALL},
     "t5": {"model_type": "t5", "d_model": 16, "d_ff": 8, "num_layers": 1, "vocab_size": 50},
+    "opt": {"model_type": "opt", **SMALL, "word_embed_proj_dim": 16, "layerdrop": 0.5},
     "vit": {"model_type": "vit", **SMALL, "image_size": 32},
 }
 REMOTE = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
@@ -24,6 +25,7 @@ REFUSED = {
     "future": ({"model_type": "llama99"}, "pip install --upgrade transformers"),
     "tokenizer": ({"model_max_length": 512}, "has no model_type"),
     "uneven": ({"model_type": "bert", "hidden_size": 10, "num_attention_heads": 3}, "cannot build"),
+    "negative": ({"model_type": "gpt2", "n_layer": -1}, "from 0 to 10000 layers"),
     "speech": ({"model_type": "wav2vec2", **SMALL}, "takes input_values"),
 }
 SEVENTY_BILLION = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672}
@@ -66,7 +68,8 @@ def ends(configs, no_hub):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "length"), [("llama", 24), ("bert", 24), ("roberta", 22), ("t5", 128), ("vit", "")]
+    ("name", "length"),
+    [("llama", 24), ("opt", 24), ("bert", 24), ("roberta", 22), ("t5", 128), ("vit", "")],
 )
 def test_each_kind_trains_alike_under_ddp_and_fsdp(ends, name, length):
     ddp, fsdp = ends[name].ok().rows

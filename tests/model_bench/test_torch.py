@@ -102,6 +102,14 @@ def ends(traces, digits):
         "traced on cpu": f"{tiny} --backend cpu --profile {traces}/cpu",
         "all in bf16": f"{MINE}:normalised --precision bf16 --strategy independent,allreduce,fsdp",
         "own": f"{MINE}:with_batch_and_loss --sequence-length 11 --strategy allreduce,fsdp",
+        "hooks": f"{MINE}:with_hooks --seed 1",
+        "hooks, fast": f"{MINE}:with_hooks --seed 1 --learning-rate 9",
+        "user first": f"{MINE}:with_a_user_first",
+        "categories": f"{MINE}:with_categories",
+        "series": f"{MINE}:with_a_series --sequence-length 9",
+        "pixels": f"{MINE}:per_pixel --image-size 16 --learning-rate 1e-30",
+        "twice": f"{MINE}:the_same --strategy independent,allreduce",
+        "float64": f"{MINE}:in_float64 --precision bf16",
         "DeepMLP": f"--framework torch --model deepmlp {QUICK}",
         "too long": "--model TinyGPT --sequence-length 257",
         "no tokens": "--framework torch --model SmallCNN --sequence-length 8",
@@ -116,6 +124,8 @@ def ends(traces, digits):
 REFUSED_FUNCTIONS = {
     "with_uneven_batch": "has tensors of [2, 3] samples",
     "with_wrong_batch": "cannot train: mat1 and mat2 shapes",
+    "attention_first": "cannot tell what",
+    "scripted": "gives TorchScript",
     "frozen": "has nothing to train",
     "no_model": "gives str, not a torch.nn.Module",
 }
@@ -187,6 +197,21 @@ def test_a_functions_own_batch_and_loss(ends):
         assert "no gradient for 2 tensors" in row["note"]
 
 
+def test_a_models_hooks_act_in_training_but_do_not_spoil_the_known_sum(ends):
+    assert ends["hooks"].ok().column("loss") == ends["hooks, fast"].ok().column("loss")
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("user first", "7"), ("categories", ""), ("series", "9")]
+)
+def test_tokens_are_counted_only_where_there_is_a_sequence(ends, name, length):
+    assert ends[name].ok().column("sequence_length") == [length]
+
+
+def test_scores_for_each_pixel_have_their_classes_first(ends):
+    assert float(ends["pixels"].ok().rows[0]["loss"]) == pytest.approx(np.log(2), rel=1e-4)
+
+
 def test_an_image_model_has_no_tokens(ends):
     (row,) = ends["DeepMLP"].ok().rows
     assert (row["image_size"], row["sequence_length"], row["tokens_sec"]) == ("32", "", "")
@@ -199,6 +224,8 @@ def test_an_image_model_has_no_tokens(ends):
         ("too long", "at most 256 tokens, not 257"),
         ("no tokens", "Drop --sequence-length"),
         ("no images", "--data-dir is for a classifier"),
+        ("twice", "Build a new one in each call"),
+        ("float64", "needs float32 weights"),
         ("too large", "Lower --batch-size"),
         ("misspelt", "Did you mean TinyGPT"),
         *REFUSED_FUNCTIONS.items(),

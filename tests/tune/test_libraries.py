@@ -87,3 +87,9 @@ def test_on_a_real_mpi_it_writes_only_what_it_proved(tmp_path, env, name, variab
     if is_tuned:
         assert {row["label"] for row in read_rows(tmp_path / "proof.csv")} == {"before", "tuned"}
     assert json.loads((tmp_path / "findings.json").read_text())["command"] == "tune"
+
+
+@pytest.mark.slow
+def test_open_mpi_with_its_tuned_collectives_off_is_refused(tmp_path):
+    finished = run(f"python -m allreduce_bench tune --out {tmp_path}", {"OMPI_MCA_coll": "^tuned"})
+    assert "are off" in finished.error()

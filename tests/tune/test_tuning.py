@@ -1,5 +1,6 @@
 """The search and the proof, on a made-up cluster that reads Open MPI's rules."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -80,7 +81,10 @@ def tune(tmp_path, monkeypatch):
     def tune(slowdown, seed=0, noise=0.03, seconds=1000, present=None, goals=None, whole=None):
         for name, value in (present or {}).items():
             monkeypatch.setenv(name, value)
-        folder = Folder(tmp_path / "it's $(tuned)")
+        path = tmp_path / "it's $(tuned)"
+        if not present:
+            (path / "env.sh").unlink(missing_ok=True)
+        folder = Folder(path)
         launches = MadeUpLaunches(slowdown, seed, noise, seconds, present or {})
         library = open_mpi.OpenMpi(Site("Open MPI 4.1.8", 3, 3, folder.write_file))
         launches.findings, launches.script = [], folder.script
@@ -100,6 +104,9 @@ def test_the_rules_change_the_sizes_that_gain_and_a_second_run_claims_nothing(tu
     assert [*chosen.values()] == [0, 0, RING, RING]
     assert [algorithm_at(settings, 1 << 20, ranks) for ranks in (2, 4)] == [0, 0]
     assert first.findings[-1].value == pytest.approx(3, rel=0.1)
+    assert "non-commutative" in first.out and "non-commutative" in first.script.read_text()
+    with pytest.raises(BadInput, match="would be lost"):
+        Folder(first.script.parent)
     assert len(list(first.script.parent.glob("*.rules"))) == 1
 
     second = tune(ring_wins_when_large, seed=1, present=settings)
@@ -118,8 +125,19 @@ def test_a_gain_that_the_proof_does_not_repeat_is_dropped(tune):
     assert sourced(ended.script) == {}
 
 
-def test_rules_that_are_ignored_are_not_called_the_best(tune):
-    ended = tune(lambda *_: 1)
+def test_a_proof_too_noisy_to_rule_out_a_gain_does_not_call_the_defaults_best(tune):
+    in_proof = itertools.cycle([0.05, 3, 0.2, 2, 0.5])
+
+    def slowdown(algorithm, size, is_proof):
+        return 1 if not algorithm else next(in_proof) if is_proof else 0.5
+
+    ended = tune(slowdown, goals=[sweep("allreduce", [1024])])
+    assert "too noisy to say" in ended.out and ended.findings[-1].status == "warn"
+
+
+@pytest.mark.parametrize("sizes", [SIZES, [1024]])
+def test_rules_that_are_ignored_are_not_called_the_best(tune, sizes):
+    ended = tune(lambda *_: 1, goals=[sweep("allreduce", sizes)])
     assert "may have been ignored" in ended.out and "already best" not in ended.out
     assert ended.findings[-1].status == "warn"
 
@@ -164,6 +182,7 @@ def test_a_workload_must_gain_as_a_whole(tune, whole_gains):
     goals = sweeps_around({("allreduce", 3000): 50, ("allreduce", 3_000_000): 4})
     ended = tune(slowdown, goals=goals, whole=Goal("ResNet", [], is_whole=True))
     assert ("TUNED: ResNet is" in ended.out, bool(sourced(ended.script))) == (whole_gains,) * 2
+    assert "already best for ResNet" not in ended.out
 
 
 def test_a_script_that_is_not_ours_is_left_alone(tmp_path):

@@ -21,7 +21,6 @@ class Site(NamedTuple):
 class Library(ABC):
     name: ClassVar[str]
     variables: ClassVar[str]  # matches those that tuning it may set
-    caveat: ClassVar[str | None] = None
     reads_a_file = False
 
     def __init__(self, site: Site) -> None:
@@ -38,6 +37,10 @@ class Library(ABC):
     @abstractmethod
     def settings(self, plan: Plan) -> dict[str, str]:
         """The variables that put a plan over the present settings. Writes the files they name."""
+
+    def caveat(self, plan: Plan) -> str | None:
+        """What whoever uses these settings must know."""
+        return None
 
     def unproved_files(self, by_size: Plan) -> dict[str, str]:
         """By name, what could choose by size if the site had more than it has."""

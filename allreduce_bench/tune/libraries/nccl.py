@@ -25,7 +25,6 @@ _NAMES_COLLECTIVES_FROM = (2, 24)
 class Nccl(Library):
     name = "NCCL"
     variables = r"NCCL_(ALGO|PROTO|TUNER_PLUGIN|TUNER_CONFIG_FILE)"
-    caveat = "NCCL's part of tune has not been run on a GPU before release: trust only its proof"
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -57,6 +56,9 @@ class Nccl(Library):
                 entries = [os.environ.get(name, ""), *(f"{c}:{one}" for c, one in chosen.items())]
             settings[name] = ";".join(filter(None, entries)).replace("_", "")
         return settings
+
+    def caveat(self, plan: Plan) -> str:
+        return "NCCL's part of tune has not been run on a GPU before release: trust only its proof"
 
     def unproved_files(self, by_size: Plan) -> dict[str, str]:
         if self.reads_a_file or not any(by_size.values()):

@@ -111,6 +111,14 @@ class OpenMpi(Library):
             settings["OMPI_MCA_coll_han_priority"] = "0"  # or it would outrank the rules
         return settings
 
+    def caveat(self, plan: Plan) -> str | None:
+        if not any("reduce" in collective for collective in plan):
+            return None
+        return (
+            "Not for a program that reduces with a non-commutative operation of its own "
+            "(MPI_Op_create): Open MPI applies these rules to it too, and its results are WRONG"
+        )
+
 
 def _in_force(by_ranks: dict[int, dict[int, Rule]], ranks: int) -> dict[int, Rule]:
     return by_ranks[max((size for size in by_ranks if size <= ranks), default=min(by_ranks))]
@@ -151,7 +159,13 @@ def _present_file() -> Path | None:
     """From the environment or any of Open MPI's own files."""
     values = {name: os.environ.get(f"OMPI_MCA_{name}", "") for name in (_SWITCH, _FILE)}
     if program := find_program("ompi_info"):
-        command = [program, "--param", "coll", "tuned", "--level", "9", "--parsable"]
+        command = [program, "--param", "coll", "all", "--level", "9", "--parsable"]
         listed = subprocess.run(command, capture_output=True, text=True).stdout
+        chosen = "".join(re.findall(r':param:coll:value:"?(.*?)"?$', listed, re.MULTILINE))
+        if chosen and ("tuned" in chosen) == chosen.startswith("^"):
+            raise BadInput(
+                "Open MPI's `tuned` collectives, which alone read rules, are off. Allow "
+                "them in OMPI_MCA_coll or Open MPI's parameter files"
+            )
         values |= re.findall(rf':param:({_SWITCH}|{_FILE}):value:"?(.*?)"?$', listed, re.MULTILINE)
     return Path(values[_FILE]) if values[_FILE] and values[_SWITCH] in ("1", "true") else None
