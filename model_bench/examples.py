@@ -74,8 +74,8 @@ def tokens_in(returned: Returned, inputs: Sequence[tuple[Sequence[int], bool]]) 
     """From each input's shape and whether it is of integers; None if in doubt."""
     if any(returned.sequence_length in shape[1:] for shape, _ in inputs):
         return returned.sequence_length
-    if isinstance(returned.inputs, dict) and np.ndim(ids := returned.inputs.get("input_ids")) == 2:
-        return int(np.shape(ids)[1])
+    if isinstance(returned.inputs, dict) and np.ndim(returned.inputs.get("input_ids", 0)) == 2:
+        return int(np.shape(returned.inputs["input_ids"])[1])
     widths = [shape[1] if is_whole and len(shape) == 2 else None for shape, is_whole in inputs]
     return widths[0] if len(set(filter(None, widths))) == 1 else None
 

@@ -2,6 +2,7 @@
 # Installs the last commit with no extra, with each, from git and without a compiler, each into a new
 # environment outside the checkout, and uses it there. Needs a package index, so it is not a test.
 set -eu
+unset PYTHONDONTWRITEBYTECODE
 python=${1:-python3} torch=${2:-torch}
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 work=$(mktemp -d)
@@ -24,8 +25,9 @@ inside() { # an environment's name, and a command that sees no other's programs
     (PATH=$work/$1/bin:/usr/bin:/bin && shift && "$@")
 }
 
-measures() { # an environment's name, and the loop that rows must report
-    inside "$1" allreduce-bench --sizes 4:4M:x32 --csv "$1.csv" --plot "$1.png" >/dev/null
+measures() { # an environment's name, the loop that rows must report, and backends if not the usual
+    inside "$1" allreduce-bench --sizes 4:4M:x32 ${3:+--backend "$3" --dtype float32,int32} \
+        --csv "$1.csv" --plot "$1.png" >/dev/null
     inside "$1" allreduce-bench report "$1.csv" -o "$1.html" >/dev/null
     test "$(grep -c ",ok,.*,$2," "$1.csv")" = 10
     test -s "$1.png"
@@ -68,7 +70,7 @@ refuses openmpi "pip install torch transformers" allreduce-bench -np 2 --model c
 refuses openmpi "[cuda12]" allreduce-bench -np 2 --backend nccl
 
 install torch "$wheel[torch]" "$torch"
-measures torch native
+measures torch native cpu
 trains torch TinyGPT
 
 install transformers "$wheel[transformers]" "$torch"

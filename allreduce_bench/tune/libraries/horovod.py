@@ -13,10 +13,6 @@ _CYCLES_MS = (1, 0.1, 5)
 class Horovod(Library):
     name = "Horovod"
     variables = r"HOROVOD_(FUSION_THRESHOLD|CYCLE_TIME)"
-    caveat = (
-        "Horovod was timed with no training beside it. Where its polling thread has no core of its "
-        "own, also try: model-bench --backend horovod --vary HOROVOD_CYCLE_TIME=1,10,100"
-    )
 
     def candidates(self, collective: str) -> list[Candidate]:
         return [
@@ -28,3 +24,9 @@ class Horovod(Library):
         ((span,),) = plan.values()
         size, cycle = map(str, span.candidate.values)
         return {"HOROVOD_FUSION_THRESHOLD": size, "HOROVOD_CYCLE_TIME": cycle}
+
+    def caveat(self, plan: Plan) -> str:
+        return (
+            "Horovod was timed with no training beside it. Where its polling thread has no core of "
+            "its own, also try: model-bench --backend horovod --vary HOROVOD_CYCLE_TIME=1,10,100"
+        )
