@@ -10,7 +10,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # A file's tests share launches, so they stay on one worker.
-SIDE_BY_SIDE := -n 2 --dist loadfile --no-loadscope-reorder
+SIDE_BY_SIDE := -n 3 --dist loadfile --no-loadscope-reorder
 PACKAGING := pyproject.toml setup.py $(wildcard allreduce_bench/native/*.[ch])
 
 .PHONY: bench setup quick test gpu-check lint peers installs

@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,16 +5,12 @@ from hypothesis import strategies as st
 from matplotlib.image import imsave
 
 from model_bench.keras.strategies.sharding import place
-from tests.support.running import mpirun, train, train_together
+from tests.support.running import train
 
 
+# multi-worker and the towers end with the weights of allreduce: see test_equivalence.py.
 @pytest.mark.parametrize(
-    ("ranks", "names"),
-    [
-        (2, "allreduce,independent,multi-worker,sma,pair-averaging"),
-        (3, "ps-sync,ps-async"),
-        (1, "towers,towers-ps"),
-    ],
+    ("ranks", "names"), [(2, "allreduce,independent,sma,pair-averaging"), (3, "ps-sync,ps-async")]
 )
 @pytest.mark.slow
 def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
@@ -32,7 +26,7 @@ def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
         assert bool(row["staleness"]) == (name == "ps-async")
     if ranks == 2:
         apart = {name: float(row["replica_distance"]) for name, row in last.items()}
-        assert apart["allreduce"] == apart["multi-worker"] == 0
+        assert apart["allreduce"] == 0
         assert 0 < apart["sma"] < apart["independent"] / 2
         assert 0 < apart["pair-averaging"] < apart["independent"]
     if ranks == 3:
@@ -41,20 +35,17 @@ def test_every_strategy_learns_the_digits_on_two_workers(digits, ranks, names):
 
 @pytest.mark.slow
 def test_a_folder_of_images_and_an_unreadable_one(tmp_path):
-    good, bad = tmp_path / "good", tmp_path / "bad"
     for name, level in (("dark", 0.1), ("light", 0.9)):
-        (good / name).mkdir(parents=True)
+        (tmp_path / name).mkdir()
         for index in range(10):
-            imsave(good / name / f"{index}.png", np.full((9 + index, 12, 3), level))
-    shutil.copytree(good, bad)
-    (bad / "dark" / "3.png").write_text("not an image")
-    flags = "--model SmallCNN --image-size 8 --batch-size 4 --seed 0"
-    flags += " --optimizer adam --learning-rate 0.01 --kf-optimizer sma --num-passes 12"
-    ends = train_together(mpirun(2), {d.name: f"{flags} --data-dir {d}" for d in (good, bad)})
-    finished = ends["good"].ok()
+            imsave(tmp_path / name / f"{index}.png", np.full((9 + index, 12, 3), level))
+    flags = f"--model SmallCNN --image-size 8 --data-dir {tmp_path} --batch-size 4 --seed 0"
+    flags += " --optimizer adam --learning-rate 0.01"
+    finished = train(f"{flags} --kf-optimizer sma --num-passes 12").ok()
     assert (finished.rows[-1]["strategy"], finished.rows[-1]["accuracy"]) == ("sma", "1")
     assert "training samples 18, test samples 2" in finished.out
-    assert "dark/3.png" in ends["bad"].error()
+    (tmp_path / "dark" / "3.png").write_text("not an image")
+    assert "dark/3.png" in train(flags).error()
 
 
 @given(st.lists(st.integers(1, 100_000), min_size=1), st.integers(1, 5), st.booleans())

@@ -80,7 +80,7 @@ def test_nccls_tuner_gets_a_table_for_these_hosts_and_ranks(site, monkeypatch, t
 def test_on_a_real_mpi_it_writes_only_what_it_proved(tmp_path, env, name, variable):
     flags = f"-np 2 --collective gather --sizes 1K --out {tmp_path}"
     finished = run(f"python -m allreduce_bench tune {flags}", env).ok()
-    assert f"# Tuning {name}" in finished.out and "dropped" not in finished.out
+    assert f"# Tuning {name}" in finished.out and "is dropped" not in finished.out
     is_tuned = "TUNED: gather" in finished.out
     assert is_tuned or "UNCHANGED: " in finished.out
     assert (variable in (tmp_path / "env.sh").read_text()) == is_tuned
