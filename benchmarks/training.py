@@ -27,9 +27,7 @@ SYNCHRONOUS = ("allreduce", "multi-worker", "sma", "ps-sync")
 # By loop and model: the batch size, the steps of warm-up, and those of each of 5 iterations.
 PLAIN_LOOPS = {
     ("DDP", "TinyGPT"): (32, 20, 60),
-    ("DDP", "ResNet50"): (4, 3, 3),
     ("Horovod", "SmallCNN"): (128, 10, 25),
-    ("Horovod", "ResNet50"): (4, 3, 2),
 }
 
 

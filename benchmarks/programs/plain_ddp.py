@@ -1,5 +1,5 @@
-"""A DDP loop as PyTorch's tutorials have it. Takes a model's name, the batch size and the steps.
-Prints "0 samples-a-second" for one worker."""
+"""A DDP loop as PyTorch's tutorials have it. Takes a language model's name, the batch size and the
+steps. Prints "0 samples-a-second" for one worker."""
 
 import sys
 import time
@@ -9,16 +9,12 @@ import torch.distributed as dist
 
 from model_bench.catalog import LANGUAGE_MODELS
 from model_bench.torch.transformer import LanguageModel
-from model_bench.torch.vision import resnet50
 
 name, (batch_size, warm_up, steps) = sys.argv[1], map(int, sys.argv[2:])
 dist.init_process_group("gloo")
-if shape := LANGUAGE_MODELS.get(name):
-    model = LanguageModel(shape)
-    inputs, labels = torch.randint(shape.vocabulary, (2, batch_size, shape.usual_length))
-else:
-    model = resnet50((224, 224, 3), 1000)
-    inputs, labels = torch.rand(batch_size, 3, 224, 224), torch.randint(1000, (batch_size,))
+shape = LANGUAGE_MODELS[name]
+model = LanguageModel(shape)
+inputs, labels = torch.randint(shape.vocabulary, (2, batch_size, shape.usual_length))
 model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 

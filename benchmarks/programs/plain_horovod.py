@@ -19,7 +19,7 @@ hvd.init()
 model, optimizer = ModelMaker(Settings(model=name), None)().model, keras.optimizers.SGD(0.01)
 images = tf.random.uniform((batch_size, *model.input_shape[1:]))
 labels = tf.random.uniform((batch_size,), maxval=model.output_shape[1], dtype=tf.int32)
-loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=name != "ResNet50")
+loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 @tf.function
