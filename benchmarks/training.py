@@ -26,8 +26,8 @@ ASYNCHRONOUS = ("ps-async", "pair-averaging")
 SYNCHRONOUS = ("allreduce", "multi-worker", "sma", "ps-sync")
 # By loop and model: the batch size, the steps of warm-up, and those of each of 5 iterations.
 PLAIN_LOOPS = {
-    ("DDP", "TinyGPT"): (32, 20, 60),
-    ("Horovod", "SmallCNN"): (128, 10, 25),
+    ("DDP", "TinyGPT"): (32, 10, 25),
+    ("Horovod", "SmallCNN"): (32, 10, 18),
 }
 
 
@@ -59,8 +59,8 @@ def training(report: Report, launches: int) -> None:
 
 def plain_loops(report: Report, launches: int) -> None:
     """Both loops have one thread a rank."""
-    horovodrun = [OPEN_MPI / "horovodrun", "-np", 2, OPEN_MPI / "python"]
-    starts = {"DDP": (TORCHRUN, "torch-gloo"), "Horovod": (horovodrun, "horovod")}
+    mpirun = [OPEN_MPI / "mpirun", "-np", 2, "--bind-to", "none", OPEN_MPI / "python"]
+    starts = {"DDP": (TORCHRUN, "torch-gloo"), "Horovod": (mpirun, "horovod")}
     runs = {}
     for (loop, model), (batch, warm_up, steps) in PLAIN_LOOPS.items():
         start, backend = starts[loop]

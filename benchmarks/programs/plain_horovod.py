@@ -33,7 +33,6 @@ def step():
 
 for _ in range(warm_up):
     step()
-hvd.barrier()
 start = time.perf_counter()
 for _ in range(steps):
     step()
