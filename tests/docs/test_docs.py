@@ -16,6 +16,7 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_readmes_commands(tmp_path):
     installing, *using = blocks("README.md", "sh")
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
