@@ -112,6 +112,7 @@ def test_the_rules_change_the_sizes_that_gain_and_a_second_run_claims_nothing(tu
     second = tune(ring_wins_when_large, seed=1, present=settings)
     assert "the present settings are already best" in second.out and "TUNED" not in second.out
     assert sourced(second.script) == settings and Path(settings[RULES]).exists()
+    assert "non-commutative" in second.script.read_text()
 
 
 def test_noise_alone_is_seldom_a_gain(tune):

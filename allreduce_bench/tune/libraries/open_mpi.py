@@ -83,8 +83,11 @@ class OpenMpi(Library):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        present = _present_file()
-        self._present = parse_rules(present) if present and present.is_file() else {}
+        values = _parameters()
+        _require_tuned(values["coll"])
+        path = Path(values[_FILE])
+        has_rules = values[_SWITCH] in ("1", "true") and path.is_file()
+        self._present = parse_rules(path) if has_rules else {}
 
     def candidates(self, collective: str) -> list[Candidate]:
         return [
@@ -112,7 +115,8 @@ class OpenMpi(Library):
         return settings
 
     def caveat(self, plan: Plan) -> str | None:
-        if not any("reduce" in collective for collective in plan):
+        kept = (name for name, (number, _) in _COLLECTIVES.items() if number in self._present)
+        if not any("reduce" in collective for collective in (*plan, *kept)):
             return None
         return (
             "Not for a program that reduces with a non-commutative operation of its own "
@@ -155,17 +159,20 @@ def parse_rules(path: Path) -> Rules:
     return rules
 
 
-def _present_file() -> Path | None:
-    """From the environment or any of Open MPI's own files."""
-    values = {name: os.environ.get(f"OMPI_MCA_{name}", "") for name in (_SWITCH, _FILE)}
+def _parameters() -> dict[str, str]:
+    """Those that decide which rules are read, from the environment or Open MPI's own files."""
+    values = {name: os.environ.get(f"OMPI_MCA_{name}", "") for name in ("coll", _SWITCH, _FILE)}
     if program := find_program("ompi_info"):
         command = [program, "--param", "coll", "all", "--level", "9", "--parsable"]
         listed = subprocess.run(command, capture_output=True, text=True).stdout
-        chosen = "".join(re.findall(r':param:coll:value:"?(.*?)"?$', listed, re.MULTILINE))
-        if chosen and ("tuned" in chosen) == chosen.startswith("^"):
-            raise BadInput(
-                "Open MPI's `tuned` collectives, which alone read rules, are off. Allow "
-                "them in OMPI_MCA_coll or Open MPI's parameter files"
-            )
-        values |= re.findall(rf':param:({_SWITCH}|{_FILE}):value:"?(.*?)"?$', listed, re.MULTILINE)
-    return Path(values[_FILE]) if values[_FILE] and values[_SWITCH] in ("1", "true") else None
+        pattern = rf':param:({"|".join(values)}):value:"?(.*?)"?$'
+        values |= re.findall(pattern, listed, re.MULTILINE)
+    return values
+
+
+def _require_tuned(components: str) -> None:
+    if components and ("tuned" in components) == components.startswith("^"):
+        raise BadInput(
+            "Open MPI's `tuned` collectives, which alone read rules, are off. Allow "
+            "them in OMPI_MCA_coll or Open MPI's parameter files"
+        )
