@@ -3,6 +3,7 @@
 import os
 import tempfile
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.backends.registry import require_backend
@@ -50,6 +51,12 @@ class Train(Job):
         options.check_ranks(self._settings, ranks)
         if problem := self._loading.why_missing(self._settings):
             raise BadInput(problem)
+
+    def check_varied(self, variables: Sequence[str]) -> None:
+        settings = self._settings
+        if "HOROVOD_FUSION_THRESHOLD" in variables and (settings.fuse or settings.fusion_size):
+            flag = "--fuse" if settings.fuse else "--fusion-size"
+            raise BadInput(f"{flag} fixes the buckets that --vary would change. Give only one")
 
     def before_joining(self, launcher: Launcher) -> None:
         if self._settings.no_cuda:

@@ -63,6 +63,9 @@ class Job(ABC):
     def check_ranks(self, ranks: int) -> None:  # noqa: B027
         """Refuse a number of ranks that the arguments cannot work with."""
 
+    def check_varied(self, variables: Sequence[str]) -> None:  # noqa: B027
+        """Refuse to vary a variable that the arguments override."""
+
     def before_joining(self, launcher: Launcher) -> None:  # noqa: B027
         """Set up a rank's process before MPI or Horovod starts in it."""
 

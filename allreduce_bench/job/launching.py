@@ -56,7 +56,8 @@ def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console)
         starter.check_slots(ranks)
         job.check_ranks(ranks)
     variants = parse_vary(asked.vary or ())
-    for pitfall in pitfalls([*variants[0]], asked.mpi_args, argv):
+    job.check_varied([*variants[0]])
+    for pitfall in pitfalls([*variants[0]], asked.mpi_args):
         console.warn(pitfall)
     launches = [Launch(ranks, settings) for ranks in rank_counts for settings in variants]
     campaign = Campaign([*job.command, *argv], launches, asked.repeats or 1, starter.hosts)

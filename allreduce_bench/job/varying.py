@@ -43,15 +43,12 @@ def name_settings(settings: Settings) -> str:
     return " ".join(f"{name}={value or 'unset'}" for name, value in settings.items())
 
 
-def pitfalls(names: Sequence[str], mpi_args: str, argv: Sequence[str] = ()) -> Iterator[str]:
+def pitfalls(names: Sequence[str], mpi_args: str) -> Iterator[str]:
     """Why varying these may change nothing."""
     words = mpi_args.replace("=", " ").split()
     for name in names:
         if name in words or name.removeprefix("OMPI_MCA_") in words:
             yield f"--mpi-args also sets {name}, and that may win over --vary. Drop it there"
-    flags = {word.partition("=")[0] for word in argv} & {"--fuse", "--fusion-size"}
-    if "HOROVOD_FUSION_THRESHOLD" in names and flags:
-        raise BadInput(f"{min(flags)} fixes the buckets that --vary would change. Give only one")
     has_switch = _RULES_SWITCH in {*os.environ, *names} or "use_dynamic_rules" in mpi_args
     if any(re.match(r"OMPI_MCA_coll_tuned_.*_algorithm", n) for n in names) and not has_switch:
         yield f"Open MPI ignores a chosen algorithm without {_RULES_SWITCH}=1. Set that too"

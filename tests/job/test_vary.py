@@ -7,7 +7,7 @@ from allreduce_bench.analysis.varied import best_settings
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.varying import parse_vary, pitfalls
 from tests.support.results import collective_row, training_row
-from tests.support.running import bench, finish, read_rows, run, started, wait_until
+from tests.support.running import bench, finish, read_rows, run, started, train, wait_until
 
 
 def test_every_combination_with_quoted_commas_and_empty_values():
@@ -31,9 +31,10 @@ def test_a_variable_that_open_mpi_would_ignore_is_warned_of():
     assert not [*pitfalls([name], "--mca coll_tuned_use_dynamic_rules 1")]
 
 
+@pytest.mark.slow
 def test_a_flag_that_would_override_the_variable_is_refused():
-    with pytest.raises(BadInput, match="--fusion-size fixes"):
-        list(pitfalls(["HOROVOD_FUSION_THRESHOLD"], "", ["--fusion-size=1M"]))
+    flags = "--backend horovod --fusion-size=1M --vary HOROVOD_FUSION_THRESHOLD=1,2"
+    assert "--fusion-size fixes" in train(flags).error()
 
 
 @pytest.mark.slow
