@@ -158,6 +158,12 @@ def test_imbs_options(imported):
     assert facts(finished, "timing parameters") == ["pipelined off_cache=-1"] * 2
 
 
+@pytest.mark.parametrize(("test", "parameters"), [("Bcast", "root_shift=on"), ("Allreduce", "")])
+def test_imbs_moving_root_matters_where_there_is_one(imported, test, parameters):
+    call = "# Calling sequence was:\n# IMB-MPI1 -root_shift on\n# Minimum message length"
+    assert imported(imb(test, ("# MPI_Op ", call))).ok().column("parameters") == [parameters] * 2
+
+
 def test_imbs_groups(imported):
     groups = ("#processes = 2", "( 2 groups of 2 processes each running simultaneous )")
     finished = imported(imb("Multi-Allreduce", groups)).ok()

@@ -113,6 +113,18 @@ def test_settings_that_change_the_time_part_the_runs(imported):
 
 
 @pytest.mark.parametrize(
+    ("flags", "parameters"),
+    [
+        ("-R 0 -V 16", ""),
+        ("--local_register=2 -D1 -x 0", "cta_policy=0;device_implementation=1;local_register=2"),
+    ],
+)
+def test_flags_that_only_the_command_line_shows(imported, flags, parameters):
+    finished = imported(f"$ all_reduce_perf {flags}\n{PLAIN}").ok()
+    assert finished.column("parameters") == [parameters] * 2
+
+
+@pytest.mark.parametrize(
     ("name", "row"),
     [
         ("nccl_rank_list_cut", "allreduce 4 - float32 8388608 900 13.981 ok"),

@@ -173,6 +173,10 @@ def _size_is_a_chunk(test: str, banner: re.Match[str] | None) -> bool:
     return year > 2019 or (year == 2019 and bool(re.match(r" Update|\.[1-9]", banner["rest"])))
 
 
+def _is_on(value: str) -> bool:
+    return value.lower() not in ("0", "off", "no", "disable")
+
+
 def _row(
     test: str, ranks: int, groups: int | None, cells: dict[str, str], launch: _Launch
 ) -> CollectiveRow:
@@ -183,7 +187,8 @@ def _row(
         status = "wrong"
     elif defects and launch.has_passed:
         status = "ok"
-    is_synced = (option(arguments, "-sync") or "on").lower() not in ("0", "off", "no", "disable")
+    is_synced = _is_on(option(arguments, "-sync") or "on")
+    shifts_root = collective.has_root and _is_on(option(arguments, "-root_shift") or "off")
     is_for_gpus = launch.banner and "GPU" in launch.banner[3]
     row = CollectiveRow(
         run_id="",
@@ -206,6 +211,7 @@ def _row(
                 "call": f"MPI_{test}" if test == "Reduce_scatter_block" else None,
                 "check": "on" if defects else None,
                 "off_cache": option(arguments, "-off_cache"),
+                "root_shift": "on" if shifts_root else None,
             }
         ),
         group=int(cells["group"]) if "group" in cells else None,

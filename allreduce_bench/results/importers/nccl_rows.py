@@ -14,6 +14,7 @@ from allreduce_bench.results.importers.common import (
     Unusable,
     cut_short,
     is_number,
+    is_whole,
     set_mean_time,
     settle,
     with_rows,
@@ -33,6 +34,13 @@ _BLOCKING_NOTES = {
     "on": "with -z, a wait after each call, and perhaps a barrier, are inside the time",
 }
 _AVERAGES = {"0": "rank 0's", "2": "the quickest rank's", "3": "the slowest rank's"}
+# Flags that change the speed and that no header prints, each with its default.
+_UNPRINTED = {
+    ("-R", "--local_register"): "0",
+    ("-D", "--device_implementation"): "0",
+    ("-V", "--device_cta_count"): "16",
+    ("-x", "--cta_policy"): None,
+}
 # rccl-tests' oldest tables and its JSON differ from nccl-tests' only in their GPUs.
 _RCCL = re.compile(
     r"rccl-tests(?:: V| v)ersion|RCCL version|Errors with asterisks"
@@ -187,6 +195,10 @@ def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> Collectiv
     }
     parameters["average"] = average if average in _AVERAGES else None
     parameters["root"] = str(timing.root) if (timing.root or 0) > 0 else None
+    for (short, long), default in _UNPRINTED.items():
+        value = run.command and run.command.option(short, long)
+        if value and is_whole(value) and value != default:
+            parameters[long.removeprefix("--")] = value
     algorithm = timing.others.get("algo")
     row = CollectiveRow(
         run_id="",
