@@ -72,7 +72,9 @@ def synthetic_task(name: str, returned: Returned, settings: Settings) -> Task:
         classes = [array.astype(np.int32) for array in arrays[len(fields) :]]
         return as_inputs(arrays[: len(fields)]), keras.tree.pack_sequence_as(outputs, classes)
 
-    tokens = next((f.shape[0] for f in fields if f.values and len(f.shape) == 1), None)
+    asked = returned._replace(sequence_length=returned.sequence_length or settings.sequence_length)
+    rows_of_integers = [field for field in fields if field.values and len(field.shape) == 1]
+    tokens = tokens_in(asked, [((1, *field.shape), True) for field in rows_of_integers])
     is_plain = len(fields) == len(scores) == 1 and not (labels[0].shape or tokens or returned.loss)
     return Task(
         model,

@@ -26,6 +26,8 @@ def ends(folder):
         "two": f"{learning}/two",
         "bf16": f"{tiny} --precision bf16 --sequence-length 8 --eager",
         "two inputs": f"{mine}:two_inputs --sequence-length 6",
+        "two widths": f"{mine}:two_widths",
+        "the second width": f"{mine}:two_widths --sequence-length 7",
         "own": f"{mine}:with_batch_and_loss",
         "too long": f"{tiny} --sequence-length 257",
         "another length": f"{mine}:with_batch_and_loss --sequence-length 6",
@@ -46,13 +48,18 @@ def test_two_workers_end_with_the_weights_of_one(ends, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "length"), [("two", 32), ("bf16", 8), ("two inputs", 6), ("own", 5)]
+    ("name", "length"),
+    [("two", 32), ("bf16", 8), ("two inputs", 6), ("the second width", 7), ("own", 5)],
 )
 def test_tokens_a_second(ends, name, length):
     (row,) = ends[name].ok().rows
     assert (row["framework"], row["sequence_length"]) == ("keras", str(length))
     assert row["precision"] == ("bf16" if name == "bf16" else "fp32")
     assert float(row["tokens_sec"]) == pytest.approx(length * float(row["img_sec"]), rel=1e-4)
+
+
+def test_tokens_that_are_in_doubt_are_not_counted(ends):
+    assert ends["two widths"].ok().column("tokens_sec") == [""]
 
 
 def test_a_functions_own_loss(ends):

@@ -71,3 +71,10 @@ def two_inputs():
 def with_batch_and_loss():
     batch = {name: tf.ones((3, 5), tf.int32) for name in ("tokens", "mask")}, tf.fill((3, 5), 7.0)
     return two_inputs(), batch, lambda right, found: right + 0 * found[..., 0]
+
+
+def two_widths():
+    """Either input could be the tokens."""
+    inputs = [keras.Input((width,), dtype="int32") for width in (3, 7)]
+    tables = [keras.layers.Embedding(9, 4)(one) for one in inputs]
+    return keras.Model(inputs, keras.layers.Concatenate(axis=1)(tables))
