@@ -11,12 +11,16 @@ from tests.support.running import bench, hiding, mpirun, train, train_together
 QUICK = "--batch-size 2 --num-warmup-batches 1 --num-batches-per-iter 1 --num-iters 2"
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 32, "vocab_size": 50, "max_position_embeddings": 24}
+EXPERTS = {"num_local_experts": 2, "num_key_value_heads": 2, "output_router_logits": True}
+CLASSIFIER = "GPT2ForSequenceClassification"  # which needs a pad token that its config lacks
 TRAINED = {
     "llama": {"model_type": "llama", **SMALL, "torch_dtype": "bfloat16"},
     "bert": {"model_type": "bert", **SMALL, "architectures": ["BertForQuestionAnswering"]},
     "roberta": {"model_type": "roberta", **SMALL},
     "t5": {"model_type": "t5", "d_model": 16, "d_ff": 8, "num_layers": 1, "vocab_size": 50},
     "opt": {"model_type": "opt", **SMALL, "word_embed_proj_dim": 16, "layerdrop": 0.5},
+    "experts": {"model_type": "mixtral", **SMALL, **EXPERTS},
+    "classifier": {"model_type": "gpt2", **SMALL, "architectures": [CLASSIFIER]},
     "vit": {"model_type": "vit", **SMALL, "image_size": 32},
 }
 REMOTE = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
@@ -69,7 +73,10 @@ def ends(configs, no_hub):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "length"),
-    [("llama", 24), ("opt", 24), ("bert", 24), ("roberta", 22), ("t5", 128), ("vit", "")],
+    [
+        *((name, 24) for name in ("llama", "opt", "bert", "experts", "classifier")),
+        *(("roberta", 22), ("t5", 128), ("vit", "")),
+    ],
 )
 def test_each_kind_trains_alike_under_ddp_and_fsdp(ends, name, length):
     ddp, fsdp = ends[name].ok().rows

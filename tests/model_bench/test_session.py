@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from allreduce_bench.host import gpus
+from model_bench.lines import result_lines
 from model_bench.settings import Settings
 from model_bench.trainer import Transfer
+from tests.support.results import training_row
 from tests.support.softmax import Numpy, Softmax, train_softmax
 
 
@@ -84,6 +86,11 @@ def test_the_lines_and_the_row_need_no_framework():
     assert (row["workers"], row["iters"], row["replica_distance"]) == ("2", "3", "0")
     assert f"Total img/sec on 2 CPU(s): {float(row['total_img_sec']):.0f}"[:-2] in finished.out
     assert "tensorflow" not in sys.modules
+
+
+@pytest.mark.parametrize(("rate", "shown"), [(12.34, "12.3 +-2.0"), (0.0412, "0.041 +-2.000")])
+def test_a_slow_models_rate_is_not_rounded_away(rate, shown):
+    assert next(result_lines(training_row(2, rate), "CPU")) == f"Img/sec per CPU: {shown}"
 
 
 def test_a_slow_rank_sets_the_rate_and_is_named():

@@ -10,7 +10,7 @@ HIDDEN = os.environ.get("HIDDEN_MODULES", "").split()
 HIDDEN_FROM_KERAS = ("scipy", "matplotlib")
 find_spec = PathFinder.find_spec
 
-# The launchers import a framework too, and would spend a third of that time collecting nothing.
+# The launchers import a framework too, which leaves the collector nothing to free.
 if any(word.endswith(("/torchrun", "/horovodrun")) for word in sys.orig_argv[:2]):
     gc.disable()
 
