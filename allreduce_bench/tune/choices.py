@@ -19,6 +19,7 @@ class Span(NamedTuple):
     candidate: Candidate
 
 
+Range = tuple[int, int]  # the least and most bytes
 Choice = Mapping[int, Candidate]  # by measured size; the others keep the present settings
 Plan = Mapping[str, Sequence[Span]]  # by collective
 
@@ -39,13 +40,18 @@ def without_lone_sizes(choice: Choice, sizes: Sequence[int]) -> Choice:
     }
 
 
-def spans_of(choice: Choice, sizes: Sequence[int]) -> list[Span]:
-    """The gap between two sizes is changed only if both are. The largest goes on for ever."""
+def spans_of(choice: Choice, sizes: Sequence[int], ruled: Sequence[Range] = ()) -> list[Span]:
+    """The gap between two sizes is changed only if both are.
+
+    The largest goes on upwards, until sizes that are `ruled` already, which it has not beaten.
+    """
     spans: list[Span] = []
+    ends = (max(least - 1, sizes[-1]) for least, most in ruled if most > sizes[-1])
+    end = min(ends, default=NO_LIMIT)
     for size, above in zip(sizes, [*sizes[1:], None], strict=True):
         if size not in choice:
             continue
-        most = NO_LIMIT if above is None else above - 1 if above in choice else size
+        most = end if above is None else above - 1 if above in choice else size
         if spans and spans[-1][1:] == (size - 1, choice[size]):
             spans[-1] = spans[-1]._replace(most=most)
         else:

@@ -16,6 +16,7 @@ from allreduce_bench.units import format_bytes
 PAIRS = 5
 LEAST_GAIN = 1.1  # that is worth a setting
 MOST_LOSS = 1 / 1.1
+_LARGE_GAIN = 1.5
 _FEWEST_PAIRS = 3
 
 
@@ -74,6 +75,11 @@ def describe_gain(gain: Ratio) -> tuple[str, str]:
 
 def wins(gain: Ratio) -> bool:
     return gain.ratio >= LEAST_GAIN and gain.interval is not None and gain.interval[0] > 1
+
+
+def may_hide_a_gain(gain: Ratio) -> bool:
+    """It has not won, but so wide an interval does not show that the present settings are best."""
+    return not wins(gain) and (gain.interval is None or gain.interval[1] >= _LARGE_GAIN)
 
 
 def plainly_loses(gain: Ratio) -> bool:

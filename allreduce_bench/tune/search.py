@@ -56,6 +56,11 @@ class Search:
             for candidate in finalists:
                 self._try(candidate)
 
+    def seconds_for(self, candidates: int) -> float:
+        """That a whole search and its proof would take."""
+        launches = 1 + candidates + (_ROUNDS - 1) * (_FINALISTS + 1) + 2 * PAIRS
+        return launches * self.launch_seconds
+
     def _run_present(self) -> Outcome:
         outcome = self._launches.run(self._goal, {})
         if outcome.problem or not outcome.times:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from allreduce_bench.analysis.ratios import TOO_NOISY
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.findings import Finding
@@ -29,12 +28,13 @@ from allreduce_bench.tune.proof import (
     Proof,
     Unmeasured,
     describe_gain,
+    may_hide_a_gain,
     plainly_loses,
     prove,
     wins,
 )
 from allreduce_bench.tune.search import Search
-from allreduce_bench.units import counted, format_bytes
+from allreduce_bench.units import counted, format_bytes, format_clock
 
 MORE_TIME = "Raise --budget, or tune for less"
 
@@ -101,7 +101,7 @@ class Tuning:
         for is_last in (False, True):
             if not choice:
                 break
-            spans = self._spans(choice, search.sizes, by_size)
+            spans = self._spans(name, choice, search.sizes, by_size)
             settings = library.settings(self._plan | {name: spans})
             proof = prove(goal, settings, self._launches, self._folder.path, search.patience)
             tried, choice = choice, self._proved(proof, choice, by_size)
@@ -111,15 +111,17 @@ class Tuning:
                 break
             self._launches.show(f"{name}: proving again, without the sizes that did not win")
         if choice and proof:
-            self._plan[name] = self._spans(choice, search.sizes, by_size)
+            self._plan[name] = self._spans(name, choice, search.sizes, by_size)
             self._judge(goal, self._gain(proof, choice))
         elif proof and not search.untried and (doubt := _too_noisy(proof, tried)):
             self._judge(goal, doubt)
         else:
             self._judge(goal, self._no_gain(goal, search, len(candidates), by_size))
 
-    def _spans(self, choice: Choice, sizes: Sequence[int], by_size: bool) -> list[Span]:
-        return spans_of(choice, sizes) if by_size else everywhere(choice[sizes[0]])
+    def _spans(self, name: str, choice: Choice, sizes: Sequence[int], by_size: bool) -> list[Span]:
+        if not by_size:
+            return everywhere(choice[sizes[0]])
+        return spans_of(choice, sizes, self._library.ruled_sizes(name))
 
     def _proved(self, proof: Proof, choice: Choice, by_size: bool) -> Choice:
         gains = proof.gains
@@ -176,8 +178,10 @@ class Tuning:
         name = goal.name
         if search.untried:
             untried = f"{len(search.untried)} of {counted(candidates, 'candidate')}"
-            message = f"no gain was found for {name}, but the budget left {untried} untried"
-            return Finding("tune", "unknown", message, MORE_TIME)
+            message = f"the budget left {untried} for {name} untried"
+            message += ", and the others gave no gain" if search.has_tried_any else ""
+            needed = format_clock(search.seconds_for(candidates))
+            return Finding("tune", "unknown", message, f"{MORE_TIME}: {name} needs about {needed}")
         if not search.has_tried_any:
             return Finding("tune", "unknown", f"every candidate for {name} failed")
         if search.nothing_differs:
@@ -239,7 +243,7 @@ class Tuning:
 def _too_noisy(proof: Proof, tried: Choice) -> Finding | None:
     for size in tried:
         gain = proof.gains[size]
-        if gain.verdict == TOO_NOISY and not wins(gain):
+        if may_hide_a_gain(gain):
             ratio, interval = describe_gain(gain)
             message = f"too noisy to say for {proof.goal.name}: a gain of {ratio} ({interval})"
             return Finding("tune", "warn", message, "Tune again on idle hosts")

@@ -30,6 +30,8 @@ def test_intel_mpi_keeps_the_present_presets_at_other_sizes(site, monkeypatch):
         "I_MPI_ADJUST_ALLREDUCE": "1:0-100;0:101-4095;8",
         "I_MPI_ADJUST_ALLGATHER": "0:0-1023;8",
     }
+    monkeypatch.setenv("I_MPI_ADJUST_ALLGATHER", "0:0-99;3:100-200")
+    assert library.ruled_sizes("allgather") == [(400, 800)]
     monkeypatch.setenv("I_MPI_ADJUST_ALLREDUCE", "1:0-100@2-8")
     with pytest.raises(BadInput, match="Unset it"):
         library.settings({"allreduce": spans})
@@ -64,6 +66,9 @@ def test_nccls_tuner_gets_a_table_for_these_hosts_and_ranks(site, monkeypatch, t
     assert settings == {"NCCL_TUNER_CONFIG_FILE": str(tmp_path / "nccl-tuner.csv")}
     _, rule = (tmp_path / "nccl-tuner.csv").read_text().splitlines()
     assert rule == "reducescatter,0,65536,tree,ll,-1,2,4"
+    monkeypatch.setenv(*settings.popitem())
+    ruled = Nccl(site("NCCL 2.27.5")).ruled_sizes
+    assert (ruled("reduce_scatter"), ruled("reduce")) == ([(0, 65536)], [])
 
 
 @pytest.mark.slow

@@ -115,6 +115,23 @@ def test_the_rules_change_the_sizes_that_gain_and_a_second_run_claims_nothing(tu
     assert "non-commutative" in second.script.read_text()
 
 
+@pytest.mark.parametrize(
+    ("sizes", "wanted"),
+    [
+        (SIZES[:4], [RABENSEIFNER, RABENSEIFNER, RING, RING]),
+        (SIZES[10:13], [0, RABENSEIFNER, RABENSEIFNER, RING]),
+    ],
+)
+def test_a_second_run_keeps_the_rules_above_the_sizes_that_it_measured(tune, sizes, wanted):
+    def slowdown(algorithm, size, is_proof):
+        return 0.1 if algorithm == RABENSEIFNER else 1
+
+    present = sourced(tune(ring_wins_when_large).script)
+    second = sourced(tune(slowdown, present=present, goals=[sweep("allreduce", sizes)]).script)
+    seen = (1024, sizes[-1], 1 << 20, (1 << 20) + 1)
+    assert [algorithm_at(second, size) for size in seen] == wanted
+
+
 def test_noise_alone_is_seldom_a_gain(tune):
     claims = [tune(lambda *_: 1, seed, noise=0.3).findings[-1].value for seed in range(40)]
     assert sum(map(bool, claims)) <= 1
@@ -126,8 +143,9 @@ def test_a_gain_that_the_proof_does_not_repeat_is_dropped(tune):
     assert sourced(ended.script) == {}
 
 
-def test_a_proof_too_noisy_to_rule_out_a_gain_does_not_call_the_defaults_best(tune):
-    in_proof = itertools.cycle([0.05, 3, 0.2, 2, 0.5])
+@pytest.mark.parametrize("factors", [[0.05, 3, 0.2, 2, 0.5], [0.5, 1.4, 0.6, 1.3, 0.9]])
+def test_a_proof_too_noisy_to_rule_out_a_gain_does_not_call_the_defaults_best(tune, factors):
+    in_proof = itertools.cycle(factors)
 
     def slowdown(algorithm, size, is_proof):
         return 1 if not algorithm else next(in_proof) if is_proof else 0.5
@@ -171,6 +189,7 @@ def test_a_budget_that_ends_the_search_is_no_pass(tune, seconds):
     ended = tune(lambda algorithm, *_: 2 if algorithm else 1, seconds=seconds)
     assert exit_code_of(ended.findings) == 1 and "Raise --budget" in ended.out
     assert ended.seconds_left() >= 0
+    assert "allreduce needs about 0:25" in ended.out  # launches of a second each
 
 
 @pytest.mark.parametrize("whole_gains", [True, False])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, Plan, Range
 
 WriteFile = Callable[[str, str], Path]  # takes a name and the content
 
@@ -33,6 +33,10 @@ class Library(ABC):
 
     def chooses_by_size(self, collective: str) -> bool:
         return False
+
+    def ruled_sizes(self, collective: str) -> list[Range]:
+        """Those for which the present settings have a rule, if it chooses by size."""
+        return []
 
     @abstractmethod
     def settings(self, plan: Plan) -> dict[str, str]:

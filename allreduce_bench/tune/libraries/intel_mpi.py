@@ -7,7 +7,7 @@ import subprocess
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
-from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Plan, overlay
+from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Plan, Range, overlay
 from allreduce_bench.tune.libraries.base import Library
 from allreduce_bench.tune.libraries.mpich import MPI_NAMES
 
@@ -34,12 +34,19 @@ class IntelMpi(Library):
     def chooses_by_size(self, collective: str) -> bool:
         return collective != "barrier"
 
+    def ruled_sizes(self, collective: str) -> list[Range]:
+        parts, rules = self._parts(collective), _present(_variable(collective))
+        return [(least * parts, most * parts) for least, most, one in rules if one != _DEFAULT]
+
+    def _parts(self, collective: str) -> int:
+        """Of what is only moved in chunks, Intel's size is one chunk's."""
+        record = COLLECTIVES[collective]
+        return self.site.ranks if record.has_chunks and not record.reduces else 1
+
     def settings(self, plan: Plan) -> dict[str, str]:
         settings = {}
         for collective, spans in plan.items():
-            name, record = _variable(collective), COLLECTIVES[collective]
-            # Of what is only moved in chunks, its size is one chunk's.
-            parts = self.site.ranks if record.has_chunks and not record.reduces else 1
+            name, parts = _variable(collective), self._parts(collective)
             chosen = [
                 (least // parts, most if most == NO_LIMIT else most // parts, str(c.values[0]))
                 for least, most, c in spans

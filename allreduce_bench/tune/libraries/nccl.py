@@ -1,11 +1,12 @@
 """NCCL's algorithm and protocol: in variables, or by size in the table of its example tuner."""
 
 import os
+import re
 from itertools import product
 from pathlib import Path
 
 from allreduce_bench.text import read_text
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, Plan, Range
 from allreduce_bench.tune.libraries.base import Library, Site
 from allreduce_bench.units import MIB
 
@@ -43,11 +44,14 @@ class Nccl(Library):
     def chooses_by_size(self, collective: str) -> bool:
         return self.reads_a_file
 
+    def ruled_sizes(self, collective: str) -> list[Range]:
+        rule = rf"^ *{collective.replace('_', '')} *, *(\d+) *, *(\d+)"
+        return [(int(a), int(b)) for a, b in re.findall(rule, _present_table(), re.MULTILINE)]
+
     def settings(self, plan: Plan) -> dict[str, str]:
         if self.reads_a_file:
-            present = Path(os.environ.get(_TABLE, ""))
-            later = read_text(present, MIB) if present.is_file() else ""  # the first match counts
-            return {_TABLE: str(self.site.write_file("nccl-tuner.csv", self._table(plan) + later))}
+            table = self._table(plan) + _present_table()  # the first match counts
+            return {_TABLE: str(self.site.write_file("nccl-tuner.csv", table))}
         settings = {}
         for place, name in enumerate(("NCCL_ALGO", "NCCL_PROTO")):
             chosen = {c: str(span.candidate.values[place]) for c, (span,) in plan.items()}
@@ -77,3 +81,8 @@ class Nccl(Library):
             for collective, spans in plan.items()
             for least, most, c in spans
         )
+
+
+def _present_table() -> str:
+    path = Path(os.environ.get(_TABLE, ""))
+    return read_text(path, MIB) if path.is_file() else ""

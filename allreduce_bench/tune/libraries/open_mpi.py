@@ -4,13 +4,14 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import cast
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
 from allreduce_bench.text import read_text
-from allreduce_bench.tune.choices import Candidate, Plan, overlay
+from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Plan, Range, overlay
 from allreduce_bench.tune.libraries.base import Library, Site
 from allreduce_bench.units import KIB, MIB, format_bytes
 
@@ -98,6 +99,12 @@ class OpenMpi(Library):
     def chooses_by_size(self, collective: str) -> bool:
         """For a gather or a scatter, Open MPI 4 looks up a size that leaves out the count."""
         return collective not in ("gather", "scatter", "barrier")
+
+    def ruled_sizes(self, collective: str) -> list[Range]:
+        by_ranks = self._present.get(_COLLECTIVES[collective][0]) or {1: _DEFAULT}
+        rules = _in_force(by_ranks, self.site.ranks)
+        spans = pairwise([*sorted(rules), NO_LIMIT + 1])
+        return [(least, above - 1) for least, above in spans if rules[least][0]]
 
     def settings(self, plan: Plan) -> dict[str, str]:
         rules, ranks = dict(self._present), self.site.ranks
