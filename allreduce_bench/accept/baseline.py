@@ -9,7 +9,7 @@ from allreduce_bench.analysis.environment import differences
 from allreduce_bench.analysis.series import measured
 from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE
 from allreduce_bench.results.console import number
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import CollectiveRow
@@ -67,7 +67,14 @@ def _sweep(old: Results, new: Results) -> Iterator[Finding]:
         tolerance = DEFAULT_TOLERANCE if largest[3] != 1 else HOST_TOLERANCE
         yield from _rate_changes({what: before[largest]}, {what: after[largest]}, tolerance)
     elif before and after:
-        yield Finding(_CHECK, "warn", "the baseline's sweep had other ranks or another backend")
+        (_, old_backend, old_ranks, _), (_, backend, ranks, hosts) = map(max, (before, after))
+        message = (
+            f"the baseline's sweep was over {old_backend} on {old_ranks} ranks, and this one over "
+            f"{backend} on {ranks}, so they were not compared"
+        )
+        # Hosts come and go, and the sweep of several is also held against their links.
+        status: Status = "warn" if hosts != 1 and backend == old_backend else "unknown"
+        yield Finding(_CHECK, status, message, "Run as the baseline was run, or make a new one")
 
 
 def _rate_changes(

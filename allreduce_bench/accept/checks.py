@@ -63,17 +63,17 @@ class Checks:
         return next((name for name in _PREFERRED if name in names), names[0])
 
     def _compare_hosts(self) -> None:
-        self._run.say("# 2. What differs between the hosts")
+        self._run.say("# Settings and hardware")
         world = self._world
         if world.rank == 0:
             found = [*diagnose(world.facts, False, world.thread_level), *differences(self._hosts)]
-            if not any(finding.check == "hardware" for finding in found):
+            if world.host_count > 1 and all(finding.check != "hardware" for finding in found):
                 found.append(Finding("hardware", "pass", "The hosts have the same hardware"))
             self._run.report(*found)
 
     def _survey_hosts(self, backend: str) -> None:
         run = self._run
-        run.say(f"# 3. Each host alone: its memory, and an all-reduce over {backend}")
+        run.say(f"# Each host alone: its memory, and an all-reduce over {backend}")
         survey = HostSurvey(self._world, backend, run.id)
         run.facts |= {"memory_gb_s": survey.memory_gb_s, "link_gb_s": self._link_gb_s}
         run.record(*(reading.row for reading in survey.readings.values() if reading.row))
@@ -83,7 +83,7 @@ class Checks:
         """Returns the size that keeps the slowest link busy for long enough to time."""
         run, world = self._run, self._world
         pairs = counted(world.host_count * (world.host_count - 1) // 2, "pair")
-        run.say(f"# 4. The links: {pairs} of hosts")
+        run.say(f"# The links: {pairs} of hosts")
         path = None if backend == "cpu" else backend  # which sends through MPI
         survey = LinkSurvey(
             world, parse_bytes(USUAL_SIZE), path, DEFAULT_TOLERANCE, self._link_gb_s
@@ -101,7 +101,7 @@ class Checks:
 
     def _sweep(self, name: str, largest: int) -> None:
         run, world = self._run, self._world
-        run.say(f"# 5. A checked all-reduce on all {counted(world.size, 'rank')}")
+        run.say(f"# A checked all-reduce on all {counted(world.size, 'rank')}")
         table, rows = CollectiveTable([name], (), ()), []
         cases = [Case().sized([size], world.size) for size in _SIZES if size <= largest]
         run.say(table.header())
@@ -116,5 +116,5 @@ class Checks:
                 source = f"{number(self._link_gb_s)} GB/s, from {self._rate_source}"
                 run.report(link_share(rows, self._link_gb_s, source))
             if (seconds := self._request.burn_in_seconds) and (time_us := rows[-1].time_us):
-                run.say(f"# 6. A burn-in of {seconds:g} s")
+                run.say(f"# A burn-in of {seconds:g} s")
                 burn_in(run, runner, cases[-1], time_us / 1e6, seconds)

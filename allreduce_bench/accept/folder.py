@@ -96,8 +96,9 @@ class Folder(ResultFiles):
 
     def _unmade(self, has_burn_in: bool, host_count: int) -> Iterator[Finding]:
         made = {finding.check for finding in self.verdicts.findings}
-        checks = {"hardware": "the comparison of the hosts"}
+        checks = {}
         if host_count > 1:
+            checks["hardware"] = "the comparison of the hosts"
             checks |= {"hosts": "each host alone", "links": "the links", "sweep": "the sweep"}
         elif not self._baseline:
             message = "one host has no links, and no others to be held against"

@@ -86,7 +86,7 @@ def test_under_mpirun_every_link_at_half_of_its_rate(cluster, tmp_path):
 def test_one_host_under_torchrun_needs_a_baseline(tmp_path):
     alone = run(f"{ACCEPT} --out {tmp_path}/a", WITHOUT_MPI)
     assert outcome(alone, tmp_path / "a") == (1, ["FAIL"], "unknown", [])
-    assert "Give more hosts, or a --baseline" in alone.out
+    assert "Give more hosts, or a --baseline" in alone.out and "same hardware" not in alone.out
 
 
 @pytest.mark.alone

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.accept import hosts
+from allreduce_bench.accept.baseline import changes
 from allreduce_bench.accept.burn_in import Round, judge
 from allreduce_bench.accept.folder import Folder
 from allreduce_bench.accept.hardware import differences, interface_gb_s
@@ -12,7 +13,8 @@ from allreduce_bench.analysis.link_share import link_share
 from allreduce_bench.host.network import Interface
 from allreduce_bench.host.variables import command_line
 from allreduce_bench.results.finding_files import unfinished
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, verdict_of
+from allreduce_bench.results.reading import Results
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.units import parse_duration
 from tests.support.results import collective_row, sweep
@@ -139,6 +141,23 @@ def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
     assert accept("lone", 1, None) == accept("good", 1, None) == "FAIL"  # with nothing to go by
     accept("cut", 5, None, [unfinished("it was interrupted")])
     assert [accept("slow", 5), accept("again", 5), accept("fixed", 1)] == ["FAIL", "FAIL", "PASS"]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "changed", "status"),
+    [
+        (1, {}, "pass"),
+        (1, {"backend": "cpu"}, "unknown"),
+        (1, {"np": 7}, "unknown"),
+        (2, {"backend": "cpu"}, "unknown"),
+        (2, {"np": 7}, "warn"),
+    ],
+)
+def test_a_sweep_that_the_baseline_cannot_judge_is_no_pass(hosts, changed, status):
+    facts = {"r1": {"hosts": [{"name": "a", "ranks": 8}], "memory_gb_s": {"a": 10.0}}}
+    old = replace(collective_row(1 << 26), backend="nccl", np=8, hosts=hosts)
+    found = changes(Results([old], facts), Results([replace(old, **changed)], facts))
+    assert verdict_of(found) == status
 
 
 def test_someone_elses_report_is_left_alone(tmp_path):
