@@ -28,6 +28,8 @@ from allreduce_bench.results.rows import ReplayRow, new_run_id
 from allreduce_bench.units import counted, time_left
 from allreduce_bench.world import SharedRefusal, detect_launcher
 
+_FOR_A_REAL_RUN = ("backend", "passes", "np", "hostfile", "hosts", "repeats", "vary")
+
 
 class ReplayJob(Job):
     command = ("allreduce_bench", "replay")
@@ -135,6 +137,8 @@ def main(argv: Sequence[str]) -> int:
         return EXIT_OK
     args, console = ReplayJob.parser().parse_args(argv), Console(terminal=sys.stderr.isatty())
     files, name = ReplayJob.open_files(args, console), args.trace.name
+    if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
+        console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
     with files.verdicts.collecting() as findings:
         trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
         rows, total = traced_rows(trace, name, new_run_id())

@@ -48,6 +48,20 @@ def test_a_wrong_result_has_no_time(tmp_path, fault):
     assert finished.column("time_us") == ["", ""]
 
 
+def test_a_dry_run_names_the_flags_that_it_does_not_use(tmp_path, capfd):
+    path = written(tmp_path / "log", REDUCTIONS)
+    in_process("replay", path, "--dry-run").ok()
+    assert capfd.readouterr().err == ""
+    in_process("replay", path, "--dry-run", "-np", 8).ok()
+    assert "does not use --np" in capfd.readouterr().err
+
+
+def test_a_folder_is_refused_with_a_trace_that_is_in_it(tmp_path):
+    (tmp_path / "rank0").mkdir()
+    path = written(tmp_path / "rank0" / "steps.json", MIXED)
+    assert in_process("replay", tmp_path, "--dry-run").error().endswith(f"such as {path}")
+
+
 def test_a_trace_that_ran_only_in_part_has_no_total(tmp_path, monkeypatch):
     def unsupported(self, case, world):
         return None if case.collective.reduces else "it lacks it"

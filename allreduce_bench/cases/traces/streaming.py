@@ -34,7 +34,9 @@ class TraceFile:
         self.damage: str | None = None  # why the last reading ended early
         self.unended = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
-            raise BadInput(f"{path} is not a regular file. Give one rank's trace")
+            inside = min([*path.glob("*.json*"), *path.glob("*/*.json*")], default=None)
+            example = f", such as {inside}" if inside else ""
+            raise BadInput(f"{path} is not a regular file. Give one rank's trace{example}")
         with self._opened() as (raw, file):
             self._size = size = path.stat().st_size
             if file is not raw and size * _MOST_SHRINKING > LARGEST_TRACE >= size:
