@@ -158,7 +158,8 @@ def _total_error(point: list[Any]) -> tuple[float, float]:
 def draw_links(matrix: LinkMatrix, place: SubFigure) -> None:
     axes = place.subplots()
     image = axes.imshow(matrix.gb_s, vmin=0, interpolation="nearest")
-    place.colorbar(image, label="GB/s; white is not measured")
+    # Beside the square, which a bar with a place of its own would pull off the middle.
+    place.colorbar(image, axes.inset_axes((1.04, 0, 0.05, 1)), label="GB/s; white is not measured")
     ticks = range(0, len(matrix.names), -(-len(matrix.names) // 20))
     axes.tick_params(labelsize=8)
     names = [matrix.names[tick] for tick in ticks]

@@ -73,7 +73,7 @@ def panels(rows: Sequence[Row], view: View) -> Iterator[Panel]:
         shown = every[:_MOST_SERIES]
         yield Panel(_title(every), 4 + 0.2 * len(shown), partial(drawing.draw_scaling, shown))
     for matrix in [*latest_of_each_kind(matrices(rows)).values()][-_MOST_HEAT_MAPS:]:
-        yield Panel(f"Between hosts: {matrix.kind}", 5, partial(drawing.draw_links, matrix))
+        yield Panel(f"Pair by pair: {matrix.kind}", 5, partial(drawing.draw_links, matrix))
 
 
 def _line_panels(collective: str, every: list[Series], view: View) -> Iterator[Panel]:
