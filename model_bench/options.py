@@ -28,7 +28,8 @@ _EXPLAINED = (("allreduce",), ("fsdp",))
 def make_parser() -> Parser:
     parser = Parser("model-bench", "Train on many ranks, and report img/sec ±1.96σ.")
     count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
-    add = parser.add_argument_group("training").add_argument
+    training = parser.add_argument_group("training")
+    add = training.add_argument
     add(
         "--model",
         help=f"ResNet50 (the default), SmallCNN, DeepMLP, {', '.join(LANGUAGE_MODELS)}, "
@@ -46,7 +47,7 @@ def make_parser() -> Parser:
     add("--learning-rate", type=positive_number, help="default: 0.01, or 0.001 for adam")
     add("--seed", type=whole_number(0), help="default: random, and printed")
     add("--no-cuda", action="store_true", help="use the CPU even if there is a GPU")
-    mode = parser.add_mutually_exclusive_group().add_argument
+    mode = training.add_mutually_exclusive_group().add_argument
     mode("--xla", action="store_true", help="compile the forward and backward pass with XLA")
     mode("--eager", action="store_true", help="run op by op, with no graph")
 

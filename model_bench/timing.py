@@ -51,9 +51,8 @@ class Countdown:
         progress.beat()
         if now - self._shown > _SECONDS_BETWEEN_UPDATES and self._left > 0:
             self._shown = now
-            left = (
-                f"{self._left} steps, about {format_clock(self._left * self._step_seconds)}, left"
-            )
+            clock = format_clock(self._left * self._step_seconds)
+            left = f"{self._left} steps and about {clock} left"
             progress.enter(progress.phase, remark=f"({left})")
             if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
                 self._printed = now

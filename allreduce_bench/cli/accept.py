@@ -41,17 +41,24 @@ class Accept(Job):
         parser = Parser(
             "allreduce-bench accept",
             "Say whether a cluster is good, and what to drain. Exit 1 for a fault, or a check\n"
-            "that could not be made.",
+            f"that could not be made. A host has {PATIENCE_SECONDS:g} s to answer, or --timeout.",
         )
         add = parser.add_argument_group("output").add_argument
         add("--out", required=True, type=Path, metavar="DIR", help="for findings, report and rows")
         add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
         add = parser.add_argument_group("what to check").add_argument
-        add_link_rate_option(add, "default: the interfaces' speed, or else the best pairs'")
+        add_link_rate_option(
+            add,
+            "what a link should carry (default: the interfaces' speed, or else the best pairs')",
+        )
         add("--baseline", type=Path, metavar="DIR", help="an earlier --out, to be held against")
-        add("--duration", type=as_flag_type(parse_duration), help="of a burn-in, such as 10m")
+        add(
+            "--duration",
+            type=as_flag_type(parse_duration),
+            help="of a burn-in, such as 10m. It runs 9 rounds or more, of about a second",
+        )
         add("--backend", help="default: NCCL on GPUs, else cpu, or torch-gloo without MPI")
-        add_launch_options(parser, repeats=False)
+        add_launch_options(parser, repeats=False, rank_lists=False)
         return parser
 
     @classmethod
@@ -71,7 +78,7 @@ class Accept(Job):
         folder = run.recorder if isinstance(run.recorder, Folder) else None
         run.world.together(folder.read_baseline if folder else lambda: None)
         if folder:
-            run.say(f"# 1. {run.world.launcher.name} has started every host")
+            run.say(f"# {run.world.launcher.name} has started every host")
         Checks(run, self.request).run_all()
         if folder:
             run.world.progress.enter("the report", "", slow=True)
@@ -115,7 +122,7 @@ def _launch(
 ) -> int:
     timeout = job.launch.timeout
     if len(starter.hosts) > 1:
-        console.say(f"# 1. Which of {counted(len(starter.hosts), 'host')} answer")
+        console.say(f"# Which of {counted(len(starter.hosts), 'host')} answer")
         hosts, findings = reachable(starter, min(timeout or PATIENCE_SECONDS, DEFAULT_TIMEOUT))
         answered = Finding("reach", "pass", f"All {len(hosts)} hosts answer, and reach each other")
         folder.add_findings(findings or [answered])

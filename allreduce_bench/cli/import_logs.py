@@ -26,12 +26,13 @@ def main(argv: Sequence[str]) -> int:
         "Benchmarks, Horovod's synthetic benchmark or KungFu, or a table of nccl-tests between\n"
         "pairs of nodes, to a CSV.",
     )
-    add = parser.add_argument
-    add("logs", nargs="+", type=Path, metavar="LOG")
-    add("--csv", required=True, type=Path, metavar="FILE")
-    add("-np", "--np", type=whole_number(1), help="the number of ranks, if the log does not say")
-    add("--collective", help="the collective, if the log does not say")
-    add("--label", metavar="TEXT")
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="as the tool printed it")
+    add = parser.add_argument_group("what the log may not say").add_argument
+    add("-np", "--np", type=whole_number(1), help="the number of ranks")
+    add("--collective", help="such as allreduce")
+    add = parser.add_argument_group("output").add_argument
+    add("--csv", required=True, type=Path, metavar="FILE", help="append the rows to this file")
+    add("--label", metavar="TEXT", help="your own name for these runs, saved in each row")
     args = parser.parse_args(argv)
     given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
 

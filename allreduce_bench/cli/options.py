@@ -113,7 +113,7 @@ def add_link_rate_option(add: Callable[..., object], use: str) -> None:
         "--link-rate",
         type=as_flag_type(parse_link_rate),
         metavar="RATE",
-        help=f"such as 100gbit or 12.5GB/s: {use}",
+        help=f"{use}; write it like 100gbit or 12.5GB/s",
     )
 
 
@@ -121,10 +121,11 @@ def _rank_counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(whole_number(1, 1_000_000), text.split(","))))
 
 
-def add_launch_options(parser: Parser, repeats: bool = True) -> None:
+def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = True) -> None:
     group = parser.add_argument_group("starting the ranks (when no launcher has)")
     add = group.add_argument
-    add("-np", "--np", type=_rank_counts, metavar="N[,N...]", help="ranks; a list runs each")
+    shown, meaning = ("N[,N...]", "ranks; a list runs each") if rank_lists else ("N", "ranks")
+    add("-np", "--np", type=_rank_counts, metavar=shown, help=meaning)
     where = group.add_mutually_exclusive_group()
     where.add_argument("--hostfile", type=Path, metavar="FILE", help="in any launcher's dialect")
     where.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...")

@@ -38,9 +38,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser("allreduce-bench plot", "Draw saved results of either benchmark, or of links.")
-    add = parser.add_argument
-    add("csv", nargs="+", type=Path, metavar="CSV")
-    add("-o", "--output", required=True, type=Path, help=".png, .svg or .pdf")
+    parser.add_argument("csv", nargs="+", type=Path, metavar="CSV")
     add = parser.add_argument_group("what to draw").add_argument
     add("--metric", metavar="LIST", help=f"for collectives: {', '.join(METRICS)}")
     add("--x", choices=("size", "ranks"), default="size", help="what collectives are drawn against")
@@ -53,6 +51,7 @@ def _parser() -> Parser:
         help="only rows with one of these values; may be repeated",
     )
     add = parser.add_argument_group("how to draw it").add_argument
+    add("-o", "--output", required=True, type=Path, help=".png, .svg or .pdf")
     add("--title")
     add("--size", type=_inches, metavar="WxH", help="in inches, such as 7x4")
     add_link_rate_option(add, "drawn as a line beside the bus bandwidth")

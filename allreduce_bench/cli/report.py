@@ -15,10 +15,10 @@ from allreduce_bench.results.files import check_writable, replace_file
 def main(argv: Sequence[str]) -> int:
     parser = Parser("allreduce-bench report", "Write one HTML file that needs no network.")
     parser.add_argument("csv", nargs="+", type=Path, metavar="CSV")
-    parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html")
-    parser.add_argument("--title", default="allreduce-bench report")
-    use = "what the links and the all-reduces across hosts are held against"
-    add_link_rate_option(parser.add_argument, use)
+    add = parser.add_argument_group("the page").add_argument
+    add("-o", "--output", required=True, type=Path, metavar="FILE.html")
+    add("--title", default="allreduce-bench report")
+    add_link_rate_option(add, "what the links and the all-reduces across hosts are held against")
     add_question_options(parser)
     args = parser.parse_args(argv)
     if args.output.suffix.lower() not in (".html", ".htm"):

@@ -83,7 +83,7 @@ def _parser() -> Parser:
     add("--dtype", help="of the model's gradients (default: float32)")
     add("--fusion-size", metavar="SIZE", help="of the buckets that your framework packs them into")
     add("--trace", type=Path, metavar="FILE", help="the calls in this trace, as for replay")
-    add_launch_options(parser, repeats=False)
+    add_launch_options(parser, repeats=False, rank_lists=False)
     return parser
 
 

@@ -35,10 +35,10 @@ class TorchFramework(Framework):
         if self.device == "CPU":
             cap_memory(world)
             if self.threads < cores:
-                message = (
-                    f"OMP_NUM_THREADS, which torchrun sets to 1, leaves a rank "
-                    f"{counted(self.threads, 'thread')} for its {cores} cores"
-                )
+                threads = counted(self.threads, "thread")
+                message = f"OMP_NUM_THREADS leaves a rank {threads} for its {cores} cores"
+                if world.launcher.transport == "torch":
+                    message += " (torchrun's default is 1)"
                 remedy = f"To use them all, set OMP_NUM_THREADS={cores}"
                 self.caveats = [Finding("setup", "warn", message, remedy, "threads")]
 

@@ -18,5 +18,7 @@ def test_each_commands_help_has_examples_that_it_takes(command):
     assert usage.startswith(f"usage: {parser.prog} ") and "\n" not in usage
     _, *examples = next(part for part in text if part.startswith("for example:")).splitlines()
     assert examples
+    _, ungrouped, *groups = parser._action_groups
+    assert not groups or [flag.dest for flag in ungrouped._group_actions] == ["help", "version"]
     for example in examples:
         parser.parse_args(shlex.split(example.strip().removeprefix(parser.prog)))
