@@ -24,7 +24,7 @@ SECTIONS = {
     "halves": ("collectives", 21),
     "growth": ("collectives", 21),
     "accept": ("network", 10),
-    "tune": ("tuning", 15),
+    "tune": ("tuning", 21),
     "traces": ("tuning", 1),
     "prediction": ("cost_model", 7),
     "training": ("training", 5),
