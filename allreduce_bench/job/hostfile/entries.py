@@ -37,7 +37,7 @@ _RANGE = re.compile(r"\[([^\[\]]*)\]")
 _ADAPTER = re.compile(r"(?=\D*\d)[A-Za-z]\w*(:\d+)?")
 _QUEUE = r"[^\s=@]+@[^\s=]+|[^\s=]+(?:\.q|(?= (?:UNDEFINED|<NULL>)$))"
 _GRID_ENGINE = re.compile(rf"(\S+ \d+) (?:{_QUEUE})(?: ([^=]+))?")
-_BRACKETED_IPV6 = re.compile(r"((?:\w+@)?)\[([0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)\](?::(.+))?")
+_BRACKETED = re.compile(r"(?P<login>(?:\w+@)?)\[(?P<address>[^\[\]]+)\](?::(?P<fields>.+))?")
 _SLURM_COUNT = re.compile(r"(?<=\S)\*(?=\d+$)")
 
 
@@ -65,10 +65,10 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
     if re.match(r"rank \d+ ?=", entry):
         raise BadInput("this is a rankfile. Give it to mpirun: --mpi-args='--rankfile FILE'")
     names, *words = re.sub(r" ?([=:]) ?", r"\1", _SLURM_COUNT.sub(" slots=", entry)).split()
-    if address := _BRACKETED_IPV6.fullmatch(names):
-        names = address[1] + address[2]
-        words[:0] = _colon_fields(address[3], dropped) if address[3] else []
-    if ":" in names and not _is_ipv6(names.rpartition("@")[2]):
+    if (found := _BRACKETED.fullmatch(names)) and _is_ipv6(found["address"]):
+        names = found["login"] + found["address"]
+        words[:0] = _colon_fields(found["fields"], dropped) if found["fields"] else []
+    elif ":" in names and not _is_ipv6(names.rpartition("@")[2]):
         names, _, fields = names.partition(":")
         words[:0] = _colon_fields(fields, dropped)
     values = _settings(words, dropped)
