@@ -57,6 +57,13 @@ def slots(hosts):
         ("a:4,b:2, c", {"a": 4, "b": 2, "c": 1}),
         ("a 2\na 2", {"a": 4}),
         ("node\nnode\nb", {"node": 2, "b": 1}),
+        ("node slots=1\nb", {"node": 1, "b": 1}),
+        ("name:2\nhost\nnode", {"name": 2, "host": 1, "node": 1}),
+        ("host", {"host": 1}),
+        ("w1,w2\nw3,w4", {"w1": 1, "w2": 1, "w3": 1, "w4": 1}),
+        ("w1,8\nw2,8\nw3,16", {"w1": 8, "w2": 8, "w3": 16}),
+        ("head,2\nw1,8\nw2,8\ntotal slots=18", {"head": 2, "w1": 8, "w2": 8, "total": 18}),
+        ("head\nw1,w2\nw3 2", {"head": 1, "w1": 1, "w2": 1, "w3": 2}),
         ("server\nclient", {"server": 1, "client": 1}),
         ("a,b:2\nc,d slots=3", {"a": 2, "b": 2, "c": 3, "d": 3}),
         ('a,4,,\n,,\nb;2\n"c","3"\nd\t5\t\ne,', {"a": 4, "b": 2, "c": 3, "d": 5, "e": 1}),
@@ -116,6 +123,33 @@ def test_a_bad_line_is_refused_with_file_line_and_remedy(line, remedy):
         ("a 4.0", "positive whole number"),
         ("192.0.2.1 a", "one host a line"),
         ("host,rack\na,1", "not a host and its slots"),
+        *((f"{word}\nb", "a host or a heading") for word in ("node", "Host", "NAME", "address")),
+        ("NODELIST\n", "names no host"),
+        ("Hostname\n", "names no host"),
+        ("host,slots\n", "names no host"),
+        ("NODELIST\na\nNODELIST\nb", "line 3: NODELIST is a heading"),
+        ("NODELIST CPUS\nw1 64\nw2 64\nw1 64", "line 4: 'w1 64' looks like the same node again"),
+        ("HOSTNAMES CPUS\nw1 64\nw1 64", "line 3: 'w1 64' looks like the same node again"),
+        ("NODE_ADDR\n192.0.2.1\n192.0.2.1", "looks like the same node again"),
+        ("w1,idle\nw2,idle", "line 1: 'w1,idle' looks like a row of a table with other columns"),
+        ("w1,192.0.2.1\nw2,192.0.2.2", "a table with other columns"),
+        ("w1,rack1\nw2,rack2", "a table with other columns"),
+        ("NODELIST STATE\na idle", "not a host and its slots"),
+        ("Host,Slots\nw1,8\nw2,4\nTotal,12", "line 4: 'Total 12' looks like a total"),
+        ("w1\t8\nSubtotal:\t8\nw2\t4", "line 2: 'Subtotal: 8' looks like a total"),
+        ("hostname\nw1\nw2\nTOTAL", "line 4: 'TOTAL' looks like a total"),
+        ("w1;8\nw2;4\nGesamt;12", "line 3: 'Gesamt 12' looks like a total"),
+        ("Host,Slots\nname,count\nw1,8", "line 2: 'name,count' looks like"),
+        ("Cluster,\nHost,Slots\nw1,8", "line 1: 'Cluster' looks like a heading"),
+        ("Hostname,\n,Slots\nw1,8", "line 2: 'Slots' looks like a heading"),
+        ("Compute\nHostname\nw1", "line 2: 'Hostname' looks like a heading"),
+        ("Hostname\nname\nw1", "line 2: 'name' looks like a heading"),
+        ("wren01,NaN", "line 1: 'wren01,NaN' looks like a row whose slots are not a number"),
+        ("w1,8\nw2,eight", "line 2: 'w2,eight' looks like a row whose slots"),
+        ("Host,Slots\nw1,x8", "line 2: 'w1,x8' looks like a row whose slots"),
+        ("w1,about 8\nw2,8", "line 1: 'w1,about 8' looks like a row whose slots"),
+        ("w1,#N/A\nw2,8", "line 1: 'w1' looks like a row whose slots"),
+        ("Host,Slots\nw1,", "line 2: 'w1' looks like a row whose slots"),
         ("My two hosts\na\nb", "start any other line with #"),
     ],
 )
@@ -153,6 +187,12 @@ LOSSY = [
     ("a slots=2 max_slots=4\na", "a:3", ["max_slots= is dropped for a. Give it on every"]),
     ("Host,Slots\na,4\nb,2", "a:4 b:2", ["headings"]),
     ("hostname\na", "a:1", ["headings"]),
+    ("NODELIST\nwren[01-02]", "wren01:1 wren02:1", ["headings"]),
+    ("NODELIST CPUS\nwren[01-02] 8", "wren01:8 wren02:8", ["headings"]),
+    ("NODELIST CPUS\nwren[01-02],lark01 8", "wren01:8 wren02:8 lark01:8", ["headings"]),
+    ("FQDN\nw1.example", "w1.example:1", ["headings"]),
+    ("Column1\nw1", "w1:1", ["headings"]),
+    ("NODE_ADDR\n192.0.2.1", "192.0.2.1:1", ["headings"]),
 ]
 
 
@@ -197,6 +237,22 @@ def test_a_host_list():
     assert slots(parse_host_list("a 4 b 2", no_warning)) == {"a": 4, "b": 2}
     with pytest.raises(BadInput, match="bare number"):
         parse_host_list("a,4", no_warning)
+    with pytest.raises(BadInput, match="--noheader"):
+        parse_host_list("NODELIST:8,wren[01-02]:8", no_warning)
+
+
+@pytest.mark.parametrize("entry", ["a[1-99999]", "^a[1-99999]", "r[1-300]n[1-300]:8"])
+def test_repeated_ranges_are_refused_before_any_is_expanded(monkeypatch, entry):
+    monkeypatch.setattr("allreduce_bench.job.hostfile.entries.RangeSet", None)
+    with pytest.raises(BadInput, match=r"^hosts: more than 2,000,000 words"):
+        parse_hostfile(f"{entry}\n" * 500, "hosts", no_warning)
+    with pytest.raises(BadInput, match=r"^-H: more than 2,000,000 words"):
+        parse_host_list(f"{entry}," * 500, no_warning)
+
+
+def test_too_many_lines_are_refused():
+    with pytest.raises(BadInput, match="2,000,000 lines"):
+        parse_hostfile("a" + "\n" * 2_000_001, "hosts", no_warning)
 
 
 def test_a_range_keeps_its_order():

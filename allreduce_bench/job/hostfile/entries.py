@@ -9,8 +9,15 @@ from dataclasses import dataclass
 from ClusterShell.RangeSet import RangeSet, RangeSetException
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.job.hostfile.limits import (
+    MAX_HOSTS,
+    RANGE,
+    SPAN,
+    check_host_count,
+    count_names,
+)
 
-MAX_HOSTS = 100_000
+SINFO_HEADINGS = ("NODELIST", "HOSTNAMES", "NODE_ADDR")
 _SLOT_KEYS = ("slots", "cpu", "count")
 _KEYS = {
     **dict.fromkeys(_SLOT_KEYS, "slots"),
@@ -32,7 +39,6 @@ DROPPED = {
     **{f"{key}=": "It has no bearing on the slots" for key in _TOPOLOGY_KEYS},
 }
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
-_RANGE = re.compile(r"\[([^\[\]]*)\]")
 # MVAPICH's mlx5_0 or mlx5_0:1. Device names have a digit, which tells them from a:two.
 _ADAPTER = re.compile(r"(?=\D*\d)[A-Za-z]\w*(:\d+)?")
 _QUEUE = r"[^\s=@]+@[^\s=]+|[^\s=]+(?:\.q|(?= (?:UNDEFINED|<NULL>)$))"
@@ -108,11 +114,6 @@ def split_counted(line: str) -> list[str]:
     return items if is_list and has_own_counts else [line]
 
 
-def check_host_count(count: int) -> None:
-    if count > MAX_HOSTS:
-        raise BadInput(f"more than {MAX_HOSTS:,} hosts. Check the ranges")
-
-
 def _colon_fields(fields: str, dropped: list[str]) -> list[str]:
     """`:slots`, then MVAPICH's `:adapter:port` or KungFu's `:address`, as settings."""
     if _ADAPTER.fullmatch(fields):
@@ -173,22 +174,21 @@ def _expand(pattern: str) -> Iterable[str]:
     """In the order written, which is the order of the ranks."""
     if _is_ipv6(pattern):
         return [pattern]
-    _check_name(_RANGE.sub("0", pattern) if "[" in pattern else pattern, "host")
+    if pattern in SINFO_HEADINGS:
+        raise BadInput(f"{pattern} is a heading of sinfo, not a host. Run sinfo with --noheader")
+    _check_name(RANGE.sub("0", pattern) if "[" in pattern else pattern, "host")
     if "[" not in pattern:
         return [pattern]
-    # Counted before expanding, so that a slip such as [1-99999999999] is refused at once.
-    total = 1
-    for ranges in _RANGE.findall(pattern):
-        spans = [re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", s) for s in ranges.split(",")]
-        if not all(spans):
+    for ranges in RANGE.findall(pattern):
+        if not all(map(SPAN.fullmatch, ranges.split(","))):
             raise BadInput(f"bad range [{ranges[:80]}]. Write it like gpu[01-03,07]")
-        total *= sum(abs(int(s[2] or s[1]) - int(s[1])) + 1 for s in spans if s)
-    if total > MAX_HOSTS:
+    # Counted before expanding, so that a slip such as [1-99999999999] is refused at once.
+    if count_names(pattern) > MAX_HOSTS:
         raise BadInput(f"{pattern[:80]} is more than {MAX_HOSTS:,} hosts. Check the range")
     try:
         parts = [
             _numbers(part) if index % 2 else [part]
-            for index, part in enumerate(_RANGE.split(pattern))
+            for index, part in enumerate(RANGE.split(pattern))
         ]
     except RangeSetException:
         raise BadInput(f"bad range in {pattern[:80]!r}. Write it like gpu[01-03,07]") from None

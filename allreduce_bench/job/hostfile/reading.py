@@ -13,12 +13,16 @@ from allreduce_bench.job.hostfile import lsf
 from allreduce_bench.job.hostfile.entries import (
     DROPPED,
     Host,
-    check_host_count,
     parse_entry,
     split_counted,
     split_list,
 )
-from allreduce_bench.job.hostfile.spreadsheets import has_headings, plain_line
+from allreduce_bench.job.hostfile.limits import check_host_count, check_line_count, check_word_count
+from allreduce_bench.job.hostfile.spreadsheets import (
+    has_headings,
+    plain_line,
+    rows_that_are_no_hosts,
+)
 from allreduce_bench.job.hostfile.writing import some_hosts
 from allreduce_bench.text import read_text
 
@@ -38,16 +42,28 @@ def parse_hostfile(text: str, source: str, warn: Callable[[str], None]) -> list[
             raise BadInput(f"{source}, line {line}: this /* comment never ends. Close it with */")
         return " " + "\n" * comment[0].count("\n")
 
-    rows = enumerate(map(plain_line, _COMMENT.sub(blank, text).split("\n")), 1)
-    lines = {number: line for number, line in rows if line}
-    found = _Hosts()
+    with _at(source):
+        check_line_count(text)
+    content = _COMMENT.sub(blank, text)
+    with _at(source):
+        check_word_count(content.replace('"', ""))
+    rows = content.split("\n")
+    lines = {number: line for number, line in enumerate(map(plain_line, rows), 1) if line}
+    found, headings = _Hosts(), None
     if first := next(iter(lines), None):
         with _at(f"{source}, line {first}"):
             if has_headings(list(lines.values())):
-                found.warnings.append(f"{lines.pop(first)!r} is read as headings, not as a host")
+                headings = lines.pop(first)
+                found.warnings.append(f"{headings!r} is read as headings, not as a host")
+    doubtful, kind = next(rows_that_are_no_hosts(lines, rows, headings), (None, None))
     is_affinity_file = lsf.is_affinity_file(list(lines.values()), found.warnings)
     for number, line in lines.items():
         with _at(f"{source}, line {number}"):
+            if number == doubtful:
+                raise BadInput(
+                    f"{line[:80]!r} looks like {kind}. If it is a host, write it as: "
+                    "NAME slots=N. If not, delete the line or start it with #"
+                )
             if is_affinity_file:
                 found.add(line.split()[0], ["the CPU list"])
             else:
@@ -60,6 +76,7 @@ def parse_host_list(text: str, warn: Callable[[str], None]) -> list[Host]:
     items = [" ".join(item.split()) for item in split_list(text) if item.strip()]
     found = _Hosts()
     with _at("-H"):
+        check_word_count(text)
         for item in items:
             found.add_line(item, is_alone=len(items) == 1)
     return found.finish("-H", warn)
