@@ -79,6 +79,7 @@ def make_parser() -> Parser:
     add("--data-dir", type=Path, metavar="PATH", help="a folder of images per class, or an .npz")
     add("--num-passes", help="train whole passes over the data, in place of --num-iters", **count)
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--start-from", type=Path, metavar="DIR", help="begin with a checkpoint, and only read it")
     add("--profile", type=Path, metavar="DIR", help="write the framework's trace of 3 extra steps")
     add("--cprofile", action="store_true", help="print where rank 0's Python time goes")
     add_launch_options(parser)

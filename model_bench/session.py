@@ -25,11 +25,10 @@ from model_bench.trial import Trial
 class Session:
     def __init__(self, settings: Settings, run: Run, framework: Framework) -> None:
         self._run, self._framework, world = run, framework, run.world
-        folder = settings.checkpoint_dir
-        self._saved = world.from_first_rank(lambda: folder and checkpoint.read_position(folder))
+        self._start = start = world.from_first_rank(lambda: checkpoint.find_start(settings))
         seed = settings.seed
         if seed is None:
-            seed = self._saved.seed if self._saved else world.broadcast(secrets.randbelow(10**6))
+            seed = start.position.seed if start else world.broadcast(secrets.randbelow(10**6))
         backend = settings.backend
         if not backend and any(STRATEGIES[name].uses_backend for name in settings.strategies):
             backend = framework.default_backend(world)
@@ -42,6 +41,9 @@ class Session:
         self._data = world.together(
             lambda: open_dataset(path, bool(settings.num_passes)) if path else None
         )
+        if start and start.is_own:
+            digest = self._data.digest if self._data else None
+            world.from_first_rank(lambda: checkpoint.require_same_training(start, settings, digest))
         self._model = framework.find_model(self._settings, self._data)
 
     def _warn_of_gpus(self) -> None:
@@ -60,7 +62,7 @@ class Session:
         rows: list[TrainingRow] = []
         if not self._settings.is_elastic:
             passes = self._settings.num_passes
-            done = self._saved.passes if self._saved else 0
+            done = self._start.position.passes if self._start and self._start.is_own else 0
             run.planned_rows = len(names) * (passes - done if passes else 1)
         try:
             for name in names:
@@ -80,8 +82,8 @@ class Session:
         run.world.progress.enter("the building", f"{self._model} with {strategy}", slow=True)
         trial = Trial(strategy, settings, run, self._framework, self._model, self._data)
         trial.print_header()
-        if self._saved:
-            trial.resume(self._saved)
+        if self._start:
+            trial.resume(self._start)
         if trial.broadcast():
             with python_profile(run, settings.cprofile):
                 if settings.num_passes:

@@ -38,6 +38,7 @@ class Settings:
     data_dir: Path | None = None
     num_passes: int | None = None
     checkpoint_dir: Path | None = None
+    start_from: Path | None = None
     profile: Path | None = None
     cprofile: bool = False
 

@@ -57,7 +57,9 @@ class Trial:
         self.rows: list[TrainingRow] = []
         self.intervals: list[Interval] = []  # every rank's, of the last row
         self.is_finite = True
+        self._has_diverged = False
         self._broadcast_ms: float | None = None
+        self._saved: checkpoint.CheckpointPosition | None = None  # in --checkpoint-dir
 
     def print_header(self) -> None:
         row, run = self.blank_row(), self.run
@@ -66,20 +68,18 @@ class Trial:
         for line in header_lines(row, job, self.settings, shape, self.data):
             run.say(line)
 
-    def resume(self, saved: checkpoint.CheckpointPosition) -> None:
-        world, folder = self.run.world, self.settings.checkpoint_dir
-        assert folder
-        world.together(
-            lambda: (
-                checkpoint.restore(folder, saved, self.position, self.trainer)
-                if world.rank == 0
-                else None
-            )
+    def resume(self, start: checkpoint.Start) -> None:
+        folder, saved = start.folder, start.position
+        self.run.world.from_first_rank(
+            lambda: checkpoint.restore(start, self.position, self.trainer)
         )
-        self.position = replace(self.position, passes=saved.passes)
         step = self.trainer.steps_taken
+        if not start.is_own:
+            self.run.say(f"Starting from {folder}, at step {step}")
+            return
+        self._saved, self.position = saved, replace(self.position, passes=saved.passes)
         self.run.say(f"Resuming from {folder}, at step {step}, after pass {saved.passes}")
-        for difference in checkpoint.differences(saved, self.position):
+        if difference := checkpoint.difference(saved, self.position):
             message = f"the checkpoint in {folder} {difference}"
             remedy = "To start afresh, use another --checkpoint-dir"
             self.run.warn(Finding("checkpoint", "warn", message, remedy))
@@ -93,11 +93,18 @@ class Trial:
         if self.run.world.rank != 0:
             return
         state = self.trainer.snapshot()
-        if self.is_finite and all(np.isfinite(values).all() for values in state):
-            checkpoint.save(folder, self.position, state)
-        else:
-            message = f"the model is not finite, so it is not saved, and {folder} is left as it was"
+        not_saved = f"so it is not saved, and {folder} is left as it was"
+        if not (self.is_finite and all(np.isfinite(values).all() for values in state)):
+            message = f"the model is not finite, {not_saved}"
             self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
+        elif self._saved and self._has_diverged:
+            message = f"the model has diverged, {not_saved}"
+            self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
+        else:
+            if copy := checkpoint.keep_if_of_unknown_data(folder, self._saved):
+                self.run.say(f"The checkpoint that this run resumed from is kept as {copy}")
+            checkpoint.save(folder, self.position, state, replaces=self._saved)
+            self._saved = self.position
 
     def broadcast(self) -> bool:
         """Time the broadcast of rank 0's state, and say whether all weights are then equal."""
@@ -173,6 +180,7 @@ class Trial:
         row.staleness = trainer.staleness()
         warnings = slow_ranks(intervals, world.hosts)
         loss = mean_loss(intervals, trainer.assignment.summed)
+        self._has_diverged = not math.isfinite(loss) or loss > _DIVERGED_LOSS
         if math.isfinite(loss):
             row.loss = loss
         if row.loss is None or not self.is_finite:

@@ -2,8 +2,8 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
@@ -64,6 +64,20 @@ class CsvFile:
                 lines.append(self._columns)
             self._is_up_to_date = True
         append_text(self.path, _as_csv(chain(lines, _cells(rows, self._columns))))
+
+    def revise(self, rows: Mapping[str, Row]) -> None:
+        """Rewrite the saved row of each of these run ids, in its place. Other columns are kept."""
+        self.append([])  # This brings the columns and the encoding up to date.
+        by_cell = {format_cell(run_id): row.cells() for run_id, row in rows.items()}
+        lines = list(csv.reader(read_lines(self.path)))
+        for line in lines:
+            saved = dict(zip(self._columns, line, strict=False))
+            if cells := by_cell.get(saved.get("run_id", "").strip()):
+                line[:] = [
+                    format_cell(cells[column]) if column in cells else cell
+                    for column, cell in zip_longest(self._columns, line, fillvalue="")
+                ]
+        replace_file(self.path, _as_csv(lines).encode())
 
     def _read_header(self) -> list[str]:
         """The file's columns, or none for a new file. Any other kind of file is refused."""

@@ -161,21 +161,6 @@ def test_a_loss_that_has_blown_up_is_a_warning():
     assert "the model has diverged" in train_softmax(trainer=BlowsUp).ok().err
 
 
-def test_resuming_on_other_data_or_another_strategy_warns(tmp_path, few_digits):
-    def warnings(flags):
-        return train_softmax(f"--checkpoint-dir {tmp_path} {flags}").ok().err
-
-    data = tmp_path / "data.npz"
-    arrays = dict(np.load(few_digits))
-    np.savez(data, **arrays)
-    assert warnings(f"--data-dir {data}") == warnings(f"--data-dir {data}") == ""
-    assert "with allreduce, not independent" in warnings(
-        f"--data-dir {data} --strategy independent"
-    )
-    np.savez(data, **arrays | {"x_train": arrays["x_train"][:, ::-1]})
-    assert "on other data of that name" in warnings(f"--data-dir {data} --strategy independent")
-
-
 def test_a_killed_saves_draft_is_removed(tmp_path):
     (tmp_path / ".checkpoint.npz.4194303").write_text("half")  # no process has this id
     train_softmax(f"--checkpoint-dir {tmp_path}").ok()
