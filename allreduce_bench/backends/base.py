@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Operation(ABC):
     buffers: str | None = None
     note: str | None = None
     settling_steps = 0  # that it takes to reach its lasting speed
+    # Switches between two alignments of the library's queues, which may differ in speed.
+    switch_alignment: Callable[[], None] | None = None
 
     def __init__(self, case: Case, world: World, block: Array | None = None) -> None:
         self.case = case

@@ -109,6 +109,8 @@ class CpuOperation(PlannedOperation):
         if case.collective is BROADCAST and not case.in_place:
             notes.append("broadcast has one buffer, so the root copies nothing")
         self._calls = [self._call_on(count) for count in case.counts] or [Call()]
+        if AUTO in self._asked and router.always_widens(self._calls[0]):
+            notes.append("avg sends wider integers, so that their sum cannot overflow")
         self._algorithms = [
             router.choose(call) if name == AUTO else name
             for call, name in zip(self._calls, self._asked, strict=True)

@@ -1,7 +1,7 @@
 """The MPI library's own collectives."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 from mpi4py import MPI
 
@@ -51,6 +51,7 @@ class MpiOperation(PlannedOperation):
             # MPI leaves the chunk at the start of the buffer.
             self.outputs = [whole[: whole.size // world.size] for whole in self.inputs]
         self.note = "; ".join(self._departures()) or None
+        self.switch_alignment = partial(_send_one_way, world)
         self.make_plan()
 
     def _departures(self) -> Iterator[str]:
@@ -147,6 +148,16 @@ def add_allreduce(plan: Plan, case: Case, world: World, source: Array, result: A
         sent = MPI.IN_PLACE if case.in_place else part
         plan.mpi("MPI_Allreduce", sent, total, total.size, *how, world.comm)
     plan.divide(result, case.divisor(world.size))
+
+
+def _send_one_way(world: World) -> None:
+    """Send a tiny message that gets no reply.
+
+    On Open MPI's shared memory, a call of up to 8 bytes can take twice as long after an odd number
+    of one-way messages. The likely cause is that the queues of the two directions are then half a
+    cache line apart. The number of our own set-up messages must not decide the result.
+    """
+    world.require_mpi("the mpi backend").Bcast(bytearray(4), ROOT)
 
 
 def _only_moves_chunks(case: Case) -> bool:

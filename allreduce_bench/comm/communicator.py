@@ -3,7 +3,9 @@
 import atexit
 import os
 import threading
+import weakref
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -20,6 +22,7 @@ from allreduce_bench.comm.placement import find_placement
 from allreduce_bench.comm.plan_cache import PlanCache
 from allreduce_bench.comm.router import Router
 from allreduce_bench.comm.watch import CLOSED
+from allreduce_bench.comm.wide import SumMayOverflow
 from allreduce_bench.errors import BadInput
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ A = TypeVar("A")
 _BARRIER, _ALLREDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _ALLGATHER, _ALLTOALL = range(7)
 _NOTHING = np.empty(0, np.float16)
 _call_on_arrays: Any = native.extension.call_on_arrays if native.AVAILABLE else None
-_open: set["Communicator"] = set()
+_open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 _abandoned: list[object] = []  # what an unfinished message may still be written to
 
 
@@ -37,8 +40,11 @@ class Communicator:
     """Collectives among all ranks of the job, or among those of an mpi4py communicator.
 
     Every rank makes it, and then makes the same calls in the same order. A call gives up when it
-    has waited `timeout` seconds for another rank; with None, never.
+    has waited `timeout` seconds for another rank; with None, never. One that is not closed is
+    closed when nothing refers to it, or at exit.
     """
+
+    _is_open = False
 
     def __init__(
         self, comm: "MPI.Intracomm | Peers | None" = None, timeout: float | None = 1800
@@ -58,8 +64,10 @@ class Communicator:
         self._is_in_a_call = self._has_failed = False
         is_direct = isinstance(router.team, NativeTeam) and not router.needs_messages
         self._direct: Any = router.team if is_direct else None
+        self._is_open, self._close_at_exit = True, partial(_close_if_alive, weakref.ref(self))
         _open.add(self)
-        atexit.register(self.close)  # before MPI is finalized, which would keep the others waiting
+        # This runs before MPI is finalized, which would keep the others waiting.
+        atexit.register(self._close_at_exit)
         self.barrier()  # rank 0 may be serving the store that the others are still reading
 
     def allreduce(self, array: A, op: str = "sum", out: A | None = None) -> A:
@@ -102,7 +110,7 @@ class Communicator:
 
     def close(self) -> None:
         """Need not be collective. A call that another thread is waiting in raises."""
-        if self not in _open:
+        if not self._is_open:
             return
         self._shut(CLOSED)
         self._router.leave_window()
@@ -110,6 +118,9 @@ class Communicator:
             if not (self._is_in_a_call or self._has_failed):
                 self._router.close()
             self._lock.release()
+
+    def __del__(self) -> None:
+        self.close()
 
     def __enter__(self) -> "Communicator":
         return self
@@ -153,10 +164,12 @@ class Communicator:
             raise
         self._run(checked)
 
-    def _run(self, checked: Checked) -> None:
-        team, plan = self._direct, self._plans.plan_for(checked)
+    def _run(self, checked: Checked, is_wide_mean: bool = False) -> None:
+        team, plan = self._direct, self._plans.plan_for(checked, is_wide_mean)
         try:
             plan.run()
+        except SumMayOverflow:
+            self._run(checked, is_wide_mean=True)
         except Disagreement:
             signatures = team.signatures if team else self._router.signatures_of_all(checked.call)
             raise Disagreement(describe_disagreement(signatures)) from None
@@ -179,9 +192,15 @@ class Communicator:
         self._router.abandon(watch.failure)
 
     def _shut(self, reason: str) -> None:
+        self._is_open = False
         _open.discard(self)
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._router.watch.failure, self._direct = reason, None
+
+
+def _close_if_alive(reference: "weakref.ref[Communicator]") -> None:
+    if communicator := reference():
+        communicator.close()
 
 
 def _disown_all() -> None:

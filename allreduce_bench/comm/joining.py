@@ -13,7 +13,7 @@ from allreduce_bench.frameworks.mpi_library import load_mpi
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.world.joining import start_launchers_mpi
 from allreduce_bench.world.launchers import Launcher, detect_launcher
-from allreduce_bench.world.torch import launchers_store
+from allreduce_bench.world.torch import connect_to_store
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -51,7 +51,7 @@ def peers_of_the_job(timeout: float | None) -> Peers:
     return Alone(0, 1)
 
 
-_launchers_store = cache(launchers_store)  # rank 0 may be serving it
+_launchers_store = cache(connect_to_store)  # rank 0 may be serving it
 
 
 def _launchers_mpi(launcher: Launcher) -> "MPI.Intracomm":
@@ -61,13 +61,15 @@ def _launchers_mpi(launcher: Launcher) -> "MPI.Intracomm":
     if MPI.Is_finalized():
         raise BadInput("MPI has been finalized, and cannot start again. Finalize it later")
     if not MPI.Is_initialized():
-        atexit.register(_finalize)
+        atexit.register(_finalize, os.getpid())
     return start_launchers_mpi(launcher, "serialized", prefers_threads=True)[0]
 
 
-def _finalize() -> None:
+def _finalize(rank_pid: int) -> None:
     """It waits for all ranks, so after an uncaught exception mpirun is left to end them."""
     from mpi4py import MPI
 
+    if os.getpid() != rank_pid:  # a forked child inherits its parent's exit handlers
+        return
     if MPI.Is_initialized() and not (MPI.Is_finalized() or hasattr(sys, "last_value")):
         MPI.Finalize()

@@ -1,23 +1,22 @@
 """Data-parallel `model.fit` for Keras 3, on its TensorFlow or PyTorch backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import keras
 import numpy as np
 
-from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.cases.fusion import buckets
 from allreduce_bench.comm.communicator import Communicator
+from allreduce_bench.comm.keras_epochs import SharedLogs, as_array
+from allreduce_bench.comm.keras_gradients import MeanGradients
+from allreduce_bench.comm.keras_stages import Stage, meet
 from allreduce_bench.errors import BadInput
 
 __all__ = ["BroadcastVariables", "DistributedOptimizer"]
 
-Tensor = Any
-_BUCKET_BYTES = 16 << 20
 _SAMPLES = 256  # of each variable, to compare
-_MARK = "_averages_gradients"
+_MARK = "_averaging_communicator"
 
 
 @cache
@@ -41,13 +40,9 @@ def DistributedOptimizer(optimizer: Any, comm: Communicator | None = None) -> An
     # Left to `compile`, loss scaling would come first, and skip a step on some ranks only.
     if keras.config.dtype_policy().name == "mixed_float16" and not _scales_loss(optimizer):
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    communicator, apply = comm or _whole_job(), optimizer.apply
-
-    def apply_mean(grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
-        return apply(_means(communicator, list(grads)), trainable_variables)
-
-    optimizer.apply = apply_mean
-    setattr(optimizer, _MARK, True)
+    communicator = comm or _whole_job()
+    optimizer.apply = MeanGradients(optimizer, communicator).apply
+    setattr(optimizer, _MARK, communicator)
     return optimizer
 
 
@@ -55,11 +50,14 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
     """Gives every rank the root's weights and optimizer state, as training begins.
 
     It then makes sure that the weights stay equal: after the first batch, and after each epoch.
+    At each epoch's end it makes the metrics and the non-trainable weights those of all ranks.
     """
 
     def __init__(self, root: int = 0, comm: Communicator | None = None) -> None:
         super().__init__()
         self._root, self._comm = root, comm or _whole_job()
+        self._stepping = self._comm
+        self._logs: SharedLogs | None = None
         self._has_begun = False
         self._after_batch: list[Callable[[], None]] = []
 
@@ -70,9 +68,14 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
                 "the loss is scaled around DistributedOptimizer, so ranks would skip different "
                 "steps. Use DistributedOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))"
             )
+        # A rank that is out of batches must meet those that still step, so on their communicator.
+        self._stepping = getattr(self.model.optimizer, _MARK, self._comm)
+        self._logs = SharedLogs(self.model, self._stepping)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """Not in `on_train_begin`, where another callback may yet restore a backup."""
+        if self._logs:
+            self._logs.expect(Stage.LAST_BATCH_END)
         if self._has_begun:
             return
         model, self._has_begun, self._after_batch = self.model, True, [self._require_equal]
@@ -87,10 +90,23 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._after_batch:
+            meet(self._stepping, Stage.BATCH_END)
             self._after_batch.pop()()
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._logs:
+            self._logs.expect(Stage.VALIDATION_END)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not meet(self._stepping, Stage.EPOCH_END):  # the others have only just validated
+            meet(self._stepping, Stage.EPOCH_END)
         self._require_equal()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._logs:
+            self._logs.remove()
+        self._logs = None
+        meet(self._stepping, Stage.TRAINING_END)
 
     def _require_equal(self) -> None:
         """Nearly: hosts with different processors may round an update differently."""
@@ -108,54 +124,8 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
     def _broadcast(self) -> None:
         # Not `model.variables`: each rank keeps its own dropout seeds.
         for variable in (*self.model.weights, *self.model.optimizer.variables):
-            values = np.array(keras.ops.convert_to_numpy(variable), order="C")
-            variable.assign(self._comm.broadcast(values, self._root))
+            variable.assign(self._comm.broadcast(as_array(variable), self._root))
 
 
 def _scales_loss(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-
-
-def _means(comm: Communicator, gradients: list[Tensor]) -> list[Tensor]:
-    present = [gradient for gradient in gradients if gradient is not None]
-    if comm.size == 1 or not present:
-        return gradients
-
-    def average(*tensors: Tensor) -> list[Array]:
-        return _average(
-            comm, [np.asarray(keras.ops.convert_to_numpy(t), order="C") for t in tensors]
-        )
-
-    if keras.backend.backend() == "tensorflow":
-        means = iter(_in_a_graph(average, present))
-    else:
-        means = map(keras.ops.convert_to_tensor, average(*present))
-    return [None if gradient is None else next(means) for gradient in gradients]
-
-
-def _in_a_graph(average: Callable[..., list[Array]], gradients: list[Tensor]) -> list[Tensor]:
-    import tensorflow as tf
-    from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
-
-    if GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
-        raise BadInput("XLA cannot compile the exchange of gradients. Pass jit_compile=False")
-    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]  # an embedding's is sparse
-    means = tf.nest.flatten(tf.numpy_function(average, dense, [tensor.dtype for tensor in dense]))
-    return [tf.ensure_shape(mean, like.shape) for mean, like in zip(means, dense, strict=True)]
-
-
-def _average(comm: Communicator, arrays: list[Array]) -> list[Array]:
-    """Inside a host a call costs less than a copy into a bucket. Between hosts it costs more."""
-    if comm.local_size == comm.size:
-        return [comm.allreduce(array, "avg", np.empty_like(array)) for array in arrays]
-    means: dict[int, Array] = {}
-    for dtype in dict.fromkeys(array.dtype for array in arrays):
-        alike = [index for index, array in enumerate(arrays) if array.dtype == dtype]
-        for bucket in buckets([arrays[index].nbytes for index in alike], _BUCKET_BYTES):
-            members = [alike[place] for place in bucket]
-            flat = comm.allreduce(np.concatenate([arrays[i].reshape(-1) for i in members]), "avg")
-            parts = np.split(flat, np.cumsum([arrays[i].size for i in members])[:-1])
-            means |= {
-                i: part.reshape(arrays[i].shape) for i, part in zip(members, parts, strict=True)
-            }
-    return [means[index] for index in range(len(arrays))]

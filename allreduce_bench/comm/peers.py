@@ -14,6 +14,7 @@ from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.watch import timed_out
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.torch import load_torch, torch_missing
+from allreduce_bench.world.fresh_store import FreshStore
 from allreduce_bench.world.torch import serve_store, why_gloo_is_unreachable
 
 if TYPE_CHECKING:
@@ -41,12 +42,12 @@ class Peers(ABC):
         host = self.allgather(socket.gethostname())[0] if spans_hosts else "127.0.0.1"
         return serve_store(host, self.rank, lambda port: self.allgather(port)[0])
 
-    def _wait_until(self, find_late: Callable[[], str | None]) -> None:
+    def _wait_until(self, is_over: Callable[[], bool], name_late: Callable[[], str]) -> None:
         start = time.monotonic()
-        while late := find_late():
+        while not is_over():
             waited = time.monotonic() - start
             if self.timeout and waited > self.timeout:
-                awaited = f"{late} to make the communicator"
+                awaited = f"{name_late()} to make the communicator"
                 raise CommunicatorError(timed_out(self.rank, self.timeout, awaited))
             time.sleep(min(0.05, 0.0002 + waited / 8))
 
@@ -63,7 +64,7 @@ class MpiPeers(Peers):
 
     def allgather(self, value: Any) -> list[Any]:
         arrival = self._comm.Ibarrier()  # MPI's own waits have no deadline, and ignore Ctrl-C
-        self._wait_until(lambda: None if any(arrival.Test() for _ in range(8)) else "the others")
+        self._wait_until(lambda: any(arrival.Test() for _ in range(8)), lambda: "the others")
         return self._comm.allgather(value)
 
     def connect(self, spans_hosts: bool) -> Transport:
@@ -88,23 +89,27 @@ class _PeersAtAStore(Peers):
         self._put(f"{round_}-{self.rank}", json.dumps(value))
         found: dict[int, Any] = {}
 
-        def find_late() -> str | None:
-            for rank in set(range(self.size)) - found.keys():
+        def late() -> list[int]:
+            return sorted(set(range(self.size)) - found.keys())
+
+        def has_found_all() -> bool:
+            for rank in late():
                 if text := self._find(f"{round_}-{rank}"):
                     found[rank] = json.loads(text)
-            late = sorted(set(range(self.size)) - found.keys())
-            return ranks_in_words(late) if late else None
+            return len(found) == self.size
 
-        self._wait_until(find_late)
+        self._wait_until(has_found_all, lambda: ranks_in_words(late()))
         return [found[rank] for rank in range(self.size)]
 
 
 class TorchPeers(_PeersAtAStore):
-    """They meet in a torch.distributed store that is theirs alone."""
+    """They meet in a torch.distributed store that is theirs alone. Making one is collective."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float | None) -> None:
         super().__init__(rank, size, timeout)
-        self._store = store
+        fresh = FreshStore(store, rank, size)
+        self._wait_until(fresh.is_agreed, lambda: ranks_in_words(fresh.late_ranks()))
+        self._store = fresh.store()
 
     def _put(self, key: str, text: str) -> None:
         self._store.set(key, text)

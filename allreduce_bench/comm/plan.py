@@ -10,6 +10,7 @@ import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, Array, divide
+from allreduce_bench.comm import wide
 from allreduce_bench.comm.calls import kernel_codes
 from allreduce_bench.comm.errors import Disagreement
 from allreduce_bench.comm.memory import address
@@ -17,7 +18,7 @@ from allreduce_bench.frameworks.mpi_library import function_address
 
 mpi_address = cache(function_address)
 _WORD_MASK = (1 << 64) - 1
-_DISAGREED = -2  # as in native.h
+DISAGREED, MAY_OVERFLOW = -2, -3  # as in native.h
 
 
 class Plan(ABC):
@@ -46,8 +47,22 @@ class Plan(ABC):
     def combine(self, op: str, a: Array, b: Array, out: Array) -> None: ...
 
     @abstractmethod
-    def require_equal(self, a: Array, b: Array) -> None:
-        """Else the run ends here, with a Disagreement."""
+    def require_equal(self, a: Array, b: Array, error: int) -> None:
+        """If they differ, the run ends here and raises what `check` does for this error."""
+
+    def find_large_value(self, values: Array, ranks: int, found: Array) -> None:
+        limits = wide.large_range(values.dtype, ranks)
+        self.c(
+            native.extension.find_large_value, values, values.size, values.itemsize, *limits, found
+        )
+
+    def widen(self, values: Array, out: Array) -> None:
+        dtype, _ = kernel_codes(values.dtype, "avg")
+        self.c(native.extension.widen_values, dtype, values, out, values.size)
+
+    def take_means(self, sums: Array, out: Array, ranks: int) -> None:
+        dtype, _ = kernel_codes(out.dtype, "avg")
+        self.c(native.extension.means_of_wide_sums, dtype, sums, out, out.size, ranks)
 
     def copy(self, source: Array, target: Array) -> None:
         if address(source) != address(target):
@@ -93,8 +108,8 @@ class NativePlan(Plan):
         kernel = native.extension.kernel(*kernel_codes(out.dtype, op))
         self.c(native.extension.combine_pair, kernel, a, b, out, out.size)
 
-    def require_equal(self, a: Array, b: Array) -> None:
-        self.c(native.extension.require_equal, a, b, a.nbytes)
+    def require_equal(self, a: Array, b: Array, error: int) -> None:
+        self.c(native.extension.require_equal, a, b, a.nbytes, error)
 
     def _copy(self, source: Array, target: Array) -> None:
         self.c(native.extension.copy_bytes, target, source, target.nbytes)
@@ -177,8 +192,20 @@ class PythonPlan(Plan):
     def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
         self.python(partial(OPS[op], a, b, out))
 
-    def require_equal(self, a: Array, b: Array) -> None:
-        self.python(lambda: check(0 if a.tobytes() == b.tobytes() else _DISAGREED))
+    def require_equal(self, a: Array, b: Array, error: int) -> None:
+        self.python(lambda: check(0 if a.tobytes() == b.tobytes() else error))
+
+    def find_large_value(self, values: Array, ranks: int, found: Array) -> None:
+        if native.AVAILABLE:  # it reads the values once, and numpy twice
+            super().find_large_value(values, ranks, found)
+        else:
+            self.python(partial(wide.find_large_value, values, ranks, found))
+
+    def widen(self, values: Array, out: Array) -> None:
+        self.python(partial(wide.widen, values, out))
+
+    def take_means(self, sums: Array, out: Array, ranks: int) -> None:
+        self.python(partial(wide.take_means, sums, out, ranks))
 
     def _copy(self, source: Array, target: Array) -> None:
         self.python(partial(np.copyto, target, source))
@@ -212,8 +239,10 @@ def bind(function: int, *arguments: object) -> Callable[[], None]:
 
 
 def check(error: int) -> None:
-    if error == _DISAGREED:
+    if error == DISAGREED:
         raise Disagreement("the ranks made different calls")
+    if error == MAY_OVERFLOW:
+        raise wide.SumMayOverflow("a value is too large to be averaged in its own dtype")
     if error:
         from mpi4py import MPI
 

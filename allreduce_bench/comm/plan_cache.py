@@ -19,17 +19,18 @@ class PlanCache:
         self._plans: dict[object, tuple[Plan, Callable[[Sequence[Array]], None]]] = {}
         self._kept_bytes = 0
 
-    def plan_for(self, checked: Checked) -> Plan:
+    def plan_for(self, checked: Checked, is_wide_mean: bool) -> Plan:
         call, source, result = checked
         is_in_place = np.may_share_memory(source, result)
         arrays = [max(source, result, key=len)] if is_in_place else [source, result]
-        key = (call, is_in_place)
+        key = (call, is_in_place, is_wide_mean)
         if key in self._plans:
             plan, move = self._plans[key]
             move(arrays)
             return plan
         plan = self._router.new_plan()
-        self._router.add(plan, call, source, result)
+        add = self._router.add_wide_mean if is_wide_mean else self._router.add
+        add(plan, call, source, result)
         if isinstance(plan, NativePlan):
             size = len(plan) * _BYTES_PER_CALL + sum(array.nbytes for array in plan.temporaries)
             self._kept_bytes += size

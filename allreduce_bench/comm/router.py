@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from allreduce_bench import native
-from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.cases.dtypes import Array, dtype_named, is_integer
 from allreduce_bench.comm.calls import HALF_DTYPES, REDUCTIONS, Call
 from allreduce_bench.comm.host.native_team import NativeTeam
 from allreduce_bench.comm.host.numpy_team import NumpyTeam
@@ -22,13 +22,18 @@ from allreduce_bench.comm.peers import Peers
 from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan, new_plan
 from allreduce_bench.comm.watch import AWAKE_SECONDS, Patience, Watch
+from allreduce_bench.comm.wide import WIDE_FORMS
 
 SHM, HIERARCHICAL, RING = "shm", "hierarchical", "ring"
 _CARRIED = "recursive-doubling"  # by the round of agreement
-_VIA_ALLREDUCE = "via-allreduce"
+_VIA_ALLREDUCE, _HALVING_DOUBLING = "via-allreduce", "halving-doubling"
+# A half dtype is rounded at every hop. In a longer ring or chain, a partial sum would grow until
+# the terms that are added to it are rounded away. Summing in pairs rounds only log2(hops) times.
+_MOST_HOPS_FOR_HALVES = 4
 # Below this per hop of a ring, latency rules.
 _TINY_BYTES_PER_HOP = 16 << 10
 _POLLS_BEFORE_YIELDING = 100
+_WIDE_BYTES_PER_RANK = 64 << 10  # so that a ring of many ranks still sends whole pieces
 
 
 class Router:
@@ -99,38 +104,72 @@ class Router:
             return SHM
         if not call.moves_data:
             return _CARRIED
+        if self.always_widens(call):
+            dtype, parts = WIDE_FORMS[call.dtype]
+            count = call.size_bytes // dtype_named(call.dtype).itemsize * parts
+            call = _sum_of(call, dtype.name, count * dtype.itemsize)
         has_teams = self._shares_hosts and not self.why_no_window
         hops = self._place.host_count if has_teams else self.size
         is_tiny = call.size_bytes <= min(_TINY_BYTES_PER_HOP * hops, MOST_CARRIED_BYTES)
         # Only in a window do the half dtypes accumulate in float32.
         needs_teams = has_teams and call.collective in REDUCTIONS and call.dtype in HALF_DTYPES
+        needs_pairs = _needs_pairs(call, hops)
         if call.collective == "allreduce":
             if is_tiny and not needs_teams:
                 return _CARRIED
-            return RING if not has_teams else HIERARCHICAL if hops > 1 else SHM
-        if needs_teams or _divides_first(call):
+            if has_teams:
+                return HIERARCHICAL if hops > 1 else SHM
+            return _HALVING_DOUBLING if needs_pairs else RING
+        if needs_teams or needs_pairs:
             return _VIA_ALLREDUCE
         if call.collective in ("broadcast", "reduce"):
             return "tree" if is_tiny else "chain"
         return "pairwise" if call.collective == "alltoall" else RING
 
+    def always_widens(self, call: Call) -> bool:
+        """Say whether the call is a mean that is summed in the wide form, whatever its values."""
+        return self.needs_messages and call.op == "avg" and is_integer(dtype_named(call.dtype))
+
     def add(self, plan: Plan, call: Call, source: Array, result: Array) -> None:
-        """Add the call, after the check that all ranks have made the same one."""
+        """Add the call, after the check that all ranks have made the same one.
+
+        The plan of a float mean may end with SumMayOverflow. Run that of `add_wide_mean` then.
+        """
         algorithm = self.choose(call)
+        averaged = source if call.op == "avg" and call.moves_data else None
         if not self.needs_messages:
             self.add_allreduce(plan, call, source, result, SHM)
+        elif self.always_widens(call) and call.moves_data:
+            agree(self._schedule(plan, call), call)
+            self.add_wide_mean(plan, call, source, result)
         elif algorithm == _CARRIED and call.moves_data:
-            early, late = self._divisors(call)
-            total = agree(self._schedule(plan, call), call, source, early)
+            total = agree(self._schedule(plan, call), call, source, averaged)
             assert total is not None
             plan.copy(total, result)
-            plan.divide(result, late)
+            plan.divide(result, call.divisor(self.size))
         else:
-            agree(self._schedule(plan, call), call)
+            agree(self._schedule(plan, call), call, averaged=averaged)
             if call.collective == "allreduce" and call.moves_data:
                 self.add_allreduce(plan, call, source, result, algorithm)
             elif call.moves_data:
                 self._add_other(plan, call, source, result, algorithm)
+
+    def add_wide_mean(self, plan: Plan, call: Call, source: Array, result: Array) -> None:
+        """Add a mean that cannot overflow, in segments that fit the buffer for the wide form."""
+        dtype, parts = WIDE_FORMS[call.dtype]
+        chunks = split(source, self.size if call.collective == "reduce_scatter" else 1)
+        room = self._wide_scratch.view(dtype)
+        length = room.size // (parts * len(chunks))
+        for start in range(0, result.size, length):
+            means = result[start : start + length]
+            terms = room[: means.size * parts * len(chunks)]
+            wide_chunks = split(terms, len(chunks))
+            for chunk, wide_chunk in zip(chunks, wide_chunks, strict=True):
+                plan.widen(chunk[start : start + length], wide_chunk)
+            sums = wide_chunks[self.rank] if call.collective == "reduce_scatter" else terms
+            self.add(plan, _sum_of(call, dtype.name, terms.nbytes), terms, sums)
+            if self._gets_total(call):
+                plan.take_means(sums, means, self.size)
 
     def add_allreduce(
         self, plan: Plan, call: Call, source: Array, result: Array, algorithm: str
@@ -143,23 +182,27 @@ class Router:
             self.team.add(plan, call, source, result, call.divisor(self.size))
         elif algorithm == HIERARCHICAL:
             self._add_hierarchical(plan, call, source, result)
+        elif algorithm == RING:
+            ring(self._schedule(plan, call), source, result, call.divisor(self.size))
         else:
-            early, late = self._divisors(call)
-            patience = self._patience if algorithm == RING else self._never_asleep
-            s = self._schedule(plan, call, patience=patience)
-            POINT_TO_POINT[algorithm](s, _divided(plan, source, result, early), result)
-            plan.divide(result, late)
+            s = self._schedule(plan, call, patience=self._never_asleep)
+            POINT_TO_POINT[algorithm](s, source, result)
+            plan.divide(result, call.divisor(self.size))
 
     def _add_hierarchical(self, plan: Plan, call: Call, source: Array, result: Array) -> None:
-        """Sum inside each host, run the ring between their first ranks, and copy back out."""
-        leaders = self._place.leaders
-        early, late = self._divisors(call) if len(leaders) > 1 else (call.divisor(self.size), 1)
+        """Sum inside each host, then between their first ranks, and copy back out."""
+        leaders, divisor = self._place.leaders, call.divisor(self.size)
         if self.team:
-            self.team.add(plan, call._replace(collective="reduce"), source, result, early)
-        held = result if self.team else _divided(plan, source, result, early)
+            in_host = 1 if len(leaders) > 1 else divisor
+            self.team.add(plan, call._replace(collective="reduce"), source, result, in_host)
         if self.rank in leaders and len(leaders) > 1:
-            ring(self._schedule(plan, call, leaders), held, result)
-            plan.divide(result, late)
+            held = result if self.team else source
+            if _needs_pairs(call, len(leaders)):
+                s = self._schedule(plan, call, leaders, self._never_asleep)
+                POINT_TO_POINT[_HALVING_DOUBLING](s, held, result)
+                plan.divide(result, divisor)
+            else:
+                ring(self._schedule(plan, call, leaders), held, result, divisor)
         if self.team:
             self.team.add(plan, call._replace(collective="broadcast"), result, result, 1)
 
@@ -167,15 +210,13 @@ class Router:
         self, plan: Plan, call: Call, source: Array, result: Array, algorithm: str
     ) -> None:
         s, collective = self._schedule(plan, call), call.collective
-        gets_total = collective == "reduce_scatter" or (collective, call.root) == (
-            "reduce",
-            self.rank,
-        )
+        gets_total = self._gets_total(call)
         if algorithm == _VIA_ALLREDUCE:
             whole = call._replace(collective="allreduce", root=0)
             total = plan.own(np.empty_like(source))
             way = self.choose(whole)
-            self.add_allreduce(plan, whole, source, total, RING if way == _CARRIED else way)
+            way = _HALVING_DOUBLING if way == _CARRIED else way
+            self.add_allreduce(plan, whole, source, total, way)
             if gets_total:
                 plan.copy(total if collective == "reduce" else split(total, s.size)[s.rank], result)
             return
@@ -193,9 +234,9 @@ class Router:
     def _add_host_barrier(self, plan: Plan) -> None:
         agree(self._schedule(plan, Call(), self._place.local_ranks), Call())
 
-    def _divisors(self, call: Call) -> tuple[int, int]:
-        """For before a sum that is rounded on its way, and for after it."""
-        return (self.size, 1) if _divides_first(call) else (1, call.divisor(self.size))
+    def _gets_total(self, call: Call) -> bool:
+        is_root = self.rank == call.root
+        return is_root if call.collective == "reduce" else call.collective in REDUCTIONS
 
     def _schedule(
         self,
@@ -213,6 +254,10 @@ class Router:
     @cached_property
     def _scratch(self) -> Array:
         return allocate(SCRATCH_BYTES)
+
+    @cached_property
+    def _wide_scratch(self) -> Array:
+        return allocate(max(SCRATCH_BYTES, self.size * _WIDE_BYTES_PER_RANK))
 
     def signatures_of_all(self, own: Call) -> Array:
         """After a Disagreement, on every rank."""
@@ -245,14 +290,10 @@ class Router:
         self.team = self.transport = self.watch.window = None
 
 
-def _divides_first(call: Call) -> bool:
-    """float16's sum can overflow where its mean would not."""
-    return call.op == "avg" and call.dtype == "float16"
+def _needs_pairs(call: Call, hops: int) -> bool:
+    is_a_sum = call.collective in REDUCTIONS and call.op in ("sum", "avg")
+    return is_a_sum and call.dtype in HALF_DTYPES and hops > _MOST_HOPS_FOR_HALVES
 
 
-def _divided(plan: Plan, source: Array, spare: Array, divisor: int) -> Array:
-    if divisor == 1:
-        return source
-    plan.copy(source, spare)
-    plan.divide(spare, divisor)
-    return spare
+def _sum_of(mean: Call, dtype: str, size_bytes: int) -> Call:
+    return mean._replace(dtype=dtype, size_bytes=size_bytes, op="sum")

@@ -40,8 +40,11 @@ class Watch:
         self.window: Window | None = None
         self.listen: Callable[[], str | None] = lambda: None  # for a failure on another host
         self._rank = rank
-        self._timeout = timeout or math.inf
         self._first_missed: dict[int, float] = {}
+        self.set_timeout(timeout)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._timeout = seconds or math.inf
 
     def check(self) -> None:
         if failure := self.failure or (self.window and self.window.failure()):
@@ -85,5 +88,5 @@ class Watch:
 def timed_out(rank: int, timeout: float, awaited: str) -> str:
     return (
         f"rank {rank} timed out after {timeout:g} s of waiting for {awaited}. Look there for a "
-        "hang or a missing call; if it is only slow, raise the timeout"
+        "hang or a missing call, or raise the timeout if it is only slow"
     )

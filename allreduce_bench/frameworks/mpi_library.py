@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,6 +94,21 @@ def loaded_library(*names: str) -> str | None:
 
 def library_path() -> str | None:
     return loaded_library("libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_abi.so")
+
+
+def parameter_files() -> list[Path]:
+    """Return the files in which a running Open MPI looked for parameters, the strongest first."""
+    path = library_path()
+    library = ctypes.CDLL(path) if path else None
+    if not (library and hasattr(library, "mca_base_var_find_by_name")):
+        return []
+    files = []
+    for name in (b"override_param_file", b"envar_file_prefix", b"param_files"):
+        index, value = ctypes.c_int(), ctypes.POINTER(ctypes.c_char_p)()
+        if not library.mca_base_var_find_by_name(b"mca_base_" + name, ctypes.byref(index)):
+            library.mca_base_var_get_value(index, ctypes.byref(value), None, None)
+            files += re.split("[,:]", os.fsdecode(value[0] or b"")) if value else []
+    return [Path(file) for file in files if file not in ("", "none")]
 
 
 def ucx_has_threads() -> bool:

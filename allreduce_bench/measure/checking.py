@@ -39,6 +39,7 @@ class CheckedOperation:
     def __init__(self, operation: Operation) -> None:
         self.world, self.calls_per_step = operation.world, operation.calls_per_step
         self.settling_steps = operation.settling_steps
+        self.switch_alignment = operation.switch_alignment
         self.error: str | None = None  # this rank's first
         self.note: str | None = None
         self._operation = operation

@@ -13,11 +13,12 @@ import numpy as np
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, Array, exact_limit, is_fp8, is_integer, name_of
+from allreduce_bench.comm.wide import largest_safe_term
 
 PERIOD = 4093  # a prime, so that a piece that lands in the wrong place does not line up
 _LARGEST = 1 << 62
-# Beyond these an integer mean is always 0 or 1, and fp8 cannot hold the factor 1/ranks.
-_MOST_TO_AVERAGE = {"int8": 127, "uint8": 127, "f8e4m3": 1 << 6, "f8e5m2": 1 << 14}
+# Beyond these an integer mean is always 0 or 1, and a narrow float cannot hold the factor 1/ranks.
+_MOST_TO_AVERAGE = {"int8": 127, "uint8": 127, "f8e4m3": 64, "f8e5m2": 1 << 14, "float16": 1 << 14}
 
 
 def why_uncheckable(case: Case, ranks: int) -> str | None:
@@ -114,6 +115,9 @@ class Pattern:
             return np.where(counts, signs * between(2, 3), 1)
         # Half the range, so that a term added twice is not rounded away.
         most = half // self._members
+        if self._op == "avg" and self._dtype == np.float16:
+            # With larger terms the cpu backend would leave the plan that is being timed.
+            most = min(most, int(largest_safe_term(self._dtype, self._ranks)))
         least = most // 2 + 1
         if self._op == "avg" and is_integer(self._dtype):
             least, most = max(least, self._ranks), max(most, min(2 * self._ranks, limit))

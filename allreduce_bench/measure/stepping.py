@@ -16,6 +16,8 @@ STEADY_WITHIN = 0.01
 # Batches are short so that the watchdog sees progress between them.
 _BATCH_SECONDS = 0.02
 _MOST_WALL_TIME_PER_TIMED = 3
+_ALIGNMENT_MATTERS_BELOW_SECONDS = 5e-6
+_STEPS_PER_ALIGNMENT = 500
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,24 @@ def warm_up(operation: CheckedOperation, steps: int | None, effort: Effort = USU
         steps = max(effort.min_warmup_steps, operation.settling_steps)
         while series.seconds < WARMUP_SECONDS and series.slowest.size < MAX_STEPS // 10:
             series.extend(MAX_STEPS // 10)
+        if np.median(series.pace) < _ALIGNMENT_MATTERS_BELOW_SECONDS:
+            _keep_quicker_alignment(operation)
     return series.fill(steps)
+
+
+def _keep_quicker_alignment(operation: CheckedOperation) -> None:
+    """Try both alignments of the library's queues. None of these steps counts in the result."""
+
+    def median_step() -> float:
+        series = _Series(operation)
+        series.fill(_STEPS_PER_ALIGNMENT)
+        return float(np.median(series.pace))
+
+    if switch := operation.switch_alignment:
+        first = median_step()
+        switch()
+        if first <= median_step():
+            switch()
 
 
 def take_steps(

@@ -8,6 +8,9 @@ BEST_INSTRUCTION_SET: int
 copy_bytes: int
 combine_pair: int
 divide_values: int
+widen_values: int
+means_of_wide_sums: int
+find_large_value: int
 wait_for_request: int
 require_equal: int
 ask_python: int

@@ -95,6 +95,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     long BEST_INSTRUCTION_SET = best_instruction_set();
     if (module && (EXPORT(MAX_ARGUMENTS) || EXPORT(TRIAL_CALLS) || EXPORT(BEST_INSTRUCTION_SET) ||
                    EXPORT(copy_bytes) || EXPORT(combine_pair) || EXPORT(divide_values) ||
+                   EXPORT(widen_values) || EXPORT(means_of_wide_sums) || EXPORT(find_large_value) ||
                    EXPORT(wait_for_request) || EXPORT(require_equal) || EXPORT(ask_python) ||
                    EXPORT(repeat_plan) || EXPORT(rotate_pointers) ||
                    EXPORT(fill_periodic) || EXPORT(spoil) || EXPORT(compare_periodic) ||

@@ -22,7 +22,7 @@ int rotate_pointers(uintptr_t *words, const size_t *places, size_t count, size_t
                     uintptr_t pool, size_t pool_bytes);
 
 /* waiting.c. Errors of our own are negative, and MPI's positive. */
-enum { GAVE_UP = -1, DISAGREED = -2 };
+enum { GAVE_UP = -1, DISAGREED = -2, MAY_OVERFLOW = -3 };
 
 typedef struct {
     /* Asked every so often in a long wait. The caller's deadline, signals and peers are its affair. */
@@ -42,7 +42,7 @@ Next after_a_failed_poll(const Patience *patience, Wait *wait, size_t awaited_ra
 double now(void);
 int wait_for_request(const Patience *patience, int (*mpi_test)(void *, int *, void *), void *request,
                      void *status, size_t peer);
-int require_equal(const void *a, const void *b, size_t bytes);
+int require_equal(const void *a, const void *b, size_t bytes, int error);
 
 /* check.c. Arrays that repeat one period, the last time perhaps in part. */
 typedef struct {
@@ -55,8 +55,9 @@ int compare_periodic(const char *found, size_t count, const char *period, size_t
                      size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first);
 
 /* reduce.c. A kernel reduces `count` elements of every term, from `offset` bytes on, in one pass and
- * in order, and divides by `divisor` unless that is 1. `out` may be a term, but must not overlap one
- * otherwise. The orders of ops and dtypes are those of comm/calls.py. */
+ * in order. With a `divisor` above 1 it gives their mean, even where their sum would overflow. `out`
+ * may be a term, but must not overlap one otherwise. The orders of ops and dtypes are those of
+ * comm/calls.py. */
 typedef void (*Kernel)(const char *const *terms, size_t term_count, size_t offset, char *out,
                        size_t count, size_t divisor);
 enum { SUM, PROD, MIN, MAX, AVG };
@@ -72,5 +73,12 @@ int copy_bytes(void *to, const void *from, size_t bytes);
 /* For MPI_Op_create: MPI has no half dtypes. */
 typedef void (*UserFunction)(void *term, void *total, int *count, void *datatype);
 UserFunction user_function(size_t dtype, size_t op);
+
+/* wide.c. `limit` and `infinity` are the bits of two positive floats, and `found` is set to whether
+ * any magnitude lies between them. */
+int widen_values(size_t dtype, const void *values, void *wide, size_t count);
+int means_of_wide_sums(size_t dtype, const void *sums, void *out, size_t count, size_t ranks);
+int find_large_value(const void *values, size_t count, size_t itemsize, uint64_t limit, uint64_t infinity,
+                     int64_t *found);
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -1,46 +1,10 @@
 /* Elementwise reductions that wrap and spread NaN as numpy's do. The half dtypes accumulate in
  * float32 and round once. Each kernel is compiled once per instruction set, and leaves the last few
- * elements to a scalar one. */
+ * elements to a scalar one. In a mean it leaves all from the first sum that is not finite. */
 #include <string.h>
 
 #include "native.h"
-
-static inline float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline uint32_t to_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float from_bfloat16(uint16_t bits) { return from_bits((uint32_t)bits << 16); }
-
-/* Rounds to nearest, ties to even. A NaN here comes from bfloat16 operands or is the processor's
- * default, so its low half is zero and rounding leaves it a NaN. */
-static inline uint16_t to_bfloat16(float value) {
-    uint32_t bits = to_bits(value);
-    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-static inline float from_float16(uint16_t bits) {
-    uint32_t sign = (uint32_t)(bits & 0x8000) << 16, rest = bits & 0x7fff;
-    if (rest >= 0x7c00) return from_bits(sign | 0x7f800000 | rest << 13);
-    if (rest < 0x0400) return from_bits(sign | to_bits(rest * 0x1p-24f));
-    return from_bits(sign | ((rest << 13) + (112u << 23)));
-}
-
-static inline uint16_t to_float16(float value) {
-    uint32_t sign = to_bits(value) >> 16 & 0x8000, rest = to_bits(value) & 0x7fffffff;
-    if (rest > 0x7f800000) return sign | 0x7e00;
-    if (rest >= to_bits(65520.0f)) return sign | 0x7c00;
-    /* Floats near 0.5 are 2^-24 apart, as subnormal halves are, so this addition rounds them. */
-    if (rest < to_bits(0x1p-14f)) return sign | (to_bits(from_bits(rest) + 0.5f) - to_bits(0.5f));
-    return sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
-}
+#include "wide.h"
 
 #define SAME(value) (value)
 #define OPS(name) {name##_sum, name##_prod, name##_min, name##_max}
@@ -51,23 +15,37 @@ static inline uint16_t to_float16(float value) {
 #define PARAMETERS \
     const char *const *terms, size_t term_count, size_t offset, char *out, size_t count, size_t divisor
 
-#define SCALAR(name, Stored, Wide, load, store, expression)                                  \
-    __attribute__((noinline)) static void scalar_##name(PARAMETERS) {                        \
-        for (size_t i = 0; i < count; i++) {                                                 \
-            Wide a = load(((const Stored *)(terms[0] + offset))[i]);                         \
-            for (size_t term = 1; term < term_count; term++) {                               \
-                Wide b = load(((const Stored *)(terms[term] + offset))[i]);                  \
-                a = expression;                                                              \
-            }                                                                                \
-            ((Stored *)out)[i] = store(divisor > 1 ? a / (__typeof__(a + 0))divisor : a);    \
-        }                                                                                    \
+#define WIDE_MEAN(dtype, Stored, Wide)                                                          \
+    static inline Stored wide_mean_##dtype(const char *const *terms, size_t term_count,         \
+                                           size_t offset, size_t divisor) {                     \
+        Wide sum = widen_##dtype(*(const Stored *)(terms[0] + offset));                         \
+        for (size_t term = 1; term < term_count; term++)                                        \
+            sum += widen_##dtype(*(const Stored *)(terms[term] + offset));                      \
+        return mean_##dtype(sum, divisor);                                                      \
+    }
+EACH_WIDE_FORM(WIDE_MEAN)
+
+/* A mean is taken in the wide form for integers, and for floats whose plain sum is not finite. */
+#define SCALAR(dtype, op, Stored, Wide, load, store, expression)                                \
+    __attribute__((noinline)) static void scalar_##dtype##_##op(PARAMETERS) {                   \
+        const int is_integer = (Wide)0.5 == 0;                                                  \
+        for (size_t i = 0; i < count; i++, offset += sizeof(Stored)) {                          \
+            Wide a = load(*(const Stored *)(terms[0] + offset));                                \
+            for (size_t term = 1; term < term_count && !(is_integer && divisor > 1); term++) {  \
+                Wide b = load(*(const Stored *)(terms[term] + offset));                         \
+                a = expression;                                                                 \
+            }                                                                                   \
+            if (divisor == 1) ((Stored *)out)[i] = store(a);                                    \
+            else if (!is_integer && a - a == 0) ((Stored *)out)[i] = store(a / divisor);        \
+            else ((Stored *)out)[i] = wide_mean_##dtype(terms, term_count, offset, divisor);    \
+        }                                                                                       \
     }
 /* `Wrapping` is unsigned for integers, whose overflow would otherwise be undefined. */
 #define SCALARS(dtype, Stored, Wide, Wrapping, load, store)                      \
-    SCALAR(dtype##_sum, Stored, Wide, load, store, (Wrapping)a + (Wrapping)b)    \
-    SCALAR(dtype##_prod, Stored, Wide, load, store, (Wrapping)a * (Wrapping)b)   \
-    SCALAR(dtype##_min, Stored, Wide, load, store, (a < b) | (a != a) ? a : b)   \
-    SCALAR(dtype##_max, Stored, Wide, load, store, (a > b) | (a != a) ? a : b)
+    SCALAR(dtype, sum, Stored, Wide, load, store, (Wrapping)a + (Wrapping)b)     \
+    SCALAR(dtype, prod, Stored, Wide, load, store, (Wrapping)a * (Wrapping)b)    \
+    SCALAR(dtype, min, Stored, Wide, load, store, (a < b) | (a != a) ? a : b)    \
+    SCALAR(dtype, max, Stored, Wide, load, store, (a > b) | (a != a) ? a : b)
 
 SCALARS(float16, uint16_t, float, float, from_float16, to_float16)
 SCALARS(bfloat16, uint16_t, float, float, from_bfloat16, to_bfloat16)
@@ -92,12 +70,16 @@ SCALARS(int64, int64_t, int64_t, uint64_t, SAME, SAME)
 #define ROUNDED(x) ((Words)x + 0x7fff + ((Words)x >> 16 & 1))
 #define STORE_BFLOAT16(to, x, y) *(Words *)(to) = ROUNDED(x) >> 16 | (ROUNDED(y) & 0xffff0000)
 
+/* No sum of float16 values overflows the float32 in which it is held. */
+enum { MAY_OVERFLOW_PLAIN = 1, MAY_OVERFLOW_BFLOAT16 = 1, MAY_OVERFLOW_FLOAT16 = 0 };
+
 #define KERNEL(set, name, Stored, Lane, FORM, expression)                                         \
     TARGET static void set##_##name(PARAMETERS) {                                                 \
         typedef VECTOR(Lane) Vector;                                                              \
         typedef VECTOR(uint32_t) Words __attribute__((unused));                                   \
         const size_t strip = 2 * WIDTH / sizeof(Lane);                                            \
         const int is_integer = (Lane)0.5 == 0; /* no instruction divides a vector of those */     \
+        const Lane exact_factor = divisor > 1 && !(divisor & (divisor - 1)) ? 1.0 / divisor : 0;  \
         for (; count >= strip && !(is_integer && divisor > 1); count -= strip) {                  \
             Vector x, y, next_x, next_y, a, b;                                                    \
             LOAD_##FORM(terms[0] + offset, x, y);                                                 \
@@ -106,7 +88,12 @@ SCALARS(int64, int64_t, int64_t, uint64_t, SAME, SAME)
                 a = x, b = next_x, x = (Vector)(expression);                                      \
                 a = y, b = next_y, y = (Vector)(expression);                                      \
             }                                                                                     \
-            if (!is_integer && divisor > 1) x /= (Lane)divisor, y /= (Lane)divisor;               \
+            if (!is_integer && divisor > 1) {                                                     \
+                a = x + y; /* a - a is zero in every bit unless a sum is not finite */            \
+                if (MAY_OVERFLOW_##FORM && __builtin_expect(HAS_A_BIT_SET(a - a), 0)) break;      \
+                if (exact_factor) x *= exact_factor, y *= exact_factor;                           \
+                else x /= (Lane)divisor, y /= (Lane)divisor;                                      \
+            }                                                                                     \
             STORE_##FORM(out, x, y);                                                              \
             offset += strip * sizeof(Stored), out += strip * sizeof(Stored);                      \
         }                                                                                         \
@@ -135,6 +122,7 @@ SCALARS(int64, int64_t, int64_t, uint64_t, SAME, SAME)
 #define TARGET
 #define WIDTH 16
 #define LEAVE_VECTORS
+#define HAS_A_BIT_SET(x) (AS(uint64_t, x)[0] | AS(uint64_t, x)[1])
 #define LANE(from, i) from_float16(((const uint16_t *)(from))[i])
 #define WIDEN(from) (Vector){LANE(from, 0), LANE(from, 1), LANE(from, 2), LANE(from, 3)}
 #define NARROW(to, x) \
@@ -143,6 +131,7 @@ INSTRUCTION_SET(portable)
 #undef TARGET
 #undef WIDTH
 #undef LEAVE_VECTORS
+#undef HAS_A_BIT_SET
 #undef WIDEN
 #undef NARROW
 
@@ -153,16 +142,19 @@ INSTRUCTION_SET(portable)
 #define LEAVE_VECTORS _mm256_zeroupper()
 #define TARGET __attribute__((target("avx2,f16c")))
 #define WIDTH 32
+#define HAS_A_BIT_SET(x) !_mm256_testz_si256((__m256i)(x), (__m256i)(x))
 #define WIDEN(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
 #define NARROW(to, x) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(x, 0))
 INSTRUCTION_SET(avx2)
 #undef TARGET
 #undef WIDTH
+#undef HAS_A_BIT_SET
 #undef WIDEN
 #undef NARROW
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
 #define WIDTH 64
+#define HAS_A_BIT_SET(x) _mm512_test_epi32_mask((__m512i)(x), (__m512i)(x))
 #define WIDEN(from) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from)))
 #define NARROW(to, x) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(x, 0))
 INSTRUCTION_SET(avx512)

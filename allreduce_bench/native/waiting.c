@@ -45,6 +45,6 @@ int wait_for_request(const Patience *patience, int (*mpi_test)(void *, int *, vo
     }
 }
 
-int require_equal(const void *a, const void *b, size_t bytes) {
-    return memcmp(a, b, bytes) ? DISAGREED : 0;
+int require_equal(const void *a, const void *b, size_t bytes, int error) {
+    return memcmp(a, b, bytes) ? error : 0;
 }

@@ -8,9 +8,9 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.frameworks.loading import tensorflow_missing
 from allreduce_bench.frameworks.torch import torch_missing
-from allreduce_bench.host import variables
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
+from allreduce_bench.host.settings import own_settings
 from allreduce_bench.world.base import World
 from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import STARTING, Progress
@@ -63,7 +63,6 @@ def start_launchers_mpi(
     library = mpi_library.library_name()
     facts = own_facts(library)
     _yield_if_oversubscribed(launcher, facts)
-    facts = replace(facts, settings=variables.recorded(os.environ))
     # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
     # rank is worth Open MPI's, but not MPICH's, which cost several times more.
     wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
@@ -77,7 +76,9 @@ def start_launchers_mpi(
             "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
             "MPI4PY_LIBMPI"
         )
-    return comm, facts
+    # Only a running Open MPI can say which parameter files it has read.
+    settings = own_settings(mpi_library.parameter_files())
+    return comm, replace(facts, settings=settings.recorded, compared_settings=settings.compared)
 
 
 def _yield_if_oversubscribed(launcher: Launcher, facts: RankFacts) -> None:

@@ -22,6 +22,7 @@ from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.world.base import Transfer, World
+from allreduce_bench.world.fresh_store import FreshStore
 from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
@@ -33,8 +34,21 @@ _DEFAULT_PORT = "29500"  # torchrun's
 _LOST_PEER = re.compile(r"(?:closed|reset) by (?:remote )?peer|Broken pipe|ncclRemoteError")
 
 
-def launchers_store(launcher: Launcher, timeout: float | None = None) -> Any:
-    """Our part of the key-value store at MASTER_ADDR, through which the ranks find each other."""
+def launchers_store(launcher: Launcher) -> Any:
+    """Return an empty part of the store at MASTER_ADDR, once all ranks have come. Collective."""
+    store = load_torch().distributed.PrefixStore("allreduce-bench", connect_to_store(launcher))
+    start = time.monotonic()
+    try:
+        fresh = FreshStore(store, launcher.rank, launcher.size)
+        while not fresh.is_agreed():
+            time.sleep(min(0.5, 0.001 + (time.monotonic() - start) / 8))
+    except RuntimeError as error:
+        raise _cannot_meet(error) from None
+    return fresh.store()
+
+
+def connect_to_store(launcher: Launcher, timeout: float | None = None) -> Any:
+    """Return the store at MASTER_ADDR, which may hold keys from before a restart of the ranks."""
     dist = load_torch().distributed
     os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
     if launcher.rank >= launcher.size:
@@ -45,13 +59,15 @@ def launchers_store(launcher: Launcher, timeout: float | None = None) -> Any:
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=patience))
     except (RuntimeError, ValueError) as error:
-        raise BadInput(
-            f"cannot meet the other ranks at {':'.join(store_address())}: {first_line(error)}. "
-            "Check MASTER_ADDR and MASTER_PORT"
-        ) from None
-    # torchrun keeps the store when it restarts the ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"allreduce-bench/{attempt}", store)
+        raise _cannot_meet(error) from None
+    return store
+
+
+def _cannot_meet(error: Exception) -> BadInput:
+    return BadInput(
+        f"cannot meet the other ranks at {':'.join(store_address())}: {first_line(error)}. "
+        "Check MASTER_ADDR and MASTER_PORT"
+    )
 
 
 def store_address() -> tuple[str, str]:

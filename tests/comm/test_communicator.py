@@ -1,11 +1,11 @@
 """The library inside a host, with ranks as threads."""
 
 import array
+import gc
 import os
 import stat
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from allreduce_bench.comm import Communicator, CommunicatorError
 from allreduce_bench.comm.host.native_team import NativeTeam
 from allreduce_bench.comm.peers import Peers
 from tests.support import library
-from tests.support.library import outcome, read_only
+from tests.support.library import outcome, read_only, windows
 from tests.support.threads import on_threads
 
 
@@ -56,6 +56,11 @@ def test_every_manner_of_copying_is_right(ranks):
         return wrong
 
     assert on_ranks(ranks, work) == [[]] * ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_avg_is_the_true_mean_where_a_sum_would_overflow(ranks):
+    assert on_ranks(ranks, library.wrong_means) == [[]] * ranks
 
 
 def test_half_dtypes_round_once_at_8_ranks():
@@ -205,11 +210,6 @@ def test_bad_settings(arguments):
         Communicator(**arguments)
 
 
-def windows():
-    links = Path("/proc/self/fd").iterdir()
-    return [link for link in links if link.exists() and "memfd:allreduce" in str(link.readlink())]
-
-
 def test_the_window_is_private_has_no_name_and_goes_with_the_communicator():
     before = len(windows())
 
@@ -221,6 +221,21 @@ def test_the_window_is_private_has_no_name_and_goes_with_the_communicator():
     kept = on_ranks(2, work)
     assert [found[1:] for found in kept] == [(0o600, 0)] * 2
     assert len(windows()) <= before
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_an_unclosed_communicator_is_freed_with_its_last_reference(is_in_a_cycle):
+    def work(world):
+        comm = Communicator(ThreadPeers(world, 30))
+        comm.itself = comm if is_in_a_cycle else None
+        return comm.allreduce(np.ones(1))[0]
+
+    gc.collect()
+    before = len(windows())
+    assert on_threads(2, work) == [2, 2]
+    if is_in_a_cycle:
+        gc.collect()
+    assert len(windows()) == before
 
 
 def test_the_window_takes_at_most_1_mib_a_rank():

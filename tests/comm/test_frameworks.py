@@ -1,5 +1,7 @@
 """Training on the library ends with the weights of one process on the whole batch."""
 
+import re
+
 import pytest
 
 from tests.support.running import WITHOUT_MPI, seen_by_each, torchrun
@@ -23,6 +25,18 @@ TAKEN = {
     "compiled": ["allreduce"],
     "fsdp": ["allgather", "reduce_scatter"],
     "tensor_parallel": ["allreduce"],
+    "split_groups": ["allreduce"],
+    "barrier_waits_for_gloo": ["barrier"],
+    "callbacks_call_in_the_order_they_were_attached": ["allreduce"],
+    "a_callback_with_no_known_place_raises": ["allreduce"],
+    "a_wait_does_not_sit_out_later_calls": ["allreduce"],
+    "power_sgd": ["allreduce"],
+    "subclasses_on_one_rank": ["allgather", "allreduce", "alltoall", "broadcast", "reduce_scatter"],
+    "short_forms_on_one_rank": ["allgather", "allreduce", "barrier", "broadcast", "reduce"],
+    "split_sizes_on_some_ranks": ["alltoall"],
+    "fake_tensors_on_one_rank": ["allreduce"],
+    "the_extension_on_some_ranks": [],
+    "waiting_on_the_tensor": ["allreduce"],
 }
 
 
@@ -34,7 +48,10 @@ def hold_torch_to_its_results(seen):
         assert own["independent"] > 0.01
         assert [("the ranks disagree on the size" in str(error)) for error in own["errors"]] == [
             True
-        ] * 4
+        ] * 5
+        assert [("cannot record this collective" in str(e)) for e in own["traces"]] == [True] * 2
+    for error in seen[0]["timeouts"]:
+        assert re.search("timed out after 0.25 s|Timed out waiting 250ms", error)
 
 
 def test_torch_on_one_host(tmp_path):

@@ -34,6 +34,8 @@ def hold_to_promises(seen, slots, over_gloo=False):
     lost = "|lost its connection to rank" if over_gloo else ""
     for rank, own in enumerate(seen):
         assert own["wrong"] == own["half errors"] == own["unnoticed"] == []
+        assert own["wrong means"] == own["long means"] == []
+        assert (own["child"], own["unclosed"]) == (7, 0)
         assert own["two threads"] and own["busy"] < 0.15
         assert re.match(f"CommunicatorError: .*(timed out after 0.5 s{lost})", own["timeout"])
         interrupted = f"CommunicatorError: .*(rank 0 gave up its allreduce on Keyb{lost})"
@@ -65,9 +67,24 @@ def test_between_hosts_over_mpi(cluster, tmp_path, slots):
     hold_to_promises(seen_by_each(tmp_path, [command]), slots)
 
 
+@pytest.mark.parametrize("slots", [(1,) * 6, (2, 1, 1, 1, 1, 1)])
+def test_over_many_hosts_small_half_terms_are_not_rounded_away(cluster, slots):
+    out = run(f"{cluster.mpirun(*slots)} python -m tests.programs.many_hosts").ok().out
+    assert out.split() == ["right"] * sum(slots)
+
+
 def test_between_hosts_over_gloo(cluster, tmp_path):
     commands = [f"{launcher} {PROGRAM} {tmp_path} 60" for launcher in cluster.torchruns(2, 1)]
     hold_to_promises(seen_by_each(tmp_path, commands, WITHOUT_MPI), (2, 1), over_gloo=True)
+
+
+def test_after_a_restart_that_only_one_agent_counts(cluster, tmp_path):
+    meeting = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1:29400 --max-restarts 1"
+    program = f"-m tests.programs.restarted {tmp_path}"
+    commands = [f"{cluster.on(host)} torchrun {meeting} {program}" for host in cluster.hosts[:2]]
+    seen = seen_by_each(tmp_path, commands, WITHOUT_MPI)
+    assert sorted(own["restarts"] for own in seen) == [0, 1]
+    assert [(own["communicator"], own["world"]) for own in seen] == [([0, 1], [0, 1])] * 2
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])

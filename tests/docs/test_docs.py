@@ -8,7 +8,7 @@ from allreduce_bench.results.rows import ROW_TYPES
 from benchmarks import report
 from tests.support.running import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

@@ -149,6 +149,18 @@ def test_the_function_beside_a_programs_own_group(tmp_path):
     assert out.count("torch-gloo bfloat16 ok ok 2.0;") == 2
 
 
+def test_a_child_that_is_forked_after_the_function_can_exit(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, sys, psutil\n"
+        "from allreduce_bench import all_reduce_benchmark\n"
+        "all_reduce_benchmark([10], method='mpi')\n"
+        "if not (child := os.fork()):\n"
+        "    sys.exit(7)\n"
+        "print(f'child {psutil.Process(child).wait(20)};')\n"
+    )
+    assert run(f"{mpirun(2)} python {tmp_path}/mine.py").ok().out.count("child 7;") == 2
+
+
 def test_torch_picks_nccl_on_gpus_and_refuses_to_share_one(tmp_path):
     program = "python -m tests.programs.on_stand_in_cuda allreduce_bench --backend torch --rotate"
     command = f"{torchrun(2)} {program} --sizes 4M --steps 3 --csv {tmp_path}/r.csv"

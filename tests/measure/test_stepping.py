@@ -15,6 +15,7 @@ def operation(seconds, noise=0.0):
     return SimpleNamespace(
         calls_per_step=1,
         settling_steps=9,
+        switch_alignment=None,
         time=lambda steps: seconds * np.exp(random.normal(0, noise, steps)),
         world=world,
     )
@@ -35,3 +36,12 @@ def test_steady_steps_stop_early_and_noisy_ones_use_the_budget():
 def test_slow_steps_still_settle_and_get_enough_for_a_median():
     assert stepping.warm_up(operation(5.0), None).slowest.size == 9
     assert stepping.take_steps(operation(5.0), None).slowest.size == stepping.USUAL_EFFORT.min_steps
+
+
+@pytest.mark.parametrize("seconds", [[0.6e-6, 1.2e-6], [1.2e-6, 0.6e-6]])
+def test_the_time_does_not_depend_on_the_alignment_that_the_set_up_left(seconds):
+    aligned = operation(None)
+    aligned.time = lambda steps: np.full(steps, seconds[0])
+    aligned.switch_alignment = seconds.reverse
+    stepping.warm_up(aligned, None)
+    assert set(stepping.take_steps(aligned, None).slowest) == {0.6e-6}

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 
 from allreduce_bench.cases.dtypes import DTYPES, FP8, OPS, divide, dtype_named
+from allreduce_bench.comm import wide
 from allreduce_bench.comm.calls import kernel_codes
 from allreduce_bench.comm.memory import address
 from allreduce_bench.native import extension
+from tests.support.library import exact_means
 
-pytestmark = [
-    pytest.mark.parametrize("instructions", range(extension.BEST_INSTRUCTION_SET + 1)),
-    pytest.mark.parametrize(
-        "dtype", [dtype_named(name) for name in DTYPES if name not in FP8], ids=str
-    ),
-]
+pytestmark = pytest.mark.parametrize(
+    "dtype", [dtype_named(name) for name in DTYPES if name not in FP8], ids=str
+)
+on_each_instruction_set = pytest.mark.parametrize(
+    "instructions", range(extension.BEST_INSTRUCTION_SET + 1)
+)
 
 
 def operands(dtype):
@@ -46,6 +48,7 @@ def assert_same(found, wanted, may_differ=False):
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max"])
+@on_each_instruction_set
 def test_combining(dtype, instructions, op):
     a, b = operands(dtype)
     with np.errstate(all="ignore"):
@@ -57,7 +60,8 @@ def test_combining(dtype, instructions, op):
     assert_same(a, wanted, may_differ=is_tie_of_zeros)
 
 
-@pytest.mark.parametrize("ranks", [3, 1001])
+@pytest.mark.parametrize("ranks", [3, 8, 1001])
+@on_each_instruction_set
 def test_dividing(dtype, instructions, ranks):
     values = operands(dtype)[0]
     wanted = values.copy()
@@ -68,16 +72,46 @@ def test_dividing(dtype, instructions, ranks):
     assert_same(values, wanted)
 
 
-def test_many_terms_round_once(dtype, instructions):
+def mean_in_wide_form(terms):
+    held, parts = wide.WIDE_FORMS[terms[0].dtype.name]
+    widened, means = np.empty((len(terms), terms[0].size * parts), held), np.empty_like(terms[0])
+    for term, row in zip(terms, widened, strict=True):
+        wide.widen(term, row)
+    wide.take_means(reduce(np.add, widened), means, len(terms))
+    return means
+
+
+@on_each_instruction_set
+def test_many_terms_round_once_and_do_not_overflow(dtype, instructions):
     a, b = operands(dtype)
-    terms, wide = [a, b, a[::-1].copy(), b], np.float32 if dtype.itemsize == 2 else dtype
+    # The vector loop ends at the first sum that is not finite, so ordinary values come first.
+    ordinary = np.random.default_rng(0).uniform(0, 100, (3, 1000)).astype(dtype)
+    terms = [*np.hstack([ordinary, [a, b, a[::-1]]])]
+    a, held = terms[0], np.float32 if dtype.itemsize == 2 else dtype
     with np.errstate(all="ignore"):
-        wanted = reduce(np.add, [term.astype(wide) for term in terms])
-        divide(wanted, 3)
-        wanted = wanted.astype(dtype)
+        wanted = mean_in_wide_form(terms)
+        if dtype.kind not in "iu":
+            total = reduce(np.add, [term.astype(held) for term in terms])
+            wanted = np.where(np.isfinite(total), (total / 3).astype(dtype), wanted)
     kernel, pointers = (
         extension.kernel(*kernel_codes(dtype, "avg"), instructions),
         np.array([*map(address, terms)]),
     )
     call(kernel, address(pointers), len(terms), 0, address(a), a.size, 3)
     assert_same(a, wanted)
+
+
+@pytest.mark.parametrize("ranks", [3, 8001])
+def test_the_wide_form_gives_the_same_means_in_c_and_numpy(dtype, ranks):
+    values = operands(dtype)[0]
+    terms = np.random.default_rng(0).choice(values, (ranks, 60_000 // ranks))
+    terms[:, :4] = values[[0, 15, 20, -1]]  # edges, which every rank has alike
+    code, (held, parts) = kernel_codes(dtype, "avg")[0], wide.WIDE_FORMS[dtype.name]
+    widened, found = np.empty((ranks, terms.shape[1] * parts), held), np.empty_like(terms[0])
+    call(extension.widen_values, code, address(terms), address(widened), terms.size)
+    with np.errstate(all="ignore"):
+        sums, wanted = reduce(np.add, widened), mean_in_wide_form(terms)
+    call(extension.means_of_wide_sums, code, address(sums), address(found), found.size, ranks)
+    assert_same(found, wanted)
+    if dtype.kind in "iu":
+        assert_same(found, exact_means(terms))

@@ -1,6 +1,7 @@
 """Puts backends through every collective, type and op, and prints how each case went as JSON."""
 
 import json
+import os
 import sys
 from itertools import product
 
@@ -49,4 +50,6 @@ if __name__ == "__main__":
             with running(name, world) as backend:
                 outcomes[name] = outcomes_of(backend, world)
         if world.rank == 0:
-            print(json.dumps(outcomes))
+            # Under PYTHONUNBUFFERED, `print` drops the rest of a long write that is cut short.
+            with os.fdopen(sys.stdout.fileno(), "w", closefd=False) as out:
+                print(json.dumps(outcomes), file=out)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from allreduce_bench.comm import Communicator
 from tests.support import library
@@ -56,11 +57,32 @@ def last_call_before_closing():
         return float(comm.broadcast(np.full(1 << 20, comm.rank + 1.0)).max())
 
 
+def exit_code_of_a_child():
+    """Returns None if the child, which ends as a script does, has not ended within 20 seconds."""
+    if not (child := os.fork()):
+        sys.exit(7)
+    try:
+        return psutil.Process(child).wait(20)
+    except psutil.TimeoutExpired:
+        os.kill(child, signal.SIGKILL)
+
+
+def windows_left_by_unclosed():
+    before = len(library.windows())
+    for _ in range(2):
+        Communicator().allreduce(np.ones(1))
+    return len(library.windows()) - before
+
+
 with Communicator() as main:
     is_last = main.rank == main.size - 1
     seen = {
         "place": [main.rank, main.size, main.local_rank, main.local_size],
+        "child": exit_code_of_a_child(),
+        "unclosed": windows_left_by_unclosed(),
         "wrong": library.wrong_calls(main, calls, 5 << 20 if main.size == 3 else 1 << 19),
+        "wrong means": library.wrong_means(main),
+        "long means": library.wrong_means(main, [600_000 // main.size], [np.dtype("int64")]),
         "half errors": library.half_errors(main),
         "unnoticed": library.unnoticed_mistakes(main),
         "two threads": library.sums_from_two_threads(main, 10),

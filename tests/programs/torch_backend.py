@@ -9,35 +9,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.fx.experimental.proxy_tensor import make_fx
 
-import allreduce_bench.comm.torch  # noqa: F401
-from allreduce_bench.comm import Communicator
-from allreduce_bench.comm.calls import COLLECTIVES
-
-dist.init_process_group("allreduce_bench", timeout=timedelta(seconds=120))
-rank, ranks = dist.get_rank(), dist.get_world_size()
-total = ranks * (ranks + 1) // 2
-seen, taken, call = {}, set(), Communicator._call
-Communicator._call = lambda comm, code, *rest: (
-    taken.add(COLLECTIVES[code]),
-    call(comm, code, *rest),
-)
-
-
-def recorded(check):
-    taken.clear()
-    seen[check.__name__] = [check(), sorted(taken)]
-
-
-def own(*shape, dtype=torch.float32):
-    return torch.full(shape, rank + 1).to(dtype)
-
-
-def distance(found, wanted):
-    return (found.double() - wanted).abs().max().item()
+from tests.programs import torch_ordering, torch_routes  # noqa: F401
+from tests.programs.torch_checks import distance, own, raised_by, rank, ranks, recorded, seen, total
 
 
 @recorded
@@ -83,12 +62,19 @@ def strided_on_one_rank_and_empty():
 
 
 @recorded
+def mean_of_a_list_of_uneven_chunks():
+    errors = []
+    for dtype, value in ((torch.float16, 60000), (torch.int8, 100)):
+        chunks = [torch.full((1 + other,), value, dtype=dtype) for other in range(ranks)]
+        dist.reduce_scatter(mean := torch.zeros_like(chunks[rank]), chunks, dist.ReduceOp.AVG)
+        errors.append(distance(torch.cat([mean, *chunks]).double(), value))
+    return max(errors)
+
+
+@recorded
 def left_to_gloo():
     dist.all_reduce(bits := torch.tensor([1 << rank]), dist.ReduceOp.BOR)
     dist.gather(own(1), parts := [own(1) for _ in range(ranks)] if rank == 0 else None)
-    dist.all_to_all_single(
-        uneven := own(total), own(ranks * (rank + 1)), [*range(1, ranks + 1)], [rank + 1] * ranks
-    )
     dist.reduce_scatter(chunk := own(1), [own(1) for _ in range(ranks)])
     sending = dist.isend(own(1), (rank + 1) % ranks)
     dist.recv(passed := own(1), (rank - 1) % ranks)
@@ -97,7 +83,6 @@ def left_to_gloo():
         distance(bits, 2**ranks - 1),
         distance(chunk, total),
         distance(sum(parts), total) if parts else 0,
-        distance(uneven.sum(), sum(n * n for n in range(1, ranks + 1))),
         distance(passed, (rank - 1) % ranks + 1),
     )
 
@@ -119,6 +104,16 @@ def subgroups():
     dist.all_reduce(values, group=group)
     dist.destroy_process_group(group)
     return distance(values, 2 * ranks)
+
+
+@recorded
+def split_groups():
+    ends = dist.group.WORLD.split_group([ranks - 1, 0], group_name="ends")
+    if rank not in (0, ranks - 1):
+        return int(ends is not None)
+    ends.allreduce(values := own(3), dist.ReduceOp.AVG).wait()
+    is_as_asked = (ends.rank(), ends.size(), ends.group_name) == (int(rank > 0), 2, "ends")
+    return max(distance(values, (1 + ranks) / 2), int(not is_as_asked))
 
 
 @recorded
@@ -192,13 +187,6 @@ def tensor_parallel():
     return distance(trained(model, slice(None)), one_process)
 
 
-def raised_by(action):
-    try:
-        action()
-    except RuntimeError as error:
-        return str(error)
-
-
 seen["independent"] = distance(trained(network(0), own_part), one_process)
 mean = dist.ReduceOp.AVG
 seen["errors"] = [
@@ -206,11 +194,48 @@ seen["errors"] = [
     raised_by(lambda: dist.all_reduce(own(1 + rank), mean, async_op=True).wait()),
     raised_by(lambda: dist.all_reduce(own(1 + rank), mean, async_op=True).get_future().wait()),
 ]
-wide = nn.parallel.DistributedDataParallel(nn.Linear(600, 600))
-if rank:
-    seen["errors"].append(raised_by(lambda: wide(own(600)).sum().backward()))
-else:
-    seen["errors"].append(raised_by(lambda: dist.all_reduce(own(1), mean)))
+
+
+def error_in_backward(hook):
+    wide = nn.parallel.DistributedDataParallel(nn.Linear(600, 600))
+    if hook:
+        wide.register_comm_hook(None, hook)
+    if rank:
+        return raised_by(lambda: wide(own(600)).sum().backward())
+    return raised_by(lambda: dist.all_reduce(own(1), mean))
+
+
+def summed(values):
+    dist.all_reduce(values := values * 2)
+    return values
+
+
+def time_out(set_timeout, call):
+    """Rank 0 waits for ranks that never call, in a group whose first timeout is 20 s."""
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    set_timeout(group)
+    group.allreduce(own(1), mean, timedelta(seconds=30)).wait()  # this must not outlast its call
+    error = raised_by(lambda: call(group)) if rank == 0 else None
+    dist.barrier()
+    return error
+
+
+def average(group):
+    dist.all_reduce(own(1), mean, group)
+
+
+seen["errors"] += [error_in_backward(None), error_in_backward(allreduce_hook)]
+seen["traces"] = [
+    raised_by(lambda: torch.jit.trace(summed, own(1 << 18))),
+    raised_by(lambda: make_fx(summed)(own(1 << 18))),
+]
+short = timedelta(seconds=0.25)
+seen["timeouts"] = [
+    time_out(lambda group: group.set_timeout(short), average),
+    time_out(lambda group: dist.distributed_c10d._set_pg_timeout(short, group), average),
+    time_out(lambda _: None, lambda group: group.allreduce(own(1), mean, short).wait()),
+    time_out(lambda _: None, lambda group: dist.barrier(group, timeout=short)),
+]
 if rank == 0:
     dist.broadcast(own(1 << 20), 0, async_op=True)
 else:

@@ -3,7 +3,10 @@
 import random
 import threading
 import time
+from fractions import Fraction
 from functools import reduce
+from hashlib import sha256
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -71,14 +74,13 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
         if name in ("allgather", "reduce_scatter", "alltoall"):
             count = count // comm.size * (1 if name == "allgather" else comm.size)
         root, in_place = dice.randrange(comm.size), number // 6 % 2 == 0
-        # Every partial result is exact, even of terms that are divided first.
-        unit = comm.size if op == "avg" and dtype.name == "float16" else 1
+        # Every partial result is exact.
         limit, least = (2 if op == "prod" else 25), (0 if dtype.kind == "u" else -1)
         for seed in (number, ~number & 0xFFFF):
             draws = np.random.default_rng(seed).integers(
                 least * limit, limit + 1, (comm.size, count)
             )
-            terms = list((draws * unit).astype(dtype))
+            terms = list(draws.astype(dtype))
             found = call(comm, name, terms[comm.rank], op, root, in_place)
             right = wanted(name, terms, op, root, comm.rank)
             if (found is None) != (right is None) or not np.array_equal(found, right):
@@ -86,6 +88,80 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
         if number % 7 == 0:
             comm.barrier()
     return wrong
+
+
+def hard_terms(dtype, ranks, overflows):
+    """Returns a row for each rank, whose columns have sums that overflow or means that are tiny."""
+    dice = random.Random(f"{dtype} {ranks}")
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        columns = [[value] * ranks for value in (least, most, most - 55, 1)]
+        columns += [[dice.choice([least, most, 0, 1]) for _ in range(ranks)] for _ in range(20)]
+        columns += [[dice.randint(least, most) for _ in range(ranks)] for _ in range(20)]
+        return np.array(columns, dtype).T
+    info = ml_dtypes.finfo(dtype)
+    tiny, most, power = float(info.smallest_subnormal), float(info.max), 2.0 ** (info.maxexp - 3)
+    columns = [[tiny] * ranks, [-tiny] * ranks, [1.0] * ranks]
+    columns += [[dice.randint(-9, 9) * tiny for _ in range(ranks)] for _ in range(20)]
+    if overflows:
+        columns += [[most] * ranks, [-most] * ranks]
+        columns += [[dice.randint(-7, 7) * power for _ in range(ranks)] for _ in range(20)]
+    return np.array(columns).astype(dtype).T
+
+
+def exact_means(terms):
+    """Works in fractions, and so shares no arithmetic with the library."""
+    is_integer = terms.dtype.kind in "iu"
+    columns = (terms if is_integer else terms.astype(np.float64)).T.tolist()
+    means = [sum(map(Fraction, column)) / len(column) for column in columns]
+    return np.array([*map(int if is_integer else float, means)], terms.dtype)
+
+
+def wrong_means(comm, counts=(60, 30_000), dtypes=REDUCED):
+    """Returns the calls whose result is not the true mean, or differs in its bits between ranks."""
+    wrong = []
+    kinds = [(dtype, True) for dtype in dtypes]
+    kinds += [(dtype, False) for dtype in dtypes if dtype.kind not in "iu"]
+    for number, (dtype, overflows) in enumerate(kinds):
+        terms = hard_terms(dtype, comm.size, overflows)
+        for turn, count in enumerate(counts, number):
+            own = np.resize(terms[comm.rank], count * comm.size)
+            means = np.resize(exact_means(terms), own.size)
+            for name in ("allreduce", "reduce", "reduce_scatter"):
+                root = turn % comm.size
+                found = call(comm, name, own, "avg", root, in_place=turn % 2 == 0)
+                right = np.split(means, comm.size)[comm.rank] if name == "reduce_scatter" else means
+                if found is not None and not is_nearly(found, right):
+                    wrong.append(f"{name} of {own.size} {dtype}")
+                if name == "allreduce":
+                    digest = np.frombuffer(sha256(found.tobytes()).digest(), np.uint8)
+                    if (comm.allgather(digest[None]) != digest).any():
+                        wrong.append(f"the bits of {own.size} {dtype}")
+    # Only the last rank can see that these need care, and only in its last element.
+    own = np.ones(counts[-1], np.float16)
+    own[-1] = 65_504 if comm.rank == comm.size - 1 else 32 * comm.size
+    mean = (65_504 + 32 * comm.size * (comm.size - 1)) / comm.size
+    if comm.allreduce(own, "avg")[-1] != np.float16(mean):
+        wrong.append("one rank's large value")
+    own = np.array([np.inf, np.nan, 3e38, 1] if comm.rank == 0 else [1, 1, 3e38, 1], np.float32)
+    if not np.allclose(comm.allreduce(own, "avg"), [np.inf, np.nan, 3e38, 1], equal_nan=True):
+        wrong.append("beside values that are not finite")
+    return wrong
+
+
+def is_nearly(found, right):
+    """Only a sum of the very largest floats is not exact, and its mean may be one place lower."""
+    if found.dtype.kind in "iu":
+        return np.array_equal(found, right)
+    bits = f"u{found.itemsize}"
+    is_largest = np.abs(right) == ml_dtypes.finfo(right.dtype).max
+    is_next = found.view(bits) + 1 == right.view(bits)
+    return bool(((found == right) | (is_largest & is_next)).all())
+
+
+def windows():
+    links = Path("/proc/self/fd").iterdir()
+    return [link for link in links if link.exists() and "memfd:allreduce" in str(link.readlink())]
 
 
 def outcome(action):

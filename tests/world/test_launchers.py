@@ -77,13 +77,14 @@ def test_it_measures_nothing_under_one():
     ],
 )
 def test_no_default_risks_the_fast_network(monkeypatch, rdma, pml, level):
+    monkeypatch.setenv("OMPI_MCA_pml", pml)
     facts = replace(
         facts_on("a"),
         versions={"mpi": "Open MPI 4.1.8"},
         rdma_ports={"mlx5_0:1": None} if rdma else {},
+        settings=joining.own_facts().settings,
     )
     monkeypatch.setattr(joining, "own_facts", lambda library: facts)
-    monkeypatch.setenv("OMPI_MCA_pml", pml)
     monkeypatch.setattr(mpi_library, "start_mpi", sys.exit)
     with pytest.raises(SystemExit, match=level):
         join(NO_LAUNCHER, prefers_threads=True, needs_roll_call=True)

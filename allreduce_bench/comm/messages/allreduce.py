@@ -18,14 +18,20 @@ from allreduce_bench.comm.messages.schedule import (
 Algorithm = Callable[[Schedule, Array, Array], None]
 
 
-def ring(s: Schedule, source: Array, result: Array) -> None:
+def ring(s: Schedule, source: Array, result: Array, divisor: int = 1) -> None:
     """Chunks go once round the ring being summed, then once more being copied.
 
     They travel in pieces, several at a time, so the link stays busy while a piece is summed.
+    The rank that completes a piece's sum divides it by `divisor`.
     """
     pieces = -(-result.nbytes // (s.size * s.piece_bytes))
     sources, results = split(source, s.size * pieces), split(result, s.size * pieces)
     depth = min(pieces, PIECES_IN_FLIGHT)
+
+    def add_term(index: int, term: Array, is_last: bool) -> None:
+        s.combine(sources[index], term, results[index])
+        if is_last:
+            s.plan.divide(results[index], divisor)
 
     def transfers() -> Iterator[Transfer]:
         for number in range(2 * (s.size - 1) * pieces):
@@ -35,7 +41,7 @@ def ring(s: Schedule, source: Array, result: Array) -> None:
             incoming, then = results[index], None
             if step < s.size - 1:
                 incoming = s.slot(incoming, number % depth)
-                then = partial(s.combine, sources[index], incoming, results[index])
+                then = partial(add_term, index, incoming, step == s.size - 2)
             yield Transfer(outgoing, s.rank + 1, incoming, s.rank - 1, then)
 
     s.pipeline(transfers(), depth)
@@ -160,7 +166,6 @@ def _in_segments(algorithm: Algorithm) -> Algorithm:
 
 
 POINT_TO_POINT: dict[str, Algorithm] = {
-    "ring": ring,
     "halving-doubling": _in_segments(halving_doubling),
     "tree": _in_segments(tree),
     "star": _in_segments(star),

@@ -1,22 +1,24 @@
-"""Calls that run in the order they were made, on a thread or in whoever waits for them first."""
+"""What an async call returns: a Work, and its futures."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from allreduce_bench.comm.errors import CommunicatorError
 
+if TYPE_CHECKING:
+    from allreduce_bench.comm.torch.work_queue import WorkQueue
+
 T = TypeVar("T")
+Job = Callable[[], object]
 # For a call that is not async. A Work of our own would add a quarter to a small call's time.
 _nothing_left = torch.futures.Future()
 _nothing_left.set_result([])
-_FINISHED = torch._C._distributed_c10d._create_work_from_future(_nothing_left)
+FINISHED = torch._C._distributed_c10d._create_work_from_future(_nothing_left)
 
 
 def untraced(cls: type[T]) -> type[T]:
@@ -31,12 +33,14 @@ def untraced(cls: type[T]) -> type[T]:
 class Work(dist.Work):  # type: ignore[misc]
     """Not a Work made from a future: the `wait` of those returns as if all were well."""
 
-    def __init__(self, queue: "WorkQueue", job: Callable[[], object], tensors: Any) -> None:
+    def __init__(self, queue: "WorkQueue", job: Job, result: object) -> None:
         super().__init__()
-        self._queue, self._tensors = queue, tensors
-        self._job: Callable[[], object] | None = job
+        self._queue, self._result = queue, result
+        self._job: Job | None = job
         self._error: BaseException | None = None
-        self._triggers: list[Any] = []
+        self._futures: list[Future] = []
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
     def run(self) -> None:
         assert self._job
@@ -45,16 +49,19 @@ class Work(dist.Work):  # type: ignore[misc]
         except BaseException as error:
             self._error = error
         self._job = None
+        self._unfinished.release()
         self._complete_futures()
+        if isinstance(self._error, KeyboardInterrupt):
+            raise self._error  # the thread that got it may be waiting for a later call
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._job and timeout:
-            done = threading.Event()
-            self.get_future().add_done_callback(lambda _: done.set())
-            if not done.wait(timeout.total_seconds()):
-                raise CommunicatorError(f"the call is not done after {timeout.total_seconds():g} s")
-        elif self._job:
-            self._queue.run_until(self.is_completed)
+        if not timeout:
+            self._queue.help_until(self.is_completed)
+        if self._job:
+            seconds = timeout.total_seconds() if timeout else -1
+            if not self._unfinished.acquire(timeout=seconds):
+                raise CommunicatorError(f"the call is not done after {seconds:g} s")
+            self._unfinished.release()
         if self._error:
             raise self._error
         return True
@@ -62,13 +69,11 @@ class Work(dist.Work):  # type: ignore[misc]
     def result(self) -> Any:
         if self._error:
             raise self._error
-        return self._tensors
+        return self._result
 
-    def get_future(self) -> Any:
-        """Only an error raised in `then` reaches DDP's C++: a set one would pass for a value."""
-        trigger = torch.futures.Future()
-        future = trigger.then(lambda _: self.result())
-        self._triggers.append(trigger)
+    def get_future(self) -> "Future":
+        future = Future(self._queue)
+        self._futures.append(future)
         if self.is_completed():
             self._complete_futures()
         return future
@@ -76,10 +81,10 @@ class Work(dist.Work):  # type: ignore[misc]
     def _complete_futures(self) -> None:
         while True:
             try:
-                trigger = self._triggers.pop()  # two threads may be here
+                future = self._futures.pop()  # two threads may be here
             except IndexError:
                 return
-            trigger.set_result(None)
+            future.set_result(_Failure(self._error) if self._error else self._result)
 
     def is_completed(self) -> bool:
         return not self._job
@@ -91,56 +96,57 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._error
 
 
-class WorkQueue:
-    def __init__(self, on_thread_change: Callable[[bool], None]) -> None:
-        self._waiting: deque[Work] = deque()
-        self._lock = threading.RLock()  # a future's callback may make a call of its own
-        self._wake: SimpleQueue[bool] = SimpleQueue()
-        self._set_in_background = on_thread_change
-        self._thread: threading.Thread | None = None
-        self._runner: int | None = None  # the thread that is in a call, or in its callbacks
+class Future(torch.futures.Future):  # type: ignore[misc]
+    """A callback's collectives take their place among the group's at the moment it is attached.
 
-    def run(self, job: Callable[[], object]) -> Any:
-        with self._lock:
-            while self._waiting:
-                self._run_next()
-            job()
-        return _FINISHED
+    torch runs a callback whenever its future completes. Its collectives would then fall between
+    different calls of the main thread on each rank, and unrelated tensors would be summed.
+    """
 
-    def start(self, job: Callable[[], object], tensors: Any) -> Work:
-        work = Work(self, job, tensors)
-        self._waiting.append(work)
-        if self._runner == threading.get_ident():
-            self.run_until(work.is_completed)  # a callback may wait for its future, under our lock
-            return work
-        if not self._thread:
-            self._thread = threading.Thread(target=self._serve, daemon=True)
-            self._thread.start()
-        self._wake.put(True)
-        return work
+    def __init__(self, queue: "WorkQueue") -> None:
+        super().__init__()
+        self._queue = queue
+        self._set_unwrap_func(_raise_if_failure)
 
-    def run_until(self, is_done: Callable[[], bool]) -> None:
-        while not is_done():
-            with self._lock:  # one at a time, so that a waiter need not sit out later calls
-                if not self._waiting:
-                    return
-                if not is_done():
-                    self._run_next()
+    def then(self, callback: Callable[["Future"], object]) -> "Future":
+        chained = Future(self._queue)
 
-    def close(self) -> None:
-        self._wake.put(False)
+        def call() -> object:
+            try:
+                return callback(self)
+            except BaseException as error:
+                failure = RuntimeError(f"a callback raised {type(error).__name__}: {error}")
+                failure.__cause__ = error
+                return _Failure(failure)
 
-    def _serve(self) -> None:
-        while self._wake.get():
-            with self._lock:
-                if self._waiting:
-                    self._set_in_background(True)
-                    self._run_next()
-                    self._set_in_background(False)
+        if self.done():
+            chained.set_result(call())
+        else:
+            self._queue.start_callback(call, chained.set_result)
+        return chained
 
-    def _run_next(self) -> None:
-        outer, self._runner = self._runner, threading.get_ident()
-        try:
-            self._waiting.popleft().run()
-        finally:
-            self._runner = outer
+    def add_done_callback(self, callback: Callable[["Future"], object]) -> None:
+        # Attached to a finished future, it is run at once, and torch logs what it raises.
+        self.then(lambda _: torch.futures.Future.add_done_callback(self, callback))
+
+
+class _Failure:
+    """This is the value of a future that failed, as Python cannot set an error that C++ sees.
+
+    DDP's C++ takes the value for a result. It either pickles it to find the tensors, or quotes it
+    in saying that it is not a tensor. Both ways raise, with the error's message.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> NoReturn:
+        raise self.error
+
+    def __str__(self) -> str:
+        return f"a failed future ({self.error})"
+
+
+def _raise_if_failure(value: object) -> None:
+    if isinstance(value, _Failure):
+        raise value.error
