@@ -2,6 +2,7 @@
 
 import atexit
 import operator
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -78,11 +79,13 @@ def _world(backends: Sequence[str]) -> World:
         level = "multiple" if needs_threads(backends) else "single"
         launcher = detect_launcher() or NO_LAUNCHER
         _joined.append(join(launcher, thread_level=level, prefers_threads=needs_threads(None)))
-        atexit.register(_leave, _joined[0])
+        atexit.register(_leave, _joined[0], os.getpid())
     return _joined[0]
 
 
-def _leave(world: World) -> None:
+def _leave(world: World, pid: int) -> None:
+    if os.getpid() != pid:
+        return  # a forked child is no rank, and would wait for the others for ever
     if hasattr(sys, "last_value"):
         # An uncaught exception is ending this rank, and the others would wait for it for ever.
         world.abort(EXIT_JOB_FAILED)

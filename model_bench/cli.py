@@ -6,7 +6,7 @@ from allreduce_bench.cli.main import guarded
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(_train, argv)
+    return guarded(_train, argv, "model_bench")
 
 
 def _train(argv: Sequence[str]) -> int:

@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
 
+from allreduce_bench.analysis.campaigns import Campaigns
 from allreduce_bench.analysis.compare_links import compare_links
-from allreduce_bench.analysis.completeness import short_launches
-from allreduce_bench.analysis.gates import left_out, wrong_result
+from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
+from allreduce_bench.analysis.gates import left_out, wrong_results
 from allreduce_bench.analysis.naming import describe, distinct_names
 from allreduce_bench.analysis.pairing import (
     VARIANT,
@@ -18,7 +19,7 @@ from allreduce_bench.analysis.pairing import (
     without_old_launches,
 )
 from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, bound
-from allreduce_bench.analysis.series import Series, by_launch, group, measured
+from allreduce_bench.analysis.series import Series, by_launch, group, log_time, measured
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import (
@@ -28,16 +29,24 @@ from allreduce_bench.results.rows import (
     ReplayRow,
     TrainingRow,
 )
-from allreduce_bench.units import format_bytes
+from allreduce_bench.units import counted, format_bytes
 
 ALL_SIZES = "all sizes"
 MORE_LAUNCHES = "Measure more launches on each side, with --repeats 7"
+_AXES: dict[type[BenchmarkRow], str] = {
+    CollectiveRow: "size_bytes",
+    TrainingRow: "np",
+    ReplayRow: "np",
+}
+# Between two launches of one program, a single size of a sweep can differ by this much.
+_NOISE_OF_ONE_SIZE = 2
 
 
 @dataclass(kw_only=True)
 class Change(Ratio):
     case: str
     size: str
+    is_in_mean: bool = False  # whether a line for all sizes includes it
 
 
 @dataclass
@@ -45,6 +54,9 @@ class Comparison:
     """docs/findings.md lists the checks that its findings are of."""
 
     threshold: float
+    old: Results  # the rows that were compared
+    new: Results
+    notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
@@ -56,41 +68,66 @@ class Comparison:
             return "fail" if verdict == SLOWER else "warn"
         return "pass"
 
+    def looks_slower(self, change: Change) -> bool:
+        """Return whether a change that cannot be judged is too large to let through."""
+        limit = max(1 + self.threshold, _NOISE_OF_ONE_SIZE if change.is_in_mean else 1)
+        return self.status_of(change) == "unknown" and change.ratio > limit
+
     def add(self, check: str, status: Status, message: str) -> None:
         self.findings.append(Finding(check, status, message, subject=message))
 
 
 def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = False) -> Comparison:
-    comparison = Comparison(threshold)
-    new_rows = without_old_launches(new.rows, old.rows)
-    if not new_rows:
-        comparison.add("added", "unknown", "every new launch is also among the old ones")
-    for kind, axis in ((CollectiveRow, "size_bytes"), (TrainingRow, "np"), (ReplayRow, "np")):
-        before, after = (group(measured(rows, kind), axis) for rows in (old.rows, new_rows))
-        if new_rows:
+    added = without_old_launches(new.rows, old.rows)
+    baseline = Campaigns(old, is_baseline=True)
+    campaigns = Campaigns(replace(new, rows=added), drops_old_labels=True)
+    replaced, abandoned = campaigns.outdated_rows()
+    latest, dropped = campaigns.latest(), set(map(id, replaced))
+    latest.rows = [row for row in latest.rows if id(row) not in dropped]
+    comparison = Comparison(threshold, baseline.latest(), latest if added else new)
+    for side, note in (("Old", baseline.note()), ("New", campaigns.note())):
+        comparison.notes += [f"{side}: {note}"] if note else []
+    if replaced:
+        comparison.notes.append(
+            f"New: {counted(len(replaced), 'row')} at sizes or with parameters that the latest "
+            "campaigns no longer have are left out"
+        )
+    if added:
+        for kind, axis in _AXES.items():
+            sides = (comparison.old.rows, latest.rows)
+            before, after = (group(measured(rows, kind), axis) for rows in sides)
             _compare_series(comparison, before, after, axis)
-    if new_rows:
-        comparison.findings += compare_links(old.rows, new_rows, threshold)
+            for series in group(measured(abandoned, kind), axis):
+                message = f"{describe(series.settings)} was not measured again with the other cases"
+                comparison.add("missing", "unknown", message)
+        comparison.findings += compare_links(old.rows, added, threshold)
+    else:
+        comparison.add(
+            "missing",
+            "fail",
+            "No launch is new, as each is also among the old results. Measure again, or choose "
+            "the two sides with --old-label and --new-label",
+        )
     for is_mean in (False, True):
         bound([change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean])
-    comparison.findings += [_speed(comparison, change) for change in comparison.changes]
-    wrong = (
-        row
-        for row in new_rows or new.rows
-        if isinstance(row, BenchmarkRow) and row.status == "wrong"
+    comparison.findings += wrong_results(
+        comparison.new.rows, [*campaigns.earlier_rows(), *replaced]
     )
-    comparison.findings += dict.fromkeys(map(wrong_result, wrong))
-    comparison.findings += left_out(new_rows)
-    for launch in short_launches(new_rows, new.environments):
+    comparison.findings += left_out(latest.rows)
+    for launch in short_launches(added, new.environments, latest.rows):
         comparison.add("crash", "fail" if launch.is_certain else "unknown", launch.message)
-    for launch in short_launches(old.rows, old.environments):
+    fresh = {run: facts for run, facts in new.environments.items() if run not in old.environments}
+    for message in launches_without_rows(new.rows, fresh, latest.rows):
+        comparison.add("crash", "fail", message)
+    for launch in short_launches(old.rows, old.environments, comparison.old.rows):
         if launch.is_certain:
             comparison.add("crash", "warn", f"in the old results, {launch.message}")
     comparison.findings = [replace(found, tolerated=not strict) for found in comparison.findings]
+    comparison.findings += [_speed(comparison, change, strict) for change in comparison.changes]
     return comparison
 
 
-def _speed(comparison: Comparison, change: Change) -> Finding:
+def _speed(comparison: Comparison, change: Change, strict: bool) -> Finding:
     status, subject = comparison.status_of(change), f"{change.case} at {change.size}"
     return Finding(
         "speed",
@@ -101,6 +138,7 @@ def _speed(comparison: Comparison, change: Change) -> Finding:
         value=change.ratio,
         limit=1 + comparison.threshold,
         unit="ratio",
+        tolerated=not (strict or comparison.looks_slower(change)),
     )
 
 
@@ -180,25 +218,23 @@ def _nearest(old: Series, after: list[Series]) -> str:
 
 def _changes(name: str, old: Series, new: Series, axis: str) -> Iterator[Change]:
     is_imported = {old.settings["source"], new.settings["source"]} != {THIS_TOOL}
-
-    def log_time(row: Any) -> float:
-        if isinstance(row, TrainingRow):
-            return -math.log(row.total_img_sec or math.nan)
-        # Other tools print means, and a mean against a median would flatter the median.
-        return math.log((is_imported and getattr(row, "time_mean_us", None)) or row.time_us)
-
-    olds, news = [], []
+    # Other tools print means, and a mean against a median would flatter the median.
+    figure = partial(log_time, prefers_mean=is_imported)
+    olds, news, sizes = [], [], []
     for at in (at for at in old.points if at in new.points):
-        before, after = (by_launch(series.points[at], log_time) for series in (old, new))
-        olds.append(before)
-        news.append(after)
-        yield Change(
-            [*before.values()], [*after.values()], case=name, size=_point_names([at], axis)
-        )
+        olds.append(by_launch(old.points[at], figure))
+        news.append(by_launch(new.points[at], figure))
+        sizes.append(_point_names([at], axis))
+    overall = []
     if axis == "size_bytes" and len(olds) > 1:
         old_means, new_means = _means_of_whole_launches(olds), _means_of_whole_launches(news)
         if old_means and new_means:
-            yield Change(old_means, new_means, case=name, size=ALL_SIZES)
+            overall = [Change(old_means, new_means, case=name, size=ALL_SIZES)]
+    for before, after, size in zip(olds, news, sizes, strict=True):
+        yield Change(
+            [*before.values()], [*after.values()], case=name, size=size, is_in_mean=bool(overall)
+        )
+    yield from overall
 
 
 def _means_of_whole_launches(points: list[dict[str, float]]) -> list[float]:

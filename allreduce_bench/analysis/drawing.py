@@ -19,6 +19,7 @@ from allreduce_bench.units import format_bytes, format_time
 
 _MARKERS = "os^Dv"
 _CHARACTERS_PER_INCH = 11
+_MOST_CELLS_ACROSS = 250
 
 
 class Metric(NamedTuple):
@@ -157,7 +158,13 @@ def _total_error(point: list[Any]) -> tuple[float, float]:
 
 def draw_links(matrix: LinkMatrix, place: SubFigure) -> None:
     axes = place.subplots()
-    image = axes.imshow(matrix.gb_s, vmin=0, interpolation="nearest")
+    # Where hosts outnumber pixels, a cell shows the slowest of its pairs.
+    hosts = len(matrix.names)
+    step = -(-hosts // _MOST_CELLS_ACROSS)
+    starts = np.arange(0, hosts, step)
+    cells = np.fmin.reduceat(np.fmin.reduceat(matrix.gb_s, starts, 0), starts, 1)
+    end = len(starts) * step - 0.5
+    image = axes.imshow(cells, vmin=0, interpolation="nearest", extent=(-0.5, end, end, -0.5))
     # Beside the square, which a bar with a place of its own would pull off the middle.
     place.colorbar(image, axes.inset_axes((1.04, 0, 0.05, 1)), label="GB/s; white is not measured")
     ticks = range(0, len(matrix.names), -(-len(matrix.names) // 20))

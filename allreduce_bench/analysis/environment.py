@@ -14,6 +14,7 @@ _OF_ONE_LAUNCH = (
     "hosts.ranks",
     "planned_rows",
     "replaces",
+    "campaign",
     "command",
     "memory_gb_s",
     "link_",

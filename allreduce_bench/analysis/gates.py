@@ -1,6 +1,7 @@
 """What one launch's rows say: whether they were right, and whether they meet a limit."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
@@ -35,6 +36,25 @@ def _name_group(row: CollectiveRow) -> str | None:
 def wrong_result(row: BenchmarkRow) -> Finding:
     case = name_case(row)
     return Finding("result", "fail", f"{case}: {row.note}" if row.note else case, subject=case)
+
+
+def wrong_results(latest: Sequence[Row], earlier: Sequence[Row]) -> list[Finding]:
+    """Fail each wrong result. Warn of one in a case that has since been measured again."""
+    now, before = (
+        dict.fromkeys(
+            wrong_result(row)
+            for row in rows
+            if isinstance(row, BenchmarkRow) and row.status == "wrong"
+        )
+        for rows in (latest, earlier)
+    )
+    return [
+        *now,
+        *(
+            replace(found, status="warn", message=f"in an earlier campaign, {found.message}")
+            for found in before
+        ),
+    ]
 
 
 def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) -> Iterator[Finding]:

@@ -1,13 +1,13 @@
 """The same measurement over several days."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.analysis.link_matrix import matrices
+from allreduce_bench.analysis.link_matrix import link_runs
 from allreduce_bench.analysis.naming import plain_name
 from allreduce_bench.analysis.series import Series, group, measured
 from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, healthy_level
@@ -34,15 +34,27 @@ class Trend(NamedTuple):
 
     @property
     def usual(self) -> float:
-        """Of the good days, however few. Among many, one lucky day does not set it."""
-        rates = np.sort([*self.days.values()])
-        return healthy_level(rates[:-1] if len(rates) > _FEW_DAYS else rates, DEFAULT_TOLERANCE)
+        """Return the rate of the fastest days, even if most days are slower.
+
+        Among many days, a rate counts only if two days in a row reached it, or over a quarter of
+        all days did. So a few lucky days do not make the ordinary ones look slow.
+        """
+        rates = np.array([*self.days.values()])
+        if len(rates) <= _FEW_DAYS:
+            return healthy_level(rates, DEFAULT_TOLERANCE)
+        in_a_row = np.minimum(rates[:-1], rates[1:]).max()
+        often = np.sort(rates)[-1 - len(rates) // 4]
+        return healthy_level(rates[rates <= max(in_a_row, often)], DEFAULT_TOLERANCE)
 
 
-def trends(rows: Sequence[Row]) -> list[Trend]:
-    """Those that span two days or more."""
-    found = [*_of_benchmarks(rows), *_of_links(rows)]
-    return [trend for trend in found if len(trend.days) > 1]
+def trends(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> list[Trend]:
+    """Return those that span two days or more, with the ones that end last at the front.
+
+    The rows in `earlier` are of campaigns that have been repeated. They do not count on a last day.
+    """
+    found = [*_of_links(rows), *_of_benchmarks(rows, set(map(id, earlier)))]
+    lasting = [trend for trend in found if len(trend.days) > 1]
+    return sorted(lasting, key=lambda trend: max(trend.days), reverse=True)
 
 
 def bad_days(found: Sequence[Trend]) -> Iterator[Finding]:
@@ -65,7 +77,7 @@ def _slow(trend: Trend, status: Status, time: str, rate: float, limit: float) ->
     return Finding("history", status, message, None, trend.name, (), *figures, expected=trend.usual)
 
 
-def _of_benchmarks(rows: Sequence[Row]) -> Iterator[Trend]:
+def _of_benchmarks(rows: Sequence[Row], earlier: Set[int]) -> Iterator[Trend]:
     collectives = [
         row
         for row in measured(rows, CollectiveRow)
@@ -73,23 +85,28 @@ def _of_benchmarks(rows: Sequence[Row]) -> Iterator[Trend]:
     ]
     # A nightly job may give each run a label of its own.
     for series in group(collectives, "size_bytes", ("label",)):
-        yield _trend(series, "busbw_gb_s", "GB/s")
+        yield _trend(series, "busbw_gb_s", "GB/s", earlier)
     for series in group(measured(rows, TrainingRow), "np", ("label",)):
-        yield _trend(series, "total_img_sec", "img/sec")
+        yield _trend(series, "total_img_sec", "img/sec", earlier)
 
 
-def _trend(series: Series, column: str, unit: str) -> Trend:
+def _trend(series: Series, column: str, unit: str, earlier: Set[int]) -> Trend:
     """At the largest size, or on the most ranks, of those that the most launches have."""
     point = max(reversed(series.points.values()), key=len)
-    dated = ((when(row.timestamp), getattr(row, column)) for row in point)
-    points = sorted((time, rate) for time, rate in dated if time and rate)
+    dated = [(time, row) for row in point if (time := when(row.timestamp)) and getattr(row, column)]
+    last_day = max((time.date() for time, _ in dated), default=None)
+    points = sorted(
+        (time, getattr(row, column))
+        for time, row in dated
+        if time.date() != last_day or id(row) not in earlier
+    )
     return Trend(plain_name(point[0]), unit, points)
 
 
 def _of_links(rows: Sequence[Row]) -> Iterator[Trend]:
     kinds: dict[str, list[tuple[datetime, float]]] = {}
-    for matrix in matrices(rows).values():
-        if (time := when(matrix.timestamp)) and not np.isnan(matrix.gb_s).all():
-            kinds.setdefault(matrix.kind, []).append((time, float(np.nanmin(matrix.gb_s))))
+    for run in link_runs(rows):
+        if (time := when(run.rows[0].timestamp)) and (slowest := run.slowest_gb_s()):
+            kinds.setdefault(run.kind, []).append((time, slowest))
     for kind, points in kinds.items():
         yield Trend(f"the slowest of the {kind}", "GB/s", sorted(points))

@@ -1,18 +1,23 @@
 """Measurements between every pair of hosts."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
+from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned, number
 from allreduce_bench.results.rows import LinkRow, Row
 from allreduce_bench.results.timestamps import by_time
 from allreduce_bench.units import format_bytes
 
+MAX_HOSTS = 5_000
+_MAX_RUNS = 5_000
+_MAX_CELLS = 4 * MAX_HOSTS**2
 _WIDEST_MATRIX = 20
 
 
@@ -23,8 +28,6 @@ class LinkMatrix:
     names: list[str]
     gb_s: Array
     latency_us: Array
-    kind: str = "links"  # runs of one kind can be compared
-    timestamp: str | None = None
 
     @staticmethod
     def empty(names: list[str]) -> "LinkMatrix":
@@ -53,37 +56,87 @@ class LinkMatrix:
             )
 
 
-def matrices(rows: Iterable[Row]) -> dict[str, LinkMatrix]:
-    """One matrix per run id, oldest first. Of a pair that a run lists twice, the worse counts."""
-    runs: dict[str, list[LinkRow]] = {}
-    for row in rows:
-        if isinstance(row, LinkRow):
-            runs.setdefault(row.run_id, []).append(row)
-    found = {}
-    for run_id, links in sorted(runs.items(), key=lambda run: by_time(run[1][0])):
-        names = list(dict.fromkeys(name for link in links for name in (link.src, link.dst)))
-        matrix = found[run_id] = LinkMatrix.empty(names)
-        matrix.kind, matrix.timestamp = _kind(links[0]), links[0].timestamp
-        index = {name: place for place, name in enumerate(names)}
-        pairs = [index[link.src] for link in links], [index[link.dst] for link in links]
+@dataclass(eq=False)
+class LinkRun:
+    """The saved rows of one run. Its matrix is made on demand, as it grows with hosts squared."""
+
+    rows: list[LinkRow]
+
+    @property
+    def run_id(self) -> str:
+        return self.rows[0].run_id
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for link in self.rows for name in (link.src, link.dst)))
+
+    @cached_property
+    def kind(self) -> str:
+        """Runs of one kind can be compared."""
+        row = self.rows[0]
+        if row.size_bytes is None:  # an import, whose id is its test's name and a digest
+            return row.run_id.rpartition("-")[0] or row.run_id
+        return f"links over {row.backend or 'mpi'}, {format_bytes(row.size_bytes)} messages"
+
+    def slowest_gb_s(self) -> float | None:
+        rates = (link.gb_s for link in self.rows if link.src != link.dst)
+        return min((rate for rate in rates if rate and rate > 0), default=None)
+
+    def matrix(self, names: list[str] | None = None) -> LinkMatrix:
+        """Return the matrix of all hosts or of `names`, with the worse of a pair listed twice."""
+        check_size([self])
+        matrix = LinkMatrix.empty(names or self.names)
+        index = {name: place for place, name in enumerate(matrix.names)}
+        links = [link for link in self.rows if link.src in index and link.dst in index]
+        ends = np.array([(index[link.src], index[link.dst]) for link in links], int).reshape(-1, 2)
+        pairs = ends[:, 0], ends[:, 1]
         rates = np.array([link.gb_s for link in links], float)
         rates[rates <= 0] = np.nan  # scripts write 0 for a test that failed
         np.fmin.at(matrix.gb_s, pairs, rates)
         np.fmax.at(matrix.latency_us, pairs, np.array([link.latency_us for link in links], float))
         for values in (matrix.gb_s, matrix.latency_us):
             np.fill_diagonal(values, np.nan)
-    return found
+        return matrix
 
 
-def latest_of_each_kind(found: dict[str, LinkMatrix]) -> dict[str, LinkMatrix]:
-    """By run id, the last run of each kind, so that last month's fault is not today's."""
-    return dict({matrix.kind: (run_id, matrix) for run_id, matrix in found.items()}.values())
+def link_runs(rows: Iterable[Row]) -> list[LinkRun]:
+    """Return the runs among these rows, oldest first."""
+    runs: dict[str, list[LinkRow]] = {}
+    for row in rows:
+        if isinstance(row, LinkRow):
+            runs.setdefault(row.run_id, []).append(row)
+    return sorted(map(LinkRun, runs.values()), key=lambda run: by_time(run.rows[0]))
 
 
-def _kind(row: LinkRow) -> str:
-    if row.size_bytes is None:  # an import, whose id is its test's name and a digest
-        return row.run_id.rpartition("-")[0] or row.run_id
-    return f"links over {row.backend or 'mpi'}, {format_bytes(row.size_bytes)} messages"
+def latest_of_each_kind(rows: Iterable[Row]) -> dict[str, LinkRun]:
+    """Return the last run of each kind, so that last month's fault is not today's."""
+    latest = {run.kind: run for run in link_runs(rows)}
+    check_size(latest.values())
+    return latest
+
+
+def check_size(runs: Collection[LinkRun]) -> None:
+    """Refuse runs that would take too much memory or time to judge."""
+    hosts = len({name for run in runs for name in run.names})
+    if hosts > MAX_HOSTS:
+        raise BadInput(
+            f"the links to be judged name {hosts:,} hosts, and the limit is {MAX_HOSTS:,}. "
+            "Check the src and dst columns, or split the file by groups of hosts"
+        )
+    check_run_count(runs)
+
+
+def check_run_count(runs: Collection[LinkRun]) -> None:
+    if len(runs) > _MAX_RUNS:
+        raise BadInput(
+            f"{len(runs):,} runs of links must be judged, as no later run replaces them, and the "
+            f"limit is {_MAX_RUNS:,}. Give the pairs of one survey the same run_id"
+        )
+    if sum(len(run.names) ** 2 for run in runs) > _MAX_CELLS:
+        raise BadInput(
+            f"the {len(runs)} runs of links to be judged have more than {_MAX_CELLS:,} pairs of "
+            "hosts in all. Split the file by runs"
+        )
 
 
 def _quietly(statistic: Callable[..., Any], values: Array) -> Array:

@@ -13,8 +13,9 @@ import matplotlib as mpl
 from matplotlib.figure import Figure, SubFigure
 
 from allreduce_bench.analysis import drawing
+from allreduce_bench.analysis.current_links import CurrentLinks
 from allreduce_bench.analysis.history import trends
-from allreduce_bench.analysis.link_matrix import latest_of_each_kind, matrices
+from allreduce_bench.analysis.link_matrix import LinkRun
 from allreduce_bench.analysis.series import (
     Series,
     barriers,
@@ -72,8 +73,12 @@ def panels(rows: Sequence[Row], view: View) -> Iterator[Panel]:
     if every := scaling(rows):
         shown = every[:_MOST_SERIES]
         yield Panel(_title(every), 4 + 0.2 * len(shown), partial(drawing.draw_scaling, shown))
-    for matrix in [*latest_of_each_kind(matrices(rows)).values()][-_MOST_HEAT_MAPS:]:
-        yield Panel(f"Pair by pair: {matrix.kind}", 5, partial(drawing.draw_links, matrix))
+    for run in CurrentLinks(rows).runs[-_MOST_HEAT_MAPS:]:
+        yield Panel(f"Pair by pair: {run.kind}", 5, partial(_draw_run, run))
+
+
+def _draw_run(run: LinkRun, place: SubFigure) -> None:
+    drawing.draw_links(run.matrix(), place)
 
 
 def _line_panels(collective: str, every: list[Series], view: View) -> Iterator[Panel]:
@@ -99,7 +104,10 @@ def _title(every: Sequence[Series]) -> str:
     return title
 
 
-def save_plot(rows: Sequence[Row], path: Path, view: View | None = None) -> None:
+def save_plot(
+    rows: Sequence[Row], path: Path, view: View | None = None, history: Sequence[Row] = ()
+) -> None:
+    """Draw `rows`. The time axis is of `history`, if that is given."""
     view = view or View()
     found = list(panels(rows, view))
     if not found:
@@ -108,7 +116,7 @@ def save_plot(rows: Sequence[Row], path: Path, view: View | None = None) -> None
         remedy = "Choose another --metric" if view.metrics else "Give a file written by --csv"
         raise BadInput(f"there are no measured rows to draw. {remedy}")
     picture = io.BytesIO()
-    render([*found, *history_panels(rows)], picture, path.suffix[1:].lower(), view)
+    render([*found, *history_panels(history or rows)], picture, path.suffix[1:].lower(), view)
     replace_file(path, picture.getvalue())
 
 

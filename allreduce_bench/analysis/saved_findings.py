@@ -3,34 +3,36 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from allreduce_bench.analysis.completeness import short_launches
-from allreduce_bench.analysis.gates import left_out, wrong_result
+from allreduce_bench.analysis.campaigns import Campaigns
+from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
+from allreduce_bench.analysis.current_links import CurrentLinks
+from allreduce_bench.analysis.gates import left_out, wrong_results
 from allreduce_bench.analysis.history import bad_days, trends
-from allreduce_bench.analysis.link_matrix import latest_of_each_kind, matrices
 from allreduce_bench.analysis.link_share import link_share
 from allreduce_bench.analysis.series import measured, median_of, scaling, workers_of
 from allreduce_bench.analysis.slow_links import Verdict
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import BenchmarkRow, CollectiveRow, Row
+from allreduce_bench.results.rows import CollectiveRow, Row
 from allreduce_bench.results.timestamps import by_time
 from allreduce_bench.units import counted
 
 
 def findings_of(results: Results, link_gb_s: float | None) -> list[Finding]:
-    rows = results.rows
-    wrong = (row for row in rows if isinstance(row, BenchmarkRow) and row.status == "wrong")
+    campaigns = Campaigns(results, drops_old_labels=True)
+    rows, earlier = campaigns.latest().rows, campaigns.earlier_rows()
     found = [
         replace(finding, headline=f"Wrong result: {finding.message}")
-        for finding in dict.fromkeys(map(wrong_result, wrong))
+        for finding in wrong_results(rows, earlier)
     ]
-    for launch in short_launches(rows, results.environments):
+    for launch in short_launches(results.rows, results.environments, rows):
         if launch.is_certain:
             found.append(Finding("crash", "fail", f"Ended early: {launch.message}"))
+    for message in launches_without_rows(results.rows, results.environments, rows):
+        found.append(Finding("crash", "fail", f"Ended early: {message}"))
     found += [*_links(rows, link_gb_s), *_shares(rows, link_gb_s), *_lost_scaling(rows)]
-    found += [*bad_days(trends(rows)), *left_out(rows)]
+    found += [*bad_days(trends(results.rows, earlier)), *left_out(rows)]
     if not any(finding.status in ("pass", "fail") for finding in found):
         message = "These results hold no standard to judge their speed against"
         remedy = "Across hosts, give --link-rate, or run `accept`"
@@ -39,17 +41,13 @@ def findings_of(results: Results, link_gb_s: float | None) -> list[Finding]:
 
 
 def _links(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
-    every = matrices(rows)
-    latest = latest_of_each_kind(every)
-    for matrix in latest.values():
-        known = {name for run in every.values() if run.kind == matrix.kind for name in run.names}
-        if absent := known - set(matrix.names):
-            message = f"The last run of {matrix.kind} leaves out {fold_hosts(absent)}"
-            yield Finding("links", "unknown", message, hosts=tuple(sorted(absent)))
-        for found in Verdict(matrix, link_gb_s=link_gb_s).findings():
-            where = f" (in {matrix.kind})" if len(latest) > 1 else ""
+    current = CurrentLinks(rows)
+    yield from current.left_out(link_gb_s=link_gb_s)
+    for run in current.runs:
+        for found in Verdict(run.matrix(), link_gb_s=link_gb_s).findings():
+            where = f" (in {run.kind})" if len(current.runs) > 1 else ""
             headline = f"{found.headline or found.message}{where}"
-            yield replace(found, subject=matrix.kind, headline=headline)
+            yield replace(found, subject=run.kind, headline=headline)
 
 
 def _shares(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:

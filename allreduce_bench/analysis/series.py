@@ -1,5 +1,6 @@
 """Grouping rows: launches of one case make a point, and points along a size axis a series."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -74,6 +75,13 @@ def measured(rows: Iterable[Row], kind: type[R]) -> list[R]:
 def is_measured(row: BenchmarkRow) -> bool:
     # An unchecked replay is a dry run, which measures nothing.
     return row.status in (("ok",) if isinstance(row, ReplayRow) else MEASURED_STATUSES)
+
+
+def log_time(row: Any, prefers_mean: bool = False) -> float:
+    """Return the logarithm of a measured row's time. In training that is the time of a sample."""
+    if isinstance(row, TrainingRow):
+        return -math.log(row.total_img_sec or math.nan)
+    return math.log((prefers_mean and getattr(row, "time_mean_us", None)) or row.time_us)
 
 
 def by_launch(rows: Iterable[R], figure: Callable[[R], float | None]) -> dict[str, float]:

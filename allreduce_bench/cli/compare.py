@@ -17,6 +17,7 @@ from allreduce_bench.cli.saved import load
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
 from allreduce_bench.results.findings import exit_code_of
+from allreduce_bench.results.metadata import NO_ROWS
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
 from allreduce_bench.text import one_line
@@ -59,9 +60,12 @@ def main(argv: Sequence[str]) -> int:
             title: [found.message for found in findings if found.check == check]
             for check, title in _TITLES.items()
         }
+        lists["Earlier launches"] = comparison.notes
         if typed := getattr(args.threshold, "typed", None):
             lists["Threshold"] = [f"{typed} was read as {_percent(args.threshold)}"]
-        lists["Environment"] = differences(old, new) or ["no differences recorded"]
+        lists["Environment"] = differences(comparison.old, comparison.new) or [
+            "no differences recorded"
+        ]
         page = _Page(
             _conclusion(comparison),
             [_cells(change, comparison) for change in comparison.changes],
@@ -74,8 +78,9 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "allreduce-bench compare",
-        "Judge new results against old ones. Exit 1 for a regression, a wrong result, a missing\n"
-        "case or a launch that ended early.",
+        "Judge the latest campaign of new results against old ones. Exit 1 for a regression, a\n"
+        "wrong result, a missing case, a launch that ended early, or a case that looks slower\n"
+        "and has too few launches to judge.",
     )
     add = parser.add_argument
     add("old", type=Path, metavar="OLD")
@@ -104,6 +109,12 @@ def _load(path: Path, label: str | None) -> Results:
         if not results.rows:
             labels = ", ".join(dict.fromkeys(repr(row.label or "") for row in rows))
             raise BadInput(f"{path} has no rows labelled {label!r}. Choose from: {labels}")
+        run_ids = {row.run_id for row in results.rows}
+        results.environments = {
+            run_id: facts
+            for run_id, facts in results.environments.items()
+            if run_id in run_ids or (facts.get(NO_ROWS) and (facts.get("label") or "") == label)
+        }
     return results
 
 
@@ -150,7 +161,11 @@ def _conclusion(comparison: Comparison) -> str:
         if found.fails
     )
     if failures:
-        return "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in failures.items())
+        conclusion = "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in failures.items())
+        if slower := sum(map(comparison.looks_slower, comparison.changes)):
+            conclusion += f". {slower} could not be judged, and seemed over {limit} slower"
+            return f"{conclusion}. {MORE_LAUNCHES}"
+        return conclusion
     speeds = Counter(found.status for found in findings if found.check == "speed")
     if not speeds:
         links = {found.status for found in findings if found.check == "links"}
@@ -167,9 +182,9 @@ def _conclusion(comparison: Comparison) -> str:
         return f"{reason} to say, so nothing was judged. {MORE_LAUNCHES}"
     doubts = []
     if speeds["warn"]:
-        doubts.append(f"{speeds['warn']} look that much slower, within the noise")
+        doubts.append(f"{speeds['warn']} seemed that much slower, within the noise")
     if unjudged := sum(found.status == "unknown" for found in findings):
-        doubts.append(f"{unjudged} are not judged")
+        doubts.append(f"{unjudged} could not be judged")
     conclusion = f"No regression beyond {limit}"
     if doubts:
         conclusion += f", but {', and '.join(doubts)}"

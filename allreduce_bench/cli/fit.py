@@ -6,7 +6,7 @@ from pathlib import Path
 from allreduce_bench.analysis.advice import Advice
 from allreduce_bench.analysis.cost_model import MIN_SIZES
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.cli.saved import add_question_options, load, question_from
+from allreduce_bench.cli.saved import add_question_options, latest_campaigns, load, question_from
 from allreduce_bench.errors import EXIT_OK, BadInput
 
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     add_question_options(parser)
     args = parser.parse_args(argv)
     question = question_from(args)
-    tables = Advice(load(args.csv).rows, question).tables()
+    tables = Advice(latest_campaigns(load(args.csv)).rows, question).tables()
     if not tables:
         raise BadInput(
             f"a fit needs a sweep of {MIN_SIZES} sizes or more on 2 ranks or more. Measure one "

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from allreduce_bench.cases.collectives import COLLECTIVES
@@ -10,11 +9,14 @@ from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.cli.saved import warn
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
 from allreduce_bench.results.files import STANDARD_OUTPUT
-from allreduce_bench.results.importers.common import Given
+from allreduce_bench.results.importers.common import Given, ImportedRun
+from allreduce_bench.results.importers.known_runs import KnownRuns
 from allreduce_bench.results.importers.logs import read_log
-from allreduce_bench.results.reading import read_results
+from allreduce_bench.results.reading import read_rows
 from allreduce_bench.results.recording import open_csv
 from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.results.writing import CsvFile
+from allreduce_bench.text import read_lines
 
 _MOST_CAUSES = 5
 
@@ -36,42 +38,55 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
 
-    runs: dict[str, list[Row]] = {}
+    logs: list[list[ImportedRun]] = []
     failures: list[str] = []
     warnings: dict[str, None] = {}  # in order, and each once
     for path in args.logs:
+        logs.append([])
         for run in read_log(path, given):
             warnings |= dict.fromkeys(f"{path}: {warning}" for warning in run.warnings)
             if run.failure:
                 failures.append(f"{path}: {run.failure}")
             elif run.rows:
-                runs[run.rows[0].run_id] = run.rows
-    if not runs:
+                logs[-1].append(run)
+    if not any(logs):
         raise BadInput(f"nothing was imported. {_first_few([*dict.fromkeys(failures), *warnings])}")
-    kinds = {type(rows[0]) for rows in runs.values()}
+    found = [row for runs in logs for run in runs for row in run.rows]
+    kinds = {type(row) for row in found}
     if len(kinds) > 1:
         names = " and ".join(sorted(kind.SCHEMA for kind in kinds))
         raise BadInput(f"the logs hold {names} rows, and a CSV takes one kind. Import them apart")
-    output = open_csv(args.csv, kinds.pop(), sys.stdout.write)
+    kind = kinds.pop()
+    output = open_csv(args.csv, kind, sys.stdout.write)
 
-    present = set()
-    with suppress(BadInput):  # a new file, or one with only a header
-        present = {row.run_id for row in read_results([args.csv]).rows} & runs.keys()
-    rows = [row for run_id, found in runs.items() if run_id not in present for row in found]
-    for row in rows:
+    for row in found:
         if isinstance(row, BenchmarkRow):
             row.label = args.label
+    known = KnownRuns(row for row in _saved_rows(args.csv) if isinstance(row, kind))
+    added = [rows for runs in logs for rows in known.add(runs)]
+    rows = [known.revised.pop(row.run_id, row) for of_run in added for row in of_run]
     output.append(rows)
+    if known.revised and isinstance(output, CsvFile):
+        output.revise(known.revised)
     for warning in warnings:
         warn(warning)
     for failure in failures:
         warn(f"not imported: {failure}")
-    already = f"; {len(present)} runs were there already" if present else ""
+    already = f"; {added.count([])} runs were there already" if [] in added else ""
+    already += f", of which {len(known.revised)} got a later mean" if known.revised else ""
+    run_ids = {row.run_id for row in rows}
     print(
-        f"Imported {len(rows)} rows of {len(runs) - len(present)} runs into {args.csv}{already}",
+        f"Imported {len(rows)} rows of {len(run_ids)} runs into {args.csv}{already}",
         file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout,
     )
     return EXIT_FAULT_FOUND if failures else EXIT_OK
+
+
+def _saved_rows(path: Path) -> list[Row]:
+    """Return the CSV's rows. One that cannot be read is refused, as it may hold these runs."""
+    if path == STANDARD_OUTPUT or not path.exists() or not path.stat().st_size:
+        return []
+    return read_rows(path, read_lines(path), [])
 
 
 def _first_few(causes: Sequence[str]) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.analysis.link_matrix import LinkMatrix, matrices
+from allreduce_bench.analysis.current_links import CurrentLinks
+from allreduce_bench.analysis.link_matrix import LinkMatrix
 from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, Verdict
 from allreduce_bench.backends import registry
 from allreduce_bench.cli.judging import judging
@@ -23,7 +24,7 @@ from allreduce_bench.measure.link_survey import USUAL_SIZE, LinkSurvey
 from allreduce_bench.results.files import check_picture
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.rows import LinkRow
-from allreduce_bench.units import GIB, format_bytes, parse_bytes
+from allreduce_bench.units import GIB, counted, format_bytes, parse_bytes
 
 
 class Links(Job):
@@ -54,7 +55,7 @@ class Links(Job):
             dest="saved",
             type=Path,
             metavar="CSV",
-            help="judge saved rows; measure nothing",
+            help="judge the latest saved runs; measure nothing",
         )
         add_launch_options(parser, repeats=False)
         add_output_options(parser, benchmark=False)
@@ -86,8 +87,24 @@ class Links(Job):
             run.report(*findings)
             _show(survey.matrix, findings, run.say)
 
-    def judge(self, matrix: LinkMatrix) -> list[Finding]:
-        return Verdict(matrix, self._tolerance, self._link_gb_s).findings()
+    def judge_saved(self, current: CurrentLinks, say: Callable[[str], None]) -> list[Finding]:
+        left_out = list(current.left_out(self._tolerance, self._link_gb_s))
+        if current.earlier:
+            say(f"# Later runs replace {counted(current.earlier, 'earlier run')}")
+        findings: list[Finding] = []
+        failed = []
+        for run in current.runs:
+            say(f"# Run {run.run_id}")
+            matrix = run.matrix()
+            found = Verdict(matrix, self._tolerance, self._link_gb_s).findings()
+            _show(matrix, found, say)
+            findings += [replace(finding, subject=run.run_id) for finding in found]
+            failed += [run.run_id] if exit_code_of(found) else []
+        for finding in sorted(left_out, key=lambda finding: finding.fails):  # the worst last
+            say(str(finding))
+        if failed and len(current.runs) > 1:
+            say(f"FAILED: {len(failed)} of {len(current.runs)} runs ({', '.join(failed)})")
+        return [*findings, *left_out]
 
 
 def _show(matrix: LinkMatrix, findings: Sequence[Finding], say: Callable[[str], None]) -> None:
@@ -108,15 +125,12 @@ def main(argv: Sequence[str]) -> int:
         if args.plot:
             check_picture(args.plot)
         rows = load([args.saved]).rows
-        for run_id, matrix in matrices(rows).items():
-            say(f"# Run {run_id}")
-            found = job.judge(matrix)
-            _show(matrix, found, say)
-            findings += [replace(finding, subject=run_id) for finding in found]
-        if not findings:
+        current = CurrentLinks(rows)
+        if not current.runs:
             raise BadInput(
                 f"{args.saved} holds no links rows. Give a file written by `links --csv`"
             )
+        findings += job.judge_saved(current, say)
         if args.plot:
             from allreduce_bench.analysis.plots import save_plot
 

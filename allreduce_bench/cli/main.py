@@ -35,7 +35,7 @@ _EXIT_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(_dispatch, argv)
+    return guarded(_dispatch, argv, "allreduce_bench")
 
 
 def _dispatch(argv: Sequence[str]) -> int:
@@ -46,11 +46,15 @@ def _dispatch(argv: Sequence[str]) -> int:
     return exit_code
 
 
-def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
+def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None, name: str) -> int:
     """No error leaves as a traceback, whose exit code would read as a fault that was measured."""
     _prepare_streams()
     try:
-        exit_code = command(sys.argv[1:] if argv is None else argv)
+        from allreduce_bench.results.finding_files import no_stale_verdict
+
+        argv = sys.argv[1:] if argv is None else argv
+        with no_stale_verdict(argv[0] if argv and argv[0] in COMMANDS else name, argv):
+            exit_code = command(argv)
         sys.stdout.flush()
     except BrokenPipeError:
         _drop_unwritten_output()

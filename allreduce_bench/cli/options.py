@@ -3,16 +3,14 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import pairwise
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from allreduce_bench.cli.examples import EXAMPLES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
-from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles, unfinished
+from allreduce_bench.host.redaction import without_secrets
 from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
 
@@ -31,13 +29,6 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--version", action="version", version=f"allreduce-bench {VERSION}")
 
-    def parse_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
-        try:
-            return super().parse_args(args)
-        except BadInput as error:
-            _withdraw_findings(self.prog.split()[-1], args, error)
-            raise
-
     def format_help(self) -> str:
         """With a usage line that does not list again the flags that follow it."""
         needed = [action for action in self._actions if action.required]
@@ -55,25 +46,12 @@ class Parser(argparse.ArgumentParser):
         return [match for match in found if match[1] == option_string[:2]]
 
     def error(self, message: str) -> NoReturn:
+        message = without_secrets(message)
         if "--mpi-args: expected one" in message:
             message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
         if re.search(r"unrecognized arguments:.* -n\b", message) and "-np" in self.format_usage():
             message += ". For the number of ranks, write -np"
         raise BadInput(f"{message}. See `{self.prog} --help`")
-
-
-def _withdraw_findings(command: str, args: Sequence[str], error: BadInput) -> None:
-    """A command line that cannot be parsed must not leave the last run's pass standing either."""
-    words = [part for word in args for part in word.split("=", 1)]
-    for flag, value in pairwise(words):
-        name, path = flag.removeprefix("--"), Path(value)
-        if flag == "--out":
-            name, path = "json", path / IN_A_FOLDER
-        if flag.startswith("--") and name in FORMATS and path.is_file():
-            with suppress(BadInput):
-                files = FindingFiles(command, {name: path}, print)
-                files.findings.append(unfinished(str(error)))
-                files.end()
 
 
 def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from allreduce_bench.analysis.drawing import METRICS
 from allreduce_bench.analysis.plots import View, save_plot
 from allreduce_bench.cli.options import Parser, add_link_rate_option
-from allreduce_bench.cli.saved import load, warn
+from allreduce_bench.cli.saved import latest_campaigns, load, warn
 from allreduce_bench.errors import EXIT_OK, BadInput, choose, choose_many
 from allreduce_bench.results.files import check_picture
 from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
@@ -22,16 +22,17 @@ def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
     check_picture(args.output)
     metrics = choose_many("metric", args.metric, METRICS) if args.metric else ()
-    rows = load(args.csv).rows
+    results = load(args.csv)
     for condition in args.where:
-        rows = _matching(rows, condition)
+        results.rows = _matching(results.rows, condition)
+    rows = latest_campaigns(results).rows
     if wrong := sum(isinstance(row, BenchmarkRow) and row.status == "wrong" for row in rows):
         warn(f"{wrong} rows with a wrong result are not drawn")
     if metrics and all(isinstance(row, LinkRow) for row in rows):
         warn("--metric is for collectives. Links are always drawn by their bandwidth")
     width, height = args.size or (View.width_inches, None)
     view = View(metrics, args.x, args.title, width, height, args.link_rate)
-    save_plot(rows, args.output, view)
+    save_plot(rows, args.output, view, results.rows)
     print(f"Wrote {args.output}")
     return EXIT_OK
 

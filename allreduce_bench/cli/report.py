@@ -7,7 +7,7 @@ from allreduce_bench.analysis.advice import Advice
 from allreduce_bench.analysis.report import Page
 from allreduce_bench.analysis.saved_findings import findings_of
 from allreduce_bench.cli.options import Parser, add_link_rate_option
-from allreduce_bench.cli.saved import add_question_options, load, question_from
+from allreduce_bench.cli.saved import add_question_options, latest_campaigns, load, question_from
 from allreduce_bench.errors import EXIT_OK, BadInput
 from allreduce_bench.results.files import check_writable, replace_file
 
@@ -29,8 +29,9 @@ def main(argv: Sequence[str]) -> int:
     question = question_from(args)
     results, sources = load(args.csv), [path.name for path in args.csv]
     findings = findings_of(results, args.link_rate)
-    advice = Advice(results.rows, question).tables()
-    page = Page(results, findings, results.rows, sources, advice, args.link_rate)
+    latest = latest_campaigns(results)
+    advice = Advice(latest.rows, question).tables()
+    page = Page(latest, findings, results.rows, sources, advice, args.link_rate)
     replace_file(args.output, page.html(args.title).encode(errors="replace"))
     print(f"Wrote {args.output}")
     return EXIT_OK

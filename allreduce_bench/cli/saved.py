@@ -36,6 +36,24 @@ def load(paths: Iterable[Path]) -> Results:
     return results
 
 
+def latest_campaigns(results: Results) -> Results:
+    """Return the latest campaign of each case, and say what that leaves out.
+
+    Earlier wrong results stay, so that nothing is advised that has once been wrong.
+    """
+    from allreduce_bench.analysis.campaigns import Campaigns
+
+    campaigns = Campaigns(results)
+    latest = campaigns.latest()
+    latest.rows += (
+        row for row in campaigns.earlier_rows() if getattr(row, "status", "") == "wrong"
+    )
+    if note := campaigns.note():
+        print(f"# {note}", file=sys.stderr)
+        latest.warnings = [f"{note}.", *latest.warnings]
+    return latest
+
+
 def add_question_options(parser: Parser) -> None:
     add = parser.add_argument_group("for the cost model").add_argument
     add("--model", default="ResNet50", help="whose gradients to advise on (default: ResNet50)")

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from allreduce_bench.host import gpus, limits, network, variables
+from allreduce_bench.host import gpus, limits, network
+from allreduce_bench.host.settings import own_settings
 from allreduce_bench.version import VERSION
 
 _PACKAGES = (
@@ -44,7 +45,7 @@ class RankFacts:
     gpus: list[str]
     versions: dict[str, str]
     settings: dict[str, str]
-    setting_digests: dict[str, str]
+    compared_settings: dict[str, str]
 
 
 def own_facts(library: str = "") -> RankFacts:
@@ -56,7 +57,7 @@ def own_facts(library: str = "") -> RankFacts:
             continue
     if driver := gpus.driver_version():
         versions["nvidia-driver"] = driver
-    host, machine = socket.gethostname(), limits.machine_id()
+    host, machine, settings = socket.gethostname(), limits.machine_id(), own_settings()
     return RankFacts(
         host=host,
         host_id=f"{host} {machine}",
@@ -72,8 +73,8 @@ def own_facts(library: str = "") -> RankFacts:
         rdma_ports=network.rdma_ports(),
         gpus=gpus.models(),
         versions=versions,
-        settings=variables.recorded(os.environ),
-        setting_digests=variables.digests(os.environ),
+        settings=settings.recorded,
+        compared_settings=settings.compared,
     )
 
 

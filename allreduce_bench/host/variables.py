@@ -1,16 +1,15 @@
 """The environment variables that matter: which are forwarded, compared and recorded."""
 
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from hashlib import sha256
-from os import fsencode
 
-_SECRET_NAME = re.compile(
+from allreduce_bench.host.redaction import shown_value
+
+# Credentials change without changing the speed, so not even their digests are recorded.
+_CREDENTIAL = re.compile(
     r"(?<!P)KEY|TOKEN|SECRET|PASS(?!IVE)|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE
 )
-_SECRET_VALUE = re.compile(r"://[^/]*@")  # a URL with a login
 VARIED = "ALLREDUCE_BENCH_VARIED"  # names those that --vary has set, whatever their family
 _LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
 
@@ -21,7 +20,7 @@ class Family:
 
     prefix: str
     forwarded: bool = True  # to other hosts, when we start Open MPI
-    compared: bool = True  # between ranks, by a digest
+    compared: bool = True  # between ranks
     recorded: bool = True  # it can change the speed, so its value is saved
     per_launch: str = ""  # a launcher's bookkeeping, which is neither compared nor recorded
     per_host: str = ""  # may rightly differ between hosts
@@ -80,31 +79,22 @@ def forwarded(environment: Mapping[str, str]) -> list[str]:
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:
-    return _varied(environment) | {
-        name: environment[name]
+    """Return the settings to save. A value that may be a secret is replaced by a digest."""
+    names = [
+        name
         for name, family in _members(environment)
         if family.recorded
         and not family.lists(name, family.per_launch)
         and not name.endswith(_LOG_FILES)
-        and not (_SECRET_NAME.search(name) or _SECRET_VALUE.search(environment[name]))
-    }
+        and not _CREDENTIAL.search(name)
+    ]
+    return {name: shown_value(name, environment[name]) for name in (*_varied(environment), *names)}
 
 
-def command_line(words: Sequence[str]) -> str:
-    """As it was typed, but for words that look as if they hold a secret."""
-
-    def shown(word: str) -> str:
-        is_setting = "=" in word or " " in word
-        looks_secret = (is_setting and _SECRET_NAME.search(word)) or _SECRET_VALUE.search(word)
-        return "HIDDEN" if looks_secret else word
-
-    return shlex.join(map(shown, words))
-
-
-def digests(environment: Mapping[str, str]) -> dict[str, str]:
-    """Enough to tell whether two ranks differ, without passing a secret around."""
+def compared(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the settings that all ranks should share, with digests as in `recorded`."""
     return {
-        name: sha256(fsencode(environment[name])).hexdigest()[:16]
+        name: shown_value(name, environment[name])
         for name, family in _members(environment)
         if family.compared and not family.lists(name, f"{family.per_launch} {family.per_host}")
     }

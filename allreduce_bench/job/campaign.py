@@ -1,23 +1,25 @@
 """The launches that one command asks for, and the journal that lets it resume."""
 
+import glob
 import json
-import os
 import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
-from allreduce_bench.host import own_facts, variables
+from allreduce_bench.host import own_facts
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.varying import Settings
 from allreduce_bench.results.files import remove_drafts, replace_file
 from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.locks import Lock
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import Row, new_run_id
 
@@ -37,6 +39,7 @@ class _Journal:
     finished: dict[str, int] = field(default_factory=dict)  # exit codes by run id, in order
     running: str | None = None
     findings: list[Finding] = field(default_factory=list)
+    campaign: str = field(default_factory=new_run_id)  # in the metadata of each of its launches
 
 
 class Campaign:
@@ -55,6 +58,7 @@ class Campaign:
         self._name, self._hosts, self._launches = _digest([*command, launches]), hosts, launches
         self._journal = _Journal(order)
         self._path: Path | None = None
+        self._lock: Lock | None = None
 
     @property
     def exit_codes(self) -> list[int]:
@@ -62,12 +66,11 @@ class Campaign:
 
     def resume(self, files: ResultFiles, console: Console) -> None:
         """Keep a journal from now on, and take up what the same command left unfinished."""
-        csv = files.outputs.csv_file
+        csv, files.campaign = files.outputs.csv_file, self._journal.campaign
         if not csv or self.total == 1:
             return
-        self._path = csv.with_name(f"{csv.name}.{self._name}.resume")
-        setup = [own_facts().versions, variables.recorded(os.environ), repr(self._hosts)]
-        self._journal.setup = _digest(setup)
+        self._path, facts = self._claim_a_journal(csv), own_facts()
+        self._journal.setup = _digest([facts.versions, facts.settings, repr(self._hosts)])
         if not self._path.exists():
             return
         try:
@@ -80,8 +83,19 @@ class Campaign:
             if finding.fails:
                 console.say(f"{finding.status.upper()}: in an earlier launch, {finding}")
         files.rows += rows
-        files.replaces = self._journal.running
+        files.replaces, files.campaign = self._journal.running, self._journal.campaign
         files.add_findings(self._journal.findings)
+
+    def _claim_a_journal(self, csv: Path) -> Path:
+        """Lock one that no running command has, so that equal commands do not share a journal."""
+        stem = f"{csv.name}.{self._name}"
+        left_over = sorted(csv.parent.glob(f"{glob.escape(stem)}*.resume"))
+        new = (csv.with_name(f"{stem}{f'-{n}' if n > 1 else ''}.resume") for n in count(1))
+        for path in chain(left_over, new):
+            self._lock = Lock(path)
+            if self._lock.acquire():
+                break
+        return path
 
     def remaining(self) -> list[Launch]:
         return [self._launches[i] for i in self._journal.order[len(self._journal.finished) :]]
@@ -107,6 +121,11 @@ class Campaign:
         if self._path:
             self._path.unlink(missing_ok=True)
             remove_drafts(self._path)
+
+    def release(self) -> None:
+        """Let another command take up the journal, if one is left."""
+        if self._lock:
+            self._lock.release()
 
     def _save(self) -> None:
         if self._path:

@@ -45,16 +45,10 @@ def _differences(facts: Sequence[RankFacts]) -> Iterator[Finding]:
         values = [rank.versions.get(name, "none") for rank in facts]
         remedy = "Install the same one everywhere"
         yield from _difference(f"the version of {name}", values, hosts, remedy)
-    for name in sorted({name for rank in facts for name in rank.setting_digests}):
-        values = [_shown_setting(rank, name) for rank in facts]
+    for name in sorted({name for rank in facts for name in rank.compared_settings}):
+        values = [rank.compared_settings.get(name, "unset") for rank in facts]
         remedy = f"Give every rank the same; with Open MPI, pass `-x {name}`"
         yield from _difference(name, values, hosts, remedy)
-
-
-def _shown_setting(rank: RankFacts, name: str) -> str:
-    if name not in rank.setting_digests:
-        return "unset"
-    return rank.settings.get(name, f"value #{rank.setting_digests[name][:4]}")
 
 
 def _difference(what: str, values: list[str], hosts: list[str], remedy: str) -> Iterator[Finding]:

@@ -8,9 +8,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_JOB_FAILED, BadInput
+from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
 from allreduce_bench.frameworks.torch import torch_missing
+from allreduce_bench.host.redaction import command_line
 from allreduce_bench.host.variables import VARIED
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.campaign import Campaign, Launch
@@ -40,14 +41,23 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
         )
     console = Console(terminal=sys.stderr.isatty())
     files = job_type.open_files(args, console)
+    command = command_line(["python", "-m", *job_type.command, *argv])
     with files.verdicts.collecting():
-        exit_code = _launch(job_type(args), argv, files, console)
+        try:
+            exit_code = _launch(job_type(args), argv, command, files, console)
+        except BadInput:
+            files.record_refusal(command)
+            raise
+        if exit_code == EXIT_BAD_INPUT:
+            files.record_refusal(command)
         console.flush()  # output that is lost must show in the findings
     console.flush()
     return exit_code
 
 
-def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
+def _launch(
+    job: Job, argv: Sequence[str], command: str, files: ResultFiles, console: Console
+) -> int:
     asked = job.launch
     starter = choose_starter(asked, console, type(job))
     usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
@@ -61,25 +71,33 @@ def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console)
         console.warn(pitfall)
     launches = [Launch(ranks, settings) for ranks in rank_counts for settings in variants]
     campaign = Campaign([*job.command, *argv], launches, asked.repeats or 1, starter.hosts)
-    campaign.resume(files, console)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    remaining, began = campaign.remaining(), time.monotonic()
-    for done, (ranks, settings) in enumerate(remaining):
-        if campaign.total > 1:
-            place = f"{campaign.total - len(remaining) + done + 1} of {campaign.total}"
-            left = time_left(time.monotonic() - began, done / len(remaining))
-            console.say(
-                " ".join(filter(None, [f"# Launch {place}", name_settings(settings), left]))
-            )
-        run_id = campaign.start_launch()
-        own = replace(starter, settings=settings | {VARIED: " ".join(settings)})
-        supervisor = Supervisor(own, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
-        program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
-        exit_code = supervisor.run(program)
-        campaign.finish_launch(exit_code, files.verdicts.findings)
-        if exit_code == EXIT_BAD_INPUT and len(launches) == 1:
-            break  # every repeat would be refused alike
-    campaign.end()
+    try:
+        campaign.resume(files, console)
+        remaining, began = campaign.remaining(), time.monotonic()
+        for done, (ranks, settings) in enumerate(remaining):
+            if campaign.total > 1:
+                place = f"{campaign.total - len(remaining) + done + 1} of {campaign.total}"
+                left = time_left(time.monotonic() - began, done / len(remaining))
+                console.say(
+                    " ".join(filter(None, [f"# Launch {place}", name_settings(settings), left]))
+                )
+            run_id = campaign.start_launch()
+            own = replace(starter, settings=settings | {VARIED: " ".join(settings)})
+            supervisor = Supervisor(own, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
+            program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
+            files.start_launch(run_id, command)
+            exit_code = supervisor.run(program)
+            files.end_launch(exit_code)
+            campaign.finish_launch(exit_code, files.verdicts.findings)
+            if exit_code == EXIT_BAD_INPUT and len(launches) == 1:
+                break  # every repeat would be refused alike
+        campaign.end()
+    except (BadInput, KeyboardInterrupt) as error:
+        files.end_launch(EXIT_BAD_INPUT if isinstance(error, BadInput) else EXIT_INTERRUPTED)
+        raise
+    finally:
+        campaign.release()
     if campaign.total > 1 and files.rows:
         print_summary(files, console)
         if asked.vary:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -66,9 +67,13 @@ class Mpirun(Starter):
         raise BadInput(f"there is no mpirun beside Python or on PATH. {INSTALL_MPI}")
 
     @cached_property
-    def is_open_mpi(self) -> bool:
+    def _version(self) -> str:
         answer = subprocess.run([self.program, "--version"], capture_output=True, text=True)
-        return any(name in answer.stdout + answer.stderr for name in ("Open MPI", "OpenRTE"))
+        return answer.stdout + answer.stderr
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return any(name in self._version for name in ("Open MPI", "OpenRTE"))
 
     def check_slots(self, ranks: int) -> None:
         if not self.hosts:
@@ -98,33 +103,55 @@ class Mpirun(Starter):
             ]
         return [*words, *self.extra_arguments, *program]
 
+    def forwarding_commands(self, names: Iterable[str]) -> list[str]:
+        """Open MPI passes on only its own variables, unless others are in its list."""
+        others = sorted(name for name in names if not name.startswith("OMPI_"))
+        if not (self.is_open_mpi and others):
+            return []
+        name, delimiter = _VARIABLE_LIST, self._delimiter
+        if not self._sites_list and re.search(r"\) [1-4]\.", self._version):
+            # Before 5.0 that list would make mpirun refuse -x. The list for files' -x does not.
+            name, delimiter = f"{_VARIABLE_LIST}_internal", ";"
+        # The variable hides what Open MPI's files list, so it must repeat that.
+        added = delimiter.join(filter(None, [self._in_files.get(name), *others]))
+        variable = f"OMPI_MCA_{name}"
+        return [f'export {variable}="${{{variable}:+${variable}{delimiter}}}"{shlex.quote(added)}']
+
     def environment(self) -> dict[str, str]:
         environment = super().environment()
         if self.is_open_mpi and self._sites_list:
             environment[f"OMPI_MCA_{_VARIABLE_LIST}"] = self._with_ours(self._sites_list)
         return environment
 
-    @cached_property
+    @property
     def _sites_list(self) -> str:
         """Variables to forward, from any of Open MPI's files or the environment."""
-        return self._parameters.get(_VARIABLE_LIST, "")
+        return self._parameter(_VARIABLE_LIST)
+
+    @property
+    def _delimiter(self) -> str:
+        return self._parameter(f"{_VARIABLE_LIST}_delimiter") or ";"
+
+    def _parameter(self, name: str) -> str:
+        return os.environ.get(f"OMPI_MCA_{name}", self._in_files.get(name, ""))
 
     @cached_property
-    def _parameters(self) -> dict[str, str]:
+    def _in_files(self) -> dict[str, str]:
+        """What Open MPI's own files say about the variables to forward."""
         ompi_info = Path(self.program).with_name("ompi_info")
-        listed = ""
-        if ompi_info.exists():
-            command = [str(ompi_info), "--param", "mca", "base", "--level", "9", "--parsable"]
-            listed = subprocess.run(command, capture_output=True, text=True).stdout
-        values = re.findall(rf':param:({_VARIABLE_LIST}\w*):value:"?(.*?)"?$', listed, re.MULTILINE)
-        name = f"OMPI_MCA_{_VARIABLE_LIST}"
-        return dict(values) | ({_VARIABLE_LIST: os.environ[name]} if name in os.environ else {})
+        if not ompi_info.exists():
+            return {}
+        command = [str(ompi_info), "--param", "mca", "base", "-l", "9", "--internal", "--parsable"]
+        clean = {name: value for name, value in os.environ.items() if _VARIABLE_LIST not in name}
+        listed = subprocess.run(command, capture_output=True, text=True, env=clean).stdout
+        pattern = rf':param:({_VARIABLE_LIST}\w*):value:"?(.*?)"?$'
+        return dict(re.findall(pattern, listed, re.MULTILINE))
 
     def _forwarded(self) -> list[str]:
         return variables.forwarded(super().environment())
 
     def _with_ours(self, given: str) -> str:
-        delimiter = self._parameters.get(f"{_VARIABLE_LIST}_delimiter") or ";"
+        delimiter = self._delimiter
         overridden = {"", *self.settings}
         theirs = [one for one in given.split(delimiter) if one.partition("=")[0] not in overridden]
         named = {entry.partition("=")[0] for entry in theirs}

@@ -18,7 +18,7 @@ from allreduce_bench.errors import (
     BadInput,
     describe_error,
 )
-from allreduce_bench.host.variables import command_line
+from allreduce_bench.host.redaction import command_line
 from allreduce_bench.job.base import Job
 from allreduce_bench.job.closing import draw_plot
 from allreduce_bench.job.console import Console
@@ -28,7 +28,7 @@ from allreduce_bench.job.outer_mpirun import shows_on_terminal
 from allreduce_bench.job.roll_call import RollCall, open_roll_call
 from allreduce_bench.job.run import Run
 from allreduce_bench.job.watchdog import Watchdog, exit_now
-from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.finding_files import no_stale_verdict, unfinished
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import new_run_id
@@ -45,6 +45,7 @@ class Rank:
         self._argv = list(argv)
         self._launcher = launcher
         self._events = EventSender() if "--supervised" in argv else None
+        self._run_id = new_run_id()  # rank 0's counts, under another launcher
         self._files: ResultFiles | None = None  # rank 0's, under another launcher
         terminal = launcher.rank == 0 and not self._events and shows_on_terminal()
         self._console = Console(self._events, terminal)
@@ -76,8 +77,10 @@ class Rank:
     def _live(self) -> int:
         # A refusal waits until the ranks can talk: it may hold on only some of them.
         job, refusal = None, None
+        writes_files = self._launcher.rank == 0 and not self._events
         try:
-            job = self._make_job()
+            with no_stale_verdict(self._job_type.command[-1], self._argv if writes_files else ()):
+                job = self._make_job()
         except BadInput as error:
             refusal = str(error)
         timeout = job.launch.timeout if job else None
@@ -100,6 +103,7 @@ class Rank:
             if world.rank == 0:
                 self._console.error(str(error), exit_code)
         self._console.status("")
+        self._end_launch(exit_code)
         if self._events and world.rank == 0:
             self._events.send_exit(exit_code)
         watchdog.connect(None)
@@ -118,6 +122,12 @@ class Rank:
         # One failing rank is enough, and mpirun would kill the rest for it.
         return EXIT_OK if self._events or world.rank != 0 else exit_code
 
+    def _end_launch(self, exit_code: int) -> None:
+        if self._files:
+            self._files.end_launch(exit_code)
+            if exit_code == EXIT_BAD_INPUT:
+                self._files.record_refusal(self._command())
+
     def _finish_output(self) -> None:
         if self._files:
             self._console.flush()  # output that is lost must not leave a pass
@@ -128,11 +138,11 @@ class Rank:
     def _work(self, job: Job, world: World) -> int:
         if not self._launcher.size_variable:
             world.together(lambda: self._check_size(job, world.size))
-        run_id = world.broadcast(job.launch.supervised or new_run_id())
+        run_id = world.broadcast(job.launch.supervised or self._run_id)
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
-        typed = self._argv[:-2] if self._events else self._argv  # less --supervised and its id
-        run.facts["command"] = command_line(["python", "-m", *job.command, *typed])
+        if recorder:
+            run.facts["command"] = self._command()
         if world.rank == 0 and job.warns_at_start:
             for warning in diagnose(world.facts, job.wants_all_cores, world.thread_level):
                 run.warn(warning)
@@ -141,6 +151,10 @@ class Rank:
         world.barrier()
         return exit_code_of(run.findings)
 
+    def _command(self) -> str:
+        typed = self._argv[:-2] if self._events else self._argv  # less --supervised and its id
+        return command_line(["python", "-m", *self._job_type.command, *typed])
+
     def _make_job(self) -> Job:
         launcher = self._launcher
         with (
@@ -148,12 +162,15 @@ class Rank:
         ):
             args = self._job_type.parser().parse_args(self._argv)
         if launcher.rank == 0 and not self._events:
-            self._files = self._job_type.open_files(args, self._console)
-            self._files.verdicts.begin()
+            files = self._job_type.open_files(args, self._console)
+            files.verdicts.begin()
+            self._files = files
         job = self._job_type(args)
         if launcher.size_variable:
             self._check_size(job, launcher.size)
         job.before_joining(launcher)
+        if self._files:
+            self._files.start_launch(self._run_id, self._command())
         return job
 
     def _check_size(self, job: Job, size: int) -> None:
@@ -192,8 +209,8 @@ class Rank:
             if words != arguments[0]:
                 raise SharedRefusal(
                     f"the ranks were started with different arguments: rank 0 with "
-                    f"`{' '.join(arguments[0])}`, rank {rank} on {world.hosts[rank]} with "
-                    f"`{' '.join(words)}`. Give all the same"
+                    f"`{command_line(arguments[0])}`, rank {rank} on {world.hosts[rank]} with "
+                    f"`{command_line(words)}`. Give all the same"
                 )
         refusals = world.allgather(refusal)
         if problem := refusals[0] or world.first_problem(refusal):
@@ -232,6 +249,8 @@ class Rank:
 
     def _fail(self, message: str, exit_code: int) -> NoReturn:
         """End the job from this rank alone; the others may be waiting anywhere."""
+        with contextlib.suppress(BadInput):  # On a full disk, the trace stays where it is.
+            self._end_launch(exit_code)
         if self._roll_call:
             is_first = self._roll_call.is_first_to_fail()
         else:

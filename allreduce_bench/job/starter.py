@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +59,10 @@ class Starter(ABC):
     @abstractmethod
     def command(self, ranks: int, program: Sequence[str], folder: Path) -> list[str]:
         """The whole command line. Files that it needs are written into `folder`."""
+
+    def forwarding_commands(self, names: Iterable[str]) -> list[str]:
+        """Return the shell commands that make this launcher pass these variables to all ranks."""
+        return []
 
     def environment(self) -> dict[str, str]:
         merged = {**os.environ, "PATH": path_with_interpreter_first(), **self.settings}

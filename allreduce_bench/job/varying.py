@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.host.redaction import shown_value
 
 Settings = dict[str, str]  # variables; an empty value is unset
 
@@ -29,8 +30,9 @@ def parse_vary(flags: Sequence[str]) -> list[Settings]:
         values = list(dict.fromkeys(cell.strip() for cell in cells))
         if not found or len(values) < 2:
             raise BadInput(
-                f"bad --vary {flag!r}. Give a variable and two values or more, such as "
-                "NCCL_ALGO=Ring,Tree. An empty value is unset; quote one that holds a comma"
+                f"bad --vary {found[1] if found else 'value'}. Give a variable and two values or "
+                "more, such as NCCL_ALGO=Ring,Tree. An empty value is unset; quote one that holds "
+                "a comma"
             )
         if lists.setdefault(found[1], values) is not values:
             raise BadInput(f"--vary names {found[1]} twice. Give all its values in one list")
@@ -40,7 +42,9 @@ def parse_vary(flags: Sequence[str]) -> list[Settings]:
 
 
 def name_settings(settings: Settings) -> str:
-    return " ".join(f"{name}={value or 'unset'}" for name, value in settings.items())
+    return " ".join(
+        f"{name}={shown_value(name, value) or 'unset'}" for name, value in settings.items()
+    )
 
 
 def pitfalls(names: Sequence[str], mpi_args: str) -> Iterator[str]:

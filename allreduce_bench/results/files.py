@@ -83,6 +83,6 @@ def _naming(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise BadInput(
-            f"cannot write {path}: {error.strerror}. What it held is kept. Make room, or choose "
+            f"cannot write {path}: {error.strerror}. No saved row is lost. Make room, or choose "
             "another file"
         ) from None

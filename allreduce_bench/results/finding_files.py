@@ -1,8 +1,9 @@
 """Where a command's findings go: --json, --junit and --prometheus."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 
@@ -67,16 +68,63 @@ class FindingFiles:
             self.end()
 
 
+@contextmanager
+def no_stale_verdict(command: str, argv: Sequence[str]) -> Iterator[None]:
+    """If the block fails before it has written a file of findings, take the last verdict out of it.
+
+    The files are found in the raw command line, since that may be what could not be parsed.
+    """
+    files = [(name, path, _version(path)) for name, path in _named_files(command, argv)]
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        for name, path, version in files:
+            if version and version == _version(path):
+                with suppress(BadInput, OSError):
+                    _withdraw(command, name, path, first_line(error))
+        raise
+
+
+def _named_files(command: str, argv: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    for flag, value in pairwise(part for word in argv for part in word.split("=", 1)):
+        if flag.startswith("--") and flag[2:] in FORMATS:
+            yield flag[2:], Path(value)
+        elif flag == "--out" and command == "accept":  # tune's go with an env.sh, which still holds
+            yield "json", Path(value, IN_A_FOLDER)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if path.is_file():
+            return path.stat().st_ino, path.stat().st_mtime_ns
+    return None
+
+
+def _withdraw(command: str, name: str, path: Path, why: str) -> None:
+    """Make a file of ours say `unknown`. If even that cannot be written, leave it empty."""
+    if not _is_ours(name, path):
+        return
+    content = _exporter(name).render(command, [unfinished(why)]).encode()
+    try:
+        replace_file(path, content)
+    except BadInput:
+        # Writing in place needs no room for a second copy, and no right to write to the folder.
+        path.write_bytes(content)
+
+
 def _exporter(name: str) -> ModuleType:
     return import_module(f"allreduce_bench.results.exporters.{name}")
 
 
+def _is_ours(name: str, path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(200)
+    return not start.strip() or _exporter(name).MARK.encode() in start
+
+
 def _check(name: str, path: Path) -> None:
     check_writable(path)
-    if path.exists():
-        with path.open("rb") as file:
-            start = file.read(200)
-        if start.strip() and _exporter(name).MARK.encode() not in start:
-            raise BadInput(
-                f"{path} was not written by --{name}, and was left as it is. Write to another file"
-            )
+    if path.exists() and not _is_ours(name, path):
+        raise BadInput(
+            f"{path} was not written by --{name}, and was left as it is. Write to another file"
+        )

@@ -1,16 +1,43 @@
 """What each run ran on: one JSON object per line in `FILE.meta.jsonl`, keyed by `run_id`."""
 
+import glob
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import append_text
-from allreduce_bench.text import read_text
+from allreduce_bench.text import read_lines
+from allreduce_bench.units import GIB
+
+# Marks the record of a launch that has saved no row. Its value is the schema of the rows it lacks.
+NO_ROWS = "no_rows_of"
+_LABEL_FLAG = re.compile(r" --label[ =](?:'[^']*'|\S)+| '--label=[^']*'")
+
+
+def command_without_label(command: object) -> str:
+    """Return a saved command line less its label, which a nightly job may change every night."""
+    return _LABEL_FLAG.sub("", str(command))
+
+
+def has_run_before(csv_path: Path, command: str) -> bool:
+    """Return whether an earlier launch of this command got as far as measuring into this CSV."""
+    wanted = command_without_label(command)
+    return any(
+        not facts.get(NO_ROWS) and command_without_label(facts.get("command")) == wanted
+        for _, facts in metadata_records(csv_path, [], GIB)
+    )
 
 
 def metadata_path(csv_path: Path) -> Path:
     return csv_path.with_name(csv_path.name + ".meta.jsonl")
+
+
+def started_path(csv_path: Path, run_id: str) -> Path:
+    """Return the file that holds a launch's record until its first row. A kill leaves it behind."""
+    return csv_path.with_name(f"{csv_path.name}.started-{run_id}")
 
 
 def append_metadata(csv_path: Path, run_id: str, facts: Mapping[str, Any]) -> None:
@@ -19,14 +46,26 @@ def append_metadata(csv_path: Path, run_id: str, facts: Mapping[str, Any]) -> No
 
 def read_metadata(csv_path: Path, warnings: list[str]) -> dict[str, dict[str, Any]]:
     """The environments by run id. Results are usable without them, so faults only warn."""
-    path = metadata_path(csv_path)
-    environments = {}
-    lines = read_text(path).split("\n") if path.is_file() else []
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                environment = json.loads(line)
-                environments[str(environment.pop("run_id"))] = environment
-        except (ValueError, KeyError, TypeError, AttributeError):
-            warnings.append(f"{path}, line {number}: skipped, as it is cut short or not ours")
-    return environments
+    pattern = started_path(Path(glob.escape(csv_path.name)), "*").name
+    paths = [*sorted(csv_path.parent.glob(pattern)), metadata_path(csv_path)]
+    return dict(record for path in paths for record in _records(path, warnings, GIB))
+
+
+def metadata_records(
+    csv_path: Path, warnings: list[str], limit: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each run id with its environment, from a file of at most `limit` bytes."""
+    return _records(metadata_path(csv_path), warnings, limit)
+
+
+def _records(path: Path, warnings: list[str], limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        for number, line in enumerate(read_lines(path, limit) if path.is_file() else (), 1):
+            try:
+                if line.strip():
+                    environment = json.loads(line)
+                    yield str(environment.pop("run_id")), environment
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                warnings.append(f"{path}, line {number}: skipped, as it is cut short or not ours")
+    except BadInput as error:
+        warnings.append(str(error))

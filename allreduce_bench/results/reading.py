@@ -68,7 +68,7 @@ class _Line(NamedTuple):
 def read_results(paths: Iterable[Path]) -> Results:
     results = Results()
     for path in paths:
-        rows = _Reader(path, results.warnings).rows()
+        rows = read_rows(path, read_lines(path), results.warnings)
         if not rows:
             why = f" ({results.warnings[-1]})" if results.warnings else ""
             raise BadInput(f"{path} holds no rows{why}. Measure first, with --csv")
@@ -77,14 +77,23 @@ def read_results(paths: Iterable[Path]) -> Results:
     return results
 
 
+def read_rows(
+    path: Path, lines: Iterator[str], warnings: list[str], skips_bad_rows: bool = False
+) -> list[Row]:
+    """Return the rows in these lines of the file at `path`. There may be none."""
+    return _Reader(path, lines, warnings, skips_bad_rows).rows()
+
+
 class _Reader:
     """Holds only its first lines at once, so that memory goes to the rows alone."""
 
-    def __init__(self, path: Path, warnings: list[str]) -> None:
+    def __init__(
+        self, path: Path, source: Iterator[str], warnings: list[str], skips_bad_rows: bool
+    ) -> None:
         self._path = path
         self._warnings = warnings
         self._is_ended = True
-        source = read_lines(path)
+        self._skips_bad_rows = skips_bad_rows
         first = list(islice(source, SEARCHED_LINES))
         found = find_header("".join(first), _KEY_COLUMNS)
         if not found:
@@ -112,7 +121,16 @@ class _Reader:
         trims_empty_cells = short > 1 and all(line.cells[-1] for line in first)
         rows: list[Row] = []
         for line in chain(first, lines):
-            if self._is_whole(line, trims_empty_cells) and (row := self._row(line, converters)):
+            try:
+                row = (
+                    self._row(line, converters) if self._is_whole(line, trims_empty_cells) else None
+                )
+            except BadInput as error:
+                if not self._skips_bad_rows:
+                    raise
+                self._warnings.append(str(error))
+                continue
+            if row:
                 may_be_cut = not line.is_ended and line.header.get("gb_s") == len(line.cells) - 1
                 if may_be_cut and isinstance(row, LinkRow):
                     run = [other for other in rows if other.run_id == row.run_id]

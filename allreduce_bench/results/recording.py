@@ -1,18 +1,31 @@
 """Where a launch's results go. Exactly one process writes them."""
 
+import json
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Protocol
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.errors import BadInput
-from allreduce_bench.results.files import STANDARD_OUTPUT, check_picture, check_writable
+from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_OK, BadInput
+from allreduce_bench.results.files import (
+    STANDARD_OUTPUT,
+    check_picture,
+    check_writable,
+    replace_file,
+)
 from allreduce_bench.results.finding_files import FORMATS, FindingFiles
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.metadata import append_metadata, metadata_path
-from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row, SampleRow
+from allreduce_bench.results.metadata import (
+    NO_ROWS,
+    append_metadata,
+    has_run_before,
+    metadata_path,
+    started_path,
+)
+from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row, SampleRow, new_run_id, now
 from allreduce_bench.results.writing import CsvFile, CsvStream
 
 
@@ -84,6 +97,9 @@ class ResultFiles:
         self.outputs = outputs
         self.rows: list[Row] = []
         self.replaces: str | None = None  # the interrupted launch that the next one makes up for
+        self.campaign: str | None = None  # an id that the launches of one command share
+        self._row_type = row_type
+        self._started: dict[str, Any] | None = None  # the record of a launch that has no row yet
         self.verdicts = FindingFiles(command, outputs.paths(*FORMATS), write_stdout)
         self._csv = outputs.csv and open_csv(outputs.csv, row_type, write_stdout)
         self._samples = outputs.samples and open_csv(outputs.samples, SampleRow, write_stdout)
@@ -92,9 +108,46 @@ class ResultFiles:
         if outputs.plot:
             check_picture(outputs.plot)
 
+    def start_launch(self, run_id: str, command: str) -> None:
+        """Leave a trace of a launch, which stays if it is killed before its first row."""
+        if csv := self.outputs.csv_file:
+            self._started = {"run_id": run_id, **self._no_rows_record(command)}
+            with suppress(BadInput):  # The CSV may be writable in a folder that is not.
+                replace_file(started_path(csv, run_id), json.dumps(self._started).encode())
+
+    def end_launch(self, exit_code: int) -> None:
+        """Move the trace of a failed launch into the metadata, and remove that of any other."""
+        started, self._started = self._started, None
+        if started and (csv := self.outputs.csv_file):
+            if exit_code not in (EXIT_OK, EXIT_BAD_INPUT):
+                append_metadata(csv, started["run_id"], started)
+            started_path(csv, started["run_id"]).unlink(missing_ok=True)
+
+    def record_refusal(self, command: str) -> None:
+        """Record a refused command as a failed launch, if it has worked before.
+
+        Then it is no typing error: something that it needs has gone, such as the MPI library.
+        """
+        csv = self.outputs.csv_file
+        with suppress(BadInput):  # The refusal is the message to give.
+            if csv and not self.rows and has_run_before(csv, command):
+                append_metadata(csv, new_run_id(), self._no_rows_record(command))
+
+    def _no_rows_record(self, command: str) -> dict[str, Any]:
+        return {
+            NO_ROWS: self._row_type.SCHEMA,
+            "timestamp": now(),
+            "command": command,
+            "label": self.outputs.label,
+            "campaign": self.campaign,
+            "replaces": self.replaces,
+        }
+
     def add_environment(self, run_id: str, facts: Mapping[str, Any]) -> None:
         if self.replaces:
             facts, self.replaces = {**facts, "replaces": self.replaces}, None
+        if self.campaign:
+            facts = {**facts, "campaign": self.campaign}
         if self.outputs.csv_file:
             append_metadata(self.outputs.csv_file, run_id, facts)
 
@@ -108,6 +161,8 @@ class ResultFiles:
         if self._csv:
             self._csv.append(rows)
         self.rows += rows
+        if rows:
+            self.end_launch(EXIT_OK)  # From here on, its rows show how far it came.
 
     def add_samples(self, run_id: str, case: str, rank: int, seconds: Array) -> None:
         if self._samples:

@@ -4,6 +4,9 @@ from datetime import datetime, timezone
 
 from allreduce_bench.results.rows import Row
 
+# Runs that are further apart than this are not of one night's work.
+SESSION_SECONDS = 6 * 3600
+
 
 def when(timestamp: str | None) -> datetime | None:
     """None for a cell that is empty, or that a spreadsheet has rewritten."""

@@ -11,7 +11,6 @@ from allreduce_bench.accept.folder import Folder
 from allreduce_bench.accept.hardware import differences, interface_gb_s
 from allreduce_bench.analysis.link_share import link_share
 from allreduce_bench.host.network import Interface
-from allreduce_bench.host.variables import command_line
 from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding, verdict_of
 from allreduce_bench.results.reading import Results
@@ -164,8 +163,3 @@ def test_someone_elses_report_is_left_alone(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     assert "left as it is" in in_process("accept", "--out", tmp_path).error()
     assert (tmp_path / "report.html").read_text() == "mine"
-
-
-def test_the_saved_command_line_has_no_secret():
-    words = ["accept", "--mpi-args=-x HF_TOKEN=abc", "https://me:pw@host/", "--num-passes", "2"]
-    assert command_line(words) == "accept HIDDEN HIDDEN --num-passes 2"

@@ -31,7 +31,7 @@ def command(tmp_path):
 
 
 def fails(old, new):
-    return any(finding.fails for finding in compare(Results(old), Results(new)).findings)
+    return any(found.status == "fail" for found in compare(Results(old), Results(new)).findings)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,36 @@ def test_a_tenfold_slowdown_fails_however_few_the_launches(command, random, laun
 
 def test_with_few_on_both_sides_less_than_three_times_is_not_judged(command):
     assert command(sweep(), sweep(factor=3, run_id="r2")).code == 1
-    unjudged = command(sweep(), sweep(factor=2.9, run_id="r2"), "--json", "-").ok()
+    unjudged = command(sweep(), sweep(factor=1.09, run_id="r2"), "--json", "-").ok()
     assert "nothing was judged" in unjudged.err
     assert json.loads(unjudged.out)["verdict"] == "unknown"
-    strict = command(sweep(), sweep(factor=2.9, run_id="r2"), "--strict")
+    strict = command(sweep(), sweep(factor=1.09, run_id="r2"), "--strict")
     assert (strict.code, strict.out.splitlines()[-1]) == (1, "FAILED: 26 not judged")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [
+        (sweep(), sweep(factor=2.5), 1),
+        (sweep(), sweep(factor=1.2), 1),
+        (sweep(), [*sweep()[:-1], *sweep(factor=2.5)[-1:]], 1),
+        (sweep(), [*sweep()[:-1], *sweep(factor=1.5)[-1:]], 0),  # one size is that noisy
+        (sweep(), sweep(factor=0.4), 0),
+        ([training_row(2, 90)], [training_row(2, 60)], 1),
+    ],
+)
+def test_what_looks_slower_and_cannot_be_judged_is_no_pass(command, old, new, code):
+    finished = command(old, [replace(row, run_id="r2") for row in new], "--json", "-")
+    assert (finished.code, json.loads(finished.out)["verdict"]) == (code, "unknown")
+    assert ("seemed over 10% slower" in finished.err) == bool(code)
+
+
+def test_a_case_that_was_judged_does_not_cover_for_one_that_was_not(command, random):
+    old, new = (
+        [*noisy_launches(random), *sweep(factor=factor, backend="cpu", run_id=f"r{factor}")]
+        for factor in (1, 2.5)
+    )
+    assert command(old, new).code == 1
 
 
 def test_strict_passes_what_was_judged(command, random):
@@ -81,6 +106,8 @@ def test_launches_too_noisy_to_rule_out_a_large_slowdown_are_no_pass(command):
         return [collective_row(time_us=t, run_id=f"{prefix}{n}") for n, t in enumerate(times)]
 
     old, new = launches("a", 10, 11, 10), launches("b", 9, 12, 90)
+    assert command(old, new).code == 1
+    new = launches("b", 2, 10, 50)
     assert "too noisy to say" in command(old, new).ok().out
     assert command(old, new, "--strict").code == 1
 
@@ -102,7 +129,13 @@ def test_nor_by_a_copy_of_the_old_launches(command, random):
     old = noisy_launches(random, 30)
     assert command(old, [*old, *noisy_launches(random, 3, 2)]).code == 1
     assert "Missing" in command(old, [*old, *noisy_launches(random, 3)[:24]]).out
-    assert command(old, old).ok().out.endswith("Nothing was judged\n")
+
+
+def test_a_night_that_added_no_launch_fails(command, random):
+    old = noisy_launches(random, 7)
+    finished = command(old, old)
+    assert finished.code == 1 and "No launch is new" in finished.out
+    command(old, [*old, *noisy_launches(random, 7)]).ok()
 
 
 def test_nor_by_one_that_went_through_a_spreadsheet(command, random):
@@ -162,7 +195,8 @@ def test_a_launch_that_crashed_part_way_is_named(command, random, tmp_path):
     old, new = noisy_launches(random), noisy_launches(random)[:-10]
     crashed = new[-1].run_id
     hinted = command(old, new).ok().out
-    assert f"launch {crashed} ends at mpi allreduce 64 KiB" in hinted and "not judged" in hinted
+    assert f"launch {crashed} ends at mpi allreduce 64 KiB" in hinted
+    assert "1 could not be judged" in hinted
     append_metadata(tmp_path / "new.csv", crashed, {"planned_rows": 25})
     known = command(old, new)
     assert (known.code, known.out.splitlines()[-1]) == (1, "FAILED: 1 ended early")
@@ -240,7 +274,7 @@ def test_one_size_that_regresses_is_found(command, random):
 
 
 def test_a_repeated_row_is_not_another_launch(command):
-    assert "Too few launches" in command(sweep() * 7, sweep(factor=2) * 7).ok().out
+    assert "Too few launches" in command(sweep() * 7, sweep(factor=0.5) * 7).ok().out
 
 
 @pytest.mark.parametrize(
@@ -259,8 +293,9 @@ def test_a_missing_case_or_a_wrong_result_fails(command, new, complaint):
 
 
 def test_labels_and_what_auto_chose_do_not_part_cases(command):
-    old, new = sweep(label="before", algorithm="shm"), sweep(label="after", algorithm="ring")
-    assert "Missing" not in command(old, new).ok().out
+    old = sweep(label="before", algorithm="shm")
+    out = command(old, sweep(label="after", algorithm="ring", run_id="r2")).ok().out
+    assert "Missing" not in out and out.count("1 v 1 ") == 26
 
 
 def test_an_import_is_compared_by_the_mean():
@@ -279,7 +314,7 @@ def test_fewer_images_a_second_is_slower(command):
 def test_markdown_lists_what_differs_between_the_environments(command, tmp_path):
     for name, version in (("old.csv", "4.1"), ("new.csv", "5.0|x")):
         append_metadata(tmp_path / name, "r1", {"versions": {"mpi": version, "numpy": "2"}})
-    out = command(sweep(), sweep(factor=2), "--markdown").ok().out
+    out = command(sweep(), sweep(factor=0.5), "--markdown").ok().out
     assert "| case | at |" in out
     assert out.endswith("Environment:\n- versions.mpi: 4.1 -\\> 5.0\\|x\n")
 

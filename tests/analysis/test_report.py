@@ -109,6 +109,13 @@ def test_a_sweep_has_a_line_per_case_on_log_axes():
     assert list(rate.lines[0].get_ydata()) == [row.equivalent_gib_s for row in rows[:25]]
 
 
+def test_a_heat_map_of_more_hosts_than_pixels_shows_its_one_slow_link():
+    rows = [row for pair in range(300) for row in link_rows([f"a{pair}", f"b{pair}"])]
+    rows[101].gb_s = 1.0
+    cells = drawn(rows)[0].images[0].get_array()
+    assert (cells.shape, cells.min(), cells.max()) == ((200, 200), 1, 10)
+
+
 def test_one_metric_against_ranks_with_the_links_rate():
     rows = [row for ranks in (2, 4, 8) for row in sweep(np=ranks, hosts=ranks)]
     (axes,) = drawn(rows, metrics=["busbw"], x="ranks", link_gb_s=12.5)
@@ -208,3 +215,18 @@ def test_a_fault_that_lasts_does_not_become_the_usual():
     assert [found.status for found in bad_days([Trend("it", "GB/s", days)])] == ["fail"] + [
         "warn"
     ] * 4
+
+
+@pytest.mark.parametrize(
+    ("speeds", "fails"),
+    [
+        ("..F...F...", False),
+        ("F........F.", False),
+        ("FF........", True),
+        ("F.F.F.F.F.", True),
+    ],
+)
+def test_a_few_lucky_days_do_not_become_the_usual(speeds, fails):
+    rates = [10.0 if speed == "F" else 6.0 for speed in speeds]
+    days = [(datetime(2026, 3, day), rate) for day, rate in enumerate(rates, 1)]
+    assert ("fail" in {found.status for found in bad_days([Trend("it", "GB/s", days)])}) == fails

@@ -192,6 +192,13 @@ def test_a_pair_listed_twice_and_a_failed_test_with_only_its_file_name(tmp_path)
     assert "SLOW LINK: n1 n2" in out and "NOT MEASURED: n6" in out
 
 
+def test_a_range_of_nodes_in_a_table_of_pairs_is_not_expanded(tmp_path, monkeypatch):
+    monkeypatch.setattr("allreduce_bench.results.importers.pairwise.NodeSet", None)
+    (tmp_path / "t.csv").write_text(PAIRS.replace("n[1,2]", "n[1-999999999]"))
+    finished = in_process("import", tmp_path / "t.csv", "--csv", tmp_path / "l.csv")
+    assert "line 2 needs two nodes" in finished.error()
+
+
 def test_one_quick_pair_does_not_make_the_rest_late():
     found = matrix(8)
     found.latency_us[0, 1] = found.latency_us[1, 0] = 0.3

@@ -10,14 +10,16 @@ BARE_MACHINE = hiding("mpi4py", "tensorflow", "horovod", "cupy", "allreduce_benc
 
 
 def test_help_and_reading_results_need_no_mpi_or_tensorflow(tmp_path):
-    save(tmp_path / "r.csv", noisy_launches(np.random.default_rng(0), 3))
+    random = np.random.default_rng(0)
+    save(tmp_path / "r.csv", noisy_launches(random, 3))
+    save(tmp_path / "slower.csv", noisy_launches(random, 3, slowdown=2))
     (tmp_path / "osu.log").write_text("# Size Avg Latency(us)\n4 1.5\n")
     for command in (
         "model_bench --help",
         "allreduce_bench --help",
         "allreduce_bench plot r.csv -o p.pdf",
         "allreduce_bench report r.csv -o r.html",
-        "allreduce_bench compare r.csv r.csv",
+        "allreduce_bench compare slower.csv r.csv",
         "allreduce_bench fit r.csv",
         "allreduce_bench import osu.log -np 2 --collective allreduce --csv o.csv",
         f"allreduce_bench hostfile {ROOT}/hostfiles/localhost --to mpich",

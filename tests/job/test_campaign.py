@@ -31,6 +31,7 @@ def path(tmp_path):
     files.add_rows([collective_row(run_id=campaign.start_launch())])
     campaign.finish_launch(1, [FAILED_GATE])
     files.add_rows([collective_row(run_id=campaign.start_launch())])
+    campaign.release()
     return tmp_path / "r.csv"
 
 
@@ -60,6 +61,21 @@ def test_a_stale_journal_is_not_believed(path, monkeypatch, reason):
     campaign, files, said = resumed(path, [Host("other")] if reason == "hosts" else ())
     assert "starting afresh" in said and reason in said
     assert (len(campaign.remaining()), files.rows) == (3, [])
+
+
+def test_equal_commands_that_run_at_once_have_a_journal_each(path):
+    first, first_files, said = resumed(path)
+    second, second_files, second_said = resumed(path)
+    assert "Resuming: 1 of 3" in said and (second_said, len(second.remaining())) == ("", 3)
+    assert first_files.campaign != second_files.campaign
+    for _ in range(2):
+        second_files.add_rows([collective_row(run_id=second.start_launch())])
+        second.finish_launch(0, [])
+    first.end()
+    for campaign in (first, second):
+        campaign.release()
+    _, files, said = resumed(path)
+    assert "Resuming: 2 of 3" in said and files.campaign == second_files.campaign
 
 
 def test_what_a_killed_writer_left_is_removed_but_not_a_live_ones(tmp_path):

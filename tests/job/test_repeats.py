@@ -6,11 +6,12 @@ import pytest
 
 from allreduce_bench.results.reading import read_results
 from tests.support.cluster import why_no_namespaces, write_script
-from tests.support.results import save
+from tests.support.results import collective_row, dated, save
 from tests.support.running import (
     bench,
     finish,
     in_process,
+    mpirun,
     read_rows,
     run,
     started,
@@ -60,7 +61,9 @@ def test_a_campaign_resumes_from_a_node_that_shares_no_disk_with_rank_0(tmp_path
     assert re.search(r"Resuming: [123] of 4", finished.err)
     assert re.search(r"^mpi +1 KiB +4 ", finished.out, re.M), finished
     results = read_results([folder / "r.csv"])
-    assert {row.run_id for row in results.rows} == set(results.environments)
+    described = {run_id for run_id, facts in results.environments.items() if facts.get("hosts")}
+    assert {row.run_id for row in results.rows} == described
+    assert len(results.environments.keys() - described) <= 1  # the launch that was interrupted
     assert len(read_rows(folder / "s.csv")) >= 4 * 2 * 5
     assert (folder / "p.png").exists()
 
@@ -86,6 +89,23 @@ def test_compare_fails_on_a_launch_that_crashed_part_way(tmp_path):
     assert compared.code == 1 and "with 1 of its 2 rows" in compared.out
 
 
+@pytest.mark.parametrize("launcher", ["", mpirun(2)], ids=["ours", "another"])
+def test_a_night_with_no_row_fails_until_it_is_made_up_for(tmp_path, launcher):
+    old, new = tmp_path / "old.csv", tmp_path / "new.csv"
+    command = f"{launcher} python -m allreduce_bench --sizes 4 --csv {new} --backend"
+    assert run(f"{command} tests.support.backends:Absent").code == 2
+    assert not any(tmp_path.iterdir())
+    secret = "" if launcher else "'--mpi-args=-x GH_PAT=hunter2'"
+    assert run(f"{command} tests.support.backends:RaisesOnRank1 {secret}").code == 3
+    assert not any("hunter2" in path.read_text() for path in tmp_path.iterdir())
+    for path in (old, new):
+        save(path, dated([collective_row(run_id=path.name)], -9000))
+    compared = in_process("compare", old, new)
+    assert compared.code == 1 and "saved no row" in compared.out
+    run(f"{command} mpi").ok()
+    assert "saved no row" not in in_process("compare", old, new).out
+
+
 @pytest.mark.alone
 def test_results_get_through_tags_and_chatter_whole(tmp_path):
     wrapper = tmp_path / "chatty"
@@ -109,3 +129,24 @@ def test_a_failed_launch_does_not_end_the_campaign():
     assert "no third rank" in finished.error(3)
     assert finished.column("np") == ["2"]
     assert "1 of 2 launches failed" in finished.err
+
+
+@pytest.mark.parametrize("launcher", ["", mpirun(2)], ids=["ours", "another"])
+def test_a_refused_night_fails_if_its_command_has_worked_before(tmp_path, launcher):
+    old, new = save(tmp_path / "old.csv", [collective_row()]), tmp_path / "new.csv"
+    command = f"{launcher} python -m allreduce_bench --backend mpi --sizes 4 --csv {new} --label"
+    run(f"{command} monday").ok()
+    assert run(f"{command} typo --dtype flaot32").code == 2
+    assert "saved no row" not in in_process("compare", old, new).out
+    assert run(f"{command} tuesday", {"MPI4PY_LIBMPI": "/no/libmpi.so"}).code == 2
+    assert in_process("compare", old, new).out.count("saved no row") == 1
+
+
+def test_so_does_a_night_whose_hostfile_has_gone(tmp_path):
+    old, new = save(tmp_path / "old.csv", [collective_row()]), tmp_path / "new.csv"
+    (hosts := tmp_path / "hosts").write_text("localhost slots=2\n")
+    command = f"python -m allreduce_bench --backend mpi --sizes 4 --csv {new} --hostfile {hosts}"
+    run(command).ok()
+    hosts.unlink()
+    assert "hosts" in run(command).error()
+    assert "saved no row" in in_process("compare", old, new).out

@@ -49,10 +49,14 @@ def trained(tmp_path_factory, few_digits):
         together |= runs(f"{how} {backend}", f"--strategy {how} --backend {backend} --batch-size 4")
     for name in [*alone, *together]:
         (folder / name).mkdir()
+    forgetful = f"--framework torch --model SmallCNN --optimizer adam {QUICK}"
+    together["no data"] = f"{forgetful} --checkpoint-dir '{folder}/digits resumed'"
     ends = train_together(torchrun(1), alone, WITHOUT_MPI)
     ends |= train_together(torchrun(3), together, WITHOUT_MPI)
 
     def outcome(name):
+        if name == "no data":
+            return ends[name]
         finished = ends[name].ok()
         with np.load(folder / name / "checkpoint.npz") as saved:
             state = [saved[array].ravel() for array in saved.files if array != "bookmark"]
@@ -79,6 +83,10 @@ def test_fsdp_resumes_from_ddps_checkpoint(trained):
     finished, state = trained("digits resumed")
     assert "at step 4, after pass 1" in finished.out
     np.testing.assert_allclose(state, trained("digits alone")[1], rtol=0, atol=5e-5)
+
+
+def test_a_forgotten_data_dir_is_refused(trained):
+    assert "Add --data-dir" in trained("no data").error()
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from allreduce_bench.cli.measure import Measure
 from allreduce_bench.results.exporters import json as json_exporter
 from allreduce_bench.results.exporters import junit, prometheus
 from allreduce_bench.results.findings import Finding, exit_code_of, verdict_of
+from tests.support.cluster import why_no_namespaces
 from tests.support.results import link_rows, save, sweep
 from tests.support.running import bench, in_process, mpirun, run
 from tests.support.threads import job_on_threads
@@ -115,13 +116,36 @@ def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ["compare no.csv no.csv", "links --from no.csv", "--sizes 4Q", "compare a b --threshold 5,5%"],
+    [
+        *("compare no.csv no.csv", "links --from no.csv", "--sizes 4Q", "acept"),
+        *("compare a b --threshold 5,5%", "--csv /no/such/folder/r.csv", "--csv - --junit -"),
+        *("--junit /no/such/folder/f.xml", "tune --out /dev/null/t", "accept --out /dev/null/a"),
+    ],
 )
 def test_a_refusal_does_not_leave_the_last_pass_standing(tmp_path, command):
     path = tmp_path / "f.json"
     path.write_text(json_exporter.render("compare", FINDINGS[1:2]))
     in_process(*command.split(), "--json", path).error()
     assert json.loads(path.read_text())["verdict"] == "unknown"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["", mpirun(2)])
+def test_nor_does_a_full_disk(tmp_path, launcher):
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "f.json").write_text(json_exporter.render("allreduce_bench", FINDINGS[1:2]))
+    (tmp_path / "f.prom").write_text(prometheus.render("allreduce_bench", FINDINGS[1:2]))
+    gate = "--backend mpi --sizes 4K --min-busbw 1e6 --json disk/f.json --prometheus disk/f.prom"
+    script = (
+        "mount -t tmpfs -o size=16k none disk && cp f.* disk; cat /dev/zero >disk/full 2>&-; "
+        f"{launcher} python -m allreduce_bench {gate}; status=$?; cp disk/f.* .; exit $status"
+    )
+    finished = run(["unshare", "--mount", "sh", "-c", script], cwd=tmp_path)
+    assert "No space left" in finished.error()
+    assert json.loads((tmp_path / "f.json").read_text())["verdict"] == "unknown"
+    assert metrics((tmp_path / "f.prom").read_text())[0][2] == 2
 
 
 @pytest.mark.slow

@@ -342,7 +342,8 @@ def test_the_environment_in_json_goes_nowhere(imported, tmp_path, change, code):
 @pytest.mark.parametrize("indent", [None, 0, 2])
 def test_cut_json_loses_only_itself(imported, indent):
     cut = json.dumps(document() | {"env": ["A=RESULT: 1.5"]}, indent=indent)[:700]
-    finished = imported(f"{cut}\n{PLAIN}{log('nccl_json')}")
+    another_run = log("nccl_json", ("900.0", "899.9"), ("13.981013", "13.982567"))
+    finished = imported(f"{cut}\n{PLAIN}{another_run}")
     assert (finished.code, launches(finished), finished.err.count("\n")) == (1, 2, 1)
 
 

@@ -1,5 +1,8 @@
 """Made-up results, for the tests of what reads them."""
 
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+
 import numpy as np
 
 from allreduce_bench.results.rates import fill_rates
@@ -55,6 +58,22 @@ def link_rows(names, rate=lambda a, b: 10.0):
         for b in names
         if a != b
     ]
+
+
+def dated(rows, day, minutes_apart=1):
+    """Return the rows as launches that follow each other from 02:00 on a day, counted from 0."""
+    start = datetime(2026, 3, 1, 2, tzinfo=timezone.utc) + timedelta(days=day)
+    times = {
+        run_id: (start + timedelta(minutes=place * minutes_apart)).isoformat()
+        for place, run_id in enumerate(dict.fromkeys(row.run_id for row in rows))
+    }
+    return [replace(row, timestamp=times[row.run_id]) for row in rows]
+
+
+def links_night(day, names="abcd", slow=None, **changes):
+    """Return one run of links, in which the host named `slow` has 30% of the others' rate."""
+    rows = link_rows(names, lambda *ends: 3.0 if slow in ends else 10.0)
+    return dated([replace(row, **{"run_id": f"r{day}"} | changes) for row in rows], day)
 
 
 def save(path, rows):

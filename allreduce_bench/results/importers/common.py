@@ -1,7 +1,7 @@
 """What the importers share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from allreduce_bench.errors import BadInput
@@ -34,6 +34,9 @@ class ImportedRun:
     failure: str | None = None
     name: str = ""
     warnings: list[str] = field(default_factory=list)
+    is_json: bool = False
+    # For a run whose one figure is a mean of its steps: what that was after each of them.
+    running_means: Sequence[float] = ()
 
 
 class Unusable(Exception):

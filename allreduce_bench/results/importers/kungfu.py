@@ -4,6 +4,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.results.importers.common import (
@@ -94,7 +95,8 @@ def _read_run(run: _Run, given: Given) -> Iterator[ImportedRun]:
     row.equivalent_1p96sd_gib_s = result.spread
     # The printed step times have too few digits, so the time comes from the mean rate.
     set_mean_time(row, equivalent_gib_s(row.size_bytes or 0, row.np, 1.0) / result.mean)
-    yield ImportedRun([row], warnings=warnings)
+    means = [total / count for count, total in enumerate(accumulate(run.rates.values()), 1)]
+    yield ImportedRun([row], warnings=warnings, running_means=means)
 
 
 def _row(start: re.Match[str] | None, result: Result, given: Given) -> CollectiveRow:

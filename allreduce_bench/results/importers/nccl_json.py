@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from allreduce_bench.results.importers.commands import Command
@@ -52,7 +53,7 @@ def read(text: str, given: Given) -> tuple[list[ImportedRun], str]:
         if not _SIGNATURE.search(text, start.start(), position):
             continue  # another program's
         try:
-            runs.append(_read_document(document, given))
+            runs.append(replace(_read_document(document, given), is_json=True))
         except Unusable as error:
             runs.append(ImportedRun([], str(error)))
     return runs, "".join([*around, text[position:]])

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from ClusterShell.NodeSet import NodeSet, NodeSetException
 
@@ -38,7 +39,7 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
         try:
             mark = "," if "," in cell and delimiter != "," else "."
             rate = parse_float(cell, mark) if cell else None
-            a, b = NodeSet(cells.get("nodes") or _nodes_in_name(cells.get("file", "")))
+            a, b = _two_nodes(cells.get("nodes") or _nodes_in_name(cells.get("file", "")))
         except (ValueError, NodeSetException):
             raise BadInput(
                 f"line {start + table.line_num} needs two nodes and a number. Fix or delete it"
@@ -61,6 +62,14 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             next(iter(by_sizes.values())).extend(unsized)
         for sizes, rows in by_sizes.items():
             yield ImportedRun(rows, name=f"{name}-{sizes}" if len(by_sizes) > 1 else name)
+
+
+def _two_nodes(text: str) -> list[str]:
+    # Ranges are measured first, since expanding a slip such as [1-999999999] exhausts memory.
+    ranges = " ".join(re.findall(r"\[[^\[\]]*\]", text))
+    if any(int(last) - int(first) > 1 for first, last in re.findall(r"(\d+) *- *(\d+)", ranges)):
+        raise ValueError
+    return list(islice(NodeSet(text), 3))
 
 
 def _nodes_in_name(file: str) -> str:

@@ -1,0 +1,212 @@
+"""Telling the latest launches of each case from earlier ones. docs/analysis.md has the method."""
+
+import statistics
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from allreduce_bench.analysis.level_shifts import start_of_last_level
+from allreduce_bench.analysis.ratios import MIN_LAUNCHES
+from allreduce_bench.analysis.series import CASE_FIELDS, is_measured, log_time
+from allreduce_bench.results.reading import Results
+from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.results.timestamps import SESSION_SECONDS, when
+from allreduce_bench.units import counted
+
+_SHORTEST_PAUSE_SECONDS = 600
+_PAUSE_IN_USUAL_INTERVALS = 10
+_FAMILY_OF = {
+    kind: attrgetter("label", "source", *(name for name in names if name != "size_bytes"))
+    for kind, names in CASE_FIELDS.items()
+}
+
+
+class _Point(NamedTuple):
+    family: tuple[object, ...]  # the label, and then the case less its size
+    size: int | None
+    parameters: str | None
+
+
+@dataclass(eq=False)
+class _Launch:
+    campaign: str | None
+    time: float  # 0 if it is not known
+    rows: dict[_Point, list[BenchmarkRow]] = field(default_factory=dict)
+
+    def cases(self) -> set[object]:
+        return {(point.family, point.size) for point in self.rows}
+
+
+class _History(NamedTuple):
+    """The launches of some points, in order of time. These points have all the same launches."""
+
+    points: list[_Point]
+    earlier: Sequence[_Launch]
+    latest: Sequence[_Launch]
+
+
+class Campaigns:
+    """Saved rows, divided into those of each case's latest campaign and the earlier ones.
+
+    A baseline whose latest campaign is too short to show the noise reaches further back.
+    With `drops_old_labels`, a label counts only if it was measured in its case's last session.
+    """
+
+    def __init__(
+        self, results: Results, is_baseline: bool = False, drops_old_labels: bool = False
+    ) -> None:
+        self._results, self._histories = results, list[_History]()
+        by_launches = _points_by_launches(results)
+        old_labels = _families_with_old_labels(by_launches) if drops_old_labels else set()
+        self._earlier: set[int] = set()  # the ids of the rows that do not count
+        for launches, every_point in by_launches.items():
+            self._leave_out(launches, [p for p in every_point if p.family in old_labels])
+            points = [point for point in every_point if point.family not in old_labels]
+            if not points:
+                continue
+            latest = _latest_campaign(launches, points, is_baseline)
+            if is_baseline and len(latest) < MIN_LAUNCHES:
+                latest = _at_last_speed(launches, points, is_baseline)
+            kept = set(latest)
+            earlier = [launch for launch in launches if launch not in kept]
+            self._histories.append(_History(points, earlier, latest))
+            self._leave_out(earlier, points)
+
+    def _leave_out(self, launches: Sequence[_Launch], points: Sequence[_Point]) -> None:
+        self._earlier.update(
+            id(row) for launch in launches for point in points for row in launch.rows[point]
+        )
+
+    def earlier_rows(self) -> list[Row]:
+        return [row for row in self._results.rows if id(row) in self._earlier]
+
+    def latest(self) -> Results:
+        rows = [row for row in self._results.rows if id(row) not in self._earlier]
+        run_ids = {row.run_id for row in rows}
+        known = self._results.environments.items()
+        environments = {run_id: facts for run_id, facts in known if run_id in run_ids}
+        return Results(rows, environments, self._results.warnings)
+
+    def note(self) -> str | None:
+        """Return a sentence on what `latest` leaves out, if it leaves out anything."""
+        if not self._earlier:
+            return None
+        launches = {row.run_id for row in self.earlier_rows()}
+        return (
+            "Only the latest campaign of each case counts, which leaves out "
+            f"{counted(len(self._earlier), 'row')} from {len(launches)} of the launches"
+        )
+
+    def outdated_rows(self) -> tuple[list[Row], list[Row]]:
+        """Return the latest rows of cases that were left out when the others were measured again.
+
+        The first list has those of a series that has newer rows, at other sizes or with other
+        parameters. The second has those of a series with none.
+        """
+        repeated = [history for history in self._histories if history.earlier]
+        successors = {launch: one.latest[-1] for one in repeated for launch in one.earlier}
+        spans = {(one.earlier[-1].time, one.latest[0].time) for one in repeated}
+        current: set[object] = set()
+        outdated: list[tuple[_Point, Sequence[_Launch]]] = []
+        for history in self._histories:
+            last = history.latest[-1]
+            is_left_out = last in successors and successors[last].cases() <= last.cases()
+            is_old = last.time and any(
+                before > last.time - SESSION_SECONDS and again > last.time + SESSION_SECONDS
+                for before, again in spans
+            )
+            if is_left_out or is_old:
+                outdated += [(point, history.latest) for point in history.points]
+            else:
+                current.update(point.family for point in history.points)
+        replaced: list[Row] = []
+        abandoned: list[Row] = []
+        for point, launches in outdated:
+            rows = replaced if point.family in current else abandoned
+            rows += (row for launch in launches for row in launch.rows[point])
+        return replaced, abandoned
+
+
+def _points_by_launches(results: Results) -> dict[tuple[_Launch, ...], list[_Point]]:
+    launches: dict[str, _Launch] = {}
+    points: dict[_Point, _Point] = {}  # so that launches share them, as there may be a million
+    for row in results.rows:
+        if not isinstance(row, BenchmarkRow):
+            continue
+        if row.run_id not in launches:
+            facts = results.environments.get(row.run_id, {})
+            time = when(row.timestamp) or when(facts.get("timestamp"))
+            campaign = str(facts["campaign"]) if facts.get("campaign") else None
+            launches[row.run_id] = _Launch(campaign, time.timestamp() if time else 0)
+        size, parameters = getattr(row, "size_bytes", None), getattr(row, "parameters", None)
+        point = _Point(_FAMILY_OF[type(row)](row), size, parameters)
+        launches[row.run_id].rows.setdefault(points.setdefault(point, point), []).append(row)
+    of_point: dict[_Point, list[_Launch]] = {}
+    for launch in sorted(launches.values(), key=attrgetter("time")):
+        for point in launch.rows:
+            of_point.setdefault(point, []).append(launch)
+    found: dict[tuple[_Launch, ...], list[_Point]] = {}
+    for point, its_launches in of_point.items():
+        found.setdefault(tuple(its_launches), []).append(point)
+    return found
+
+
+def _families_with_old_labels(by_launches: dict[tuple[_Launch, ...], list[_Point]]) -> set[object]:
+    """Return the families whose case was measured in a later session, under another label."""
+    times = sorted({launch.time for launches in by_launches for launch in launches})
+    starts = [after for before, after in pairwise(times) if after - before > SESSION_SECONDS]
+    of_family: dict[tuple[object, ...], int] = {}
+    of_case: dict[tuple[object, ...], int] = {}
+    for launches, points in by_launches.items():
+        session = bisect_right(starts, launches[-1].time)
+        for family in {point.family for point in points} if launches[-1].time else ():
+            of_family[family] = max(session, of_family.get(family, 0))
+            of_case[family[1:]] = max(session, of_case.get(family[1:], 0))
+    return {family for family, session in of_family.items() if session < of_case[family[1:]]}
+
+
+def _latest_campaign(
+    launches: Sequence[_Launch], points: Sequence[_Point], is_baseline: bool
+) -> Sequence[_Launch]:
+    campaign = launches[-1].campaign
+    members = [launch for launch in launches if campaign and launch.campaign == campaign]
+    if len(members) > 1:
+        return members
+    # These launches were started one by one, or are of a campaign that is not recorded.
+    return _at_last_speed(launches[max(_boundaries(launches), default=0) :], points, is_baseline)
+
+
+def _boundaries(launches: Sequence[_Launch]) -> Iterator[int]:
+    """Yield the place of each launch that follows a recorded campaign, or a pause."""
+    intervals = [after.time - before.time for before, after in pairwise(launches)]
+    usual = statistics.median_low(intervals) if intervals else 0
+    pause = min(max(_PAUSE_IN_USUAL_INTERVALS * usual, _SHORTEST_PAUSE_SECONDS), SESSION_SECONDS)
+    seen: set[str | None] = set()
+    for place, (launch, interval) in enumerate(zip(launches, intervals, strict=False), 1):
+        if interval > pause or (launch.campaign and launch.campaign in seen):
+            yield place
+        seen.add(launch.campaign)
+
+
+def _at_last_speed(
+    launches: Sequence[_Launch], points: Sequence[_Point], is_baseline: bool
+) -> Sequence[_Launch]:
+    """Return the launches since the speed last changed, and any that gave a wrong result."""
+    if len(launches) <= MIN_LAUNCHES:
+        return launches
+    rows = [[launch.rows[point][0] for point in points] for launch in launches]
+    table = np.array([[log_time(r) if is_measured(r) else np.nan for r in own] for own in rows])
+    table = table[:, ~np.isnan(table).all(axis=0)]
+    whole = np.flatnonzero(~np.isnan(table).any(axis=1))
+    level = start_of_last_level(table[whole], is_baseline) if table.size else 0
+    start = whole[level - 1] + 1 if level else 0
+    return [
+        launch
+        for place, launch in enumerate(launches)
+        if place >= start or any(row.status == "wrong" for row in rows[place])
+    ]
