@@ -25,6 +25,7 @@ SECTIONS = {
     "growth": ("collectives", 21),
     "accept": ("network", 10),
     "tune": ("tuning", 21),
+    "tune_host": ("tuning", 21),
     "traces": ("tuning", 1),
     "prediction": ("cost_model", 7),
     "training": ("training", 5),

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from allreduce_bench.units import KIB, MIB, format_bytes
@@ -19,27 +20,56 @@ TRACE_BYTES = 10**9
 
 
 def tune(report: Report, launches: int) -> None:
-    with cluster_of(3) as cluster, tempfile.TemporaryDirectory() as folder:
+    """Tunes three slow hosts with --builtin-ops-only, which allows the ring."""
+    with cluster_of(3) as cluster:
+        _tune_and_time(
+            report,
+            launches,
+            lambda out: across(cluster, 3, bench(f"tune --builtin-ops-only --out {out}")),
+            shlex.split(cluster.mpirun(1, 1, 1)),
+            SIZES,
+            least_gain=2,
+        )
+
+
+def tune_host(report: Report, launches: int) -> None:
+    """Tunes one host with no flag, so that only safe settings are written."""
+    mpirun = [OPEN_MPI / "mpirun", "-np", 2]
+    sizes = [*SIZES, 24 * MIB, 64 * MIB]
+    _tune_and_time(
+        report, launches, lambda out: bench(f"tune -np 2 --out {out}"), mpirun, sizes, 1.1
+    )
+
+
+def _tune_and_time(
+    report: Report,
+    launches: int,
+    tune_into: Callable[[str], list[object]],
+    mpirun: Sequence[object],
+    sizes: Sequence[int],
+    least_gain: float,
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
         sourced = ["sh", "-c", f'. {folder}/env.sh && exec "$@"', "sh"]
-        first = launch(across(cluster, 3, bench(f"tune --out {folder}")))
+        first = launch(tune_into(folder))
         print(first.output)
-        binary = build_plain_loop(OPEN_MPI, Path(folder, "plain"))
-        program = [*shlex.split(cluster.mpirun(1, 1, 1)), binary, *SIZES]
+        program = [*mpirun, build_plain_loop(OPEN_MPI, Path(folder, "plain")), *sizes]
         us = interleave(
             {"before": printed(program), "tuned": printed([*sourced, *program])}, launches
         )
-        again = launch([*sourced, *across(cluster, 3, bench(f"tune --out {folder}/again"))])
+        again = launch([*sourced, *tune_into(f"{folder}/again")])
         print(again.output)
-    verdicts = re.findall("^(TUNED|NOT TUNED|UNCHANGED): ", again.output, re.MULTILINE)
-    gains = {size: ratio(us["before"][size], us["tuned"][size]) for size in SIZES}
+    verdicts = set(re.findall("^(TUNED|NOT TUNED|UNCHANGED): ", again.output, re.MULTILINE))
+    gains = {size: ratio(us["before"][size], us["tuned"][size]) for size in sizes}
     report.table(
         ["Size", "Defaults", "Tuned", "Gain"],
-        ([format_bytes(s), us["before"][s], us["tuned"][s], gains[s]] for s in SIZES),
+        ([format_bytes(s), us["before"][s], us["tuned"][s], gains[s]] for s in sizes),
     )
     report.hold("seconds that `tune` takes", first.seconds, most=300)
-    report.hold("a plain C program's gain at 8 MiB", gains[8 * MIB], 2)
+    largest = sizes[-1]
+    report.hold(f"a plain C program's gain at {format_bytes(largest)}", gains[largest], least_gain)
     report.hold("its time ÷ that before, at the worst size", 1 / min(gains.values()), most=1.1)
-    report.hold("a second run claims no gain", verdicts == ["UNCHANGED"], 1)
+    report.hold("a second run claims no gain", verdicts == {"UNCHANGED"}, 1)
 
 
 def traces(report: Report, launches: int) -> None:

@@ -14,7 +14,7 @@ from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.sizes import parse_sizes
 from allreduce_bench.cli.options import Parser, add_launch_options, as_flag_type
 from allreduce_bench.cli.replay import read_with_progress
-from allreduce_bench.cli.tune_probe import Probe
+from allreduce_bench.cli.tune_probe import Conformance, Probe
 from allreduce_bench.cli.workload import tensors_of
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
 from allreduce_bench.job import run_job
@@ -30,18 +30,20 @@ from allreduce_bench.tune.goals import Goal, sweep, sweeps_around
 from allreduce_bench.tune.launches import Launches
 from allreduce_bench.tune.libraries import BACKENDS, library_of
 from allreduce_bench.tune.proof import Unmeasured
-from allreduce_bench.tune.tuning import MORE_TIME, Tuning
-from allreduce_bench.units import counted, parse_bytes, parse_duration
+from allreduce_bench.tune.tuning import Tuning
+from allreduce_bench.tune.verdicts import MORE_TIME
+from allreduce_bench.units import MIB, counted, parse_bytes, parse_duration
 from allreduce_bench.world import detect_launcher
 
-_USUAL_SIZES = "4:16M"
-_SECONDS_FOR_EACH_GOAL = 270
+_USUAL_SIZES, _SIZES_IF_QUICK = "4:16M", "4:64M"
+_QUICK_US_PER_MIB = 4000  # so that 64 MiB takes a quarter of a second
+_SECONDS_FOR_EACH_STAGE = 270
 _HOROVODS_MODEL = "ResNet50"
 
 
 def main(argv: Sequence[str]) -> int:
     if "--supervised" in argv:
-        return run_job(Probe, argv)
+        return run_job(Conformance if "--conformance" in argv else Probe, argv)
     args = _parser().parse_args(argv)
     if launcher := detect_launcher():
         if launcher.rank:
@@ -54,14 +56,13 @@ def main(argv: Sequence[str]) -> int:
     console.stdout_is_taken = outputs.takes_stdout
     folder = Folder(args.out)
     files = FindingFiles("tune", outputs.paths(*FORMATS), console.write_stdout)
-    files.add_file("json", args.out / IN_A_FOLDER)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with files.collecting() as findings:
-        try:
+    with folder.locked():
+        folder.read_script()
+        files.add_file("json", args.out / IN_A_FOLDER)
+        with files.collecting() as findings:
             exit_code = _tune(args, folder, findings, console)
-        finally:
-            folder.remove_drafts()
-        console.flush()
+            console.flush()
     console.flush()
     return exit_code
 
@@ -69,16 +70,26 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "allreduce-bench tune",
-        "Try a library's algorithms, prove the best against the present settings, and write an\n"
-        "env.sh that makes any program use them.",
+        "Try a library's algorithms and transport settings, prove the best against the present\n"
+        "settings, and write an env.sh that makes any program use them.",
     )
     add = parser.add_argument_group("how to tune").add_argument
-    add("--out", required=True, type=Path, metavar="DIR", help="on a disk that all hosts can read")
+    add("--out", required=True, type=Path, metavar="DIR", help="the folder for env.sh")
     add("--backend", help=f"{', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
-    add("--budget", type=as_flag_type(parse_duration), help="default: 4m30s for each collective")
+    add(
+        "--budget",
+        type=as_flag_type(parse_duration),
+        help="default: 4m30s for each collective, and 4m30s for the allocator and the transport",
+    )
+    add(
+        "--builtin-ops-only",
+        action="store_true",
+        help="vouch that your programs reduce only with MPI's own operations, and pass the same "
+        "datatype on every rank. This allows algorithms that are wrong for other programs",
+    )
     add = parser.add_argument_group("what to tune for").add_argument
     add("--collective", metavar="LIST", help="default: allreduce")
-    add("--sizes", metavar="LIST", help=f"default: {_USUAL_SIZES}")
+    add("--sizes", metavar="LIST", help=f"default: {_SIZES_IF_QUICK}, or {_USUAL_SIZES} if slow")
     add("--model", help="the all-reduce of this model's gradients, as for the benchmark")
     add("--dtype", help="of the model's gradients (default: float32)")
     add("--fusion-size", metavar="SIZE", help="of the buckets that your framework packs them into")
@@ -96,19 +107,27 @@ def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Con
         raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")
     starter.check_slots(ranks)
     goals, whole = _goals(args, backend == "horovod", findings, console)
-    budget = args.budget or _SECONDS_FOR_EACH_GOAL * (len(goals) + bool(whole))
+    budget = args.budget or _SECONDS_FOR_EACH_STAGE * (len(goals) + 1 + bool(whole))
+    if folder.drop_old_rules():
+        console.say(
+            "# The file of rules that release 0.1 wrote is left out, since a rank that cannot "
+            "read it corrupts the results of the others. Source the new env.sh to be rid of it"
+        )
     launches = Launches(starter, ranks, asked.timeout, budget, console)
     given = {"--backend": backend, "--timeout": asked.timeout, "--thread-level": asked.thread_level}
     launches.arguments = [f"{flag}={value}" for flag, value in given.items() if value]
     try:
-        first = launches.run(sweep("allreduce", [4]), {})
+        first = launches.run(sweep("allreduce", [MIB]), {})
         if first.problem or not isinstance(row := first.rows[0], CollectiveRow):
             raise Unmeasured(first)
         launches.arguments.append(f"--backend={row.backend}")
-        library = library_of(row, row.parameters, folder.write_file)
+        library = library_of(row, row.parameters)
+        is_quick = row.time_us and row.time_us < _QUICK_US_PER_MIB
+        if not (args.sizes or goals[0].is_whole or whole) and is_quick:
+            goals = [sweep(goal.name, parse_sizes(_SIZES_IF_QUICK)) for goal in goals]
         hosts = counted(library.site.hosts, "host")
         console.say(f"# Tuning {library.site.version} for {counted(ranks, 'rank')} on {hosts}")
-        Tuning(library, launches, folder, findings).run(goals, whole)
+        Tuning(library, launches, folder, findings, args.builtin_ops_only).run(goals, whole)
     except Unmeasured as error:
         exit_code = error.outcome.exit_code or EXIT_BAD_INPUT
         if exit_code == EXIT_BAD_INPUT:

@@ -1,7 +1,8 @@
-"""What the ranks run for `tune`: the benchmark in few steps, which gives up on a loser."""
+"""What the ranks run for `tune`: the benchmark in few steps, and the check of legal calls."""
 
 import json
 import math
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ from allreduce_bench.backends.registry import why_missing
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cli.measure import Measure
 from allreduce_bench.cli.options import Parser
-from allreduce_bench.job import Run
+from allreduce_bench.errors import BadInput
+from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.runner import Measurement, Runner
 from allreduce_bench.measure.stepping import Effort
 from allreduce_bench.world import SharedRefusal
@@ -22,6 +24,8 @@ _LONG_CALL_US = 10_000  # a shorter one costs little to try, and may yet be over
 
 
 class Probe(Measure):
+    """Times a few steps of each size, and gives up on a candidate that is far behind."""
+
     command = ("allreduce_bench", "tune")
 
     @staticmethod
@@ -52,3 +56,30 @@ class Probe(Measure):
             lost = lost + 1 if (row.time_us or 0) > bar else 0
             if lost == _HOPELESS_SIZES or row.status == "wrong":
                 return
+
+
+class Conformance(Job):
+    """Makes the calls of `tune/conformance.py` for one collective."""
+
+    command = Probe.command
+    warns_at_start = False
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Measure.parser()
+        parser.add_argument("--conformance", action="store_true")
+        parser.add_argument("--builtin-ops-only", action="store_true")
+        return parser
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        self._collective, self._builtin_ops_only = args.collective, args.builtin_ops_only
+
+    def run(self, run: Run) -> None:
+        from allreduce_bench.tune.conformance import wrong_calls
+
+        run.world.progress.enter(f"the check of legal calls of {self._collective}", slow=True)
+        comm = run.world.require_mpi("the check of legal calls")
+        for call in wrong_calls(comm, self._collective, self._builtin_ops_only):
+            # This ends the job from one rank, as the others may never return from the call.
+            raise BadInput(f"the result is wrong for {call}")

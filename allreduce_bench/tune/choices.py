@@ -1,7 +1,7 @@
 """What is chosen at the measured sizes, and what follows for the sizes between them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -10,7 +10,15 @@ NO_LIMIT = (1 << 63) - 1
 
 class Candidate(NamedTuple):
     name: str
-    values: tuple[object, ...]  # in its library's terms
+    values: tuple[object, ...]  # in its library's terms; for a general one, names with values
+    # It is wrong for a non-commutative operation, or where ranks pass different datatypes.
+    needs_builtin_ops: bool = False
+    least_bytes: int = 0  # it changes nothing for smaller messages
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Return what a general candidate sets."""
+        return dict(cast(Sequence[tuple[str, str]], self.values))
 
 
 class Span(NamedTuple):

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.results.rows import ALL_COLLECTIVES, CollectiveRow, ReplayRow, Row
 from allreduce_bench.units import MIB
 
@@ -20,6 +21,7 @@ class Goal:
     arguments: Sequence[str]  # of the command that times it
     weights: Mapping[int, float] | None = None  # a workload's calls, by size
     is_whole: bool = False
+    largest_size: int = 0
 
     def times_in(self, rows: Sequence[Row]) -> Times:
         return {
@@ -44,7 +46,9 @@ def sweep(
     collective: str, sizes: Sequence[int], weights: Mapping[int, float] | None = None
 ) -> Goal:
     listed = ",".join(map(str, sorted(sizes)))
-    return Goal(collective, ["tune", "--collective", collective, "--sizes", listed], weights)
+    arguments = ["tune", "--collective", collective, "--sizes", listed]
+    largest = max([*sizes, *(weights or ())]) if COLLECTIVES[collective].moves_data else 0
+    return Goal(collective, arguments, weights, largest_size=largest)
 
 
 def sweeps_around(calls: Mapping[tuple[str, int], int]) -> list[Goal]:

@@ -1,10 +1,9 @@
 """Quiet launches under given settings, within a budget."""
 
 import json
-import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,6 +55,7 @@ class Launches:
         self.arguments: list[str] = []  # that every launch gets
         self._starter, self._ranks, self._timeout, self._console = starter, ranks, timeout, console
         self._end = time.monotonic() + budget
+        self._campaign = new_run_id()
 
     def seconds_left(self) -> float:
         return self._end - time.monotonic() - _SECONDS_TO_END
@@ -80,6 +80,7 @@ class Launches:
             csv = saved_as[0] / ("proof-replay.csv" if is_replay else "proof.csv")
             outputs = Outputs(csv=csv, label=saved_as[1])
         files = ResultFiles("tune", outputs, ReplayRow if is_replay else CollectiveRow, print)
+        files.campaign = self._campaign
         program = [sys.executable, "-m", "allreduce_bench", *goal.arguments, *self.arguments]
         if to_beat and not goal.is_whole:
             program += ["--to-beat", json.dumps(list(to_beat.items()))]
@@ -99,10 +100,13 @@ class Launches:
         times = goal.times_in(files.rows)
         return Outcome(times, time.monotonic() - began, exit_code, problem, files.rows)
 
-    def all_can_read(self, path: Path) -> bool:
-        with self._starter.started(self._ranks, ["test", "-r", str(path)]) as process:
-            try:
-                process.communicate(timeout=max(1, self.seconds_left()))
-            except subprocess.TimeoutExpired:
-                return False
-            return process.returncode == 0
+    def nonconformance(
+        self, collective: str, settings: Mapping[str, str], builtin_ops_only: bool, seconds: float
+    ) -> str | None:
+        """Make the calls of `conformance.py` under these settings, and say what went wrong."""
+        arguments = ["tune", "--conformance", "--collective", collective]
+        arguments += ["--builtin-ops-only"] if builtin_ops_only else []
+        return self.run(Goal(collective, arguments), settings, seconds).problem
+
+    def forwarding_commands(self, names: Iterable[str]) -> list[str]:
+        return self._starter.forwarding_commands(names)

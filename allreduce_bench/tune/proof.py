@@ -49,6 +49,21 @@ class Proof:
             self.overall = gain(goal.total)
             bound([self.overall])
 
+    def has_a_gain(self, least_bytes: int = 0) -> bool:
+        """Say whether it has won as a whole, or at some size from `least_bytes` up."""
+        if self.overall:
+            return wins(self.overall)
+        return any(wins(gain) for size, gain in self.gains.items() if size >= least_bytes)
+
+    def has_a_loss(self, least_bytes: int = 0) -> bool:
+        """Say whether it costs 10% anywhere. Below `least_bytes`, that must be beyond the noise."""
+        if self.overall:
+            return self.overall.ratio < MOST_LOSS
+        return any(
+            _loses(gain) if size >= least_bytes else plainly_loses(gain)
+            for size, gain in self.gains.items()
+        )
+
     def lines(self, choice: Choice, kept: Choice) -> Iterator[str]:
         yield (
             f"# {self.goal.name}: {self.pairs} fresh launches of each, taking turns. The intervals "
@@ -82,6 +97,11 @@ def may_hide_a_gain(gain: Ratio) -> bool:
     return not wins(gain) and (gain.interval is None or gain.interval[1] >= _LARGE_GAIN)
 
 
+def _loses(gain: Ratio) -> bool:
+    """Say whether it is 10% slower both on average and at its best, which noise seldom makes it."""
+    return gain.ratio < MOST_LOSS and math.exp(min(gain.new) - min(gain.old)) < MOST_LOSS
+
+
 def plainly_loses(gain: Ratio) -> bool:
     return gain.ratio < MOST_LOSS and gain.interval is not None and gain.interval[1] < 1
 
@@ -92,7 +112,9 @@ def prove(
     launches: Launches,
     folder: Path,
     patience: float | None,
+    before: Mapping[str, str] | None = None,
 ) -> Proof:
+    """Compare `settings` with those `before`, which by default are the present ones."""
     times: dict[str, list[Times]] = {"before": [], "tuned": []}
     longest = 0.0  # of the pairs so far
     for pair in range(PAIRS):
@@ -101,7 +123,7 @@ def prove(
         seconds = 0.0
         for label in list(times)[:: -1 if pair % 2 else 1]:
             is_tuned = label == "tuned"
-            given = (settings, patience) if is_tuned else ({}, None)
+            given = (settings, patience) if is_tuned else (before or {}, None)
             outcome = launches.run(goal, *given, saved_as=(folder, label))
             expected = (times["before"] or [outcome.times])[0]
             if outcome.problem or not outcome.times or outcome.times.keys() != expected.keys():

@@ -1,10 +1,7 @@
-"""The search and the proof, on a made-up cluster that reads Open MPI's rules."""
+"""The search and the proof on a made-up cluster, for Intel MPI, which chooses by size."""
 
 import itertools
-import json
-import random
-import subprocess
-from pathlib import Path
+import re
 
 import pytest
 
@@ -13,13 +10,11 @@ from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.tune.folder import Folder
 from allreduce_bench.tune.goals import WHOLE, Goal, sweep, sweeps_around
 from allreduce_bench.tune.launches import Outcome
-from allreduce_bench.tune.libraries import open_mpi
+from allreduce_bench.tune.libraries import IntelMpi, intel_mpi
 from allreduce_bench.tune.libraries.base import Site
-from allreduce_bench.tune.tuning import Tuning
+from tests.tune.made_up import SIZES, MadeUpLaunches, sourced, tuned
 
-SIZES = [1 << power for power in range(8, 24)]
-RULES = "OMPI_MCA_coll_tuned_dynamic_rules_filename"
-RING, RABENSEIFNER = 4, 6
+RING, RABENSEIFNER = 4, 2
 
 
 def ring_wins_when_large(algorithm, size, is_proof):
@@ -28,71 +23,33 @@ def ring_wins_when_large(algorithm, size, is_proof):
     return 1.5 if algorithm else 1
 
 
-class MadeUpLaunches:
-    """`slowdown` gives an algorithm's time over the default's, or how its launch ends."""
-
-    def __init__(self, slowdown, seed, noise, seconds, present):
-        self._slowdown, self._random, self._noise = slowdown, random.Random(seed), noise
-        self._seconds, self._present, self.out = seconds, present, ""
-
-    def seconds_left(self):
-        return self._seconds
-
-    def say(self, line=""):
-        self.out += line + "\n"
-
-    show = say
-
-    def all_can_read(self, path):
-        return path.exists()
-
-    def run(self, goal, settings, seconds=None, to_beat=None, saved_as=None):
-        self._seconds -= 1
-        sizes = [WHOLE] if goal.is_whole else map(int, goal.arguments[-1].split(","))
-        times = {}
-        for size in sizes:
-            algorithm = algorithm_at({**self._present, **settings}, size or 1 << 20)
-            factor = self._slowdown(algorithm, size, bool(saved_as))
-            if isinstance(factor, Outcome):
-                return factor
-            times[size] = (50 + size / 100) * factor * self._random.lognormvariate(0, self._noise)
-        return Outcome(times, 1)
-
-
-def algorithm_at(settings, size, ranks=3):
-    if RULES not in settings:
-        return 0
-    by_ranks = open_mpi.parse_rules(Path(settings[RULES]))[2]
-    rules = by_ranks[max(least for least in by_ranks if least <= ranks)]
-    return rules[max(least for least in rules if least <= size)][0]
-
-
-def sourced(script):
-    program = "import json, os; print(json.dumps(dict(os.environ)))"
-    shell = ["sh", "-c", '. "$0" && exec python3 -c "$1"', script, program]
-    found = json.loads(subprocess.run(shell, capture_output=True, check=True).stdout)
-    return {name: value for name, value in found.items() if name.startswith("OMPI_MCA_coll")}
+def algorithm_at(settings, size):
+    for rule in settings.get("I_MPI_ADJUST_ALLREDUCE", "0").split(";"):
+        preset, *limits = map(int, re.findall(r"\d+", rule))
+        if not limits or limits[0] <= size <= limits[1]:
+            return preset
+    raise AssertionError(f"no rule holds for {size}")
 
 
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_mpi, "find_program", lambda name: None)
+    """`slowdown` goes by the preset. There are no general settings to try."""
+    monkeypatch.setattr(intel_mpi, "find_program", lambda name: None)
+    monkeypatch.setattr(IntelMpi, "general_candidates", lambda *_: [])
 
-    def tune(slowdown, seed=0, noise=0.03, seconds=1000, present=None, goals=None, whole=None):
+    def tune(slowdown, seed=0, present=None, goals=None, whole=None, **cluster):
+        def by_preset(settings, size, is_proof):
+            return slowdown(algorithm_at(settings, size or 1 << 20), size, is_proof)
+
         for name, value in (present or {}).items():
             monkeypatch.setenv(name, value)
         path = tmp_path / "it's $(tuned)"
         if not present:
             (path / "env.sh").unlink(missing_ok=True)
-        folder = Folder(path)
-        launches = MadeUpLaunches(slowdown, seed, noise, seconds, present or {})
-        library = open_mpi.OpenMpi(Site("Open MPI 4.1.8", 3, 3, folder.write_file))
-        launches.findings, launches.script = [], folder.script
-        Tuning(library, launches, folder, launches.findings).run(
-            goals or [sweep("allreduce", SIZES)], whole
+        launches = MadeUpLaunches(by_preset, seed, **cluster)
+        return tuned(
+            path, lambda: IntelMpi(Site("Intel MPI 2021.17", 3, 3)), launches, goals, whole
         )
-        folder.remove_drafts()
-        return launches
 
     return tune
 
@@ -102,17 +59,13 @@ def test_the_rules_change_the_sizes_that_gain_and_a_second_run_claims_nothing(tu
     settings = sourced(first.script)
     chosen = {size: algorithm_at(settings, size) for size in (0, (1 << 18) - 1, 1 << 18, 1 << 40)}
     assert [*chosen.values()] == [0, 0, RING, RING]
-    assert [algorithm_at(settings, 1 << 20, ranks) for ranks in (2, 4)] == [0, 0]
     assert first.findings[-1].value == pytest.approx(3, rel=0.1)
-    assert "non-commutative" in first.out and "non-commutative" in first.script.read_text()
     with pytest.raises(BadInput, match="would be lost"):
-        Folder(first.script.parent)
-    assert len(list(first.script.parent.glob("*.rules"))) == 1
+        Folder(first.script.parent).read_script()
 
     second = tune(ring_wins_when_large, seed=1, present=settings)
     assert "the present settings are already best" in second.out and "TUNED" not in second.out
-    assert sourced(second.script) == settings and Path(settings[RULES]).exists()
-    assert "non-commutative" in second.script.read_text()
+    assert sourced(second.script) == settings
 
 
 @pytest.mark.parametrize(
@@ -169,7 +122,7 @@ def test_a_fast_candidate_that_fails_is_dropped(tune, code, how):
         return ring_wins_when_large(algorithm, size, is_proof)
 
     ended = tune(slowdown)
-    assert f"rabenseifner is dropped, as it {how}" in ended.out
+    assert f"preset {RABENSEIFNER} is dropped, as it {how}" in ended.out
     assert {algorithm_at(sourced(ended.script), size) for size in SIZES} == {0, RING}
 
 
@@ -189,7 +142,7 @@ def test_a_budget_that_ends_the_search_is_no_pass(tune, seconds):
     ended = tune(lambda algorithm, *_: 2 if algorithm else 1, seconds=seconds)
     assert exit_code_of(ended.findings) == 1 and "Raise --budget" in ended.out
     assert ended.seconds_left() >= 0
-    assert "allreduce needs about 0:25" in ended.out  # launches of a second each
+    assert "allreduce needs about 0:23" in ended.out  # launches of a second each
 
 
 @pytest.mark.parametrize("whole_gains", [True, False])
@@ -208,4 +161,4 @@ def test_a_workload_must_gain_as_a_whole(tune, whole_gains):
 def test_a_script_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "env.sh").write_text("module load mpi\n")
     with pytest.raises(BadInput, match="left as it is"):
-        Folder(tmp_path)
+        Folder(tmp_path).read_script()

@@ -3,21 +3,21 @@
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.rows import BenchmarkRow
-from allreduce_bench.tune.libraries.base import Library, Site, WriteFile
+from allreduce_bench.tune.libraries.base import Library, Mpi, Site
 from allreduce_bench.tune.libraries.horovod import Horovod
 from allreduce_bench.tune.libraries.intel_mpi import IntelMpi
 from allreduce_bench.tune.libraries.mpich import Mpich
 from allreduce_bench.tune.libraries.nccl import Nccl
 from allreduce_bench.tune.libraries.open_mpi import OpenMpi
 
-__all__ = ["BACKENDS", "LIBRARIES", "Library", "library_of"]
+__all__ = ["BACKENDS", "LIBRARIES", "Library", "Mpi", "library_of"]
 
 BACKENDS = ("mpi", "nccl", "torch-nccl", "horovod")
 LIBRARIES = (OpenMpi, IntelMpi, Mpich, Nccl, Horovod)
 
 
-def library_of(row: BenchmarkRow, parameters: str | None, write_file: WriteFile) -> Library:
-    """The one that a row was measured on."""
+def library_of(row: BenchmarkRow, parameters: str | None) -> Library:
+    """Return the library that a row was measured on."""
     versions = parse_parameters(parameters)
     kind: type[Library] | None
     if row.backend == "mpi":
@@ -31,4 +31,4 @@ def library_of(row: BenchmarkRow, parameters: str | None, write_file: WriteFile)
     else:
         kind = Horovod if row.backend == "horovod" else Nccl
         version = f"{kind.name} {versions.get(kind.name.lower(), '')}".strip()
-    return kind(Site(version, row.np, row.hosts or 1, write_file))
+    return kind(Site(version, row.np, row.hosts or 1))

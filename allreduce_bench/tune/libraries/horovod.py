@@ -25,7 +25,7 @@ class Horovod(Library):
         size, cycle = map(str, span.candidate.values)
         return {"HOROVOD_FUSION_THRESHOLD": size, "HOROVOD_CYCLE_TIME": cycle}
 
-    def caveat(self, plan: Plan) -> str:
+    def caveat(self) -> str:
         return (
             "Horovod was timed with no training beside it. Where its polling thread has no core of "
             "its own, also try: model-bench --backend horovod --vary HOROVOD_CYCLE_TIME=1,10,100"

@@ -3,22 +3,27 @@
 import os
 import re
 import subprocess
+from collections.abc import Mapping
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
 from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Plan, Range, overlay
-from allreduce_bench.tune.libraries.base import Library
-from allreduce_bench.tune.libraries.mpich import MPI_NAMES
+from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general
+from allreduce_bench.units import KIB
 
 _SURE_PRESETS = 4  # that every collective has
 _PRESET = re.compile(r"(\d+)(?::(\d+)-(\d+))?")
 _DEFAULT = "0"
+# These are wrong for a non-commutative operation, or where ranks pass different datatypes.
+_NEEDS_BUILTIN_OPS = {"reduce_scatter": (2,), "allgather": (5,), "gather": (4,)}
+_NEVER = {"gather": (2,)}  # it crashes on legal calls even with one datatype on every rank
 
 
-class IntelMpi(Library):
+class IntelMpi(Mpi):
     name = "Intel"
-    variables = r"I_MPI_ADJUST_\w+"
+    algorithm_variables = rf"I_MPI_ADJUST_{ANY_COLLECTIVE}"
+    variables = rf"{algorithm_variables}|{Mpi.SHARED_VARIABLES}|I_MPI_SHM_CMA"
 
     def candidates(self, collective: str) -> list[Candidate]:
         if collective == "sendrecv":
@@ -29,7 +34,23 @@ class IntelMpi(Library):
             described = subprocess.run(command, capture_output=True, text=True).stdout
         found = re.search(r"range: *0-(\d+)", described)
         presets = range(1, 1 + (int(found[1]) if found else _SURE_PRESETS))
-        return [Candidate(f"preset {preset}", (preset,)) for preset in presets]
+        unsafe = _NEEDS_BUILTIN_OPS.get(collective, ())
+        return [
+            Candidate(f"preset {preset}", (preset,), preset in unsafe)
+            for preset in presets
+            if preset not in _NEVER.get(collective, ())
+        ]
+
+    def inside_a_host(self) -> list[Candidate]:
+        return [general("no single-copy mechanism", 4 * KIB, I_MPI_SHM_CMA=0)]
+
+    def unsafe_variables(self, settings: Mapping[str, str]) -> list[str]:
+        return [
+            _variable(collective)
+            for collective, unsafe in (*_NEEDS_BUILTIN_OPS.items(), *_NEVER.items())
+            for rule in settings.get(_variable(collective), "").split(";")
+            if (found := _PRESET.match(rule)) and int(found[1]) in unsafe
+        ]
 
     def chooses_by_size(self, collective: str) -> bool:
         return collective != "barrier"
@@ -61,7 +82,7 @@ class IntelMpi(Library):
 
 
 def _variable(collective: str) -> str:
-    return f"I_MPI_ADJUST_{MPI_NAMES.get(collective, collective.upper())}"
+    return f"I_MPI_ADJUST_{MPI_NAMES[collective].upper()}"
 
 
 def _present(name: str) -> list[tuple[int, int, str]]:

@@ -1,9 +1,9 @@
 """MPICH, whose variables name one algorithm for every size."""
 
 from allreduce_bench.tune.choices import Candidate, Plan
-from allreduce_bench.tune.libraries.base import Library
+from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general
+from allreduce_bench.units import KIB
 
-MPI_NAMES = {"broadcast": "BCAST", "reduce_scatter": "REDUCE_SCATTER_BLOCK"}
 _ALGORITHMS = {
     "allreduce": "ring reduce_scatter_allgather recursive_doubling recexch smp "
     "k_reduce_scatter_allgather recursive_multiplying tree",
@@ -17,19 +17,39 @@ _ALGORITHMS = {
     "scatter": "binomial nb",
     "barrier": "k_dissemination recexch smp",
 }
+# These are wrong where ranks pass different datatypes.
+_NEEDS_BUILTIN_OPS = {
+    "allgather": ("recexch_doubling", "recexch_halving"),
+    "alltoall": ("k_brucks",),
+}
 
 
-class Mpich(Library):
+class Mpich(Mpi):
     name = "MPICH"
-    variables = r"MPIR_CVAR_\w+_(INTRA_ALGORITHM|DEVICE_COLLECTIVE)"
+    algorithm_variables = rf"MPIR_CVAR_{ANY_COLLECTIVE}_INTRA_ALGORITHM"
+    variables = (
+        rf"{algorithm_variables}|{Mpi.SHARED_VARIABLES}|MPIR_CVAR_({ANY_COLLECTIVE}"
+        r"_DEVICE_COLLECTIVE|CH4_(CMA_ENABLE|SHM_POSIX_IQUEUE_CELL_SIZE|PACK_BUFFER_SIZE))"
+    )
 
     def candidates(self, collective: str) -> list[Candidate]:
-        return [Candidate(name, ()) for name in _ALGORITHMS.get(collective, "").split()]
+        unsafe = _NEEDS_BUILTIN_OPS.get(collective, ())
+        names = _ALGORITHMS.get(collective, "").split()
+        return [Candidate(name, (), name in unsafe) for name in names]
+
+    def inside_a_host(self) -> list[Candidate]:
+        # MPICH requires that its packing buffer can hold a cell.
+        names = ("SHM_POSIX_IQUEUE_CELL_SIZE", "PACK_BUFFER_SIZE")
+        cells = {f"MPIR_CVAR_CH4_{name}": 64 * KIB for name in names}
+        return [
+            general("shared-memory cells of 64 KiB", 4 * KIB, **cells),
+            general("no single-copy mechanism", 4 * KIB, MPIR_CVAR_CH4_CMA_ENABLE=0),
+        ]
 
     def settings(self, plan: Plan) -> dict[str, str]:
         settings = {}
         for collective, (span,) in plan.items():
-            prefix = f"MPIR_CVAR_{MPI_NAMES.get(collective, collective.upper())}"
+            prefix = f"MPIR_CVAR_{MPI_NAMES[collective].upper()}"
             settings[f"{prefix}_INTRA_ALGORITHM"] = span.candidate.name
             settings[f"{prefix}_DEVICE_COLLECTIVE"] = "0"  # or the device would choose instead
         return settings

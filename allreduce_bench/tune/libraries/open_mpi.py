@@ -1,185 +1,192 @@
-"""Open MPI's `tuned` collectives, which read rules by communicator size and message size."""
+"""Open MPI, whose `tuned` collectives take one algorithm for every size from variables.
+
+They can also read rules by size from a file, but Open MPI has no way to stop a rank that lacks it.
+"""
 
 import os
 import re
 import subprocess
-from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import Path
-from typing import cast
+from typing import NamedTuple
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
-from allreduce_bench.text import read_text
-from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Plan, Range, overlay
-from allreduce_bench.tune.libraries.base import Library, Site
+from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, Site, general
 from allreduce_bench.units import KIB, MIB, format_bytes
 
-Rule = tuple[int, int, int]  # the algorithm, of which 0 is the default; its fan-out; its segment
-Rules = dict[int, dict[int, dict[int, Rule]]]  # by collective, least ranks and least bytes
-
-_SWITCH, _FILE = "coll_tuned_use_dynamic_rules", "coll_tuned_dynamic_rules_filename"
-_DEFAULT: dict[int, Rule] = {0: (0, 0, 0)}
+_PREFIX = "OMPI_MCA_"
+_SWITCH = "coll_tuned_use_dynamic_rules"
 _SEGMENT = 128 * KIB
-_TREES = [("pipeline", 3, 0, _SEGMENT), ("chain", 2, 4, _SEGMENT)]
-# Each collective's number, and its algorithms.
-_COLLECTIVES: dict[str, tuple[int, list[tuple[str, int, int, int]]]] = {
-    "allreduce": (
-        2,
-        [
-            *(("ring", 4, 0, 0), ("segmented ring", 5, 0, MIB), ("rabenseifner", 6, 0, 0)),
-            *(("recursive doubling", 3, 0, 0), ("reduce and broadcast", 2, 0, 0)),
-            ("linear", 1, 0, 0),
-        ],
-    ),
-    "broadcast": (
-        7,
-        [
-            *(*_TREES, ("scatter and ring", 9, 0, 0), ("scatter and allgather", 8, 0, 0)),
-            *(("split binary tree", 4, 0, _SEGMENT), ("binary tree", 5, 0, _SEGMENT)),
-            *(("binomial", 6, 0, 0), ("k-nomial", 7, 0, 0), ("linear", 1, 0, 0)),
-        ],
-    ),
-    "reduce": (
-        11,
-        [
-            *(*_TREES, ("rabenseifner", 7, 0, 0), ("binary tree", 4, 0, _SEGMENT)),
-            *(("binomial", 5, 0, 0), ("linear", 1, 0, 0)),
-        ],
-    ),
-    "allgather": (
-        0,
-        [
-            *(("ring", 4, 0, 0), ("neighbor exchange", 5, 0, 0), ("bruck", 2, 0, 0)),
-            *(("recursive doubling", 3, 0, 0), ("linear", 1, 0, 0)),
-        ],
-    ),
-    "reduce_scatter": (
-        13,
-        [
-            *(("recursive halving", 3, 0, 0), ("butterfly", 4, 0, 0)),
-            *(("recursive doubling", 2, 0, 0), ("linear", 1, 0, 0)),
-        ],
-    ),
-    "alltoall": (
-        3,
-        [("pairwise", 2, 0, 0), ("linear", 1, 0, 0), ("bruck", 3, 0, 0), ("linear sync", 4, 0, 0)],
-    ),
-    "gather": (9, [("linear", 1, 0, 0), ("binomial", 2, 0, 0), ("linear sync", 3, 0, 0)]),
-    "scatter": (15, [("linear", 1, 0, 0), ("binomial", 2, 0, 0), ("non-blocking", 3, 0, 0)]),
-    "barrier": (
-        6,
-        [
-            *(("recursive doubling", 3, 0, 0), ("bruck", 4, 0, 0), ("tree", 6, 0, 0)),
-            *(("linear", 1, 0, 0), ("double ring", 2, 0, 0)),
-        ],
-    ),
+_TUNED_IN_HAN = "3"  # the number by which HAN knows the `tuned` component
+_HAN_COLLECTIVES = ("allgather", "allreduce", "barrier", "bcast", "gather", "reduce", "scatter")
+
+
+def _safe(name: str, number: int, segment: int = 0) -> Candidate:
+    return Candidate(f"{name} by {format_bytes(segment)}" if segment else name, (number, segment))
+
+
+def _unsafe(name: str, number: int, segment: int = 0) -> Candidate:
+    return _safe(name, number, segment)._replace(needs_builtin_ops=True)
+
+
+# An unsafe reduction combines the ranks out of order. The other unsafe algorithms take it for
+# granted that every rank passes the same datatype and count.
+_ALGORITHMS = {
+    "allreduce": [
+        _unsafe("ring", 4),
+        _unsafe("segmented ring", 5, MIB),
+        _safe("rabenseifner", 6),
+        _safe("recursive doubling", 3),
+        _safe("reduce and broadcast", 2),
+        _safe("linear", 1),
+    ],
+    "broadcast": [
+        _unsafe("pipeline", 3, _SEGMENT),
+        _unsafe("chain", 2, _SEGMENT),
+        _unsafe("scatter and ring", 9),
+        _unsafe("scatter and allgather", 8),
+        _unsafe("split binary tree", 4, _SEGMENT),
+        _unsafe("binary tree", 5, _SEGMENT),
+        _safe("binomial", 6),
+        _safe("k-nomial", 7),
+        _safe("linear", 1),
+    ],
+    "reduce": [
+        _unsafe("pipeline", 3, _SEGMENT),
+        _unsafe("chain", 2, _SEGMENT),
+        _safe("rabenseifner", 7),
+        _unsafe("binary tree", 4, _SEGMENT),
+        _unsafe("binomial", 5),
+        _safe("linear", 1),
+    ],
+    "allgather": [
+        _safe("ring", 4),
+        _safe("neighbor exchange", 5),
+        _safe("bruck", 2),
+        _safe("recursive doubling", 3),
+        _safe("linear", 1),
+    ],
+    "reduce_scatter": [
+        _safe("recursive halving", 3),
+        _safe("butterfly", 4),
+        _safe("recursive doubling", 2),
+        _safe("linear", 1),
+    ],
+    "alltoall": [
+        _safe("pairwise", 2),
+        _safe("linear", 1),
+        _unsafe("bruck", 3),
+        _safe("linear sync", 4),
+    ],
+    "gather": [_safe("linear", 1), _safe("binomial", 2), _safe("linear sync", 3)],
+    "scatter": [_safe("linear", 1), _safe("binomial", 2), _safe("non-blocking", 3)],
+    "barrier": [
+        _safe("recursive doubling", 3),
+        _safe("bruck", 4),
+        _safe("tree", 6),
+        _safe("linear", 1),
+        _safe("double ring", 2),
+    ],
 }
 
 
-class OpenMpi(Library):
+class _Parameter(NamedTuple):
+    value: str
+    is_set: bool  # in the environment or in one of Open MPI's files
+
+
+class OpenMpi(Mpi):
     name = "Open MPI"
-    variables = r"OMPI_MCA_coll_(tuned_\w+|han_priority)"
-    reads_a_file = True
+    algorithm_variables = rf"{_PREFIX}coll_tuned_{ANY_COLLECTIVE}_algorithm(_segmentsize)?"
+    variables = (
+        rf"{algorithm_variables}|{Mpi.SHARED_VARIABLES}|{_PREFIX}({_SWITCH}|smsc"
+        r"|coll_han_\w+_dynamic_global_communicator_module|btl_vader_single_copy_mechanism"
+        r"|btl_(vader|sm|tcp)_(eager_limit|rndv_eager_limit|max_send_size|sndbuf|rcvbuf))"
+    )
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        values = _parameters()
-        _require_tuned(values["coll"])
-        path = Path(values[_FILE])
-        has_rules = values[_SWITCH] in ("1", "true") and path.is_file()
-        self._present = parse_rules(path) if has_rules else {}
+        self._parameters = _read_parameters()
+        self._require_tuned()
+        self._refuse_dormant_choices()
 
     def candidates(self, collective: str) -> list[Candidate]:
+        return _ALGORITHMS.get(collective, [])
+
+    def inside_a_host(self) -> list[Candidate]:
+        if self.release >= (5, 0):
+            component, two_copies = "sm", {f"{_PREFIX}smsc": "^cma,knem,xpmem"}
+        else:
+            component, two_copies = "vader", {f"{_PREFIX}btl_vader_single_copy_mechanism": "none"}
+        eager = {f"{_PREFIX}btl_{component}_eager_limit": 32 * KIB}
         return [
-            Candidate(f"{name} by {format_bytes(rule[2])}" if rule[2] else name, tuple(rule))
-            for name, *rule in _COLLECTIVES.get(collective, (0, []))[1]
+            general("a shared-memory eager limit of 32 KiB", 4 * KIB, **eager),
+            general("no single-copy mechanism", 4 * KIB, **two_copies),
         ]
 
-    def chooses_by_size(self, collective: str) -> bool:
-        """For a gather or a scatter, Open MPI 4 looks up a size that leaves out the count."""
-        return collective not in ("gather", "scatter", "barrier")
+    def between_hosts(self) -> list[Candidate]:
+        def tcp(size: int, *names: str) -> dict[str, int]:
+            return {f"{_PREFIX}btl_tcp_{name}": size for name in names}
 
-    def ruled_sizes(self, collective: str) -> list[Range]:
-        by_ranks = self._present.get(_COLLECTIVES[collective][0]) or {1: _DEFAULT}
-        rules = _in_force(by_ranks, self.site.ranks)
-        spans = pairwise([*sorted(rules), NO_LIMIT + 1])
-        return [(least, above - 1) for least, above in spans if rules[least][0]]
+        eager = tcp(MIB, "eager_limit", "rndv_eager_limit", "max_send_size")
+        return [
+            general("a TCP eager limit of 1 MiB", 32 * KIB, **eager),
+            general("socket buffers of 4 MiB", 32 * KIB, **tcp(4 * MIB, "sndbuf", "rcvbuf")),
+            *super().between_hosts(),
+        ]
+
+    def is_set(self, variable: str) -> bool:
+        parameter = self._parameters.get(variable.removeprefix(_PREFIX))
+        return super().is_set(variable) or bool(parameter and parameter.is_set)
 
     def settings(self, plan: Plan) -> dict[str, str]:
-        rules, ranks = dict(self._present), self.site.ranks
-        for collective, spans in plan.items():
-            number = _COLLECTIVES[collective][0]
-            old = rules.get(number) or {1: _DEFAULT}
-            # A communicator of another size was not measured, so it keeps what it had.
-            new = old | {size: _in_force(old, size) for size in (1, ranks + 1)}
-            chosen = [(least, most, cast(Rule, c.values)) for least, most, c in spans]
-            rules[number] = new | {ranks: dict(overlay(_DEFAULT | _in_force(old, ranks), chosen))}
-        path = self.site.write_file("openmpi.rules", "".join(f"{line}\n" for line in _lines(rules)))
-        settings = {f"OMPI_MCA_{_SWITCH}": "1", f"OMPI_MCA_{_FILE}": str(path)}
-        if self.release >= (5, 0) and self.site.hosts > 1:
-            settings["OMPI_MCA_coll_han_priority"] = "0"  # or it would outrank the rules
-        return settings
+        parameters = {}
+        for collective, (span,) in plan.items():
+            name, (number, segment) = MPI_NAMES[collective], span.candidate.values
+            parameters[_SWITCH] = "1"
+            parameters[f"coll_tuned_{name}_algorithm"] = str(number)
+            if collective != "barrier":
+                parameters[f"coll_tuned_{name}_algorithm_segmentsize"] = str(segment)
+            # HAN outranks `tuned` between hosts, so it is told to hand this one collective over.
+            if self.release >= (5, 0) and self.site.hosts > 1 and name in _HAN_COLLECTIVES:
+                parameters[f"coll_han_{name}_dynamic_global_communicator_module"] = _TUNED_IN_HAN
+        return {f"{_PREFIX}{name}": value for name, value in parameters.items()}
 
-    def caveat(self, plan: Plan) -> str | None:
-        kept = (name for name, (number, _) in _COLLECTIVES.items() if number in self._present)
-        if not any("reduce" in collective for collective in (*plan, *kept)):
-            return None
-        return (
-            "Not for a program that reduces with a non-commutative operation of its own "
-            "(MPI_Op_create): Open MPI applies these rules to it too, and its results are WRONG"
-        )
+    def _value(self, name: str) -> str:
+        parameter = self._parameters.get(name)
+        return parameter.value if parameter else os.environ.get(f"{_PREFIX}{name}", "")
 
+    def _require_tuned(self) -> None:
+        components = self._value("coll")
+        if components and ("tuned" in components) == components.startswith("^"):
+            raise BadInput(
+                "Open MPI's `tuned` collectives, which alone take a choice of algorithm, are off. "
+                "Allow them in OMPI_MCA_coll or Open MPI's parameter files"
+            )
 
-def _in_force(by_ranks: dict[int, dict[int, Rule]], ranks: int) -> dict[int, Rule]:
-    return by_ranks[max((size for size in by_ranks if size <= ranks), default=min(by_ranks))]
-
-
-def _lines(rules: Rules) -> Iterator[str]:
-    names = {number: name for name, (number, _) in _COLLECTIVES.items()}
-    yield f"{len(rules)} # collectives"
-    for number, by_ranks in sorted(rules.items()):
-        yield f"{number} # {names.get(number, 'a collective')}"
-        yield f"{len(by_ranks)} # communicator sizes"
-        for ranks, by_bytes in sorted(by_ranks.items()):
-            yield f"{ranks} # ranks or more"
-            yield f"{len(by_bytes)} # rules: least bytes, algorithm (0: default), fan-out, segment"
-            yield from (" ".join(map(str, (size, *rule))) for size, rule in by_bytes.items())
+    def _refuse_dormant_choices(self) -> None:
+        """Any choice of ours turns on the switch, and with it all that the switch held back."""
+        if self._value(_SWITCH) in ("1", "true"):
+            return
+        for name, parameter in self._parameters.items():
+            is_a_choice = re.fullmatch(r"coll_tuned_(\w+_algorithm|dynamic_rules_filename)", name)
+            if is_a_choice and parameter.value not in ("", "ignore"):
+                raise BadInput(
+                    f"Open MPI's {name} is set, but has no effect while {_SWITCH} is off, and "
+                    "env.sh would turn that on. Remove it from the environment or from Open "
+                    "MPI's parameter files"
+                )
 
 
-def parse_rules(path: Path) -> Rules:
-    numbers = map(int, re.sub("#.*", "", read_text(path, MIB)).split())
-    rules: Rules = {}
-    try:
-        for _ in range(next(numbers)):
-            by_ranks = rules[next(numbers)] = {}
-            for _ in range(next(numbers)):
-                by_bytes = by_ranks[next(numbers)] = {}
-                for _ in range(next(numbers)):
-                    size = next(numbers)
-                    by_bytes[size] = (next(numbers), next(numbers), next(numbers))
-    except (StopIteration, ValueError):
-        raise BadInput(
-            f"Open MPI is told to read rules from {path}, which is not a whole file of numbers. "
-            f"Correct it, or unset OMPI_MCA_{_FILE}"
-        ) from None
-    return rules
-
-
-def _parameters() -> dict[str, str]:
-    """Those that decide which rules are read, from the environment or Open MPI's own files."""
-    values = {name: os.environ.get(f"OMPI_MCA_{name}", "") for name in ("coll", _SWITCH, _FILE)}
-    if program := find_program("ompi_info"):
-        command = [program, "--param", "coll", "all", "--level", "9", "--parsable"]
-        listed = subprocess.run(command, capture_output=True, text=True).stdout
-        pattern = rf':param:({"|".join(values)}):value:"?(.*?)"?$'
-        values |= re.findall(pattern, listed, re.MULTILINE)
-    return values
-
-
-def _require_tuned(components: str) -> None:
-    if components and ("tuned" in components) == components.startswith("^"):
-        raise BadInput(
-            "Open MPI's `tuned` collectives, which alone read rules, are off. Allow "
-            "them in OMPI_MCA_coll or Open MPI's parameter files"
-        )
+def _read_parameters() -> dict[str, _Parameter]:
+    """Ask Open MPI for its parameters, which may come from the environment or from its files."""
+    program = find_program("ompi_info")
+    if not program:
+        return {}
+    command = [program, "--param", "all", "all", "--level", "9", "--parsable"]
+    listed = subprocess.run(command, capture_output=True, text=True).stdout
+    pattern = r':param:(\w+):value:"?(.*?)"?\n.*:param:\1:source:(.*)'
+    return {
+        name: _Parameter(value, source != "default")
+        for name, value, source in re.findall(pattern, listed)
+    }
