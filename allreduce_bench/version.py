@@ -1,3 +1,3 @@
 """The release number, in a module that packaging can read without importing the rest."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
