@@ -67,7 +67,7 @@ def test_a_full_disk_keeps_the_old_picture(tmp_path):
     save(tmp_path / "r.csv", sweep())
     (tmp_path / "disk").mkdir()
     script = (
-        "mount -t tmpfs -o size=16k none disk && echo old >disk/p.png; "
+        "mount -t tmpfs -o size=16k none disk || exit; echo old >disk/p.png; "
         "python -m allreduce_bench plot r.csv -o disk/p.png; code=$?; "
         "head -c 9 disk/p.png | tr -cd a-z; ls -A disk; exit $code"
     )

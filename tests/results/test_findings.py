@@ -139,7 +139,8 @@ def test_nor_does_a_full_disk(tmp_path, launcher):
     (tmp_path / "f.prom").write_text(prometheus.render("allreduce_bench", FINDINGS[1:2]))
     gate = "--backend mpi --sizes 4K --min-busbw 1e6 --json disk/f.json --prometheus disk/f.prom"
     script = (
-        "mount -t tmpfs -o size=16k none disk && cp f.* disk; cat /dev/zero >disk/full 2>&-; "
+        "mount -t tmpfs -o size=16k none disk || exit; cp f.* disk; "
+        "head -c 1M /dev/zero >disk/full 2>&-; "
         f"{launcher} python -m allreduce_bench {gate}; status=$?; cp disk/f.* .; exit $status"
     )
     finished = run(["unshare", "--mount", "sh", "-c", script], cwd=tmp_path)
