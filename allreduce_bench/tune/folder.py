@@ -107,6 +107,7 @@ class Folder:
     def write_script(
         self, settings: Mapping[str, str], comments: Sequence[str], last_lines: Sequence[str]
     ) -> None:
+        self.read_script()  # On a disk without locks, another tune may have written it meanwhile.
         lines = [f"# {one_line(comment)}" for comment in comments]
         lines += [f"unset {name}" for name in self._unset or _old_rules(self._exports)]
         lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(settings.items())]

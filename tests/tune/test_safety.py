@@ -1,5 +1,6 @@
 """What `tune` may write for Open MPI, and its general settings, on a made-up cluster."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -177,3 +178,17 @@ def test_a_second_tune_is_kept_out_of_a_folder_until_the_first_has_ended(tmp_pat
     with Folder(tmp_path).locked():
         pass
     assert [path.name for path in tmp_path.iterdir()] == ["findings.json"]
+
+
+def test_on_a_disk_without_locks_the_later_tune_erases_no_result(tune, tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    later = Folder(tmp_path / "tuned")
+    with later.locked():
+        later.read_script()
+        first = tune(by_algorithm({RABENSEIFNER: 1 / 2}))
+        with pytest.raises(BadInput, match="would be lost"):
+            later.write_script({EAGER: "1048576"}, [], [])
+    assert sourced(first.script)[ALGORITHM] == RABENSEIFNER
