@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
+from allreduce_bench.host.redaction import command_line
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.run import Run
 from allreduce_bench.results.recording import Outputs, ResultFiles
@@ -55,6 +56,11 @@ class Job(ABC):
         outputs = Outputs.from_args(args)
         console.stdout_is_taken = outputs.takes_stdout
         return ResultFiles(cls.command[-1], outputs, cls.row_type, console.write_stdout)
+
+    @classmethod
+    def saved_command(cls, argv: Sequence[str]) -> str:
+        """Return the command line for the metadata, by which a later launch is recognized."""
+        return command_line(["python", "-m", *cls.command, *argv])
 
     @staticmethod
     @abstractmethod

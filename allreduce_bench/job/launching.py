@@ -11,7 +11,6 @@ from dataclasses import replace
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
 from allreduce_bench.frameworks.torch import torch_missing
-from allreduce_bench.host.redaction import command_line
 from allreduce_bench.host.variables import VARIED
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.campaign import Campaign, Launch
@@ -41,10 +40,10 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
         )
     console = Console(terminal=sys.stderr.isatty())
     files = job_type.open_files(args, console)
-    command = command_line(["python", "-m", *job_type.command, *argv])
+    command = job_type.saved_command(argv)
     with files.verdicts.collecting():
         try:
-            exit_code = _launch(job_type(args), argv, command, files, console)
+            exit_code = _launch(job_type(args), argv, files, console)
         except BadInput:
             files.record_refusal(command)
             raise
@@ -55,9 +54,7 @@ def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
     return exit_code
 
 
-def _launch(
-    job: Job, argv: Sequence[str], command: str, files: ResultFiles, console: Console
-) -> int:
+def _launch(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch
     starter = choose_starter(asked, console, type(job))
     usual = sum(host.slots for host in starter.hosts) or asked.gpus or job.default_ranks
@@ -86,7 +83,7 @@ def _launch(
             own = replace(starter, settings=settings | {VARIED: " ".join(settings)})
             supervisor = Supervisor(own, ranks, asked.timeout or DEFAULT_TIMEOUT, console, files)
             program = [sys.executable, "-m", *job.command, *argv, "--supervised", run_id]
-            files.start_launch(run_id, command)
+            files.start_launch(run_id, job.saved_command(argv))
             exit_code = supervisor.run(program)
             files.end_launch(exit_code)
             campaign.finish_launch(exit_code, files.verdicts.findings)

@@ -153,7 +153,7 @@ class Rank:
 
     def _command(self) -> str:
         typed = self._argv[:-2] if self._events else self._argv  # less --supervised and its id
-        return command_line(["python", "-m", *self._job_type.command, *typed])
+        return self._job_type.saved_command(typed)
 
     def _make_job(self) -> Job:
         launcher = self._launcher
