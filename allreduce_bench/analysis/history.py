@@ -48,7 +48,7 @@ class Trend(NamedTuple):
 
 
 def trends(rows: Sequence[Row], earlier: Sequence[Row] = ()) -> list[Trend]:
-    """Return those that span two days or more, with the ones that end last at the front.
+    """Return the trends that span two days or more, with those that end last at the front.
 
     The rows in `earlier` are of campaigns that have been repeated. They do not count on a last day.
     """

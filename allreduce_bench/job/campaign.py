@@ -87,7 +87,7 @@ class Campaign:
         files.add_findings(self._journal.findings)
 
     def _claim_a_journal(self, csv: Path) -> Path:
-        """Lock one that no running command has, so that equal commands do not share a journal."""
+        """Lock a journal that no running command has, so that equal commands do not share one."""
         stem = f"{csv.name}.{self._name}"
         left_over = sorted(csv.parent.glob(f"{glob.escape(stem)}*.resume"))
         new = (csv.with_name(f"{stem}{f'-{n}' if n > 1 else ''}.resume") for n in count(1))

@@ -137,7 +137,7 @@ class Mpirun(Starter):
 
     @cached_property
     def _in_files(self) -> dict[str, str]:
-        """What Open MPI's own files say about the variables to forward."""
+        """Return what Open MPI's own files say about the variables to forward."""
         ompi_info = Path(self.program).with_name("ompi_info")
         if not ompi_info.exists():
             return {}

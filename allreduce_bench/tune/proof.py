@@ -50,13 +50,13 @@ class Proof:
             bound([self.overall])
 
     def has_a_gain(self, least_bytes: int = 0) -> bool:
-        """Say whether it has won as a whole, or at some size from `least_bytes` up."""
+        """Say whether the settings won as a whole, or at some size from `least_bytes` up."""
         if self.overall:
             return wins(self.overall)
         return any(wins(gain) for size, gain in self.gains.items() if size >= least_bytes)
 
     def has_a_loss(self, least_bytes: int = 0) -> bool:
-        """Say whether it costs 10% anywhere. Below `least_bytes`, that must be beyond the noise."""
+        """Say whether any size is 10% slower. Below `least_bytes`, that must exceed the noise."""
         if self.overall:
             return self.overall.ratio < MOST_LOSS
         return any(

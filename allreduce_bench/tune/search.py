@@ -123,7 +123,7 @@ class Search:
 
     @property
     def _tried(self) -> list[Candidate]:
-        """The candidates that were timed, and may be chosen."""
+        """Return the candidates that were timed and may be chosen."""
         return [c for c in self._times if c and not self._is_withheld(c)]
 
     def _is_withheld(self, candidate: Candidate) -> bool:
@@ -143,7 +143,7 @@ class Search:
         return max((c for c in lead if lead[c]), key=lead.__getitem__, default=None)
 
     def _added_gain(self, candidate: Candidate, reached: Mapping[int, float]) -> float:
-        """Score its gains beyond those `reached`. One on a longer call saves more, and is surer."""
+        """Score the candidate's gains beyond those `reached`. Larger sizes count for more."""
         return sum(
             max(0, math.log(gain / reached[size])) * math.log2(size + 2) ** 2
             for size, gain in self._steady_gains(candidate).items()

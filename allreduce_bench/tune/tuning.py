@@ -194,7 +194,10 @@ class Tuning:
     def _prove_general(
         self, goals: Sequence[Goal], candidate: Candidate, search: Search
     ) -> Finding | None:
-        """Keep it if it gains for one goal and costs for none. Return its gain, or a doubt."""
+        """Keep the candidate if it speeds up one goal and slows none.
+
+        Return the finding of its gain, or a warning if the proof was too noisy to tell.
+        """
         before, least = self._settings(), candidate.least_bytes
         settings, folder = before | candidate.variables, self._folder.path
         patience = search.patience if len(goals) == 1 else None
