@@ -8,21 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.analysis.gates import wrong_result
-from allreduce_bench.analysis.traffic import (
+from allreduce_bench.backends import registry
+from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
+from allreduce_bench.errors import EXIT_OK
+from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job.console import Console
+from allreduce_bench.measure.availability import choose_backends
+from allreduce_bench.replay.runner import Replay
+from allreduce_bench.replay.traces import Trace, read_trace
+from allreduce_bench.replay.traffic import (
     describe_trace,
     replay_lines,
     trace_findings,
     traced_rows,
     traffic_lines,
 )
-from allreduce_bench.backends import registry
-from allreduce_bench.cases.traces import Trace, read_trace
-from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
-from allreduce_bench.errors import EXIT_OK
-from allreduce_bench.job import Job, Run, run_job
-from allreduce_bench.job.console import Console
-from allreduce_bench.measure.availability import choose_backends
-from allreduce_bench.measure.replay import Replay
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import ReplayRow, new_run_id
 from allreduce_bench.units import counted, time_left

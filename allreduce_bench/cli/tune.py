@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from allreduce_bench.analysis.traffic import trace_findings
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
@@ -21,6 +20,7 @@ from allreduce_bench.job import run_job
 from allreduce_bench.job.base import LaunchOptions
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.replay.traffic import trace_findings
 from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.recording import Outputs

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from allreduce_bench.cases.traces import read_trace, streaming
+from allreduce_bench.replay.traces import read_trace, streaming
 from tests.support.running import ROOT, hiding, in_process, read_rows, run
 from tests.support.traces import annotation, by_kind, event, nccl_line, profile, record, written
 
@@ -330,7 +330,7 @@ def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
     filler = [event("aten::mm", stack="frame " * 50_000)]
     deep = profile(record("allreduce", 8), filler, event("deep")).replace('"deep"', "[" * 99)
     assert "nests more than" in dry_run(deep).error()
-    monkeypatch.setattr("allreduce_bench.cases.traces.calls.MOST_DISTINCT_CALLS", 1)
+    monkeypatch.setattr("allreduce_bench.replay.traces.calls.MOST_DISTINCT_CALLS", 1)
     timeline = [
         {"ph": phase, "name": "ALLREDUCE", "ts": 1, "pid": size, "args": args}
         for size in (1, 2)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, COLLECTIVES, REDUCE
 from allreduce_bench.cases.dtypes import DTYPES, dtype_named
-from allreduce_bench.cases.traces import Call
+from allreduce_bench.replay.traces import Call
 
 # For dtypes that no backend has, one that moves and sums the same bytes.
 _STAND_INS = {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from allreduce_bench.cases.traces import Call, Kind, Trace
+from allreduce_bench.replay.traces import Call, Kind, Trace
 from allreduce_bench.results.console import aligned, number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import ALL_COLLECTIVES, ReplayRow, now

@@ -11,14 +11,14 @@ import numpy as np
 from allreduce_bench.backends.base import Backend, NoRoom, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, name_of
-from allreduce_bench.cases.replay import Layout, layout_of, ways_to_run
-from allreduce_bench.cases.traces import Call, Kind, Trace
 from allreduce_bench.host import available_memory, neighbours_of
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.runner import prepare, running
 from allreduce_bench.measure.stepping import USUAL_EFFORT
+from allreduce_bench.replay.fitting import Layout, layout_of, ways_to_run
+from allreduce_bench.replay.traces import Call, Kind, Trace
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import ReplayRow
 from allreduce_bench.units import time_left

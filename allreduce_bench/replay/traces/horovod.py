@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from allreduce_bench.cases.traces.calls import Call, CallTable, Kind, Trace, new_call
-from allreduce_bench.cases.traces.streaming import TraceFile
 from allreduce_bench.errors import BadInput
+from allreduce_bench.replay.traces.calls import Call, CallTable, Kind, Trace, new_call
+from allreduce_bench.replay.traces.streaming import TraceFile
 
 _COLLECTIVES = {
     "ALLREDUCE": "allreduce",

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allreduce_bench.cases.traces.calls import (
+from allreduce_bench.errors import BadInput
+from allreduce_bench.replay.traces.calls import (
     Call,
     CallTable,
     Kind,
@@ -22,8 +23,7 @@ from allreduce_bench.cases.traces.calls import (
     new_call,
     our_collective,
 )
-from allreduce_bench.cases.traces.streaming import TraceFile
-from allreduce_bench.errors import BadInput
+from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
 
 Arguments = dict[str, Any]

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from allreduce_bench.cases.traces.calls import Call, Kind, Trace
-from allreduce_bench.cases.traces.horovod import read_timeline
-from allreduce_bench.cases.traces.nccl_log import read_nccl_log
-from allreduce_bench.cases.traces.pytorch import read_profile
-from allreduce_bench.cases.traces.streaming import TraceFile
 from allreduce_bench.errors import BadInput
+from allreduce_bench.replay.traces.calls import Call, Kind, Trace
+from allreduce_bench.replay.traces.horovod import read_timeline
+from allreduce_bench.replay.traces.nccl_log import read_nccl_log
+from allreduce_bench.replay.traces.pytorch import read_profile
+from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
 
 _HOW_TO_RECORD = (

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.traces.calls import Call, CallTable, Trace, new_call, our_collective
-from allreduce_bench.cases.traces.streaming import TraceFile
+from allreduce_bench.replay.traces.calls import Call, CallTable, Trace, new_call, our_collective
+from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
 
 _MARK = ": opCount "

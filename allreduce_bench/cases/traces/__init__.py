@@ -1,6 +1,0 @@
-"""What a real job communicated, from its trace."""
-
-from allreduce_bench.cases.traces.calls import Call, Kind, Trace
-from allreduce_bench.cases.traces.reading import read_trace
-
-__all__ = ["Call", "Kind", "Trace", "read_trace"]

@@ -1,0 +1,1 @@
+"""Reading a real job's trace, and running its collective calls again."""
