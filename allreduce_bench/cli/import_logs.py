@@ -8,10 +8,10 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cli.options import Parser, whole_number
 from allreduce_bench.cli.saved import warn
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
+from allreduce_bench.importers.common import Given, ImportedRun
+from allreduce_bench.importers.known_runs import KnownRuns
+from allreduce_bench.importers.logs import read_log
 from allreduce_bench.results.files import STANDARD_OUTPUT
-from allreduce_bench.results.importers.common import Given, ImportedRun
-from allreduce_bench.results.importers.known_runs import KnownRuns
-from allreduce_bench.results.importers.logs import read_log
 from allreduce_bench.results.reading import read_rows
 from allreduce_bench.results.recording import open_csv
 from allreduce_bench.results.rows import BenchmarkRow, Row

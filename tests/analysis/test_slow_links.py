@@ -193,7 +193,7 @@ def test_a_pair_listed_twice_and_a_failed_test_with_only_its_file_name(tmp_path)
 
 
 def test_a_range_of_nodes_in_a_table_of_pairs_is_not_expanded(tmp_path, monkeypatch):
-    monkeypatch.setattr("allreduce_bench.results.importers.pairwise.NodeSet", None)
+    monkeypatch.setattr("allreduce_bench.importers.pairwise.NodeSet", None)
     (tmp_path / "t.csv").write_text(PAIRS.replace("n[1,2]", "n[1-999999999]"))
     finished = in_process("import", tmp_path / "t.csv", "--csv", tmp_path / "l.csv")
     assert "line 2 needs two nodes" in finished.error()

@@ -2,7 +2,7 @@
 
 from tests.support.running import ROOT
 
-FOLDER = ROOT / "tests" / "results" / "logs"
+FOLDER = ROOT / "tests" / "importers" / "logs"
 
 
 def log(name, *changes):

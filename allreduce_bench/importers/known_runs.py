@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from allreduce_bench.results.importers.common import ImportedRun
+from allreduce_bench.importers.common import ImportedRun
 from allreduce_bench.results.rows import THIS_TOOL, CollectiveRow, LinkRow, Row, TrainingRow
 
 _FILE_PRECISION = 1e-5  # a CSV keeps six digits

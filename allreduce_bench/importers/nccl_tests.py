@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from allreduce_bench.results.importers.commands import Command, joined, parse_command
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import Command, joined, parse_command
+from allreduce_bench.importers.common import (
     NO_ROWS,
     WHOLE,
     Given,
@@ -16,10 +16,10 @@ from allreduce_bench.results.importers.common import (
     quoted,
     refuse_if_failed,
 )
-from allreduce_bench.results.importers.lines import first_match, plain, split_before
-from allreduce_bench.results.importers.nccl_ranks import RAN_ALONE, Device, RankList
-from allreduce_bench.results.importers.nccl_rows import Run, collective_of, library_of, to_rows
-from allreduce_bench.results.importers.nccl_table import CPU_TIME, FOOTER, HEADER, ROW, read_table
+from allreduce_bench.importers.lines import first_match, plain, split_before
+from allreduce_bench.importers.nccl_ranks import RAN_ALONE, Device, RankList
+from allreduce_bench.importers.nccl_rows import Run, collective_of, library_of, to_rows
+from allreduce_bench.importers.nccl_table import CPU_TIME, FOOTER, HEADER, ROW, read_table
 
 # No test has the library in its name, but many a job and script has.
 PROGRAM = re.compile(r"\b(?![a-z_]{0,30}[nr]ccl)[a-z_]{1,30}_(?:perf|test)(?:_mpi)?\b")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from allreduce_bench.cases.models import model_tensors
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.common import (
     NUMBER,
     WHOLE,
     Given,
@@ -17,7 +17,7 @@ from allreduce_bench.results.importers.common import (
     set_mean_time,
     settled_ranks,
 )
-from allreduce_bench.results.importers.result_line import RESULT, Result, parse_result
+from allreduce_bench.importers.result_line import RESULT, Result, parse_result
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import GIB

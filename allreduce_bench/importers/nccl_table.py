@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.common import (
     NO_BYTES,
     NUMBER,
     WHOLE,
@@ -14,7 +14,7 @@ from allreduce_bench.results.importers.common import (
     is_whole,
     unreadable,
 )
-from allreduce_bench.results.importers.lines import OPENING
+from allreduce_bench.importers.lines import OPENING
 
 DTYPES = {
     "char": ("int8", 1),

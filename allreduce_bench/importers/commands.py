@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from allreduce_bench.results.importers.common import is_whole
+from allreduce_bench.importers.common import is_whole
 
 _LAUNCHER = re.compile(
     r"(?:mpirun|mpiexec)(?:[._]\w+)?|srun|orterun|prterun|aprun|horovodrun|kungfu-run"

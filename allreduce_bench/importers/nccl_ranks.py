@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers.common import Given, Unusable, settled_ranks
+from allreduce_bench.importers.common import Given, Unusable, settled_ranks
 
 RAN_ALONE = (
     "every process was rank 0, so each ran alone and no run of {ranks} ranks took place. "

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.common import (
     NO_BYTES,
     NUMBER,
     is_number,
     is_whole,
     unreadable,
 )
-from allreduce_bench.results.importers.lines import plain
+from allreduce_bench.importers.lines import plain
 
 DTYPES = {
     "MPI_BYTE": "uint8",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.results.importers.commands import option
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import option
+from allreduce_bench.importers.common import (
     WHOLE,
     Given,
     ImportedRun,
@@ -21,8 +21,8 @@ from allreduce_bench.results.importers.common import (
     settled_ranks,
     with_rows,
 )
-from allreduce_bench.results.importers.lines import OPENING, first_match, plain, split_before
-from allreduce_bench.results.importers.mpi_table import DTYPES, Table
+from allreduce_bench.importers.lines import OPENING, first_match, plain, split_before
+from allreduce_bench.importers.mpi_table import DTYPES, Table
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import CollectiveRow, Row
 

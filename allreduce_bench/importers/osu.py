@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers.commands import Command, joined, parse_command
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import Command, joined, parse_command
+from allreduce_bench.importers.common import (
     Given,
     ImportedRun,
     Unusable,
@@ -21,8 +21,8 @@ from allreduce_bench.results.importers.common import (
     settled_ranks,
     with_rows,
 )
-from allreduce_bench.results.importers.lines import OPENING, plain
-from allreduce_bench.results.importers.mpi_table import DTYPES, Table
+from allreduce_bench.importers.lines import OPENING, plain
+from allreduce_bench.importers.mpi_table import DTYPES, Table
 from allreduce_bench.results.rows import CollectiveRow
 
 _PROGRAM = re.compile(r"osu_\w+")

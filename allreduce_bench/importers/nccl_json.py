@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from allreduce_bench.results.importers.commands import Command
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import Command
+from allreduce_bench.importers.common import (
     NO_ROWS,
     Given,
     ImportedRun,
@@ -17,9 +17,9 @@ from allreduce_bench.results.importers.common import (
     not_ours,
     unreadable,
 )
-from allreduce_bench.results.importers.nccl_ranks import Device, RankList
-from allreduce_bench.results.importers.nccl_rows import Run, collective_of, library_of, to_rows
-from allreduce_bench.results.importers.nccl_table import CPU_TIME, DTYPES, Table, Timing
+from allreduce_bench.importers.nccl_ranks import Device, RankList
+from allreduce_bench.importers.nccl_rows import Run, collective_of, library_of, to_rows
+from allreduce_bench.importers.nccl_table import CPU_TIME, DTYPES, Table, Timing
 
 _START = re.compile(r'\{\s*"(?:version|args|start_time|end_time)"\s*:')
 _SIGNATURE = re.compile(r'"nccl_version"|"out_of_place"|"args"\s*:\s*\[\s*"[^"]{0,4096}_perf')

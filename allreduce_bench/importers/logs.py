@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers import (
+from allreduce_bench.importers import (
     imb,
     kungfu,
     nccl_json,
@@ -14,8 +14,8 @@ from allreduce_bench.results.importers import (
     pairwise,
     training_logs,
 )
-from allreduce_bench.results.importers.common import Given, ImportedRun
-from allreduce_bench.results.importers.lines import lines_of, unmarked
+from allreduce_bench.importers.common import Given, ImportedRun
+from allreduce_bench.importers.lines import lines_of, unmarked
 from allreduce_bench.text import read_text
 
 

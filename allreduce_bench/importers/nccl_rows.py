@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES, Collective
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.importers.commands import Command
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import Command
+from allreduce_bench.importers.common import (
     Given,
     ImportedRun,
     Unusable,
@@ -19,8 +19,8 @@ from allreduce_bench.results.importers.common import (
     settle,
     with_rows,
 )
-from allreduce_bench.results.importers.nccl_ranks import RankList, Ranks
-from allreduce_bench.results.importers.nccl_table import DTYPES, Table, Timing
+from allreduce_bench.importers.nccl_ranks import RankList, Ranks
+from allreduce_bench.importers.nccl_table import DTYPES, Table, Timing
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import CollectiveRow
 

@@ -8,10 +8,10 @@ from itertools import islice
 from ClusterShell.NodeSet import NodeSet, NodeSetException
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.importers.common import Given, ImportedRun
 from allreduce_bench.results.cells import parse_float
 from allreduce_bench.results.cut_short import forget_if_low
 from allreduce_bench.results.header import column_name, find_header
-from allreduce_bench.results.importers.common import Given, ImportedRun
 from allreduce_bench.results.rows import LinkRow, Row
 
 _RATE = "avg_bus_bw_gbs"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from allreduce_bench.results.importers.common import NUMBER, Unusable, is_whole, quoted
+from allreduce_bench.importers.common import NUMBER, Unusable, is_whole, quoted
 from allreduce_bench.results.parameters import format_parameters
 
 RESULT = re.compile(

@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.results.importers.commands import Command, joined, option, parse_command
-from allreduce_bench.results.importers.common import (
+from allreduce_bench.importers.commands import Command, joined, option, parse_command
+from allreduce_bench.importers.common import (
     WHOLE,
     Given,
     ImportedRun,
     Unusable,
     settled_ranks,
 )
-from allreduce_bench.results.importers.lines import unmarked
-from allreduce_bench.results.importers.result_line import RESULT, Result, parse_result
+from allreduce_bench.importers.lines import unmarked
+from allreduce_bench.importers.result_line import RESULT, Result, parse_result
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.results.uncertainty import mean_interval
 
