@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from allreduce_bench.accept.hosts import TOLERANCE as HOST_TOLERANCE
-from allreduce_bench.analysis.compare_links import compare_links
 from allreduce_bench.analysis.environment import differences
+from allreduce_bench.analysis.links.compare import compare_links
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.series import measured
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.parameters import parse_parameters

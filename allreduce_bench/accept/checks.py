@@ -8,8 +8,8 @@ from allreduce_bench.accept.burn_in import burn_in
 from allreduce_bench.accept.hardware import differences, interface_gb_s
 from allreduce_bench.accept.hosts import HostSurvey
 from allreduce_bench.analysis.gates import result_findings
-from allreduce_bench.analysis.link_share import link_share
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE
+from allreduce_bench.analysis.links.share import link_share
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.cases.case import Case
 from allreduce_bench.job import Run
 from allreduce_bench.job.diagnosis import diagnose

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allreduce_bench.analysis.slow_links import healthy_level
+from allreduce_bench.analysis.links.verdict import healthy_level
 from allreduce_bench.backends.registry import record_of
 from allreduce_bench.cases.case import Case
 from allreduce_bench.comm.memory import allocate

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.accept import ping
-from allreduce_bench.analysis.explanation import explain
+from allreduce_bench.analysis.links.causes import explain
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.starter import Starter
 from allreduce_bench.results.findings import Finding

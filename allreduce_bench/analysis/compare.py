@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from allreduce_bench.analysis.campaigns import Campaigns
-from allreduce_bench.analysis.compare_links import compare_links
 from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
 from allreduce_bench.analysis.gates import left_out, wrong_results
+from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.naming import describe, distinct_names
 from allreduce_bench.analysis.pairing import (
     VARIANT,

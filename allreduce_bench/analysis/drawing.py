@@ -11,9 +11,9 @@ from matplotlib.figure import SubFigure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from allreduce_bench.analysis.history import Trend
-from allreduce_bench.analysis.link_matrix import LinkMatrix
+from allreduce_bench.analysis.links.matrix import LinkMatrix
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.series import Series, estimate, median_of, workers_of
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE
 from allreduce_bench.results.console import number
 from allreduce_bench.units import format_bytes, format_time
 

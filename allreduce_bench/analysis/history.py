@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.analysis.link_matrix import link_runs
+from allreduce_bench.analysis.links.matrix import link_runs
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, healthy_level
 from allreduce_bench.analysis.naming import plain_name
 from allreduce_bench.analysis.series import Series, group, measured
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, healthy_level
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow

@@ -13,9 +13,9 @@ import matplotlib as mpl
 from matplotlib.figure import Figure, SubFigure
 
 from allreduce_bench.analysis import drawing
-from allreduce_bench.analysis.current_links import CurrentLinks
 from allreduce_bench.analysis.history import trends
-from allreduce_bench.analysis.link_matrix import LinkRun
+from allreduce_bench.analysis.links.current import CurrentLinks
+from allreduce_bench.analysis.links.matrix import LinkRun
 from allreduce_bench.analysis.series import (
     Series,
     barriers,

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from allreduce_bench.analysis.campaigns import Campaigns
 from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
-from allreduce_bench.analysis.current_links import CurrentLinks
 from allreduce_bench.analysis.gates import left_out, wrong_results
 from allreduce_bench.analysis.history import bad_days, trends
-from allreduce_bench.analysis.link_share import link_share
+from allreduce_bench.analysis.links.current import CurrentLinks
+from allreduce_bench.analysis.links.share import link_share
+from allreduce_bench.analysis.links.verdict import Verdict
 from allreduce_bench.analysis.series import measured, median_of, scaling, workers_of
-from allreduce_bench.analysis.slow_links import Verdict
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.reading import Results

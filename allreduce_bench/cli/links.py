@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.analysis.current_links import CurrentLinks
-from allreduce_bench.analysis.link_matrix import LinkMatrix
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, Verdict
+from allreduce_bench.analysis.links.current import CurrentLinks
+from allreduce_bench.analysis.links.matrix import LinkMatrix
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict
 from allreduce_bench.backends import registry
 from allreduce_bench.cli.judging import judging
 from allreduce_bench.cli.options import (

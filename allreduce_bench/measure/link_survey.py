@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.analysis.link_matrix import LinkMatrix
-from allreduce_bench.analysis.slow_links import Verdict
+from allreduce_bench.analysis.links.matrix import LinkMatrix
+from allreduce_bench.analysis.links.verdict import Verdict
 from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.measure.links import (
     BackendMeter,

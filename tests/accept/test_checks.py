@@ -9,7 +9,7 @@ from allreduce_bench.accept.baseline import changes
 from allreduce_bench.accept.burn_in import Round, judge
 from allreduce_bench.accept.folder import Folder
 from allreduce_bench.accept.hardware import differences, interface_gb_s
-from allreduce_bench.analysis.link_share import link_share
+from allreduce_bench.analysis.links.share import link_share
 from allreduce_bench.host.network import Interface
 from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding, verdict_of

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from ClusterShell.NodeSet import NodeSet
 
-from allreduce_bench.analysis.link_matrix import LinkMatrix
-from allreduce_bench.analysis.slow_links import Verdict
+from allreduce_bench.analysis.links.matrix import LinkMatrix
+from allreduce_bench.analysis.links.verdict import Verdict
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import parse_link_rate

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from allreduce_bench.analysis.link_matrix import LinkRun, check_run_count, check_size, link_runs
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, Verdict
+from allreduce_bench.analysis.links.matrix import LinkRun, check_run_count, check_size, link_runs
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row

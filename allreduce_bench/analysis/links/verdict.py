@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from allreduce_bench.analysis.explanation import explain
-from allreduce_bench.analysis.link_matrix import LinkMatrix
+from allreduce_bench.analysis.links.causes import explain
+from allreduce_bench.analysis.links.matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.analysis.link_matrix import LinkMatrix, LinkRun, latest_of_each_kind
-from allreduce_bench.analysis.slow_links import DEFAULT_TOLERANCE, Verdict, healthy_latency
+from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, latest_of_each_kind
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict, healthy_latency
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row

@@ -1,0 +1,1 @@
+"""Judging the links between hosts: which are slow, and why."""
