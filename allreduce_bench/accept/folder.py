@@ -140,7 +140,7 @@ class Folder(ResultFiles):
             say(line)
 
     def _html(self) -> str:
-        from allreduce_bench.analysis.report import Page
+        from allreduce_bench.analysis.report.page import Page
 
         results = Results(self.rows, self._environments, self._warnings)
         try:

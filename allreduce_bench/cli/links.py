@@ -132,7 +132,7 @@ def main(argv: Sequence[str]) -> int:
             )
         findings += job.judge_saved(current, say)
         if args.plot:
-            from allreduce_bench.analysis.plots import save_plot
+            from allreduce_bench.analysis.report.plots import save_plot
 
             save_plot(rows, args.plot)
     return exit_code_of(findings)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from allreduce_bench.analysis.drawing import METRICS
-from allreduce_bench.analysis.plots import View, save_plot
+from allreduce_bench.analysis.report.drawing import METRICS
+from allreduce_bench.analysis.report.plots import View, save_plot
 from allreduce_bench.cli.options import Parser, add_link_rate_option
 from allreduce_bench.cli.saved import latest_campaigns, load, warn
 from allreduce_bench.errors import EXIT_OK, BadInput, choose, choose_many

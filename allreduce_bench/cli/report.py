@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.analysis.advice import Advice
-from allreduce_bench.analysis.report import Page
-from allreduce_bench.analysis.saved_findings import findings_of
+from allreduce_bench.analysis.report.findings import findings_of
+from allreduce_bench.analysis.report.page import Page
 from allreduce_bench.cli.options import Parser, add_link_rate_option
 from allreduce_bench.cli.saved import add_question_options, latest_campaigns, load, question_from
 from allreduce_bench.errors import EXIT_OK, BadInput

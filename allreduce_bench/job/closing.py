@@ -11,7 +11,7 @@ def draw_plot(files: ResultFiles, console: Console) -> None:
     """Draw --plot. Having nothing to draw does not hide how the run ended."""
     if not (files.outputs.plot and files.rows):
         return
-    from allreduce_bench.analysis.plots import save_plot
+    from allreduce_bench.analysis.report.plots import save_plot
 
     try:
         save_plot(files.rows, files.outputs.plot)

@@ -28,7 +28,7 @@ def axis(monkeypatch):
             days.update({trend.name.split()[0]: len(trend.days) for trend in panel.draw.args[0]})
         return ""
 
-    monkeypatch.setattr("allreduce_bench.analysis.report._as_svg", keep)
+    monkeypatch.setattr("allreduce_bench.analysis.report.page._as_svg", keep)
     return days
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from allreduce_bench.analysis.compare import compare
-from allreduce_bench.analysis.saved_findings import findings_of
+from allreduce_bench.analysis.report.findings import findings_of
 from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.metadata import metadata_path
 from allreduce_bench.results.reading import Results
@@ -251,7 +251,8 @@ def test_fit_report_and_plot_show_the_latest_campaign(slow_tonight, tmp_path, mo
     assert re.search(r"mpi +10.00 +0.8000", in_process("fit", slow_tonight).ok().out)
     drawn = []
     monkeypatch.setattr(
-        "allreduce_bench.analysis.drawing.draw_lines", lambda series, *_, **__: drawn.extend(series)
+        "allreduce_bench.analysis.report.drawing.draw_lines",
+        lambda series, *_, **__: drawn.extend(series),
     )
     in_process("plot", slow_tonight, "-o", tmp_path / "p.svg").ok()
     in_process("report", slow_tonight, "-o", tmp_path / "r.html").ok()

@@ -12,8 +12,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from allreduce_bench.analysis.history import Trend, bad_days
-from allreduce_bench.analysis.plots import View, panels
-from allreduce_bench.analysis.saved_findings import findings_of
+from allreduce_bench.analysis.report.findings import findings_of
+from allreduce_bench.analysis.report.plots import View, panels
 from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.metadata import append_metadata
 from allreduce_bench.results.reading import Results

@@ -12,10 +12,10 @@ from typing import IO, Any, NamedTuple
 import matplotlib as mpl
 from matplotlib.figure import Figure, SubFigure
 
-from allreduce_bench.analysis import drawing
 from allreduce_bench.analysis.history import trends
 from allreduce_bench.analysis.links.current import CurrentLinks
 from allreduce_bench.analysis.links.matrix import LinkRun
+from allreduce_bench.analysis.report import drawing
 from allreduce_bench.analysis.series import (
     Series,
     barriers,

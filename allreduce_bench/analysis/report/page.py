@@ -10,8 +10,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from allreduce_bench.analysis.environment import facts_of
-from allreduce_bench.analysis.highlights import highlights
-from allreduce_bench.analysis.plots import Panel, View, history_panels, panels, render
+from allreduce_bench.analysis.report.highlights import highlights
+from allreduce_bench.analysis.report.plots import Panel, View, history_panels, panels, render
 from allreduce_bench.analysis.summary import Table, explained_table, summary_tables
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import STATUSES, Finding, hosts_to_drain, verdict_of
@@ -50,7 +50,9 @@ class Page:
 
     def html(self, title: str) -> str:
         templates = Environment(
-            loader=PackageLoader("allreduce_bench.analysis"), autoescape=True, trim_blocks=True
+            loader=PackageLoader("allreduce_bench.analysis.report"),
+            autoescape=True,
+            trim_blocks=True,
         )
         # A line for each host alone, or each round of a burn-in, would bury the rest.
         rows = [row for row in self.results.rows if not _stage(row)]
