@@ -11,8 +11,8 @@ from allreduce_bench.comm.peers import Alone, HorovodPeers, MpiPeers, Peers, Tor
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import load_mpi
 from allreduce_bench.frameworks.torch import load_torch
+from allreduce_bench.rendezvous.launchers import Launcher, detect_launcher
 from allreduce_bench.world.joining import start_launchers_mpi
-from allreduce_bench.world.launchers import Launcher, detect_launcher
 from allreduce_bench.world.torch import connect_to_store
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.watch import timed_out
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.torch import load_torch, torch_missing
-from allreduce_bench.world.fresh_store import FreshStore
+from allreduce_bench.rendezvous.fresh_store import FreshStore
 from allreduce_bench.world.torch import serve_store, why_gloo_is_unreachable
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.host import limits
 from allreduce_bench.host.cores import is_oversubscribed, neighbours_of
 from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.units import format_bytes
-from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.frameworks.loading import load_horovod, load_tensorflow, pin_gpu
 from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.world.base import World
-from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")

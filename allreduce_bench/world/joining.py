@@ -11,8 +11,8 @@ from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
 from allreduce_bench.host.settings import own_settings
+from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.world.base import World
-from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import STARTING, Progress
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from mpi4py import MPI
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.frameworks.mpi_library import thread_level_in_force
 from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.units import GIB
 from allreduce_bench.world.base import World
-from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")

@@ -21,9 +21,9 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.frameworks.torch import load_torch
 from allreduce_bench.host.facts import RankFacts
+from allreduce_bench.rendezvous.fresh_store import FreshStore
+from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.world.base import Transfer, World
-from allreduce_bench.world.fresh_store import FreshStore
-from allreduce_bench.world.launchers import Launcher
 from allreduce_bench.world.progress import Progress
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from allreduce_bench.comm import Communicator
+from allreduce_bench.rendezvous.launchers import detect_launcher
 from allreduce_bench.world.joining import join
-from allreduce_bench.world.launchers import detect_launcher
 
 folder = Path(sys.argv[1])
 failed = folder.with_name(f"{folder.name}-failed")
