@@ -1,17 +1,12 @@
 """The `model-bench` command."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from allreduce_bench.cli.main import guarded
+from allreduce_bench.cli.main import Command, guarded, run_command
+
+TRAIN = Command("model_bench.options:make_parser", "model_bench.command:Train")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(_train, argv, "model_bench")
-
-
-def _train(argv: Sequence[str]) -> int:
-    # Imported under the guard, so that a broken installation does not exit 1 either.
-    from allreduce_bench.job import run_job
-    from model_bench.command import Train
-
-    return run_job(Train, argv)
+    return guarded(partial(run_command, TRAIN), argv, "model_bench")

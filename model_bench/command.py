@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.backends.registry import require_backend
-from allreduce_bench.cli.options import Parser
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.results.files import STANDARD_OUTPUT
@@ -28,10 +27,6 @@ class Train(Job):
     row_type = TrainingRow
     wants_all_cores = True
     prefers_threads = True
-
-    @staticmethod
-    def parser() -> Parser:
-        return options.make_parser()
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)

@@ -26,7 +26,14 @@ _EXPLAINED = (("allreduce",), ("fsdp",))
 
 
 def make_parser() -> Parser:
-    parser = Parser("model-bench", "Train on many ranks, and report img/sec ±1.96σ.")
+    parser = Parser(
+        "model-bench",
+        "Train on many ranks, and report img/sec ±1.96σ.",
+        examples=[
+            "-np 2 --model SmallCNN --explain",
+            "-np 1,2,4 --model TinyGPT --strategy fsdp --csv train.csv",
+        ],
+    )
     count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     training = parser.add_argument_group("training")
     add = training.add_argument

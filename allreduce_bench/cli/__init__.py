@@ -1,1 +1,1 @@
-"""One module per command: parse, call, print."""
+"""The command line: the parsers, their help, and the entry point."""

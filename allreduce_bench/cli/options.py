@@ -2,12 +2,11 @@
 
 import argparse
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from allreduce_bench.cli.examples import EXAMPLES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.host.redaction import without_secrets
@@ -16,41 +15,35 @@ from allreduce_bench.version import VERSION
 
 
 class Parser(argparse.ArgumentParser):
-    """Refuses by raising, so that a job of many ranks can say it once."""
+    """Raises `BadInput` for a bad command line, so that a job of many ranks reports it once.
 
-    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
-        examples = "".join(f"\n  {prog} {arguments}" for arguments in EXAMPLES[prog])
+    `examples` are arguments for the end of the help. `required` is what the usage line shows.
+    """
+
+    def __init__(
+        self,
+        prog: str,
+        description: str,
+        epilog: str = "",
+        *,
+        examples: Sequence[str],
+        required: str = "",
+    ) -> None:
+        listed = "".join(f"\n  {prog} {arguments}" for arguments in examples)
         super().__init__(
             prog=prog,
+            usage=f"{prog} {required}".rstrip() + " [options]",
             description=description,
-            epilog="\n\n".join(filter(None, [f"for example:{examples}", epilog])),
+            epilog=f"for example:{listed}\n\n{epilog}".rstrip(),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.add_argument("--version", action="version", version=f"allreduce-bench {VERSION}")
 
-    def format_help(self) -> str:
-        """With a usage line that does not list again the flags that follow it."""
-        needed = [action for action in self._actions if action.required]
-        formatter = self._get_formatter()
-        formatter.add_usage(None, needed, [])
-        return (
-            super()
-            .format_help()
-            .replace(self.format_usage(), f"{formatter.format_help().rstrip()} [options]\n", 1)
-        )
-
-    def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """`allow_abbrev` does not stop `-n` being taken for `-np`. Only `-b8` is left working."""
-        found = super()._get_option_tuples(option_string)
-        return [match for match in found if match[1] == option_string[:2]]
-
     def error(self, message: str) -> NoReturn:
         message = without_secrets(message)
         if "--mpi-args: expected one" in message:
             message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
-        if re.search(r"unrecognized arguments:.* -n\b", message) and "-np" in self.format_usage():
-            message += ". For the number of ranks, write -np"
         raise BadInput(f"{message}. See `{self.prog} --help`")
 
 
@@ -99,11 +92,18 @@ def _rank_counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(whole_number(1, 1_000_000), text.split(","))))
 
 
+def _refuse_n(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError("there is no such flag. For the number of ranks, write -np")
+
+
 def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = True) -> None:
     group = parser.add_argument_group("starting the ranks (when no launcher has)")
     add = group.add_argument
     shown, meaning = ("N[,N...]", "ranks; a list runs each") if rank_lists else ("N", "ranks")
     add("-np", "--np", type=_rank_counts, metavar=shown, help=meaning)
+    # argparse would take -n as short for -np. The benchmark has a -n of its own, from nccl-tests.
+    with suppress(argparse.ArgumentError):
+        add("-n", type=_refuse_n, help=argparse.SUPPRESS)
     where = group.add_mutually_exclusive_group()
     where.add_argument("--hostfile", type=Path, metavar="FILE", help="in any launcher's dialect")
     where.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...")

@@ -1,7 +1,7 @@
 """What a command that runs on many ranks provides."""
 
 from abc import ABC, abstractmethod
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -62,9 +62,13 @@ class Job(ABC):
         """Return the command line for the metadata, by which a later launch is recognized."""
         return command_line(["python", "-m", *cls.command, *argv])
 
-    @staticmethod
-    @abstractmethod
-    def parser() -> ArgumentParser: ...
+    @classmethod
+    def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        """Run the command in this process, as a dry run does, and return its exit code.
+
+        Return None to go on as usual: as a rank under a launcher, or else by launching ranks.
+        """
+        return None
 
     def check_ranks(self, ranks: int) -> None:  # noqa: B027
         """Refuse a number of ranks that the arguments cannot work with."""

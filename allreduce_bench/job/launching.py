@@ -1,11 +1,14 @@
 """Running a job: as a rank if a launcher started us, else by starting one ourselves."""
 
+import io
 import os
 import shlex
 import signal
 import sys
 import time
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, EXIT_JOB_FAILED, BadInput
@@ -29,10 +32,21 @@ from allreduce_bench.units import time_left
 from allreduce_bench.world import detect_launcher
 
 
-def run_job(job_type: type[Job], argv: Sequence[str]) -> int:
-    if launcher := detect_launcher():
-        return Rank(job_type, argv, launcher).main()
-    args = job_type.parser().parse_args(argv)
+def run_job(job_type: type[Job], parser: ArgumentParser, argv: Sequence[str]) -> int:
+    """Run the job as a rank if a launcher started this process, or else launch its ranks."""
+    launcher = detect_launcher()
+    try:
+        # Only rank 0 prints --help.
+        with redirect_stdout(io.StringIO()) if launcher and launcher.rank else nullcontext():
+            args = parser.parse_args(argv)
+    except BadInput as refusal:
+        if not launcher:
+            raise
+        return Rank(job_type, argv, refusal, launcher).main()
+    if (exit_code := job_type.run_directly(args, argv)) is not None:
+        return exit_code
+    if launcher:
+        return Rank(job_type, argv, args, launcher).main()
     if args.supervised:
         # Launching again from here would never end.
         raise BadInput(

@@ -1,10 +1,10 @@
 """A job's life on one rank: join, agree, work, and end with one message."""
 
 import contextlib
-import io
 import os
 import socket
 import time
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -40,7 +40,15 @@ _TIME_TO_SPEAK_SECONDS = 8  # for a lower rank with the same fault, which then e
 
 
 class Rank:
-    def __init__(self, job_type: type[Job], argv: Sequence[str], launcher: Launcher) -> None:
+    def __init__(
+        self,
+        job_type: type[Job],
+        argv: Sequence[str],
+        args: Namespace | BadInput,
+        launcher: Launcher,
+    ) -> None:
+        """`args` is the parsed `argv`, or the reason why it could not be parsed."""
+        self._args = args
         self._job_type = job_type
         self._argv = list(argv)
         self._launcher = launcher
@@ -156,11 +164,9 @@ class Rank:
         return self._job_type.saved_command(typed)
 
     def _make_job(self) -> Job:
-        launcher = self._launcher
-        with (
-            contextlib.redirect_stdout(io.StringIO()) if launcher.rank else contextlib.nullcontext()
-        ):
-            args = self._job_type.parser().parse_args(self._argv)
+        launcher, args = self._launcher, self._args
+        if isinstance(args, BadInput):
+            raise args
         if launcher.rank == 0 and not self._events:
             files = self._job_type.open_files(args, self._console)
             files.verdicts.begin()

@@ -1,9 +1,9 @@
 """Where a command's findings go: --json, --junit and --prometheus."""
 
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 
@@ -72,7 +72,7 @@ class FindingFiles:
 def no_stale_verdict(command: str, argv: Sequence[str]) -> Iterator[None]:
     """If the block fails before it has written a file of findings, take the last verdict out of it.
 
-    The files are found in the raw command line, since that may be what could not be parsed.
+    Only the flags that name such files are parsed here, since any other may be at fault.
     """
     files = [(name, path, _version(path)) for name, path in _named_files(command, argv)]
     try:
@@ -85,12 +85,16 @@ def no_stale_verdict(command: str, argv: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def _named_files(command: str, argv: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    for flag, value in pairwise(part for word in argv for part in word.split("=", 1)):
-        if flag.startswith("--") and flag[2:] in FORMATS:
-            yield flag[2:], Path(value)
-        elif flag == "--out" and command == "accept":  # tune's go with an env.sh, which still holds
-            yield "json", Path(value, IN_A_FOLDER)
+def _named_files(command: str, argv: Sequence[str]) -> list[tuple[str, Path]]:
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in (*FORMATS, "out"):
+        parser.add_argument(f"--{name}", type=Path, nargs="?")
+    paths = vars(parser.parse_known_args(argv)[0])
+    files = [(name, paths[name]) for name in FORMATS if paths[name]]
+    # The findings of `tune` describe its env.sh, which a refused command leaves as it was.
+    if paths["out"] and command == "accept":
+        files.append(("json", paths["out"] / IN_A_FOLDER))
+    return files
 
 
 def _version(path: Path) -> tuple[int, int] | None:

@@ -46,7 +46,7 @@ def sweep(
     collective: str, sizes: Sequence[int], weights: Mapping[int, float] | None = None
 ) -> Goal:
     listed = ",".join(map(str, sorted(sizes)))
-    arguments = ["tune", "--collective", collective, "--sizes", listed]
+    arguments = ["tune-probe", "--collective", collective, "--sizes", listed]
     largest = max([*sizes, *(weights or ())]) if COLLECTIVES[collective].moves_data else 0
     return Goal(collective, arguments, weights, largest_size=largest)
 

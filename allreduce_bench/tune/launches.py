@@ -104,7 +104,7 @@ class Launches:
         self, collective: str, settings: Mapping[str, str], builtin_ops_only: bool, seconds: float
     ) -> str | None:
         """Make the calls of `conformance.py` under these settings, and say what went wrong."""
-        arguments = ["tune", "--conformance", "--collective", collective]
+        arguments = ["tune-check", "--collective", collective]
         arguments += ["--builtin-ops-only"] if builtin_ops_only else []
         return self.run(Goal(collective, arguments), settings, seconds).problem
 

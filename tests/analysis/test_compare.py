@@ -221,7 +221,7 @@ def test_a_line_break_in_a_setting_stays_in_its_line(command, tmp_path):
 
 @pytest.mark.parametrize("error", [MemoryError, KeyError])
 def test_an_unexpected_error_is_not_the_exit_code_of_a_regression(command, monkeypatch, error):
-    monkeypatch.setattr("allreduce_bench.cli.compare.compare", Mock(side_effect=error))
+    monkeypatch.setattr("allreduce_bench.commands.compare.compare", Mock(side_effect=error))
     assert command(sweep(), sweep()).error(3)
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from allreduce_bench.cases.models import model_tensors, needs_transformers
-from allreduce_bench.cli import workload
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands import workload
+from allreduce_bench.commands.benchmark import Measure
 from tests.support.running import in_process
 from tests.support.threads import job_on_threads
 

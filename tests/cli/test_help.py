@@ -2,20 +2,18 @@ import shlex
 
 import pytest
 
-from allreduce_bench.cli.main import COMMANDS, main
-from model_bench.cli import main as model_bench
+from allreduce_bench.cli.main import BENCHMARK, COMMANDS
+from model_bench.cli import TRAIN
 from tests.released.surface import parser_of
 
 
-@pytest.mark.parametrize(
-    "command",
-    [(main,), (model_bench,), *((main, name) for name in COMMANDS)],
-    ids=lambda c: c[-1] if c[1:] else c[0].__module__,
-)
+@pytest.mark.parametrize("command", [BENCHMARK, TRAIN, *COMMANDS.values()], ids=lambda c: c.parser)
 def test_each_commands_help_has_examples_that_it_takes(command):
-    parser = parser_of(*command)
+    parser = parser_of(command)
     usage, *_ = text = parser.format_help().split("\n\n")
     assert usage.startswith(f"usage: {parser.prog} ") and "\n" not in usage
+    for flag in parser._actions:
+        assert not flag.required or (flag.option_strings or [flag.metavar])[0] in usage
     _, *examples = next(part for part in text if part.startswith("for example:")).splitlines()
     assert examples
     _, ungrouped, *groups = parser._action_groups

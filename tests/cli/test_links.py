@@ -3,7 +3,7 @@ from itertools import combinations
 
 import pytest
 
-from allreduce_bench.cli.links import Links
+from allreduce_bench.commands.links import Links
 from allreduce_bench.measure.links import all_pairs_in_rounds, in_rounds
 from tests.support.running import bench
 from tests.support.threads import job_on_threads

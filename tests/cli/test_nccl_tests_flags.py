@@ -1,14 +1,14 @@
 import pytest
 
-from allreduce_bench.cli.measure import Measure
-from allreduce_bench.cli.nccl_tests import as_our_flags
+from allreduce_bench.commands.benchmark import Measure
+from allreduce_bench.commands.nccl_tests import as_our_flags
 from model_bench.cli import main as model_bench
 from tests.support.running import STAND_IN_GPU, bench, in_process, mpirun
-from tests.support.threads import job_on_threads
+from tests.support.threads import job_on_threads, parsed
 
 
 def ours(flags):
-    return vars(as_our_flags(Measure.parser().parse_args(flags.split())))
+    return vars(as_our_flags(parsed(Measure, flags)))
 
 
 @pytest.mark.parametrize(

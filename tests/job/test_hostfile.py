@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.hostfile import (
     DIALECTS,
@@ -17,6 +17,7 @@ from allreduce_bench.job.hostfile import (
 from allreduce_bench.job.launching import choose_starter
 from allreduce_bench.job.mpirun import Mpirun
 from tests.support.running import ROOT, bench, in_process
+from tests.support.threads import parsed
 
 
 def no_warning(message):
@@ -217,7 +218,7 @@ def test_open_mpi_keeps_max_slots(tmp_path):
 def test_a_launch_warns_too(tmp_path, monkeypatch, flags, is_open_mpi, reasons):
     (tmp_path / "hosts").write_text("a binding=rr\nb max_slots=2\na\n")
     monkeypatch.setattr(Mpirun, "is_open_mpi", is_open_mpi)
-    job = Measure(Measure.parser().parse_args(f"--hostfile {tmp_path}/hosts {flags}".split()))
+    job = Measure(parsed(Measure, f"--hostfile {tmp_path}/hosts {flags}"))
     warnings = []
     choose_starter(job.launch, SimpleNamespace(warn=warnings.append))
     for wanted, warning in zip(["binding=", "reordered", *reasons], warnings, strict=True):

@@ -1,4 +1,4 @@
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from tests.support.running import in_process
 from tests.support.threads import job_on_threads
 

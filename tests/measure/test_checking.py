@@ -1,6 +1,6 @@
 import pytest
 
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from tests.support.threads import job_on_threads
 
 FAULTS = "tests.support.backends"

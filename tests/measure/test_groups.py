@@ -1,7 +1,7 @@
 import pytest
 
 from allreduce_bench.cases.split import asked_split
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.errors import BadInput
 from tests.support.running import STAND_IN_GPU, WITHOUT_MPI, bench, in_process, torchrun
 from tests.support.threads import job_on_threads, on_threads

@@ -1,7 +1,7 @@
 import pytest
 
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.rotation import pool_slots
 from tests.support.running import NO_EXTENSION, STAND_IN_GPU, bench, compiled, mpirun

@@ -3,32 +3,19 @@
 Run as a script in a release's checkout, it prints that release's `surface.json`.
 """
 
-import argparse
 import dataclasses
 import inspect
 import json
-from unittest import mock
+from pkgutil import resolve_name
 
 import allreduce_bench
-from allreduce_bench.cli.main import COMMANDS, main
+from allreduce_bench.cli.main import BENCHMARK, COMMANDS
 from allreduce_bench.results.rows import ROW_TYPES
-from model_bench.cli import main as model_bench
+from model_bench.cli import TRAIN
 
 
-class _Caught(BaseException):
-    pass
-
-
-def parser_of(entry, *words):
-    def catch(parser, *_):
-        raise _Caught(parser)
-
-    try:
-        with mock.patch.object(argparse.ArgumentParser, "parse_known_args", catch):
-            entry(list(words))
-    except _Caught as caught:
-        return caught.args[0]
-    raise AssertionError(f"{words} parsed nothing")
+def parser_of(command):
+    return resolve_name(command.parser)()
 
 
 def flags(parser):
@@ -59,8 +46,8 @@ def python_names():
 
 
 def surface():
-    commands = {"allreduce_bench": parser_of(main), "model_bench": parser_of(model_bench)}
-    commands |= {name: parser_of(main, name) for name in COMMANDS}
+    commands = {"allreduce_bench": parser_of(BENCHMARK), "model_bench": parser_of(TRAIN)}
+    commands |= {name: parser_of(command) for name, command in COMMANDS.items()}
     return {
         "flags": {name: flags(parser) for name, parser in commands.items()},
         "python": python_names(),

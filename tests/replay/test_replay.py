@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.cli.replay import ReplayJob
+from allreduce_bench.replay.command import ReplayJob
 from allreduce_bench.results.reading import read_results
 from tests.support import backends
 from tests.support.results import save

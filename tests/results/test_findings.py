@@ -6,7 +6,7 @@ import pytest
 from junitparser import JUnitXml
 from prometheus_client.parser import text_string_to_metric_families
 
-from allreduce_bench.cli.measure import Measure
+from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.results.exporters import json as json_exporter
 from allreduce_bench.results.exporters import junit, prometheus
 from allreduce_bench.results.findings import Finding, exit_code_of, verdict_of

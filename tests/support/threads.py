@@ -5,15 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import cache
+from pkgutil import resolve_name
 
 import numpy as np
 
+from allreduce_bench.cli.main import BENCHMARK, COMMANDS
 from allreduce_bench.host import own_facts
 from allreduce_bench.job import Run
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.writing import format_cell
 from allreduce_bench.world import Launcher, SharedRefusal, World
 from allreduce_bench.world.progress import Progress
+from model_bench.cli import TRAIN
 from tests.support.running import Finished, words
 
 THREADS = Launcher("threads", own_backend="tests.support.backends:Honest", to_get_mpi="Use mpirun")
@@ -123,9 +126,15 @@ class KeptConsole:
         pass
 
 
+def parsed(job_type, arguments):
+    name = f"{job_type.__module__}:{job_type.__name__}"
+    (command,) = (one for one in (BENCHMARK, TRAIN, *COMMANDS.values()) if one.code == name)
+    return resolve_name(command.parser)().parse_args(words(arguments))
+
+
 def run_in(world, job_type, arguments):
     """One rank's part in a job, in a world that has already been joined."""
-    args, console = job_type.parser().parse_args(words(arguments)), KeptConsole()
+    args, console = parsed(job_type, arguments), KeptConsole()
     job, files = job_type(args), job_type.open_files(args, console) if world.rank == 0 else None
     run = Run("r1", world, console, files, bool(job.outputs.samples))
     try:

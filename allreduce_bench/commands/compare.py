@@ -1,19 +1,15 @@
 """The `compare` command."""
 
-import argparse
-import math
 import re
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from allreduce_bench.analysis.compare import MORE_LAUNCHES, Change, Comparison, compare
 from allreduce_bench.analysis.environment import differences
 from allreduce_bench.analysis.series import is_measured
-from allreduce_bench.cli.judging import judging
-from allreduce_bench.cli.options import Parser, add_finding_options
-from allreduce_bench.cli.saved import load
+from allreduce_bench.commands.saved import judging, load
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
 from allreduce_bench.results.findings import exit_code_of
@@ -34,7 +30,7 @@ _TITLES = {
 }
 
 
-class _Threshold(float):
+class Threshold(float):
     """Remembers how a number with no % was typed, since that can be read two ways."""
 
     typed: str | None = None
@@ -46,8 +42,7 @@ class _Page(NamedTuple):
     lists: dict[str, list[str]]
 
 
-def main(argv: Sequence[str]) -> int:
-    args = _parser().parse_args(argv)
+def run(args: Namespace) -> int:
     with judging("compare", args) as (findings, say):
         old, new = _load(args.old, args.old_label), _load(args.new, args.new_label)
         comparison = compare(old, new, args.threshold, args.strict)
@@ -75,32 +70,6 @@ def main(argv: Sequence[str]) -> int:
     return exit_code_of(findings)
 
 
-def _parser() -> Parser:
-    parser = Parser(
-        "allreduce-bench compare",
-        "Judge the latest campaign of new results against old ones. Exit 1 for a regression, a\n"
-        "wrong result, a missing case, a launch that ended early, or a case that looks slower\n"
-        "and has too few launches to judge.",
-    )
-    add = parser.add_argument
-    add("old", type=Path, metavar="OLD")
-    add("new", type=Path, metavar="NEW")
-    add = parser.add_argument_group("how to judge").add_argument
-    add(
-        "--threshold",
-        type=_threshold,
-        default=0.1,
-        help="the slowdown that fails, as 10%%, 10 or 0.1 (default: 10%%)",
-    )
-    add("--strict", action="store_true", help="also exit 1 for a case that could not be judged")
-    add("--old-label", metavar="TEXT", help="take only OLD's rows with this label")
-    add("--new-label", metavar="TEXT", help="take only NEW's rows with this label")
-    add = parser.add_argument_group("output").add_argument
-    add("--markdown", action="store_true", help="for a CI comment")
-    add_finding_options(parser)
-    return parser
-
-
 def _load(path: Path, label: str | None) -> Results:
     results = load([path])
     rows = [row for row in results.rows if isinstance(row, BenchmarkRow | LinkRow)]
@@ -120,19 +89,6 @@ def _load(path: Path, label: str | None) -> Results:
 
 def _is_measured(row: Row) -> bool:
     return is_measured(row) if isinstance(row, BenchmarkRow) else bool(getattr(row, "gb_s", None))
-
-
-def _threshold(text: str) -> float:
-    is_percentage = text.strip().endswith("%")
-    try:
-        value = float(text.strip().removesuffix("%"))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"give a percentage such as 10%, not {text!r}")
-    threshold = _Threshold(value / 100 if is_percentage or value >= 1 else value)
-    threshold.typed = None if is_percentage else text
-    return threshold
 
 
 def _percent(fraction: float) -> str:

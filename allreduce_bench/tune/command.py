@@ -4,22 +4,17 @@ import signal
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.sizes import parse_sizes
-from allreduce_bench.cli.options import Parser, add_launch_options, as_flag_type
-from allreduce_bench.cli.replay import read_with_progress
-from allreduce_bench.cli.tune_probe import Conformance, Probe
-from allreduce_bench.cli.workload import tensors_of
+from allreduce_bench.commands.workload import tensors_of
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
-from allreduce_bench.job import run_job
 from allreduce_bench.job.base import LaunchOptions
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.replay.command import read_with_progress
 from allreduce_bench.replay.traffic import trace_findings
 from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
 from allreduce_bench.results.findings import Finding, exit_code_of
@@ -32,19 +27,16 @@ from allreduce_bench.tune.libraries import BACKENDS, library_of
 from allreduce_bench.tune.proof import Unmeasured
 from allreduce_bench.tune.tuning import Tuning
 from allreduce_bench.tune.verdicts import MORE_TIME
-from allreduce_bench.units import MIB, counted, parse_bytes, parse_duration
+from allreduce_bench.units import MIB, counted, parse_bytes
 from allreduce_bench.world import detect_launcher
 
-_USUAL_SIZES, _SIZES_IF_QUICK = "4:16M", "4:64M"
+USUAL_SIZES, SIZES_IF_QUICK = "4:16M", "4:64M"
 _QUICK_US_PER_MIB = 4000  # so that 64 MiB takes a quarter of a second
 _SECONDS_FOR_EACH_STAGE = 270
 _HOROVODS_MODEL = "ResNet50"
 
 
-def main(argv: Sequence[str]) -> int:
-    if "--supervised" in argv:
-        return run_job(Conformance if "--conformance" in argv else Probe, argv)
-    args = _parser().parse_args(argv)
+def run(args: Namespace) -> int:
     if launcher := detect_launcher():
         if launcher.rank:
             return EXIT_BAD_INPUT
@@ -65,37 +57,6 @@ def main(argv: Sequence[str]) -> int:
             console.flush()
     console.flush()
     return exit_code
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        "allreduce-bench tune",
-        "Try a library's algorithms and transport settings, prove the best against the present\n"
-        "settings, and write an env.sh that makes any program use them.",
-    )
-    add = parser.add_argument_group("how to tune").add_argument
-    add("--out", required=True, type=Path, metavar="DIR", help="the folder for env.sh")
-    add("--backend", help=f"{', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
-    add(
-        "--budget",
-        type=as_flag_type(parse_duration),
-        help="default: 4m30s for each collective, and 4m30s for the allocator and the transport",
-    )
-    add(
-        "--builtin-ops-only",
-        action="store_true",
-        help="vouch that your programs reduce only with MPI's own operations, and pass the same "
-        "datatype on every rank. This allows algorithms that are wrong for other programs",
-    )
-    add = parser.add_argument_group("what to tune for").add_argument
-    add("--collective", metavar="LIST", help="default: allreduce")
-    add("--sizes", metavar="LIST", help=f"default: {_SIZES_IF_QUICK}, or {_USUAL_SIZES} if slow")
-    add("--model", help="the all-reduce of this model's gradients, as for the benchmark")
-    add("--dtype", help="of the model's gradients (default: float32)")
-    add("--fusion-size", metavar="SIZE", help="of the buckets that your framework packs them into")
-    add("--trace", type=Path, metavar="FILE", help="the calls in this trace, as for replay")
-    add_launch_options(parser, repeats=False, rank_lists=False)
-    return parser
 
 
 def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Console) -> int:
@@ -124,7 +85,7 @@ def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Con
         library = library_of(row, row.parameters)
         is_quick = row.time_us and row.time_us < _QUICK_US_PER_MIB
         if not (args.sizes or goals[0].is_whole or whole) and is_quick:
-            goals = [sweep(goal.name, parse_sizes(_SIZES_IF_QUICK)) for goal in goals]
+            goals = [sweep(goal.name, parse_sizes(SIZES_IF_QUICK)) for goal in goals]
         hosts = counted(library.site.hosts, "host")
         console.say(f"# Tuning {library.site.version} for {counted(ranks, 'rank')} on {hosts}")
         Tuning(library, launches, folder, findings, args.builtin_ops_only).run(goals, whole)
@@ -174,8 +135,8 @@ def _goals(
             counts = [*Fusion("buckets", parse_bytes(args.fusion_size)).apply(counts, itemsize)]
             flags.append(f"--fusion-size={args.fusion_size}")
         calls = Counter(("allreduce", count * itemsize) for count in counts)
-        whole = Goal(name, ["tune", *flags], is_whole=True)
+        whole = Goal(name, ["tune-probe", *flags], is_whole=True)
     else:
         names = choose_many("collective", args.collective or "allreduce", COLLECTIVES)
-        return [sweep(name, parse_sizes(args.sizes or _USUAL_SIZES)) for name in names], None
+        return [sweep(name, parse_sizes(args.sizes or USUAL_SIZES)) for name in names], None
     return ([whole], None) if is_horovod else (sweeps_around(calls), whole)

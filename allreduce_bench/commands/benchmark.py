@@ -10,23 +10,14 @@ from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.split import asked_split
-from allreduce_bench.cli.main import COMMANDS
-from allreduce_bench.cli.nccl_tests import add_nccl_tests_options, as_our_flags
-from allreduce_bench.cli.options import (
-    Parser,
-    add_launch_options,
-    add_output_options,
-    positive_number,
-    whole_number,
-)
-from allreduce_bench.cli.workload import (
-    add_workload_options,
+from allreduce_bench.commands.nccl_tests import as_our_flags
+from allreduce_bench.commands.workload import (
     check_model,
     tensors_of,
     workload_from,
 )
 from allreduce_bench.errors import BadInput
-from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
 from allreduce_bench.measure.runner import Measurement, Runner, running
@@ -41,39 +32,6 @@ from allreduce_bench.world import SharedRefusal, detect_launcher
 
 class Measure(Job):
     row_type = CollectiveRow
-
-    @staticmethod
-    def parser() -> Parser:
-        others = "".join(f"\n  {name:17}{summary}" for name, (_, summary) in COMMANDS.items())
-        parser = Parser(
-            "allreduce-bench",
-            "Measure and check collectives. The equivalent data rate is 4(np-1)*size/time.",
-            f"other commands, each with its own --help:{others}",
-        )
-        add_workload_options(parser)
-        add = parser.add_argument_group("how to measure it").add_argument
-        add(
-            "--backend",
-            "--method",
-            metavar="LIST",
-            help=f"{', '.join(registry.BACKENDS)}, torch, or module:Class (default: mpi,cpu, "
-            "and nccl and horovod where they can run; under torchrun, torch's two)",
-        )
-        add(
-            "--steps", type=whole_number(1), metavar="N", help="default: until the median is steady"
-        )
-        add("--warmup-steps", type=whole_number(0), metavar="N", help="default: 10 ms, 2 or more")
-        add("--verbose", action="store_true", help="print every step")
-        add(
-            "--min-busbw",
-            type=positive_number,
-            metavar="GB/S",
-            help="exit 1 unless each backend's best size reaches this bus bandwidth",
-        )
-        add_nccl_tests_options(parser)
-        add_launch_options(parser)
-        add_output_options(parser)
-        return parser
 
     def __init__(self, args: Namespace) -> None:
         args = self._args = as_our_flags(args)
@@ -237,7 +195,3 @@ def _step_text(row: CollectiveRow, time_us: float) -> str:
         return took
     rate = equivalent_gib_s(row.size_bytes, row.np, time_us)
     return f"{took}, equivalent data rate: {number(rate)} GiB/s"
-
-
-def main(argv: Sequence[str]) -> int:
-    return run_job(Measure, argv)

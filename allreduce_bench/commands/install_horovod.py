@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 
-from allreduce_bench.cli.options import Parser
 from allreduce_bench.errors import EXIT_OK, BadInput
 from allreduce_bench.frameworks.horovod_build import VERSION, build_and_install, check_prerequisites
 
@@ -17,16 +17,7 @@ _HAS_NCCL = (
 )
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "allreduce-bench install-horovod",
-        f"Build Horovod {VERSION} against the installed TensorFlow and MPI, and check it.",
-    )
-    parser.add_argument(
-        "--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL's headers"
-    )
-    parser.add_argument("--force", action="store_true", help="rebuild even if Horovod works")
-    args = parser.parse_args(argv)
+def run(args: Namespace) -> int:
     may_keep = not args.force and find_spec("horovod") is not None
     if may_keep and _works(_CHECK, quiet=True) and (not args.nccl or _works(_HAS_NCCL, quiet=True)):
         print("Horovod is installed and passes its 2-rank check. Use --force to rebuild it")

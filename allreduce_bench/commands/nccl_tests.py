@@ -1,12 +1,10 @@
 """nccl-tests' flags, as ours. What we cannot honour is refused with the nearest thing we have."""
 
-import argparse
 from argparse import Namespace
 from typing import NamedTuple
 
 from allreduce_bench.cases.dtypes import DTYPES, OPS
 from allreduce_bench.cases.sizes import DEFAULT_SIZES
-from allreduce_bench.cli.options import Parser, positive_number, whole_number
 from allreduce_bench.defaults import Default
 from allreduce_bench.errors import BadInput
 from allreduce_bench.units import parse_bytes
@@ -28,7 +26,7 @@ class _Fixed(NamedTuple):
 _NO_EQUAL = "We have nothing like it: drop it"
 _DEVICE_API = "We call only NCCL's own collectives: drop it"
 _STEPS = "For each step's time, use --verbose or --samples"
-_FIXED = (
+FIXED_FLAGS = (
     _Fixed("-t --nthreads", "1", "We run one process for each GPU: use -g"),
     _Fixed("-m --agg_iters", "1", "For many tensors in a step, use --model"),
     _Fixed("-N --run_cycles", "1", "Use --repeats"),
@@ -52,41 +50,6 @@ _FIXED = (
         )
     ),
 )
-
-
-def add_nccl_tests_options(parser: Parser) -> None:
-    add = parser.add_argument_group("as in nccl-tests").add_argument
-    add("-b", "--minbytes", metavar="SIZE", help="first size")
-    add("-e", "--maxbytes", metavar="SIZE", help="last size")
-    add("-f", "--stepfactor", metavar="FACTOR", help="from one size to the next (default: 2)")
-    add("-i", "--stepbytes", metavar="SIZE", help="add this instead")
-    add(
-        "-g",
-        "--ngpus",
-        dest="gpus",
-        type=whole_number(1, 1024),
-        metavar="N",
-        help="ranks, one per GPU, for each of -np",
-    )
-    add("-n", "--iters", type=whole_number(1), metavar="N", help="--steps, beside -b, -e or -g")
-    add("-w", "--warmup_iters", type=whole_number(0), metavar="N", help="--warmup-steps")
-    add("-d", "--datatype", metavar="NAME", help="--dtype; also half, float, double and all")
-    add("-o", dest="redop", metavar="NAME", help="--op; also all")
-    add("-c", "--check", type=whole_number(0), metavar="N", help="every step is checked anyway")
-    add(
-        "-z",
-        "--blocking",
-        type=whole_number(0),
-        metavar="0|1",
-        help="--timing pipelined or isolated",
-    )
-    add("-T", dest="test_timeout", metavar="SECONDS", type=_timeout, help="--timeout")
-    for fixed in _FIXED:
-        add(*fixed.flags.split(), help=argparse.SUPPRESS)
-
-
-def _timeout(text: str) -> float | None:
-    return None if text == "0" else positive_number(text)
 
 
 def as_our_flags(args: Namespace) -> Namespace:
@@ -121,7 +84,7 @@ def _refuse_what_we_lack(args: Namespace) -> None:
             f"-n {args.iters} is iterations to nccl-tests, and ranks to mpirun. Write --steps "
             f"{args.iters} or -np {args.iters}"
         )
-    for fixed in _FIXED:
+    for fixed in FIXED_FLAGS:
         short, long = fixed.flags.split()
         if (given := getattr(args, long.lstrip("-"))) not in (None, fixed.value):
             raise BadInput(f"we cannot honour nccl-tests' {short} {given}. {fixed.nearest}")

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from allreduce_bench.analysis.gates import wrong_result
 from allreduce_bench.backends import registry
-from allreduce_bench.cli.options import Parser, add_launch_options, add_output_options, whole_number
 from allreduce_bench.errors import EXIT_OK
-from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.replay.runner import Replay
@@ -34,27 +33,6 @@ _FOR_A_REAL_RUN = ("backend", "passes", "np", "hostfile", "hosts", "repeats", "v
 class ReplayJob(Job):
     command = ("allreduce_bench", "replay")
     row_type = ReplayRow
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Parser(
-            "allreduce-bench replay",
-            "Say what a real job communicates, and run the same calls here, checked.",
-        )
-        add = parser.add_argument
-        add(
-            "trace",
-            type=Path,
-            metavar="TRACE",
-            help="a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not",
-        )
-        add = parser.add_argument_group("how to replay it").add_argument
-        add("--dry-run", action="store_true", help="only say what it holds; needs no MPI")
-        add("--backend", metavar="LIST", help="default: as for the benchmark, less horovod")
-        add("--passes", type=whole_number(1), metavar="N", help="default: 3 to 25, by their length")
-        add_launch_options(parser)
-        add_output_options(parser, benchmark=False, plots=False)
-        return parser
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
@@ -93,6 +71,32 @@ class ReplayJob(Job):
             message = "no backend could replay the whole trace"
             run.warn(Finding("result", "unknown", message, "Choose another with --backend"))
 
+    @classmethod
+    def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        if not args.dry_run:
+            return None
+        if (launcher := detect_launcher()) and launcher.rank:
+            return EXIT_OK
+        console = Console(terminal=sys.stderr.isatty())
+        files, name = cls.open_files(args, console), args.trace.name
+        if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
+            console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
+        with files.verdicts.collecting() as findings:
+            trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
+            rows, total = traced_rows(trace, name, new_run_id())
+            files.add_rows([*rows.values(), total])
+            for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
+                console.say(line)
+            findings += trace_findings(trace, name)
+            for finding in findings:
+                console.warn(str(finding))
+            findings.append(
+                Finding("result", "unknown", "a dry run measures nothing", tolerated=True)
+            )
+            console.flush()
+        console.flush()
+        return EXIT_OK
+
     def _replay(self, run: Run, trace: Trace, backend: str) -> ReplayRow:
         """Returns the total."""
         replay = Replay(trace, backend, run.world, self._args.passes)
@@ -128,27 +132,3 @@ def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
             show(time_left(shown - began, done))
 
     return read_trace(path, on_progress)
-
-
-def main(argv: Sequence[str]) -> int:
-    if "--dry-run" not in argv:
-        return run_job(ReplayJob, argv)
-    if (launcher := detect_launcher()) and launcher.rank:
-        return EXIT_OK
-    args, console = ReplayJob.parser().parse_args(argv), Console(terminal=sys.stderr.isatty())
-    files, name = ReplayJob.open_files(args, console), args.trace.name
-    if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
-        console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
-    with files.verdicts.collecting() as findings:
-        trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
-        rows, total = traced_rows(trace, name, new_run_id())
-        files.add_rows([*rows.values(), total])
-        for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
-            console.say(line)
-        findings += trace_findings(trace, name)
-        for finding in findings:
-            console.warn(str(finding))
-        findings.append(Finding("result", "unknown", "a dry run measures nothing", tolerated=True))
-        console.flush()
-    console.flush()
-    return EXIT_OK

@@ -1,12 +1,12 @@
 """The `import` command."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cli.options import Parser, whole_number
-from allreduce_bench.cli.saved import warn
+from allreduce_bench.commands.saved import warn
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
 from allreduce_bench.importers.common import Given, ImportedRun
 from allreduce_bench.importers.known_runs import KnownRuns
@@ -21,21 +21,7 @@ from allreduce_bench.text import read_lines
 _MOST_CAUSES = 5
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "allreduce-bench import",
-        "Append the output of nccl-tests (tables or JSON), rccl-tests, OSU, the Intel MPI\n"
-        "Benchmarks, Horovod's synthetic benchmark or KungFu, or a table of nccl-tests between\n"
-        "pairs of nodes, to a CSV.",
-    )
-    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="as the tool printed it")
-    add = parser.add_argument_group("what the log may not say").add_argument
-    add("-np", "--np", type=whole_number(1), help="the number of ranks")
-    add("--collective", help="such as allreduce")
-    add = parser.add_argument_group("output").add_argument
-    add("--csv", required=True, type=Path, metavar="FILE", help="append the rows to this file")
-    add("--label", metavar="TEXT", help="your own name for these runs, saved in each row")
-    args = parser.parse_args(argv)
+def run(args: Namespace) -> int:
     given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
 
     logs: list[list[ImportedRun]] = []

@@ -5,20 +5,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from allreduce_bench.accept.checks import Checks, Request
 from allreduce_bench.accept.folder import Folder
 from allreduce_bench.accept.reach import PATIENCE_SECONDS, reachable
 from allreduce_bench.backends import registry
-from allreduce_bench.cli.options import (
-    Parser,
-    add_launch_options,
-    add_link_rate_option,
-    as_flag_type,
-)
 from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
-from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launching import choose_starter
 from allreduce_bench.job.starter import Starter
@@ -28,38 +21,12 @@ from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.results.rows import new_run_id
-from allreduce_bench.units import counted, parse_duration
-from allreduce_bench.world import detect_launcher
+from allreduce_bench.units import counted
 
 
 class Accept(Job):
     command = ("allreduce_bench", "accept")
     warns_at_start = False
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Parser(
-            "allreduce-bench accept",
-            "Say whether a cluster is good, and what to drain. Exit 1 for a fault, or a check\n"
-            f"that could not be made. A host has {PATIENCE_SECONDS:g} s to answer, or --timeout.",
-        )
-        add = parser.add_argument_group("output").add_argument
-        add("--out", required=True, type=Path, metavar="DIR", help="for findings, report and rows")
-        add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
-        add = parser.add_argument_group("what to check").add_argument
-        add_link_rate_option(
-            add,
-            "what a link should carry (default: the interfaces' speed, or else the best pairs')",
-        )
-        add("--baseline", type=Path, metavar="DIR", help="an earlier --out, to be held against")
-        add(
-            "--duration",
-            type=as_flag_type(parse_duration),
-            help="of a burn-in, such as 10m. It runs 9 rounds or more, of about a second",
-        )
-        add("--backend", help="default: NCCL on GPUs, else cpu, or torch-gloo without MPI")
-        add_launch_options(parser, repeats=False, rank_lists=False)
-        return parser
 
     @classmethod
     def open_files(cls, args: Namespace, console: Console) -> Folder:
@@ -72,6 +39,12 @@ class Accept(Job):
         backend = args.backend and registry.parse_backend_for_pairs(args.backend)
         self.thread_level = registry.least_thread_level([backend] if backend else [])
         self.request = Request(backend, args.link_rate, args.duration)
+
+    @classmethod
+    def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        if detect_launcher() or args.supervised:
+            return None
+        return _accept(args, argv)
 
     def run(self, run: Run) -> None:
         # Under another launcher, rank 0 does what the launching process would.
@@ -88,10 +61,7 @@ class Accept(Job):
             folder.publish(run.say)
 
 
-def main(argv: Sequence[str]) -> int:
-    if detect_launcher() or "--supervised" in argv:
-        return run_job(Accept, argv)
-    args = Accept.parser().parse_args(argv)
+def _accept(args: Namespace, argv: Sequence[str]) -> int:
     console = Console(terminal=sys.stderr.isatty())
     folder = Accept.open_files(args, console)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

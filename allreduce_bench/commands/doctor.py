@@ -1,16 +1,16 @@
 """The `doctor` command."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 
 from allreduce_bench import native
 from allreduce_bench.backends import registry
-from allreduce_bench.cli.judging import judging
-from allreduce_bench.cli.options import Parser, add_launch_options
+from allreduce_bench.commands.saved import judging
 from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
 from allreduce_bench.frameworks import loading
 from allreduce_bench.frameworks.mpi_library import library_name, library_path
 from allreduce_bench.frameworks.torch import torch_missing
-from allreduce_bench.job import Job, Run, run_job
+from allreduce_bench.job import Job, Run
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.job.launching import can_start_ranks
 from allreduce_bench.job.mpirun import Mpirun
@@ -26,16 +26,6 @@ class Doctor(Job):
     wants_all_cores = True
     warns_at_start = False
     prefers_threads = registry.needs_threads(None)
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Parser(
-            "allreduce-bench doctor",
-            "Try every backend, and look for set-up that would mislead. Exit 1 for a wrong\n"
-            "result, or a backend that is installed and does not work.",
-        )
-        add_launch_options(parser, repeats=False)
-        return parser
 
     def run(self, run: Run) -> None:
         world = run.world
@@ -63,22 +53,22 @@ class Doctor(Job):
             if finding.fails:
                 run.say(f"{finding.status.upper()}: {finding.message}")
 
-
-def main(argv: Sequence[str]) -> int:
-    if detect_launcher() or can_start_ranks():
-        return run_job(Doctor, argv)
-    args = Doctor.parser().parse_args(argv)
-    try:
-        library_name()
-        _ = Mpirun().program
-    except BadInput as error:
-        with judging("doctor", args) as (findings, say):
-            findings.append(Finding("backend", "unknown", f"No backend can be tried: {error}"))
-            say(str(findings[0]))
-            for problem in dict.fromkeys(
-                [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]
-            ):
-                if problem:
-                    say(f"Also: {problem}")
-        return EXIT_BAD_INPUT
-    return run_job(Doctor, argv)
+    @classmethod
+    def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        """Where no ranks can be started, say what is missing."""
+        if detect_launcher() or can_start_ranks():
+            return None
+        try:
+            library_name()
+            _ = Mpirun().program
+        except BadInput as error:
+            with judging("doctor", args) as (findings, say):
+                findings.append(Finding("backend", "unknown", f"No backend can be tried: {error}"))
+                say(str(findings[0]))
+                for problem in dict.fromkeys(
+                    [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]
+                ):
+                    if problem:
+                        say(f"Also: {problem}")
+            return EXIT_BAD_INPUT
+        return None

@@ -3,24 +3,15 @@
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from allreduce_bench.analysis.links.current import CurrentLinks
 from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict
+from allreduce_bench.analysis.links.verdict import Verdict
 from allreduce_bench.backends import registry
-from allreduce_bench.cli.judging import judging
-from allreduce_bench.cli.options import (
-    Parser,
-    add_launch_options,
-    add_link_rate_option,
-    add_output_options,
-    whole_number,
-)
-from allreduce_bench.cli.saved import load
+from allreduce_bench.commands.saved import judging, load
 from allreduce_bench.errors import BadInput
-from allreduce_bench.job import Job, Run, run_job
-from allreduce_bench.measure.link_survey import USUAL_SIZE, LinkSurvey
+from allreduce_bench.job import Job, Run
+from allreduce_bench.measure.link_survey import LinkSurvey
 from allreduce_bench.results.files import check_picture
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.rows import LinkRow
@@ -30,36 +21,6 @@ from allreduce_bench.units import GIB, counted, format_bytes, parse_bytes
 class Links(Job):
     command = ("allreduce_bench", "links")
     row_type = LinkRow
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Parser(
-            "allreduce-bench links",
-            "Measure every pair of hosts (of ranks, on one host). Exit 1 for a slow node or link,\n"
-            "or a pair with no result.",
-        )
-        add = parser.add_argument_group("what to measure").add_argument
-        add("--size", default=USUAL_SIZE, help="of each bandwidth message (default: %(default)s)")
-        add("--backend", help="whose path to test (default: the launcher's own, MPI or Gloo)")
-        add = parser.add_argument_group("how to judge it").add_argument
-        add_link_rate_option(add, "judge against this, not against the healthy pairs")
-        add(
-            "--tolerance",
-            type=whole_number(1, 99),
-            default=round(DEFAULT_TOLERANCE * 100),
-            metavar="PERCENT",
-            help="how far below the healthy bandwidth is slow (default: %(default)s)",
-        )
-        add(
-            "--from",
-            dest="saved",
-            type=Path,
-            metavar="CSV",
-            help="judge the latest saved runs; measure nothing",
-        )
-        add_launch_options(parser, repeats=False)
-        add_output_options(parser, benchmark=False)
-        return parser
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
@@ -87,6 +48,31 @@ class Links(Job):
             run.report(*findings)
             _show(survey.matrix, findings, run.say)
 
+    @classmethod
+    def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        if not args.saved:
+            return None
+        with judging("links", args) as (findings, say):
+            job = cls(args)
+            if args.csv or args.backend:
+                raise BadInput(
+                    "--from measures nothing, so --csv and --backend cannot apply. Drop them"
+                )
+            if args.plot:
+                check_picture(args.plot)
+            rows = load([args.saved]).rows
+            current = CurrentLinks(rows)
+            if not current.runs:
+                raise BadInput(
+                    f"{args.saved} holds no links rows. Give a file written by `links --csv`"
+                )
+            findings += job.judge_saved(current, say)
+            if args.plot:
+                from allreduce_bench.analysis.report.plots import save_plot
+
+                save_plot(rows, args.plot)
+        return exit_code_of(findings)
+
     def judge_saved(self, current: CurrentLinks, say: Callable[[str], None]) -> list[Finding]:
         left_out = list(current.left_out(self._tolerance, self._link_gb_s))
         if current.earlier:
@@ -110,29 +96,3 @@ class Links(Job):
 def _show(matrix: LinkMatrix, findings: Sequence[Finding], say: Callable[[str], None]) -> None:
     for line in (*matrix.lines(), *map(str, findings)):
         say(line)
-
-
-def main(argv: Sequence[str]) -> int:
-    if not any(word.partition("=")[0] == "--from" for word in argv):
-        return run_job(Links, argv)
-    args = Links.parser().parse_args(argv)
-    with judging("links", args) as (findings, say):
-        job = Links(args)
-        if args.csv or args.backend:
-            raise BadInput(
-                "--from measures nothing, so --csv and --backend cannot apply. Drop them"
-            )
-        if args.plot:
-            check_picture(args.plot)
-        rows = load([args.saved]).rows
-        current = CurrentLinks(rows)
-        if not current.runs:
-            raise BadInput(
-                f"{args.saved} holds no links rows. Give a file written by `links --csv`"
-            )
-        findings += job.judge_saved(current, say)
-        if args.plot:
-            from allreduce_bench.analysis.report.plots import save_plot
-
-            save_plot(rows, args.plot)
-    return exit_code_of(findings)

@@ -1,6 +1,5 @@
 """What the ranks run for `tune`: the benchmark in few steps, and the check of legal calls."""
 
-import json
 import math
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,8 +7,7 @@ from dataclasses import replace
 
 from allreduce_bench.backends.registry import why_missing
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cli.measure import Measure
-from allreduce_bench.cli.options import Parser
+from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.runner import Measurement, Runner
@@ -26,13 +24,7 @@ _LONG_CALL_US = 10_000  # a shorter one costs little to try, and may yet be over
 class Probe(Measure):
     """Times a few steps of each size, and gives up on a candidate that is far behind."""
 
-    command = ("allreduce_bench", "tune")
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Measure.parser()
-        parser.add_argument("--to-beat", type=json.loads, default=[])
-        return parser
+    command = ("allreduce_bench", "tune-probe")
 
     def run(self, run: Run) -> None:
         world = run.world
@@ -61,15 +53,8 @@ class Probe(Measure):
 class Conformance(Job):
     """Makes the calls of `tune/conformance.py` for one collective."""
 
-    command = Probe.command
+    command = ("allreduce_bench", "tune-check")
     warns_at_start = False
-
-    @staticmethod
-    def parser() -> Parser:
-        parser = Measure.parser()
-        parser.add_argument("--conformance", action="store_true")
-        parser.add_argument("--builtin-ops-only", action="store_true")
-        return parser
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)

@@ -1,0 +1,1 @@
+"""What each command runs and judges. `accept`, `tune` and `replay` have folders of their own."""

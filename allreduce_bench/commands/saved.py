@@ -1,0 +1,62 @@
+"""What the commands that start no ranks share: reading saved results, and printing."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.results.finding_files import FORMATS, FindingFiles
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.older_rows import recover_parameters
+from allreduce_bench.results.reading import Results, read_results
+from allreduce_bench.results.recording import Outputs
+from allreduce_bench.results.rows import SampleRow
+
+_MOST_WARNINGS = 10
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def load(paths: Iterable[Path]) -> Results:
+    results = read_results(paths)
+    for message in results.warnings[:_MOST_WARNINGS]:
+        warn(message)
+    if len(results.warnings) > _MOST_WARNINGS:
+        warn(f"and {len(results.warnings) - _MOST_WARNINGS} more like these")
+    if all(isinstance(row, SampleRow) for row in results.rows):
+        raise BadInput("this is a --samples file. Give the file written by --csv")
+    recover_parameters(results)
+    return results
+
+
+def latest_campaigns(results: Results) -> Results:
+    """Return the latest campaign of each case, and say what that leaves out.
+
+    Earlier wrong results stay, so that nothing is advised that has once been wrong.
+    """
+    from allreduce_bench.analysis.campaigns import Campaigns
+
+    campaigns = Campaigns(results)
+    latest = campaigns.latest()
+    latest.rows += (
+        row for row in campaigns.earlier_rows() if getattr(row, "status", "") == "wrong"
+    )
+    if note := campaigns.note():
+        print(f"# {note}", file=sys.stderr)
+        latest.warnings = [f"{note}.", *latest.warnings]
+    return latest
+
+
+@contextmanager
+def judging(command: str, args: Namespace) -> Iterator[tuple[list[Finding], Callable[[str], None]]]:
+    """Yield a list for the findings and a function that prints, then write the findings."""
+    outputs = Outputs.from_args(args)
+    files = FindingFiles(command, outputs.paths(*FORMATS), sys.stdout.write)
+    with files.collecting() as findings:
+        yield findings, partial(print, file=sys.stderr if outputs.takes_stdout else sys.stdout)
+        sys.stdout.flush()  # output that is lost must show in the findings
