@@ -1,7 +1,5 @@
 """The `accept` command."""
 
-import signal
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +11,20 @@ from allreduce_bench.backends import registry
 from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.job.launch import (
+    LaunchSettings,
+    choose_starter,
+    collecting,
+    launch,
+    user_console,
+)
 from allreduce_bench.job.starter import Starter
-from allreduce_bench.job.supervisor import Supervisor
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.recording import Outputs
-from allreduce_bench.results.rows import new_run_id
 from allreduce_bench.units import counted
+from allreduce_bench.world import detect_launcher
 
 
 class Accept(Job):
@@ -44,7 +47,8 @@ class Accept(Job):
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
         if detect_launcher() or args.supervised:
             return None
-        return _accept(args, argv)
+        with user_console(args) as console:
+            return _accept(args, argv, console)
 
     def run(self, run: Run) -> None:
         # Under another launcher, rank 0 does what the launching process would.
@@ -61,14 +65,12 @@ class Accept(Job):
             folder.publish(run.say)
 
 
-def _accept(args: Namespace, argv: Sequence[str]) -> int:
-    console = Console(terminal=sys.stderr.isatty())
+def _accept(args: Namespace, argv: Sequence[str], console: Console) -> int:
     folder = Accept.open_files(args, console)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with folder.verdicts.collecting() as findings:
+    with collecting(folder.verdicts, console) as findings:
         folder.read_baseline()
         job = Accept(args)
-        starter = choose_starter(job.launch, console, Accept)
+        starter = choose_starter(job.launch_options, console, Accept)
         if args.np and (starter.hosts or args.np[1:]):
             raise BadInput("accept uses every slot of its hosts. Give -np once, and without hosts")
         try:
@@ -82,15 +84,13 @@ def _accept(args: Namespace, argv: Sequence[str]) -> int:
             hosts = len(starter.hosts) or 1
             folder.add_findings(folder.conclusions(bool(args.duration), hosts))
             folder.publish(console.say)
-        console.flush()
-    console.flush()
     return exit_code if exit_code > 1 else exit_code_of(findings)
 
 
 def _launch(
     job: Accept, starter: Starter, argv: Sequence[str], folder: Folder, console: Console
 ) -> int:
-    timeout = job.launch.timeout
+    timeout = job.launch_options.timeout
     if len(starter.hosts) > 1:
         console.say(f"# Which of {counted(len(starter.hosts), 'host')} answer")
         hosts, findings = reachable(starter, min(timeout or PATIENCE_SECONDS, DEFAULT_TIMEOUT))
@@ -99,6 +99,6 @@ def _launch(
         if not hosts:
             return exit_code_of(findings)
         starter = replace(starter, hosts=hosts)
-    ranks = sum(host.slots for host in starter.hosts) or (job.launch.np or [job.default_ranks])[0]
-    supervisor = Supervisor(starter, ranks, timeout or DEFAULT_TIMEOUT, console, folder)
-    return supervisor.run([sys.executable, "-m", *job.command, *argv, "--supervised", new_run_id()])
+    ranks = starter.slots or (job.launch_options.np or [job.default_ranks])[0]
+    how = LaunchSettings(starter, ranks, timeout)
+    return launch([*job.command, *argv], how, console, folder).exit_code

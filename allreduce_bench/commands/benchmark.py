@@ -65,7 +65,9 @@ class Measure(Job):
         self._groups = Groups(world, self._split)
         records = map(registry.record_of, self._asked or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
-        names, left_out = choose_backends(self._asked, world, bool(self.launch.thread_level))
+        names, left_out = choose_backends(
+            self._asked, world, bool(self.launch_options.thread_level)
+        )
         for finding in left_out:
             self._report_missing(run, finding)
         run.planned_rows = len(self._groups) * sum(len(self._cases(name)) for name in names)

@@ -12,7 +12,7 @@ from allreduce_bench.frameworks.mpi_library import library_name, library_path
 from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job import Job, Run
 from allreduce_bench.job.diagnosis import diagnose
-from allreduce_bench.job.launching import can_start_ranks
+from allreduce_bench.job.launch import can_start_ranks
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.measure.probe import probe
 from allreduce_bench.results.findings import Finding

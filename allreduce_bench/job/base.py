@@ -47,7 +47,7 @@ class Job(ABC):
     warns_at_start = True
 
     def __init__(self, args: Namespace) -> None:
-        self.launch = LaunchOptions.from_args(args)
+        self.launch_options = LaunchOptions.from_args(args)
         self.outputs = Outputs.from_args(args)
 
     @classmethod

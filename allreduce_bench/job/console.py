@@ -88,6 +88,10 @@ class Console:
         else:
             self.aside(f"error: {message}")
 
+    def refer_to_output(self) -> str:
+        """Return a sentence that leads the user to what the launcher has just printed."""
+        return "Its output is above"
+
     def status(self, text: str) -> None:
         """Show a line of progress that the next output replaces. Terminals only."""
         if self._terminal and (text or self._status_shown):

@@ -91,7 +91,7 @@ class Rank:
                 job = self._make_job()
         except BadInput as error:
             refusal = str(error)
-        timeout = job.launch.timeout if job else None
+        timeout = job.launch_options.timeout if job else None
         watchdog = self._watchdog = Watchdog(
             self._launcher.rank, timeout, self._progress, self._console
         )
@@ -146,7 +146,7 @@ class Rank:
     def _work(self, job: Job, world: World) -> int:
         if not self._launcher.size_variable:
             world.together(lambda: self._check_size(job, world.size))
-        run_id = world.broadcast(job.launch.supervised or self._run_id)
+        run_id = world.broadcast(job.launch_options.supervised or self._run_id)
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
         if recorder:
@@ -180,7 +180,7 @@ class Rank:
         return job
 
     def _check_size(self, job: Job, size: int) -> None:
-        asked, name = job.launch, self._launcher.name
+        asked, name = job.launch_options, self._launcher.name
         is_a_campaign = asked.vary or (asked.repeats or 1) > 1
         launches = asked.hostfile or asked.hosts or asked.mpi_args or is_a_campaign
         if not asked.supervised and (launches or asked.np not in (None, [size])):
@@ -196,8 +196,8 @@ class Rank:
         job.check_ranks(size)
 
     def _join(self, job: Job | None, watchdog: Watchdog) -> World:
-        if job and job.launch.thread_level:
-            world = join(self._launcher, self._progress, job.launch.thread_level)
+        if job and job.launch_options.thread_level:
+            world = join(self._launcher, self._progress, job.launch_options.thread_level)
         else:
             level, prefers = (job.thread_level, job.prefers_threads) if job else ("single", False)
             needs_roll_call = self._launcher.spans_hosts and not self._events

@@ -53,6 +53,11 @@ class Starter(ABC):
     # Variables for the ranks, over our own. An empty value unsets one.
     settings: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
+    @property
+    def slots(self) -> int:
+        """The slots of all hosts together, or 0 if no hosts were given."""
+        return sum(host.slots for host in self.hosts)
+
     def check_slots(self, ranks: int) -> None:  # noqa: B027
         """Refuse more ranks than the hosts have room for."""
 

@@ -1,6 +1,5 @@
 """Runs one launcher to its end: passes its output on, and gives every ending one message."""
 
-import math
 import os
 import selectors
 import subprocess
@@ -30,6 +29,7 @@ class Supervisor:
     def __init__(
         self, starter: Starter, ranks: int, timeout: float, console: Console, recorder: Recorder
     ) -> None:
+        self.error: str | None = None  # the message that ended the job
         self._recorder = recorder
         self._records = RecordReceiver(recorder)
         self._starter = starter
@@ -44,7 +44,7 @@ class Supervisor:
         self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
         self._reports = starter.reports()
 
-    def run(self, program: Sequence[str], seconds: float = math.inf) -> int:
+    def run(self, program: Sequence[str], seconds: float) -> int:
         """After `seconds` the job is ended, even if it makes progress."""
         self._end_by = time.monotonic() + seconds
         try:
@@ -72,6 +72,7 @@ class Supervisor:
         return self._exit_code
 
     def _end_with(self, message: str, exit_code: int) -> None:
+        self.error = message
         self._console.error(message, exit_code)
         failed = Finding("run", "fail", message)
         self._recorder.add_findings(
@@ -160,10 +161,8 @@ class Supervisor:
                 "host's kernel log for a crash or the out-of-memory killer"
             )
         self._show_reports()
-        return (
-            f"{self._starter.name} ended with status {status} during {self._where}. Its own words "
-            "are above"
-        )
+        ending = f"{self._starter.name} ended with status {status} during {self._where}"
+        return f"{ending}. {self._console.refer_to_output()}"
 
     def _show_reports(self) -> None:
         for line in self._reports.lines:

@@ -1,6 +1,5 @@
 """The `replay` command."""
 
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from allreduce_bench.backends import registry
 from allreduce_bench.errors import EXIT_OK
 from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
+from allreduce_bench.job.launch import collecting, user_console
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.replay.runner import Replay
 from allreduce_bench.replay.traces import Trace, read_trace
@@ -77,24 +77,8 @@ class ReplayJob(Job):
             return None
         if (launcher := detect_launcher()) and launcher.rank:
             return EXIT_OK
-        console = Console(terminal=sys.stderr.isatty())
-        files, name = cls.open_files(args, console), args.trace.name
-        if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
-            console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
-        with files.verdicts.collecting() as findings:
-            trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
-            rows, total = traced_rows(trace, name, new_run_id())
-            files.add_rows([*rows.values(), total])
-            for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
-                console.say(line)
-            findings += trace_findings(trace, name)
-            for finding in findings:
-                console.warn(str(finding))
-            findings.append(
-                Finding("result", "unknown", "a dry run measures nothing", tolerated=True)
-            )
-            console.flush()
-        console.flush()
+        with user_console(args) as console:
+            _dry_run(args, console)
         return EXIT_OK
 
     def _replay(self, run: Run, trace: Trace, backend: str) -> ReplayRow:
@@ -132,3 +116,19 @@ def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
             show(time_left(shown - began, done))
 
     return read_trace(path, on_progress)
+
+
+def _dry_run(args: Namespace, console: Console) -> None:
+    files, name = ReplayJob.open_files(args, console), args.trace.name
+    if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
+        console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
+    with collecting(files.verdicts, console) as findings:
+        trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
+        rows, total = traced_rows(trace, name, new_run_id())
+        files.add_rows([*rows.values(), total])
+        for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
+            console.say(line)
+        findings += trace_findings(trace, name)
+        for finding in findings:
+            console.warn(str(finding))
+        findings.append(Finding("result", "unknown", "a dry run measures nothing", tolerated=True))

@@ -1,7 +1,5 @@
 """The `tune` command."""
 
-import signal
-import sys
 from argparse import Namespace
 from collections import Counter
 
@@ -13,7 +11,7 @@ from allreduce_bench.commands.workload import tensors_of
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
 from allreduce_bench.job.base import LaunchOptions
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.launching import choose_starter
+from allreduce_bench.job.launch import choose_starter, collecting, user_console
 from allreduce_bench.replay.command import read_with_progress
 from allreduce_bench.replay.traffic import trace_findings
 from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
@@ -44,26 +42,21 @@ def run(args: Namespace) -> int:
             f"tune starts many launches of its own. Drop {launcher.name}, and give the hosts with "
             "--hostfile or -H"
         )
-    console, outputs = Console(terminal=sys.stderr.isatty()), Outputs.from_args(args)
-    console.stdout_is_taken = outputs.takes_stdout
-    folder = Folder(args.out)
-    files = FindingFiles("tune", outputs.paths(*FORMATS), console.write_stdout)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with folder.locked():
-        folder.read_script()
-        files.add_file("json", args.out / IN_A_FOLDER)
-        with files.collecting() as findings:
-            exit_code = _tune(args, folder, findings, console)
-            console.flush()
-    console.flush()
-    return exit_code
+    with user_console(args) as console:
+        folder = Folder(args.out)
+        files = FindingFiles("tune", Outputs.from_args(args).paths(*FORMATS), console.write_stdout)
+        with folder.locked():
+            folder.read_script()
+            files.add_file("json", args.out / IN_A_FOLDER)
+            with collecting(files, console) as findings:
+                return _tune(args, folder, findings, console)
 
 
 def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Console) -> int:
     backend = args.backend and choose("backend to tune", args.backend, BACKENDS)
     asked = LaunchOptions.from_args(args)
     starter = choose_starter(asked, console)
-    ranks, *others = asked.np or [sum(host.slots for host in starter.hosts) or 2]
+    ranks, *others = asked.np or [starter.slots or 2]
     if others or ranks == 1:
         raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")
     starter.check_slots(ranks)

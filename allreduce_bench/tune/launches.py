@@ -1,16 +1,14 @@
 """Quiet launches under given settings, within a budget."""
 
 import json
-import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from allreduce_bench.job.console import Console
+from allreduce_bench.job.launch import LaunchSettings, launch
 from allreduce_bench.job.starter import Starter
-from allreduce_bench.job.supervisor import Supervisor
-from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
 from allreduce_bench.results.recording import Outputs, ResultFiles
 from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row, new_run_id
 from allreduce_bench.tune.goals import Goal, Times
@@ -33,16 +31,19 @@ class _KeptConsole(Console):
 
     def __init__(self, shown: Console, heading: str) -> None:
         self._shown, self._heading = shown, heading
-        self.last_line = self.problem = ""
+        self._last_line = ""
 
     def say(self, line: str = "") -> None:
         pass
 
     def aside(self, line: str) -> None:
-        self.last_line = line if line.strip("-= ") else self.last_line
+        self._last_line = line if line.strip("-= ") else self._last_line
 
     def error(self, message: str, exit_code: int) -> None:
-        self.problem = message.replace("Its own words are above", f"It said: {self.last_line}")
+        pass
+
+    def refer_to_output(self) -> str:
+        return f"It said: {self._last_line}"
 
     def status(self, text: str) -> None:
         self._shown.status(text and f"{self._heading}: {text}")
@@ -81,22 +82,17 @@ class Launches:
             outputs = Outputs(csv=csv, label=saved_as[1])
         files = ResultFiles("tune", outputs, ReplayRow if is_replay else CollectiveRow, print)
         files.campaign = self._campaign
-        program = [sys.executable, "-m", "allreduce_bench", *goal.arguments, *self.arguments]
+        job = ["allreduce_bench", *goal.arguments, *self.arguments]
         if to_beat and not goal.is_whole:
-            program += ["--to-beat", json.dumps(list(to_beat.items()))]
+            job += ["--to-beat", json.dumps(list(to_beat.items()))]
         console, began = _KeptConsole(self._console, goal.name), time.monotonic()
-        starter, timeout = (
-            replace(self._starter, settings=settings),
-            self._timeout or DEFAULT_TIMEOUT,
-        )
-        exit_code = Supervisor(starter, self._ranks, timeout, console, files).run(
-            [*program, "--supervised", new_run_id()],
-            max(0, min(seconds or self.seconds_left(), self.seconds_left())),
-        )
+        time_limit = max(0, min(seconds or self.seconds_left(), self.seconds_left()))
+        how = LaunchSettings(self._starter, self._ranks, self._timeout, settings, time_limit)
+        exit_code, error = launch(job, how, console, files)
         problem = None
         if exit_code:
             failed = (found.message for found in files.verdicts.findings if found.fails)
-            problem = console.problem or next(failed, f"it ended with status {exit_code}")
+            problem = error or next(failed, f"it ended with status {exit_code}")
         times = goal.times_in(files.rows)
         return Outcome(times, time.monotonic() - began, exit_code, problem, files.rows)
 

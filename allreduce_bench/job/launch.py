@@ -1,0 +1,117 @@
+"""One launch of the ranks, and the set-up of the process that makes launches."""
+
+import math
+import os
+import shlex
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
+from allreduce_bench.frameworks.torch import torch_missing
+from allreduce_bench.job.base import Job, LaunchOptions
+from allreduce_bench.job.console import Console
+from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_lost_limits
+from allreduce_bench.job.mpirun import Mpirun, find_mpirun
+from allreduce_bench.job.starter import Starter
+from allreduce_bench.job.supervisor import Supervisor
+from allreduce_bench.job.torchrun import Torchrun
+from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
+from allreduce_bench.results.finding_files import FindingFiles
+from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.recording import Outputs, Recorder
+from allreduce_bench.results.rows import new_run_id
+from allreduce_bench.world import detect_launcher
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    starter: Starter
+    ranks: int
+    timeout: float | None  # for a job that makes no progress
+    variables: Mapping[str, str] = field(default_factory=dict)  # An empty value unsets one.
+    time_limit: float = math.inf  # for any job
+    run_id: str = field(default_factory=new_run_id)
+
+
+class LaunchOutcome(NamedTuple):
+    exit_code: int
+    error: str | None  # the message that ended the job, which the console has shown
+
+
+def launch(
+    job: Sequence[str], settings: LaunchSettings, console: Console, recorder: Recorder
+) -> LaunchOutcome:
+    """Start `python -m` with the words of `job` on every rank, and wait until the ranks end."""
+    starter = replace(settings.starter, settings=settings.variables)
+    timeout = settings.timeout or DEFAULT_TIMEOUT
+    supervisor = Supervisor(starter, settings.ranks, timeout, console, recorder)
+    program = [sys.executable, "-m", *job, "--supervised", settings.run_id]
+    return LaunchOutcome(supervisor.run(program, settings.time_limit), supervisor.error)
+
+
+@contextmanager
+def user_console(args: Namespace) -> Iterator[Console]:
+    """Yield the console of the process that the user started. SIGTERM then acts as Ctrl-C does."""
+    console = Console(terminal=sys.stderr.isatty())
+    console.stdout_is_taken = Outputs.from_args(args).takes_stdout
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    yield console
+    console.flush()
+
+
+@contextmanager
+def collecting(files: FindingFiles, console: Console) -> Iterator[list[Finding]]:
+    """Collect and write findings. If console output is lost, they say that the command failed."""
+    with files.collecting() as findings:
+        yield findings
+        console.flush()
+
+
+def can_start_ranks() -> bool:
+    return not (mpi_missing() if find_mpirun() else torch_missing())
+
+
+def runs_under_torchrun() -> bool:
+    """Whether it, or a launcher like it, has started the ranks, or is what we would start."""
+    launcher = detect_launcher()
+    return launcher.transport == "torch" if launcher else _starts_torchrun()
+
+
+def _starts_torchrun() -> bool:
+    return not (find_mpirun() or torch_missing())
+
+
+def choose_starter(asked: LaunchOptions, console: Console, job: type[Job] = Job) -> Starter:
+    try:
+        extra_arguments = shlex.split(asked.mpi_args)
+    except ValueError as error:
+        raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
+    hosts = _hosts(asked, console)
+    if not _starts_torchrun():
+        mpirun = Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
+        if any(host.max_slots for host in hosts) and not mpirun.is_open_mpi:
+            warn_of_lost_limits(hosts, "only Open MPI takes it", console.warn)
+        return mpirun
+    if hosts or extra_arguments:
+        raise BadInput(
+            "--hostfile, -H and --mpi-args need mpirun, and there is none beside Python or on "
+            "PATH. On each host run: torchrun --nnodes HOSTS --nproc-per-node RANKS --node-rank "
+            f"INDEX --master-addr FIRST_HOST -m {' '.join(job.command)}. Or get MPI. {INSTALL_MPI}"
+        )
+    return Torchrun(threads=len(os.sched_getaffinity(0)) if job.wants_all_cores else 1)
+
+
+def _hosts(asked: LaunchOptions, console: Console) -> list[Host]:
+    hosts = read_hostfile(asked.hostfile, console.warn) if asked.hostfile else []
+    if asked.hosts is not None:
+        hosts = parse_host_list(asked.hosts, console.warn)
+    if (asked.gpus or 1) == 1:
+        return hosts
+    warn_of_lost_limits(hosts, "-g multiplies the slots", console.warn)
+    return [replace(host, slots=host.slots * (asked.gpus or 1), max_slots=None) for host in hosts]
