@@ -61,11 +61,13 @@ def slow_ranks(intervals: Sequence[Interval], hosts: Sequence[str]) -> list[Find
         return []
     usual = statistics.median_low(median for _, median in quartiles.values())
     return [
-        Finding(
+        Finding.against_limit(
             "ranks",
-            "warn",
-            f"SLOW RANK: {rank} on {hosts[rank]} computes a step in {median * 1e3:.1f} ms, against "
+            f"{rank} on {hosts[rank]} computes a step in {median * 1e3:.1f} ms, against "
             f"the usual {usual * 1e3:.1f} ms",
+            kind="SLOW RANK",
+            on_miss="warn",
+            limit_is_maximum=True,
             subject=f"rank {rank}",
             hosts=(hosts[rank],),
             value=1e3 * float(median),

@@ -55,7 +55,9 @@ class Session:
             others = f" and {len(idle) - 1} more hosts" if idle[1:] else ""
             message = f"training runs on the CPU, though there is a GPU on {idle[0]}{others}"
             remedy = f"{framework.to_get_gpus}, or pass --no-cuda"
-            run.warn(Finding("setup", "warn", message, remedy, "GPUs", tuple(idle)))
+            run.warn(
+                Finding("setup", "warn", message, remedy=remedy, subject="GPUs", hosts=tuple(idle))
+            )
 
     def train(self) -> None:
         run, names = self._run, self._settings.strategies

@@ -82,7 +82,7 @@ class Trial:
         if difference := checkpoint.difference(saved, self.position):
             message = f"the checkpoint in {folder} {difference}"
             remedy = "To start afresh, use another --checkpoint-dir"
-            self.run.warn(Finding("checkpoint", "warn", message, remedy))
+            self.run.warn(Finding("checkpoint", "warn", message, remedy=remedy))
 
     def save_checkpoint(self) -> None:
         folder = self.settings.checkpoint_dir
@@ -96,10 +96,10 @@ class Trial:
         not_saved = f"so it is not saved, and {folder} is left as it was"
         if not (self.is_finite and all(np.isfinite(values).all() for values in state)):
             message = f"the model is not finite, {not_saved}"
-            self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
+            self.run.warn(Finding("checkpoint", "fail", message, remedy=_LOWER_THE_RATE))
         elif self._saved and self._has_diverged:
             message = f"the model has diverged, {not_saved}"
-            self.run.warn(Finding("checkpoint", "fail", message, _LOWER_THE_RATE))
+            self.run.warn(Finding("checkpoint", "fail", message, remedy=_LOWER_THE_RATE))
         else:
             if copy := checkpoint.keep_if_of_unknown_data(folder, self._saved):
                 self.run.say(f"The checkpoint that this run resumed from is kept as {copy}")
@@ -189,10 +189,14 @@ class Trial:
             # On real passes, learning is what was asked for.
             status: Status = "fail" if self.settings.num_passes else "warn"
             message = f"{what}, so the model is not learning"
-            warnings.append(Finding("learning", status, message, _LOWER_THE_RATE, name_case(row)))
+            warnings.append(
+                Finding("learning", status, message, remedy=_LOWER_THE_RATE, subject=name_case(row))
+            )
         elif loss > _DIVERGED_LOSS:
             message = f"the loss is {loss:.3g}, so the model has diverged"
-            warnings.append(Finding("learning", "warn", message, _LOWER_THE_RATE, name_case(row)))
+            warnings.append(
+                Finding("learning", "warn", message, remedy=_LOWER_THE_RATE, subject=name_case(row))
+            )
         if not self.settings.num_warmup_batches and not self.rows:
             message = "with no warm-up, the first iteration includes compiling or first allocations"
             warnings.append(Finding("setup", "warn", message, subject="warm-up"))

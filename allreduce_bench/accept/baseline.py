@@ -9,7 +9,7 @@ from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.series import measured
 from allreduce_bench.results.console import number
-from allreduce_bench.results.findings import Finding, Status
+from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import CollectiveRow
@@ -22,16 +22,18 @@ _CHECK = "baseline"
 def changes(old: Results, new: Results) -> list[Finding]:
     """Each side is one run. One launch is noisy, so only a plain change fails."""
     links = [
-        replace(found, status="warn", message=f"not in both runs: {found.message}")
+        replace(found, status="warn", detail=f"not in both runs: {found.message}")
         if found.check != "links"
-        else replace(found, message=f"Against the baseline, {found.message}", drains=False)
-        for found in compare_links(old.rows, new.rows, 0)
+        else replace(
+            found, kind=None, detail=f"Against the baseline, {found.message}", drains=False
+        )
+        for found in compare_links(old.rows, new.rows, 0, Strictness.NORMAL)
     ]
     rates = [*_rate_changes(_host_rates(old), _host_rates(new), HOST_TOLERANCE), *_sweep(old, new)]
     found = [replace(finding, check=_CHECK) for finding in (*links, *rates)]
     if not any(finding.status in ("pass", "fail") for finding in found):
         message = "the baseline has no host, link or sweep in common with this run"
-        found.append(Finding(_CHECK, "unknown", message, "Give a run of the same hosts"))
+        found.append(Finding(_CHECK, "unknown", message, remedy="Give a run of the same hosts"))
     if changed := differences(old, new):
         more = len(changed) - _MOST_DIFFERENCES
         listed = "; ".join(changed[:_MOST_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
@@ -74,7 +76,9 @@ def _sweep(old: Results, new: Results) -> Iterator[Finding]:
         )
         # Hosts come and go, and the sweep of several is also held against their links.
         status: Status = "warn" if hosts != 1 and backend == old_backend else "unknown"
-        yield Finding(_CHECK, status, message, "Run as the baseline was run, or make a new one")
+        yield Finding(
+            _CHECK, status, message, remedy="Run as the baseline was run, or make a new one"
+        )
 
 
 def _rate_changes(
@@ -86,5 +90,7 @@ def _rate_changes(
     for what in fallen or common[:1]:
         change = f"went from {number(old[what])} to {number(new[what])} GB/s"
         message = f"Against the baseline, {what} {change}"
-        figures = (new[what], (1 - tolerance) * old[what], "GB/s")
-        yield Finding(_CHECK, "fail" if fallen else "pass", message, None, what, (), *figures)
+        limit = (1 - tolerance) * old[what]
+        yield Finding.against_limit(
+            _CHECK, message, value=new[what], limit=limit, unit="GB/s", subject=what
+        )

@@ -38,8 +38,8 @@ def burn_in(run: Run, runner: Runner, case: Case, step_seconds: float, seconds: 
         run.record(row)
         if row.status == "wrong":
             found = wrong_result(row)
-            message = f"WRONG: after {elapsed:.0f} s of the burn-in, {found.message}"
-            run.report(replace(found, check="burn-in", message=message))
+            message = f"after {elapsed:.0f} s of the burn-in, {found.message}"
+            run.report(replace(found, check="burn-in", kind="WRONG", detail=message))
             return
         if not row.busbw_gb_s:
             run.report(Finding("burn-in", "unknown", f"the burn-in has no rate: {row.note}"))
@@ -58,10 +58,10 @@ def judge(rounds: Sequence[Round]) -> Iterator[Finding]:
     if stalls:
         worst = max(stalls, key=lambda one: one.seconds)
         message = (
-            f"STALL: the job stood still for {worst.seconds - usual:.1f} s, {worst.began:.0f} s "
+            f"the job stood still for {worst.seconds - usual:.1f} s, {worst.began:.0f} s "
             f"into the burn-in. {len(stalls)} of {len(rounds)} rounds stalled"
         )
-        yield Finding("burn-in", "fail", message, subject="stalls")
+        yield Finding("burn-in", "fail", message, kind="STALL", subject="stalls")
     # Medians over a few rounds, so that one slow round is neither the start nor a sinking.
     width = max(3, len(rounds) // 20)
     levels = [
@@ -69,11 +69,12 @@ def judge(rounds: Sequence[Round]) -> Iterator[Finding]:
         for at in range(0, len(rounds) - width + 1, max(1, width // 3))
     ]
     first, (lowest, when) = levels[0][0], min(levels)
-    figures = (lowest, _SINKS_TO * first, "GB/s")
-    if lowest < _SINKS_TO * first:
-        message = f"SINKING: the rate fell from {number(first)} to {number(lowest)} GB/s"
-        message += f", {when:.0f} s into the burn-in"
-        yield Finding("burn-in", "fail", message, None, "rate", (), *figures)
+    message = f"A burn-in of {rounds[-1].began + rounds[-1].seconds:.0f} s was right and steady"
+    found = Finding.against_limit(
+        "burn-in", message, value=lowest, limit=_SINKS_TO * first, unit="GB/s", subject="rate"
+    )
+    if found.fails:
+        fall = f"the rate fell from {number(first)} to {number(lowest)} GB/s"
+        yield replace(found, kind="SINKING", detail=f"{fall}, {when:.0f} s into the burn-in")
     elif not stalls:
-        message = f"A burn-in of {rounds[-1].began + rounds[-1].seconds:.0f} s was right and steady"
-        yield Finding("burn-in", "pass", message, None, "rate", (), *figures)
+        yield found

@@ -1,6 +1,6 @@
 """The checks that run on the ranks, in their order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.link_survey import USUAL_SIZE, LinkSurvey
 from allreduce_bench.measure.runner import Runner, running
 from allreduce_bench.results.console import CollectiveTable, number
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import MIB, counted, parse_bytes
 
 # What training would use, best first.
@@ -56,9 +56,11 @@ class Checks:
     def _choose_backend(self) -> str:
         asked = self._request.backend
         self._world.progress.enter("the search for backends", slow=True)
-        names, left_out = choose_backends([asked] if asked else None, self._world, True)
+        names, left_out = choose_backends(
+            [asked] if asked else None, self._world, True, Strictness.STRICT
+        )
         # Horovod only sits on the others, so its faults are not the cluster's.
-        self._run.report(*(replace(f, tolerated=False) for f in left_out if f.subject != "horovod"))
+        self._run.report(*(found for found in left_out if found.subject != "horovod"))
         self._run.describe_libraries()
         return next((name for name in _PREFERRED if name in names), names[0])
 
@@ -88,9 +90,9 @@ class Checks:
         survey = LinkSurvey(
             world, parse_bytes(USUAL_SIZE), path, DEFAULT_TOLERANCE, self._link_gb_s
         )
-        findings = survey.measure(run.say)
+        findings = survey.measure(run.say, Strictness.STRICT)
         run.record(*survey.rows(run.id))
-        run.report(*(replace(finding, tolerated=False) for finding in findings))
+        run.report(*findings)
         rates = survey.matrix.gb_s[survey.matrix.gb_s > 0]
         known = (survey.verdict.healthy_gb_s, float(np.min(rates))) if rates.size else (0.0, 0.0)
         healthy, slowest = world.broadcast(known)
@@ -111,7 +113,7 @@ class Checks:
                 rows.append(measurement.row)
                 run.record(measurement.row)
                 run.say(table.line(measurement.row))
-            run.report(*(replace(f, tolerated=False) for f in result_findings(rows, True)))
+            run.report(*result_findings(rows, True, Strictness.STRICT))
             if self._link_gb_s and world.host_count > 1:
                 source = f"{number(self._link_gb_s)} GB/s, from {self._rate_source}"
                 run.report(link_share(rows, self._link_gb_s, source))

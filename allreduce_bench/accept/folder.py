@@ -92,13 +92,13 @@ class Folder(ResultFiles):
         from allreduce_bench.accept.baseline import changes
 
         message = f"the baseline in {self._baseline_path} cannot be read"
-        unread = Finding("baseline", "unknown", message, "Restore it, or make a new one")
+        unread = Finding("baseline", "unknown", message, remedy="Restore it, or make a new one")
         if not self._baseline:
             return [unread]
         try:
             found = changes(self._baseline, Results(self.rows, self._environments))
         except Exception as error:  # Saved facts may be damaged in any way.
-            return [replace(unread, message=f"{message}: {first_line(error)}")]
+            return [replace(unread, detail=f"{message}: {first_line(error)}")]
         if any(facts[FOUND_FAULTS] for facts in self._baseline.environments.values()):
             found.append(Finding("baseline", "warn", "the baseline had faults of its own"))
         return found
@@ -111,7 +111,7 @@ class Folder(ResultFiles):
             checks |= {"hosts": "each host alone", "links": "the links", "sweep": "the sweep"}
         elif not self._baseline_path:
             message = "one host has no links, and no others to be held against"
-            yield Finding("hosts", "unknown", message, "Give more hosts, or a --baseline")
+            yield Finding("hosts", "unknown", message, remedy="Give more hosts, or a --baseline")
         if has_burn_in:
             checks["burn-in"] = "the burn-in"
         for check, what in checks.items():
@@ -155,9 +155,8 @@ def closing_lines(findings: Sequence[Finding], report: Path | None) -> Iterator[
     shown = (found for found in findings if found.status != "pass" or found.check != "result")
     ordered = sorted(dict.fromkeys(shown), key=lambda found: -STATUSES.index(found.status))
     for found in reversed(ordered[:_MOST_LINES]):  # the worst last, where it is seen
-        has_keyword = found.message.partition(":")[0].isupper()
         prefix = {"warn": "warning: ", "unknown": "UNKNOWN: ", "fail": "FAULT: "}.get(found.status)
-        yield str(found) if has_keyword or not prefix else f"{prefix}{found}"
+        yield str(found) if found.kind or not prefix else f"{prefix}{found}"
     if len(ordered) > _MOST_LINES:
         yield f"And {len(ordered) - _MOST_LINES} more, which findings.json has"
     if report:

@@ -45,15 +45,17 @@ def differences(hosts: Sequence[RankFacts]) -> Iterator[Finding]:
         if len(sides) > 1:
             shown = "; ".join(f"{value} on {fold_hosts(on)}" for value, on in sides[:_MOST_SIDES])
             odd_ones = tuple(name for _, names in sides[1:] for name in names)
-            yield Finding("hardware", "warn", f"{what} differs: {shown}", None, what, odd_ones)
+            yield Finding(
+                "hardware", "warn", f"{what} differs: {shown}", subject=what, hosts=odd_ones
+            )
     for what, count in _COUNTS.items():
         usual = statistics.median_high(map(count, hosts))
         if lacking := tuple(host.host for host in hosts if count(host) < usual):
             message = f"there are fewer {what} on {fold_hosts(lacking)} than the usual {usual}"
-            yield Finding("hardware", "fail", message, None, what, lacking, drains=True)
+            yield Finding("hardware", "fail", message, subject=what, hosts=lacking, drains=True)
         if richer := tuple(host.host for host in hosts if count(host) > usual):
             message = f"there are more {what} on {fold_hosts(richer)} than the usual {usual}"
-            yield Finding("hardware", "warn", message, None, what, richer)
+            yield Finding("hardware", "warn", message, subject=what, hosts=richer)
 
 
 def interface_gb_s(hosts: Sequence[RankFacts]) -> float | None:

@@ -132,9 +132,15 @@ class HostSurvey:
             name = self.readings[leader].host
             figures = f"{what} is {number(rate)} GB/s against the healthy {number(level)}"
             found.append(
-                Finding(
-                    *("hosts", "fail", f"SLOW NODE: {name} ({figures})", None, what, (name,)),
-                    *(rate, (1 - TOLERANCE) * level, "GB/s"),
+                Finding.against_limit(
+                    "hosts",
+                    f"{name} ({figures})",
+                    value=rate,
+                    limit=(1 - TOLERANCE) * level,
+                    unit="GB/s",
+                    kind="SLOW NODE",
+                    subject=what,
+                    hosts=(name,),
                     drains=True,
                     expected=level,
                     headline=f"{name} is slow by itself: {figures}",
@@ -145,7 +151,9 @@ class HostSurvey:
                 least, limit = min(rates.values()), (1 - TOLERANCE) * _healthy(rates)
                 message = f"On each host {what} is {number(least)} GB/s or more"
                 found.append(
-                    Finding("hosts", "pass", message, None, what, (), least, limit, "GB/s")
+                    Finding.against_limit(
+                        "hosts", message, value=least, limit=limit, unit="GB/s", subject=what
+                    )
                 )
         return [*found, *self._gaps()]
 
@@ -153,11 +161,11 @@ class HostSurvey:
         for reading in self.readings.values():
             name, row = reading.host, reading.row
             if row and row.status == "wrong":
-                message = f"WRONG: the all-reduce inside {name} gives a wrong result: {row.note}"
-                yield Finding("result", "fail", message, hosts=(name,), drains=True)
+                message = f"the all-reduce inside {name} gives a wrong result: {row.note}"
+                yield Finding("result", "fail", message, kind="WRONG", hosts=(name,), drains=True)
             if reading.problem:
-                message = f"NOT MEASURED: {name} ({reading.problem})"
-                yield Finding("hosts", "unknown", message, hosts=(name,))
+                message = f"{name} ({reading.problem})"
+                yield Finding("hosts", "unknown", message, kind="NOT MEASURED", hosts=(name,))
 
     def _gaps(self) -> Iterator[Finding]:
         readings = self.readings
@@ -167,7 +175,7 @@ class HostSurvey:
         ):
             message = f"no other host has as many ranks as {fold_hosts(odd)}, to be held against"
             remedy = "Give the hosts equal slots"
-            yield Finding("hosts", "unknown", message, remedy, hosts=tuple(odd))
+            yield Finding("hosts", "unknown", message, remedy=remedy, hosts=tuple(odd))
         facts, on_gpus = self._world.facts, record_of(self._backend).count_gpus
         if idle := [
             r.host for at, r in readings.items() if on_gpus and r.ranks < len(facts[at].gpus)
@@ -176,11 +184,11 @@ class HostSurvey:
                 f"there are more GPUs than ranks on {fold_hosts(idle)}, so some are not tested"
             )
             yield Finding(
-                "hosts", "unknown", message, "Give a slot for each GPU", hosts=tuple(idle)
+                "hosts", "unknown", message, remedy="Give a slot for each GPU", hosts=tuple(idle)
             )
         elif lone := [reading.host for reading in readings.values() if reading.ranks == 1]:
             message = f"with one rank each, {fold_hosts(lone)} have no traffic inside them to time"
-            yield Finding("hosts", "warn", message, "Give each host two slots or more")
+            yield Finding("hosts", "warn", message, remedy="Give each host two slots or more")
 
 
 def _healthy(rates: dict[int, float]) -> float:

@@ -39,7 +39,7 @@ def reachable(starter: Starter, seconds: float) -> tuple[list[Host], list[Findin
     if len(reports) < len(hosts):
         message = "each host answers alone, but MPI does not start on them together"
         remedy = "Check the firewalls between them, and run `doctor` for MPI's own words"
-        return [], [*findings, Finding("reach", "unknown", message, remedy)]
+        return [], [*findings, Finding("reach", "unknown", message, remedy=remedy)]
     hosts, apart = _connected(hosts, reports)
     return hosts, [*findings, *apart]
 
@@ -68,8 +68,9 @@ def _answering(starter: Starter, seconds: float) -> tuple[list[Host], list[Findi
         Finding(
             "reach",
             "fail",
-            f"NOT MEASURED: {name} ({problem})",
-            remedy,
+            f"{name} ({problem})",
+            kind="NOT MEASURED",
+            remedy=remedy,
             hosts=(name,),
             drains=is_theirs,
             headline=headline,
@@ -126,4 +127,4 @@ def _connected(
 
 def _unreached(text: str, hosts: Sequence[str]) -> Finding:
     remedy = "If MPI chose the wrong network, name the right one in --mpi-args"
-    return Finding("reach", "fail", f"NOT MEASURED: {text}", remedy, hosts=tuple(hosts))
+    return Finding("reach", "fail", text, kind="NOT MEASURED", remedy=remedy, hosts=tuple(hosts))

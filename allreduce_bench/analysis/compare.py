@@ -20,7 +20,7 @@ from allreduce_bench.analysis.pairing import (
 )
 from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, bound
 from allreduce_bench.analysis.series import Series, by_launch, group, log_time, measured
-from allreduce_bench.results.findings import Finding, Status
+from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import (
     THIS_TOOL,
@@ -56,6 +56,7 @@ class Comparison:
     threshold: float
     old: Results  # the rows that were compared
     new: Results
+    strictness: Strictness
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -74,7 +75,8 @@ class Comparison:
         return self.status_of(change) == "unknown" and change.ratio > limit
 
     def add(self, check: str, status: Status, message: str) -> None:
-        self.findings.append(Finding(check, status, message, subject=message))
+        tolerated = self.strictness.tolerates(optional=False)
+        self.findings.append(Finding(check, status, message, subject=message, tolerated=tolerated))
 
 
 def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = False) -> Comparison:
@@ -84,7 +86,8 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
     replaced, abandoned = campaigns.outdated_rows()
     latest, dropped = campaigns.latest(), set(map(id, replaced))
     latest.rows = [row for row in latest.rows if id(row) not in dropped]
-    comparison = Comparison(threshold, baseline.latest(), latest if added else new)
+    strictness = Strictness.STRICT if strict else Strictness.LENIENT
+    comparison = Comparison(threshold, baseline.latest(), latest if added else new, strictness)
     for side, note in (("Old", baseline.note()), ("New", campaigns.note())):
         comparison.notes += [f"{side}: {note}"] if note else []
     if replaced:
@@ -100,7 +103,7 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
             for series in group(measured(abandoned, kind), axis):
                 message = f"{describe(series.settings)} was not measured again with the other cases"
                 comparison.add("missing", "unknown", message)
-        comparison.findings += compare_links(old.rows, added, threshold)
+        comparison.findings += compare_links(old.rows, added, threshold, strictness)
     else:
         comparison.add(
             "missing",
@@ -113,7 +116,7 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
     comparison.findings += wrong_results(
         comparison.new.rows, [*campaigns.earlier_rows(), *replaced]
     )
-    comparison.findings += left_out(latest.rows)
+    comparison.findings += left_out(latest.rows, strictness)
     for launch in short_launches(added, new.environments, latest.rows):
         comparison.add("crash", "fail" if launch.is_certain else "unknown", launch.message)
     fresh = {run: facts for run, facts in new.environments.items() if run not in old.environments}
@@ -122,7 +125,6 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
     for launch in short_launches(old.rows, old.environments, comparison.old.rows):
         if launch.is_certain:
             comparison.add("crash", "warn", f"in the old results, {launch.message}")
-    comparison.findings = [replace(found, tolerated=not strict) for found in comparison.findings]
     comparison.findings += [_speed(comparison, change, strict) for change in comparison.changes]
     return comparison
 
@@ -133,10 +135,11 @@ def _speed(comparison: Comparison, change: Change, strict: bool) -> Finding:
         "speed",
         status,
         f"{subject} takes {change.ratio:.3f} of the old time: {change.verdict}",
-        MORE_LAUNCHES if status == "unknown" else None,
-        subject,
+        remedy=MORE_LAUNCHES if status == "unknown" else None,
+        subject=subject,
         value=change.ratio,
         limit=1 + comparison.threshold,
+        limit_is_maximum=True,
         unit="ratio",
         tolerated=not (strict or comparison.looks_slower(change)),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from allreduce_bench.results.console import number
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import (
     ALL_COLLECTIVES,
     TOO_SMALL,
@@ -51,32 +51,45 @@ def wrong_results(latest: Sequence[Row], earlier: Sequence[Row]) -> list[Finding
     return [
         *now,
         *(
-            replace(found, status="warn", message=f"in an earlier campaign, {found.message}")
+            replace(found, status="warn", detail=f"in an earlier campaign, {found.message}")
             for found in before
         ),
     ]
 
 
-def result_findings(rows: Sequence[CollectiveRow], backends_were_named: bool) -> Iterator[Finding]:
+def result_findings(
+    rows: Sequence[CollectiveRow],
+    backends_were_named: bool,
+    strictness: Strictness = Strictness.NORMAL,
+) -> Iterator[Finding]:
     """A default backend that lacks a case is no news, unless all do. One that was named is."""
+    tolerated = strictness.tolerates(optional=True)
     for series, members in _by_series(rows).items():
         yield from (wrong_result(row) for row in members if row.status == "wrong")
         right = sum(row.status == "ok" for row in members)
         if right and members[0].np == 1:
             message = f"{series} ran on one rank, which communicates nothing"
-            yield Finding("result", "unknown", message, "Use -np 2 or more", series, tolerated=True)
+            yield Finding(
+                "result",
+                "unknown",
+                message,
+                remedy="Use -np 2 or more",
+                subject=series,
+                tolerated=tolerated,
+            )
         elif right and not any(row.status == "wrong" for row in members):
             message = f"{series} is right in {counted(right, 'case')}"
             yield Finding("result", "pass", message, subject=series)
         is_news = backends_were_named or _no_backend_has(members[0], rows)
-        yield from _coverage(series, members, is_news)
+        yield from _coverage(series, members, is_news, tolerated)
 
 
-def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
+def left_out(rows: Sequence[Row], strictness: Strictness = Strictness.NORMAL) -> Iterator[Finding]:
     """Of saved rows, the cases that were skipped, and the replays that lack some calls."""
+    tolerated = strictness.tolerates(optional=True)
     collectives = [row for row in rows if isinstance(row, CollectiveRow)]
     for series, members in _by_series(collectives).items():
-        yield from _coverage(series, members, backends_were_named=False)
+        yield from _coverage(series, members, backends_were_named=False, tolerated=tolerated)
     totals = (
         row for row in rows if isinstance(row, ReplayRow) and row.collective == ALL_COLLECTIVES
     )
@@ -84,7 +97,7 @@ def left_out(rows: Sequence[Row]) -> Iterator[Finding]:
         (name_case(row), row.note) for row in totals if row.note and row.status != "unchecked"
     ):
         message = f"{case} is not of the whole trace: {note}"
-        yield Finding("coverage", "unknown", message, subject=case, tolerated=True)
+        yield Finding("coverage", "unknown", message, subject=case, tolerated=tolerated)
 
 
 def busbw_findings(
@@ -94,18 +107,13 @@ def busbw_findings(
     sized = [row for row in rows if row.size_bytes]
     if not sized:
         message = f"a barrier has no busbw to hold against {least:g}"
-        yield Finding("busbw", "unknown", message, "Add a collective that moves data")
+        yield Finding("busbw", "unknown", message, remedy="Add a collective that moves data")
     for series, members in _by_series(sized).items():
         if rates := [row.busbw_gb_s for row in members if row.busbw_gb_s]:
             peak = max(rates)
-            yield Finding(
-                "busbw",
-                "pass" if peak >= least else "fail",
-                f"{series} peaks at {number(peak)} GB/s busbw; the minimum is {least:g}",
-                subject=series,
-                value=peak,
-                limit=least,
-                unit="GB/s",
+            message = f"{series} peaks at {number(peak)} GB/s busbw; the minimum is {least:g}"
+            yield Finding.against_limit(
+                "busbw", message, value=peak, limit=least, unit="GB/s", subject=series
             )
         elif (
             backends_were_named
@@ -124,7 +132,7 @@ def _no_backend_has(case: CollectiveRow, rows: Sequence[CollectiveRow]) -> bool:
 
 
 def _coverage(
-    series: str, rows: list[CollectiveRow], backends_were_named: bool
+    series: str, rows: list[CollectiveRow], backends_were_named: bool, tolerated: bool
 ) -> Iterator[Finding]:
     statuses = ("skipped", "unsupported") if backends_were_named else ("skipped",)
     # A sweep's first sizes may hold no element of a wide dtype. That leaves nothing out.
@@ -136,7 +144,7 @@ def _coverage(
     ]
     if notes:
         message = f"{series} was not measured in {counted(len(notes), 'case')}: {notes[0]}"
-        yield Finding("coverage", "unknown", message, subject=series, tolerated=True)
+        yield Finding("coverage", "unknown", message, subject=series, tolerated=tolerated)
 
 
 def _by_series(rows: Sequence[CollectiveRow]) -> dict[str, list[CollectiveRow]]:

@@ -73,8 +73,16 @@ def bad_days(found: Sequence[Trend]) -> Iterator[Finding]:
 
 def _slow(trend: Trend, status: Status, time: str, rate: float, limit: float) -> Finding:
     message = f"{time}, {trend.name} ran at {rate / trend.usual:.0%} of its usual rate"
-    figures = (rate, limit, trend.unit)
-    return Finding("history", status, message, None, trend.name, (), *figures, expected=trend.usual)
+    return Finding.against_limit(
+        "history",
+        message,
+        value=rate,
+        limit=limit,
+        unit=trend.unit,
+        on_miss=status,
+        subject=trend.name,
+        expected=trend.usual,
+    )
 
 
 def _of_benchmarks(rows: Sequence[Row], earlier: Set[int]) -> Iterator[Trend]:

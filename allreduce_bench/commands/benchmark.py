@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from allreduce_bench.analysis.gates import busbw_findings, result_findings
 from allreduce_bench.backends import registry
@@ -22,7 +21,7 @@ from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
 from allreduce_bench.measure.runner import Measurement, Runner, running
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import format_time
@@ -41,6 +40,8 @@ class Measure(Job):
         self._model_notes: list[str] = []
         if args.model is not None and not detect_launcher():
             check_model(args.model)
+        # With --min-busbw, a missing backend fails the run.
+        self._strictness = Strictness.STRICT if args.min_busbw else Strictness.LENIENT
         self._split = asked_split(args.split, os.environ)
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
@@ -66,10 +67,10 @@ class Measure(Job):
         records = map(registry.record_of, self._asked or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
         names, left_out = choose_backends(
-            self._asked, world, bool(self.launch_options.thread_level)
+            self._asked, world, bool(self.launch_options.thread_level), self._strictness
         )
         for finding in left_out:
-            self._report_missing(run, finding)
+            run.warn(finding)
         run.planned_rows = len(self._groups) * sum(len(self._cases(name)) for name in names)
         self._table = self._make_table(names)
         self._print_header(run, names)
@@ -81,15 +82,17 @@ class Measure(Job):
                 if self._asked:
                     raise
                 message = f"{name} was left out: {refusal}"
-                self._report_missing(run, Finding("backend", "unknown", message, None, name))
+                self._report_missing(run, name, message)
         for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
         self._judge(run, rows)
 
-    def _report_missing(self, run: Run, finding: Finding) -> None:
-        """A gate is on every backend that should have run."""
-        run.warn(replace(finding, tolerated=not self._args.min_busbw))
+    def _report_missing(self, run: Run, what: str, message: str, remedy: str | None = None) -> None:
+        tolerated = self._strictness.tolerates(optional=False)
+        run.warn(
+            Finding("backend", "unknown", message, remedy=remedy, subject=what, tolerated=tolerated)
+        )
 
     def _cases(self, backend: str) -> list[Case]:
         return self._workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
@@ -160,7 +163,7 @@ class Measure(Job):
         if args.gpus and not any(registry.record_of(name).count_gpus for name in backends):
             message = "-g asks for GPUs, but neither nccl nor torch-nccl is among the backends"
             remedy = "Name one in --backend, to run it or to learn why it cannot"
-            self._report_missing(run, Finding("backend", "unknown", message, remedy, "GPUs"))
+            self._report_missing(run, "GPUs", message, remedy)
         if "mpi" in backends and run.world.thread_level != "single":
             run.say(
                 "# MPI takes locks at this thread level, which adds up to a microsecond or so to "
@@ -168,7 +171,7 @@ class Measure(Job):
             )
         if run.world.size == 1:
             message = "one rank communicates nothing, so there are no rates"
-            run.warn(Finding("setup", "warn", message, "Use -np 2 or more", "ranks"))
+            run.warn(Finding("setup", "warn", message, remedy="Use -np 2 or more", subject="ranks"))
         run.say(self._table.header())
 
     def _judge(self, run: Run, rows: list[CollectiveRow]) -> None:

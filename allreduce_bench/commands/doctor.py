@@ -37,7 +37,7 @@ class Doctor(Job):
         warnings = diagnose(world.facts, self.wants_all_cores, world.thread_level)
         if problem := world.first_problem(None if native.AVAILABLE else _NO_EXTENSION):
             remedy = "Install a C compiler and Python's headers, then reinstall"
-            warnings.append(Finding("setup", "warn", problem, remedy, "C extension"))
+            warnings.append(Finding("setup", "warn", problem, remedy=remedy, subject="C extension"))
         run.report(*warnings)
         for warning in warnings:
             run.say(f"warning: {warning}")

@@ -36,7 +36,9 @@ def diagnose(
 
 
 def _warning(subject: str, message: str, remedy: str, hosts: Iterable[str] = ()) -> Finding:
-    return Finding("setup", "warn", message, remedy, subject, tuple(dict.fromkeys(hosts)))
+    return Finding(
+        "setup", "warn", message, remedy=remedy, subject=subject, hosts=tuple(dict.fromkeys(hosts))
+    )
 
 
 def _differences(facts: Sequence[RankFacts]) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from allreduce_bench.backends.registry import (
     why_ruled_out,
 )
 from allreduce_bench.host import gpus
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.world import World
 from allreduce_bench.world.gpus import hosts_with_gpus
 
@@ -20,7 +20,7 @@ _NAME_OTHERS = "To measure without it, name the others in --backend"
 
 
 def choose_backends(
-    asked: Sequence[str] | None, world: World, thread_level_was_asked: bool
+    asked: Sequence[str] | None, world: World, thread_level_was_asked: bool, strictness: Strictness
 ) -> tuple[list[str], list[Finding]]:
     """Those to measure, and findings on those that should have been. Collective."""
     if asked:
@@ -33,7 +33,7 @@ def choose_backends(
         problems = default_backends(world)
         names = [name for name, problem in problems.items() if not problem]
     findings = [
-        missing_backend(name, problem, world)
+        missing_backend(name, problem, world, strictness)
         or (None if thread_level_was_asked else _left_out_for_the_network(name, world))
         for name, problem in problems.items()
         if problem
@@ -47,19 +47,29 @@ def _left_out_for_the_network(name: str, world: World) -> Finding | None:
     if not (record.needs_threads and lacks_threads) or record.why_not_installed():
         return None
     message = f"{name} was left out, as its thread level can move Open MPI from UCX to TCP"
-    return Finding("backend", "warn", message, f"Measure it apart, with --backend {name}", name)
+    return Finding(
+        "backend", "warn", message, remedy=f"Measure it apart, with --backend {name}", subject=name
+    )
 
 
-def missing_backend(name: str, problem: str, world: World) -> Finding | None:
+def missing_backend(
+    name: str, problem: str, world: World, strictness: Strictness
+) -> Finding | None:
     """None where there is no sign that the backend was meant to run here. Collective."""
     record = record_of(name)
     if world.first_problem(why_ruled_out(name, world)):
         return None
     is_installed = any(world.allgather(record.why_not_installed() is None))
     message = f"{name} was left out: {problem}"
-    unknown = Finding("backend", "unknown", message, _NAME_OTHERS, name)
+
+    def unknown(optional: bool) -> Finding:
+        tolerated = strictness.tolerates(optional=optional)
+        return Finding(
+            "backend", "unknown", message, remedy=_NAME_OTHERS, subject=name, tolerated=tolerated
+        )
+
     if not record.count_gpus:
-        return unknown if is_installed else None
+        return unknown(optional=False) if is_installed else None
     if all(world.allgather(gpus.are_hidden())):
         return None
     working, present = world.allgather(record.count_gpus()), hosts_with_gpus(world)
@@ -68,10 +78,12 @@ def missing_backend(name: str, problem: str, world: World) -> Finding | None:
     if lacking:
         hosts = tuple(dict.fromkeys(lacking))
         message += f". Fewer GPUs work on {', '.join(hosts)} than elsewhere"
-        return Finding("backend", "fail", message, _NAME_OTHERS, name, hosts, drains=True)
+        return Finding(
+            "backend", "fail", message, remedy=_NAME_OTHERS, subject=name, hosts=hosts, drains=True
+        )
     if is_installed and not most and (present or not record.is_installed_anyway):
-        return unknown
+        return unknown(optional=False)
     # The GPUs may well be healthy: there are more ranks than GPUs, or nothing to try them with.
     if most or present:
-        return Finding("backend", "unknown", message, _NAME_OTHERS, name, tolerated=True)
+        return unknown(optional=True)
     return None

@@ -21,7 +21,7 @@ from allreduce_bench.measure.links import (
     count_rounds,
     in_rounds,
 )
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import LinkRow, now
 from allreduce_bench.units import counted, time_left
@@ -67,7 +67,9 @@ class LinkSurvey:
     def verdict(self) -> Verdict:
         return Verdict(self.matrix, self._tolerance, self._link_gb_s)
 
-    def measure(self, say: Callable[[str], None]) -> list[Finding]:
+    def measure(
+        self, say: Callable[[str], None], strictness: Strictness = Strictness.NORMAL
+    ) -> list[Finding]:
         """On rank 0, returns the findings."""
         members = len(self._ranks)
         self._measure_rounds(all_pairs_in_rounds(members), count_rounds(members))
@@ -84,7 +86,8 @@ class LinkSurvey:
         others = [found for own in self._world.gather(self._meter.findings) for found in own]
         if self._world.rank:
             return []
-        return [*self.verdict.findings(), *bisection, *dict.fromkeys(others), *self._bypassed()]
+        judged = self.verdict.findings(strictness)
+        return [*judged, *bisection, *dict.fromkeys(others), *self._bypassed(strictness)]
 
     def rows(self, run_id: str) -> list[LinkRow]:
         matrix, timestamp = self.matrix, now()
@@ -165,8 +168,16 @@ class LinkSurvey:
             return []
         limit = 1 / (1 - self._tolerance)
         message = f"With half of the hosts sending at once, a pair is {ratio:.1f} times as slow"
-        found = Finding("bisection", "pass", message, value=ratio, limit=limit, unit="ratio")
-        if ratio <= limit:
+        found = Finding.against_limit(
+            "bisection",
+            message,
+            value=ratio,
+            limit=limit,
+            unit="ratio",
+            limit_is_maximum=True,
+            on_miss="warn",
+        )
+        if found.status == "pass":
             return [found]
         senders, receivers = (
             fold_hosts(self.matrix.names[p[end]] for p in pairs) for end in (0, 1)
@@ -174,8 +185,8 @@ class LinkSurvey:
         return [
             replace(
                 found,
-                status="warn",
-                message=f"OVERSUBSCRIBED: {ratio:.1f} to 1, when {senders} send to {receivers}",
+                kind="OVERSUBSCRIBED",
+                detail=f"{ratio:.1f} to 1, when {senders} send to {receivers}",
                 remedy="Many fabrics are built that way",
                 headline=f"The network is oversubscribed {ratio:.1f} to 1, as many are by design",
             )
@@ -189,12 +200,15 @@ class LinkSurvey:
         ratio = max(t for t, _ in known) / max(t for _, t in known) if known else 0.0
         return self._world.broadcast(float(ratio))
 
-    def _bypassed(self) -> Iterator[Finding]:
+    def _bypassed(self, strictness: Strictness) -> Iterator[Finding]:
         has_rdma = any(rank.rdma_ports for rank in self._world.facts)
         if has_rdma and self.backend == "torch-gloo" and self._world.host_count > 1:
             message = "Gloo measured the links over TCP, not over the hosts' RDMA ports"
             remedy = "Use --backend torch-nccl, or start it with mpirun"
-            yield Finding("links", "unknown", message, remedy, "RDMA", tolerated=True)
+            tolerated = strictness.tolerates(optional=True)
+            yield Finding(
+                "links", "unknown", message, remedy=remedy, subject="RDMA", tolerated=tolerated
+            )
 
 
 def _bisections(members: int) -> Iterator[list[Pair]]:

@@ -7,7 +7,7 @@ from allreduce_bench.backends.registry import why_missing
 from allreduce_bench.cases.case import Case
 from allreduce_bench.measure.availability import missing_backend
 from allreduce_bench.measure.runner import Runner, running
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.world import SharedRefusal, World
 
 _CASE = Case((1 << 16,))
@@ -26,7 +26,9 @@ def probe(name: str, world: World, run_id: str) -> Probe:
         with running(name, world) as backend:
             row = Runner(name, backend, world, run_id, steps=1, warmup_steps=0).measure(_CASE).row
     except SharedRefusal as refusal:
-        return Probe(f"cannot run: {refusal}", missing_backend(name, str(refusal), world))
+        return Probe(
+            f"cannot run: {refusal}", missing_backend(name, str(refusal), world, Strictness.NORMAL)
+        )
     if row.status == "ok" and backend.caveat:
         warning = Finding("backend", "warn", f"{name} works, but {backend.caveat}", subject=name)
         return Probe(f"works, but {backend.caveat}", warning)

@@ -3,7 +3,6 @@
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.analysis.gates import wrong_result
@@ -22,7 +21,7 @@ from allreduce_bench.replay.traffic import (
     traced_rows,
     traffic_lines,
 )
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import ReplayRow, new_run_id
 from allreduce_bench.units import counted, time_left
 from allreduce_bench.world import SharedRefusal, detect_launcher
@@ -49,10 +48,10 @@ class ReplayJob(Job):
         show("")
         trace = world.from_first_rank(lambda: read_with_progress(path, show))
         world.progress.enter("the search for backends", slow=True)
-        names, left_out = choose_backends(self._asked, world, True)
+        names, left_out = choose_backends(self._asked, world, True, Strictness.LENIENT)
         for finding in left_out:
             if finding.subject != "horovod":
-                run.warn(replace(finding, tolerated=True))
+                run.warn(finding)
         names = [name for name in names if self._asked or names == [name] or name != "horovod"]
         for line in describe_trace(trace, path.name):
             run.say(line)
@@ -69,7 +68,7 @@ class ReplayJob(Job):
         totals = [self._replay(run, trace, name) for name in names]
         if not any(total.status in ("ok", "wrong") for total in totals):
             message = "no backend could replay the whole trace"
-            run.warn(Finding("result", "unknown", message, "Choose another with --backend"))
+            run.warn(Finding("result", "unknown", message, remedy="Choose another with --backend"))
 
     @classmethod
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
@@ -101,7 +100,7 @@ class ReplayJob(Job):
         elif total.status != "wrong":
             message = f"on {backend}, {total.note}"
             run.warn(
-                Finding("coverage", "unknown", message, None, backend, tolerated=not self._asked)
+                Finding("coverage", "unknown", message, subject=backend, tolerated=not self._asked)
             )
         return total
 

@@ -1,8 +1,9 @@
-"""A verdict as data. Console lines, exit codes and every exported format follow from it."""
+"""A verdict as data, from which console lines, exit codes and the exported formats follow."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import Any, Literal
 
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK
 from allreduce_bench.text import one_line
@@ -10,29 +11,74 @@ from allreduce_bench.text import one_line
 Status = Literal["pass", "warn", "unknown", "fail"]
 STATUSES: tuple[Status, ...] = ("pass", "warn", "unknown", "fail")  # from best to worst
 
+# The keywords that start a line for scripts to search for.
+Kind = Literal[
+    "SLOW NODE", "SLOW LINK", "SLOW BETWEEN", "SLOW EVERYWHERE", "STILL SLOW",
+    "SLOW RANK", "OVERSUBSCRIBED", "NOT MEASURED", "WRONG", "STALL", "SINKING",
+]  # fmt: skip
+
+
+class Strictness(Enum):
+    """Which of its `unknown` findings make a command exit with 1."""
+
+    LENIENT = "none"
+    NORMAL = "those that are not optional"
+    STRICT = "all"
+
+    def tolerates(self, *, optional: bool) -> bool:
+        """Return whether an `unknown` exits with 0. It is optional if no verdict was asked for."""
+        return self is Strictness.LENIENT or (optional and self is Strictness.NORMAL)
+
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check. docs/findings.md lists the checks."""
+
     check: str
     status: Status
-    message: str
+    detail: str
+    _: KW_ONLY
+    kind: Kind | None = None
     remedy: str | None = None
-    subject: str | None = None  # what was checked: a backend, a case
+    subject: str | None = None  # what was checked, such as a backend or a case
     hosts: tuple[str, ...] = ()  # where the fault is
+    drains: bool = False  # Its hosts are at fault themselves, and should be taken out of service.
+    tolerated: bool = False  # As an `unknown` it is no pass, but it does not fail the command.
+    headline: str | None = None  # a sentence for the report, which similar findings may share
     value: float | None = None
     limit: float | None = None
+    limit_is_maximum: bool = False
     unit: str | None = None
-    # An `unknown` that nobody asked to have known. It is no pass, but does not fail the command.
-    tolerated: bool = False
-    drains: bool = False  # its hosts are at fault themselves, and should be taken out of service
-    expected: float | None = None  # the value of a healthy one, from which `limit` follows
-    headline: str | None = None  # a plain sentence for a report, which like findings may share
+    expected: float | None = None  # the healthy value, from which `limit` follows
+
+    @classmethod
+    def against_limit(
+        cls,
+        check: str,
+        detail: str,
+        *,
+        value: float,
+        limit: float,
+        unit: str,
+        limit_is_maximum: bool = False,
+        on_miss: Status = "fail",
+        **fields: Any,
+    ) -> "Finding":
+        """Return a pass if `value` keeps to `limit`, and otherwise a finding of `on_miss`."""
+        keeps_to_it = value <= limit if limit_is_maximum else value >= limit
+        fields |= {"value": value, "limit": limit, "limit_is_maximum": limit_is_maximum}
+        return cls(check, "pass" if keeps_to_it else on_miss, detail, unit=unit, **fields)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hosts", tuple(map(one_line, self.hosts)))
-        for name in ("message", "remedy", "subject", "headline"):
+        for name in ("detail", "remedy", "subject", "headline"):
             if text := getattr(self, name):
                 object.__setattr__(self, name, one_line(text))
+
+    @property
+    def message(self) -> str:
+        """The keyword, if there is one, and the detail."""
+        return f"{self.kind}: {self.detail}" if self.kind else self.detail
 
     def __str__(self) -> str:
         return f"{self.message}. {self.remedy}" if self.remedy else self.message
@@ -43,7 +89,7 @@ class Finding:
 
 
 def worst(statuses: Iterable[Status]) -> Status:
-    """Where nothing was judged, nothing has passed."""
+    """Return the worst status, or `unknown` if there is none."""
     return max(statuses, key=STATUSES.index, default="unknown")
 
 

@@ -225,7 +225,7 @@ class Tuning:
         message = f"the choice did not speed up {whole.name} as a whole"
         if self._has_untried:
             message += ", and the budget left candidates untried"
-            self._judge(whole.name, Finding("tune", "unknown", message, MORE_TIME))
+            self._judge(whole.name, Finding("tune", "unknown", message, remedy=MORE_TIME))
         else:
             doubt = verdicts.too_noisy(proof, choice)
             self._judge(whole.name, doubt or Finding("tune", "pass", message))
@@ -241,10 +241,10 @@ class Tuning:
     def _give_up(self, name: str, error: OutOfTime | Unmeasured) -> None:
         if isinstance(error, OutOfTime) or self._launches.seconds_left() <= 0:
             message = f"the budget ran out before the proof for {name} was finished"
-            self._judge(name, Finding("tune", "unknown", message, MORE_TIME))
+            self._judge(name, Finding("tune", "unknown", message, remedy=MORE_TIME))
         elif error.was_tuned:
             message = f"the choice for {name} is dropped, as it failed its proof: {error}"
-            self._judge(name, Finding("tune", "unknown", message, "Tune again"))
+            self._judge(name, Finding("tune", "unknown", message, remedy="Tune again"))
         else:
             raise error
 

@@ -42,7 +42,7 @@ def too_noisy(proof: Proof, choice: Choice) -> Finding | None:
         f"too noisy to say for {proof.goal.name}: with {choice[size].name}, it seemed {ratio} "
         f"times as fast{where} ({interval})"
     )
-    return Finding("tune", "warn", message, "Tune again on idle hosts")
+    return Finding("tune", "warn", message, remedy="Tune again on idle hosts")
 
 
 def unfinished_search(name: str, search: Search, candidates: int) -> Finding | None:
@@ -52,7 +52,9 @@ def unfinished_search(name: str, search: Search, candidates: int) -> Finding | N
         message = f"the budget left {untried} for {name} untried"
         message += ", and the others gave no gain" if search.has_tried_any else ""
         needed = format_clock(search.seconds_for(candidates))
-        return Finding("tune", "unknown", message, f"{MORE_TIME}: {name} needs about {needed}")
+        return Finding(
+            "tune", "unknown", message, remedy=f"{MORE_TIME}: {name} needs about {needed}"
+        )
     if not search.has_tried_any:
         return Finding("tune", "unknown", f"every candidate for {name} failed")
     return None
@@ -70,14 +72,14 @@ def no_better_algorithm(
         remedy = (
             "Look for settings in --mpi-args, a rules file, or a component such as hcoll or UCC"
         )
-        return Finding("tune", "warn", message, remedy)
+        return Finding("tune", "warn", message, remedy=remedy)
     spans = spans_of(search.best_where_it_gains(), search.sizes)
     if spans and one_for_all_sizes:
         return Finding(
             "tune",
             "pass",
             f"no algorithm beats {present} for {name} without a loss at some size",
-            f"{one_for_all_sizes} takes one algorithm for all sizes. The search favoured "
+            remedy=f"{one_for_all_sizes} takes one algorithm for all sizes. The search favoured "
             f"{_describe_span(spans[-1])}: if your program spends its time there, tune with "
             "--sizes, --model or --trace",
         )

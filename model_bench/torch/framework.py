@@ -40,7 +40,7 @@ class TorchFramework(Framework):
                 if world.launcher.transport == "torch":
                     message += " (torchrun's default is 1)"
                 remedy = f"To use them all, set OMP_NUM_THREADS={cores}"
-                self.caveats = [Finding("setup", "warn", message, remedy, "threads")]
+                self.caveats = [Finding("setup", "warn", message, remedy=remedy, subject="threads")]
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)

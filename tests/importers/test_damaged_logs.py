@@ -7,13 +7,13 @@ import time
 from dataclasses import replace
 
 import pytest
-from tests.results.test_importers import HOROVOD, KUNGFU, NCCL, NCCL_2017
-from tests.results.test_mpi_logs import BARRIER, VALIDATED
-from tests.results.test_training_logs import STEPS
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers.common import Given
 from allreduce_bench.importers.logs import read_log
+from tests.importers.test_importers import HOROVOD, KUNGFU, NCCL, NCCL_2017
+from tests.importers.test_mpi_logs import BARRIER, VALIDATED
+from tests.importers.test_training_logs import STEPS
 from tests.support.logs import log
 
 TABLES = {

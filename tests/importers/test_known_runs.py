@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from tests.results.test_importers import HOROVOD, NCCL, OSU
-from tests.results.test_nccl_logs import PLAIN
-from tests.results.test_training_logs import STEPS
 
+from tests.importers.test_importers import HOROVOD, NCCL, OSU
+from tests.importers.test_nccl_logs import PLAIN
+from tests.importers.test_training_logs import STEPS
 from tests.support.logs import FOLDER, facts, launches, log
 from tests.support.running import in_process, read_rows
 

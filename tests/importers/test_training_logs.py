@@ -1,10 +1,10 @@
 """Horovod and KungFu."""
 
 import pytest
-from tests.results.test_importers import HOROVOD, KUNGFU
 
 from allreduce_bench.analysis.series import scaling
 from allreduce_bench.results.reading import read_results
+from tests.importers.test_importers import HOROVOD, KUNGFU
 from tests.support.logs import facts, launches, log, without
 
 FIGURES = "source backend strategy np model batch_size img_sec total_img_sec"

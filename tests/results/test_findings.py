@@ -21,7 +21,7 @@ FINDINGS = [
         "links",
         "fail",
         "slow",
-        "Drain it",
+        remedy="Drain it",
         hosts=("node4",),
         value=0.06,
         limit=0.083,

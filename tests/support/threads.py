@@ -127,8 +127,8 @@ class KeptConsole:
 
 
 def parsed(job_type, arguments):
-    name = f"{job_type.__module__}:{job_type.__name__}"
-    (command,) = (one for one in (BENCHMARK, TRAIN, *COMMANDS.values()) if one.code == name)
+    names = [f"{kind.__module__}:{kind.__name__}" for kind in job_type.__mro__]
+    (command,) = (one for one in (BENCHMARK, TRAIN, *COMMANDS.values()) if one.code in names)
     return resolve_name(command.parser)().parse_args(words(arguments))
 
 
@@ -147,7 +147,8 @@ def run_in(world, job_type, arguments):
     if files:
         files.verdicts.end()
     cells = [{name: format_cell(value) for name, value in row.cells().items()} for row in rows]
-    return Finished(code, console.out, console.err, cells, [*map(asdict, run.findings)])
+    findings = [asdict(found) | {"message": found.message} for found in run.findings]
+    return Finished(code, console.out, console.err, cells, findings)
 
 
 def job_on_threads(job_type, arguments, ranks=2):

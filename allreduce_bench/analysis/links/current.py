@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from allreduce_bench.analysis.links.matrix import LinkRun, check_run_count, check_size, link_runs
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Kind
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row
 from allreduce_bench.results.timestamps import SESSION_SECONDS, by_time
@@ -65,22 +65,30 @@ class CurrentLinks:
             at_fault |= {(run.kind, host) for host in faulty}
             unseen = {host for host in hosts if self._last_runs[run.kind, host] is run}
             absent.setdefault(run.kind, set()).update(unseen)
-            for group, message in (
-                (faulty & unseen, "NOT MEASURED: {} (not since run {}, which they did not pass)"),
-                (
-                    faulty - unseen,
-                    "STILL SLOW: {} (no later run reaches the rate missed in run {})",
-                ),
-            ):
+            faults: tuple[tuple[Kind, set[str], str], ...] = (
+                ("NOT MEASURED", faulty & unseen, "not since run {}, which they did not pass"),
+                ("STILL SLOW", faulty - unseen, "no later run reaches the rate missed in run {}"),
+            )
+            for keyword, group, reason in faults:
                 if group:
-                    text = message.format(fold_hosts(group), run.run_id)
+                    text = f"{fold_hosts(group)} ({reason.format(run.run_id)})"
                     remedy = "Measure again with every host, or start a new file"
-                    yield Finding("links", "unknown", text, remedy, run.kind, tuple(sorted(group)))
+                    yield Finding(
+                        "links",
+                        "unknown",
+                        text,
+                        remedy=remedy,
+                        subject=run.kind,
+                        hosts=tuple(sorted(group)),
+                        kind=keyword,
+                    )
         for kind, hosts in absent.items():
             if hosts := {host for host in hosts if (kind, host) not in at_fault}:
                 message = f"The last run of {kind} leaves out {fold_hosts(hosts)}"
                 names = tuple(sorted(hosts))
-                yield Finding("links", "unknown", message, None, kind, names, tolerated=True)
+                yield Finding(
+                    "links", "unknown", message, subject=kind, hosts=names, tolerated=True
+                )
 
     def _repaired(self, run: LinkRun, hosts: set[str], fault: Finding) -> set[str]:
         """Return the hosts that were measured after this run, and then had no pair so slow."""

@@ -32,13 +32,12 @@ def link_share(rows: Sequence[CollectiveRow], link_gb_s: float, source: str) -> 
         f"{number(rate)} GB/s of bus bandwidth over {best.backend}, "
         f"{rate / allowed:.0%} of what the links allow ({source})"
     )
-    return Finding(
+    return Finding.against_limit(
         "sweep",
-        "pass" if rate >= LEAST_SHARE * allowed else "fail",
         message,
-        subject=f"all-reduce on {best.hosts} hosts",
         value=rate,
         limit=LEAST_SHARE * allowed,
         unit="GB/s",
+        subject=f"all-reduce on {best.hosts} hosts",
         expected=allowed,
     )

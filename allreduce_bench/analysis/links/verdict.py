@@ -10,7 +10,7 @@ from allreduce_bench.analysis.links.causes import explain
 from allreduce_bench.analysis.links.matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import number
-from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.findings import Finding, Kind, Strictness
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import counted
 
@@ -66,24 +66,30 @@ class Verdict:
     def slow_pairs(self) -> list[tuple[int, int]]:
         return [(a, b) for a, b in np.argwhere(np.triu(self.slow)).tolist()]
 
-    def findings(self) -> list[Finding]:
-        faults = [*self._against_the_rate(), *self._slow(), *self._unmeasured()]
-        if any(finding.fails for finding in faults):
+    def findings(self, strictness: Strictness = Strictness.NORMAL) -> list[Finding]:
+        faults = [*self._against_the_rate(), *self._slow(), *self._unmeasured(strictness)]
+        if any(finding.status != "warn" for finding in faults):
             return faults
         if len(self._names) <= 2 and not self._link_gb_s:
             message = "One pair has none to be judged against"
-            return [Finding("links", "unknown", message, "Give --link-rate", tolerated=True)]
+            remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
+            return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
         slowest = float(np.nanmin(self._gb_s))
         limit = (1 - self._tolerance) * self._expected
         headline = (
             f"No link is slow: the slowest of {counted(self._pairs.sum() // 2, 'pair')} of hosts "
             f"gives {number(slowest)} {self._unit}"
         )
-        passed = Finding("links", "pass", "No slow node or link", headline=headline)
-        return [
-            *faults,
-            replace(passed, value=slowest, limit=limit, unit=self._unit, expected=self._expected),
-        ]
+        passed = Finding.against_limit(
+            "links",
+            "No slow node or link",
+            value=slowest,
+            limit=limit,
+            unit=self._unit,
+            expected=self._expected,
+            headline=headline,
+        )
+        return [*faults, passed]
 
     def _against_the_rate(self) -> Iterator[Finding]:
         rate, best, unit = self._link_gb_s, self.healthy_gb_s, self._unit
@@ -91,10 +97,10 @@ class Verdict:
             return
         figures = f"the best pairs give {number(best)} {unit}, {best / rate:.0%} of {number(rate)}"
         if self._is_slow_everywhere:
-            yield Finding(
+            yield Finding.against_limit(
                 "links",
-                "fail",
-                f"SLOW EVERYWHERE: {figures}",
+                figures,
+                kind="SLOW EVERYWHERE",
                 value=best,
                 limit=(1 - self._tolerance) * rate,
                 unit=unit,
@@ -103,7 +109,7 @@ class Verdict:
             )
         elif best > rate / (1 - self._tolerance):
             remedy = "Check that rate, and that the traffic takes the network that it is of"
-            yield Finding("links", "warn", f"{figures} expected", remedy)
+            yield Finding("links", "warn", f"{figures} expected", remedy=remedy)
 
     def _slow(self) -> Iterator[Finding]:
         found = explain(self.slow, ~self.slow & ~np.isnan(self._gb_s))
@@ -114,12 +120,14 @@ class Verdict:
             headline = f"{hosts} {verb} slow with most other hosts: {self._figures(rows)[0]}"
         for node in found.nodes:
             bad, known = self.slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
-            opening = f"SLOW NODE: {self._names[node]} ({bad} of {known} pairs slow: "
-            yield replace(self._fault(opening, [node], node, headline), drains=True)
+            opening = f"{self._names[node]} ({bad} of {known} pairs slow: "
+            yield replace(self._fault("SLOW NODE", opening, [node], node, headline), drains=True)
         if len(found.nodes) > len(self._names) / 2 and not self._link_gb_s:
             others = self._fold(set(range(len(self._names))) - set(found.nodes))
             message = f"Most hosts are slow only against {others}"
-            yield Finding("links", "warn", message, "If those are just faster, give --link-rate")
+            yield Finding(
+                "links", "warn", message, remedy="If those are just faster, give --link-rate"
+            )
         for groups in found.cuts:
             across = np.zeros_like(self.slow)
             for a, b in combinations(groups, 2):
@@ -128,19 +136,19 @@ class Verdict:
             between = " and ".join(sides) if len(sides) <= 3 else f"{len(sides)} groups of hosts"
             headline = f"The network is slow between {between}: {self._figures(across)[0]}"
             members = np.concatenate(groups)
-            yield self._fault(f"SLOW BETWEEN: {' '.join(sides)} (", members, across, headline)
+            yield self._fault("SLOW BETWEEN", f"{' '.join(sides)} (", members, across, headline)
         if found.links:
             ends = " and ".join(self._names[end] for end in found.links[0])
             which = f"{len(found.links)} links are slow, such as the one"
             which = which if found.links[1:] else "One link is slow, the one"
             headline = f"{which} between {ends}: {self._figures(found.links[0])[0]}"
         for link in found.links[:_MOST_LINKS_NAMED]:
-            opening = f"SLOW LINK: {self._names[link[0]]} {self._names[link[1]]} ("
-            yield self._fault(opening, link, link, headline)
+            opening = f"{self._names[link[0]]} {self._names[link[1]]} ("
+            yield self._fault("SLOW LINK", opening, link, link, headline)
         if (more := len(found.links) - _MOST_LINKS_NAMED) > 0:
             yield Finding("links", "fail", f"{more} more links are slow", headline=headline)
 
-    def _unmeasured(self) -> Iterator[Finding]:
+    def _unmeasured(self, strictness: Strictness) -> Iterator[Finding]:
         found = explain(self._missing, self._pairs & ~self._missing)
         pairs = counted(self._missing.sum() // 2, "pair")
         headline = f"There is no result for {pairs} of hosts"
@@ -152,9 +160,17 @@ class Verdict:
         ]
         for sides in causes:
             what = "between them" if sides[1:] else "for most of its pairs"
-            message = f"NOT MEASURED: {' '.join(map(self._fold, sides))} (no result {what})"
+            message = f"{' '.join(map(self._fold, sides))} (no result {what})"
             hosts = tuple(self._names[member] for side in sides for member in side)
-            yield Finding("links", "unknown", message, hosts=hosts, headline=headline)
+            yield Finding(
+                "links",
+                "unknown",
+                message,
+                kind="NOT MEASURED",
+                hosts=hosts,
+                headline=headline,
+                tolerated=strictness.tolerates(optional=False),
+            )
 
     def _fold(self, members: Iterable[int]) -> str:
         return fold_hosts(self._names[member] for member in members)
@@ -174,16 +190,18 @@ class Verdict:
 
     def _fault(
         self,
+        kind: Kind,
         opening: str,
         members: Iterable[int],
         where: Array | int | tuple[int, int],
         headline: str,
     ) -> Finding:
         phrase, value, limit, unit = self._figures(where)
-        return Finding(
+        return Finding.against_limit(
             "links",
-            "fail",
             f"{opening}{phrase})",
+            kind=kind,
+            limit_is_maximum=unit != self._unit,
             hosts=tuple(self._names[member] for member in members),
             value=value,
             limit=limit,

@@ -36,7 +36,7 @@ def findings_of(results: Results, link_gb_s: float | None) -> list[Finding]:
     if not any(finding.status in ("pass", "fail") for finding in found):
         message = "These results hold no standard to judge their speed against"
         remedy = "Across hosts, give --link-rate, or run `accept`"
-        found.append(Finding("speed", "unknown", message, remedy))
+        found.append(Finding("speed", "unknown", message, remedy=remedy))
     return found
 
 

@@ -195,9 +195,8 @@ def _gauges(worst_first: Sequence[Finding]) -> Iterator[tuple[str, str, str, str
     for check, findings in by_check.items():
         worst = [found for found in findings if found.status == findings[0].status]
         found = min(worst, key=lambda f: (f.value or 0) / (f.limit or 1))
-        is_ceiling = found.unit in ("us", "ratio")
         unit = "times" if found.unit == "ratio" else found.unit
-        expected = f"{'at most' if is_ceiling else 'at least'} {number(found.limit)}"
+        expected = f"{'at most' if found.limit_is_maximum else 'at least'} {number(found.limit)}"
         if found.expected:
             expected = f"{number(found.expected)} ({expected})"
         yield (
