@@ -38,7 +38,7 @@ class Session:
         for caveat in framework.caveats:
             run.warn(caveat)
         path = settings.data_dir
-        self._data = world.together(
+        self._data = world.run_or_fail_all(
             lambda: open_dataset(path, bool(settings.num_passes)) if path else None
         )
         if start and start.is_own:

@@ -53,7 +53,9 @@ class Trial:
         )
         self.trainer = framework.make_trainer(strategy)
         if data:
-            run.world.together(lambda: data.require_fit(self.trainer.configuration.input_shape))
+            run.world.run_or_fail_all(
+                lambda: data.require_fit(self.trainer.configuration.input_shape)
+            )
         self.rows: list[TrainingRow] = []
         self.intervals: list[Interval] = []  # every rank's, of the last row
         self.is_finite = True

@@ -30,7 +30,7 @@ _TITLE = "Cluster acceptance"
 _REPORT_MARK = b"allreduce-bench"
 
 
-class Folder(ResultFiles):
+class AcceptanceFolder(ResultFiles):
     """The CSV files and the archive keep every run. Findings and the report are of the last."""
 
     def __init__(
@@ -140,15 +140,15 @@ class Folder(ResultFiles):
             say(line)
 
     def _html(self) -> str:
-        from allreduce_bench.analysis.report.page import Page
+        from allreduce_bench.analysis.report.page import ReportPage
 
         results = Results(self.rows, self._environments, self._warnings)
         try:
             history = time_axis_rows(self._path, self._warnings)
-            return Page(results, self.verdicts.findings, history).html(_TITLE)
+            return ReportPage(results, self.verdicts.findings, history).html(_TITLE)
         except Exception as error:  # Nothing in earlier runs may cost this one its report.
             self._warnings.append(f"the report has no time axis: {first_line(error)}")
-            return Page(results, self.verdicts.findings, []).html(_TITLE)
+            return ReportPage(results, self.verdicts.findings, []).html(_TITLE)
 
 
 def closing_lines(findings: Sequence[Finding], report: Path | None) -> Iterator[str]:

@@ -17,7 +17,7 @@ import numpy as np
 from allreduce_bench.accept import ping
 from allreduce_bench.analysis.links.causes import explain
 from allreduce_bench.job.hostfile import Host
-from allreduce_bench.job.starter import Starter
+from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import counted
@@ -27,15 +27,15 @@ _AT_ONCE = 32
 _PROBE = (sys.executable, "-c", "import allreduce_bench")
 
 
-def reachable(starter: Starter, seconds: float) -> tuple[list[Host], list[Finding]]:
+def reachable(launch_command: LaunchCommand, seconds: float) -> tuple[list[Host], list[Finding]]:
     """The hosts to go on with, and a finding for each that is left out."""
-    hosts, findings = list(starter.hosts), list[Finding]()
-    reports = _ping(starter, hosts, seconds)
+    hosts, findings = list(launch_command.hosts), list[Finding]()
+    reports = _ping(launch_command, hosts, seconds)
     if len(reports) < len(hosts):  # one host that is down keeps all from starting
-        hosts, findings = _answering(starter, seconds)
+        hosts, findings = _answering(launch_command, seconds)
         if len(hosts) < 2:
             return hosts, findings
-        reports = _ping(starter, hosts, seconds)
+        reports = _ping(launch_command, hosts, seconds)
     if len(reports) < len(hosts):
         message = "each host answers alone, but MPI does not start on them together"
         remedy = "Check the firewalls between them, and run `doctor` for MPI's own words"
@@ -44,9 +44,9 @@ def reachable(starter: Starter, seconds: float) -> tuple[list[Host], list[Findin
     return hosts, [*findings, *apart]
 
 
-def _answering(starter: Starter, seconds: float) -> tuple[list[Host], list[Finding]]:
+def _answering(launch_command: LaunchCommand, seconds: float) -> tuple[list[Host], list[Finding]]:
     def why_not(host: Host) -> str | None:
-        with replace(starter, hosts=[host]).started(1, _PROBE) as process:
+        with replace(launch_command, hosts=[host]).started(1, _PROBE) as process:
             try:
                 _, said = process.communicate(timeout=seconds)
             except subprocess.TimeoutExpired:
@@ -57,7 +57,9 @@ def _answering(starter: Starter, seconds: float) -> tuple[list[Host], list[Findi
         return f"it did not start: {words[-1 if is_python else 0]}" if process.returncode else None
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        problems = dict(zip(starter.hosts, pool.map(why_not, starter.hosts), strict=True))
+        problems = dict(
+            zip(launch_command.hosts, pool.map(why_not, launch_command.hosts), strict=True)
+        )
     lost = {host.name: problem for host, problem in problems.items() if problem}
     answering = [host for host, problem in problems.items() if not problem]
     # If no other host answers, the fault is as likely to be this one's, or its ssh's.
@@ -79,10 +81,12 @@ def _answering(starter: Starter, seconds: float) -> tuple[list[Host], list[Findi
     ]
 
 
-def _ping(starter: Starter, hosts: Sequence[Host], seconds: float) -> dict[int, dict[str, Any]]:
+def _ping(
+    launch_command: LaunchCommand, hosts: Sequence[Host], seconds: float
+) -> dict[int, dict[str, Any]]:
     """By rank, the reports that came in time from one rank on each host."""
     program = [sys.executable, "-m", ping.__name__, str(seconds / 2)]
-    one_each = replace(starter, hosts=[replace(host, slots=1) for host in hosts])
+    one_each = replace(launch_command, hosts=[replace(host, slots=1) for host in hosts])
     deadline, output = time.monotonic() + seconds * (1 + len(hosts) / 100), b""
     with one_each.started(len(hosts), program) as process:
         assert process.stdout and process.stderr

@@ -50,7 +50,7 @@ class _History(NamedTuple):
     latest: Sequence[_Launch]
 
 
-class Campaigns:
+class SavedCampaigns:
     """Saved rows, divided into those of each case's latest campaign and the earlier ones.
 
     A baseline whose latest campaign is too short to show the noise reaches further back.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from allreduce_bench.analysis.campaigns import Campaigns
+from allreduce_bench.analysis.campaigns import SavedCampaigns
 from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
 from allreduce_bench.analysis.gates import left_out, wrong_results
 from allreduce_bench.analysis.links.compare import compare_links
@@ -18,7 +18,13 @@ from allreduce_bench.analysis.pairing import (
     pair,
     without_old_launches,
 )
-from allreduce_bench.analysis.ratios import SLOWER, TOO_FEW, TOO_NOISY, Ratio, bound
+from allreduce_bench.analysis.ratios import (
+    SLOWER,
+    TOO_FEW,
+    TOO_NOISY,
+    Ratio,
+    add_confidence_intervals,
+)
 from allreduce_bench.analysis.series import Series, by_launch, group, log_time, measured
 from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
@@ -81,8 +87,8 @@ class Comparison:
 
 def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = False) -> Comparison:
     added = without_old_launches(new.rows, old.rows)
-    baseline = Campaigns(old, is_baseline=True)
-    campaigns = Campaigns(replace(new, rows=added), drops_old_labels=True)
+    baseline = SavedCampaigns(old, is_baseline=True)
+    campaigns = SavedCampaigns(replace(new, rows=added), drops_old_labels=True)
     replaced, abandoned = campaigns.outdated_rows()
     latest, dropped = campaigns.latest(), set(map(id, replaced))
     latest.rows = [row for row in latest.rows if id(row) not in dropped]
@@ -112,7 +118,9 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
             "the two sides with --old-label and --new-label",
         )
     for is_mean in (False, True):
-        bound([change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean])
+        add_confidence_intervals(
+            [change for change in comparison.changes if (change.size == ALL_SIZES) == is_mean]
+        )
     comparison.findings += wrong_results(
         comparison.new.rows, [*campaigns.earlier_rows(), *replaced]
     )

@@ -43,7 +43,7 @@ class Ratio:
         return TOO_NOISY if high >= PLAIN_FACTOR else UNCLEAR
 
 
-def bound(family: Sequence[Ratio]) -> None:
+def add_confidence_intervals(family: Sequence[Ratio]) -> None:
     """Give each its interval. They share one 5%, so more of them bring no more false alarms."""
     by_launches: dict[tuple[int, int], list[Ratio]] = {}
     for member in family:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from allreduce_bench.analysis.naming import distinct_names
-from allreduce_bench.analysis.ratios import MIN_LAUNCHES, SLOWER, Ratio, bound
+from allreduce_bench.analysis.ratios import MIN_LAUNCHES, SLOWER, Ratio, add_confidence_intervals
 from allreduce_bench.analysis.series import CASE_FIELDS
 from allreduce_bench.analysis.summary import Table
 from allreduce_bench.results.console import number
@@ -30,7 +30,7 @@ def best_settings(rows: Sequence[Row], by_run: Mapping[str, str], names: Sequenc
             case = tuple((name, getattr(row, name)) for name in fields)
             cases[case][by_run[row.run_id]].append(figure)
     rankings = [_ranking(figures, is_training) for figures in cases.values()]
-    bound([lead for _, leads in rankings for lead in leads.values()])
+    add_confidence_intervals([lead for _, leads in rankings for lead in leads.values()])
     has_sizes = any(isinstance(row, CollectiveRow) for row in ours)
     settings = [dict(case) for case in cases]
     titles = distinct_names([{**case, "size_bytes": None, "calls": None} for case in settings])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from allreduce_bench.analysis.ratios import SLOWER, Ratio, bound
+from allreduce_bench.analysis.ratios import SLOWER, Ratio, add_confidence_intervals
 from allreduce_bench.analysis.series import Series, by_launch, group, median_of
 from allreduce_bench.results.rows import CollectiveRow, Row
 
@@ -28,7 +28,7 @@ def contests(rivals: Sequence[Series]) -> dict[int, Contest]:
             ranking = sorted(entered, key=lambda series: median_of(series.points[size], "time_us"))
             best, *others = (_log_times(series.points[size]) for series in ranking)
             found[size] = Contest(ranking, [Ratio(best, other) for other in others])
-    bound([lead for contest in found.values() for lead in contest.leads])
+    add_confidence_intervals([lead for contest in found.values() for lead in contest.leads])
     return found
 
 

@@ -18,7 +18,7 @@ _COLLECTIVES = ("allreduce", "reduce_scatter", "broadcast", "allgather", "alltoa
 
 class HorovodBackend(GraphBackend):
     def start(self, world: World) -> None:
-        self._hvd = world.together(load_horovod)
+        self._hvd = world.run_or_fail_all(load_horovod)
         # Without NCCL, Horovod would move GPU tensors through the host.
         on_gpu = pin_gpu(world.gpu_index) and self._hvd.nccl_built()
         self.device = "gpu" if all(world.allgather(on_gpu)) else "cpu"

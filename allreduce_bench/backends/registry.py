@@ -164,12 +164,12 @@ def why_missing(name: str, world: World) -> str | None:
     own_problem = why_ruled_out(name, world) or record_of(name).why_not_installed()
     if problem := world.first_problem(own_problem):
         return problem
-    backend = world.together(lambda: make_backend(name))
+    backend = world.run_or_fail_all(lambda: make_backend(name))
     if problem := world.first_problem(backend.missing(world)):
         return problem
     # Now, since the metadata is saved with the first row, which may be another backend's.
     if facts := backend.library_facts(world):
-        world.libraries[name] = {key: world.each(value) for key, value in facts.items()}
+        world.libraries[name] = {key: world.distinct_values(value) for key, value in facts.items()}
     return None
 
 

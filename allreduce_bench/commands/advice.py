@@ -14,7 +14,7 @@ from allreduce_bench.results.files import check_writable, replace_file
 
 
 def report(args: Namespace) -> int:
-    from allreduce_bench.analysis.report.page import Page  # This loads matplotlib.
+    from allreduce_bench.analysis.report.page import ReportPage  # This loads matplotlib.
 
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(
@@ -26,7 +26,7 @@ def report(args: Namespace) -> int:
     findings = findings_of(results, args.link_rate)
     latest = latest_campaigns(results)
     advice = Advice(latest.rows, question).tables()
-    page = Page(latest, findings, results.rows, sources, advice, args.link_rate)
+    page = ReportPage(latest, findings, results.rows, sources, advice, args.link_rate)
     replace_file(args.output, page.html(args.title).encode(errors="replace"))
     print(f"Wrote {args.output}")
     return EXIT_OK

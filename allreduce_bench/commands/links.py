@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from allreduce_bench.analysis.links.current import CurrentLinks
 from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import Verdict
+from allreduce_bench.analysis.links.verdict import LinkVerdict
 from allreduce_bench.backends import registry
 from allreduce_bench.commands.saved import judging, load
 from allreduce_bench.errors import BadInput
@@ -82,7 +82,7 @@ class Links(Job):
         for run in current.runs:
             say(f"# Run {run.run_id}")
             matrix = run.matrix()
-            found = Verdict(matrix, self._tolerance, self._link_gb_s).findings()
+            found = LinkVerdict(matrix, self._tolerance, self._link_gb_s).findings()
             _show(matrix, found, say)
             findings += [replace(finding, subject=run.run_id) for finding in found]
             failed += [run.run_id] if exit_code_of(found) else []

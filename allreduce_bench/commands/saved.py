@@ -39,9 +39,9 @@ def latest_campaigns(results: Results) -> Results:
 
     Earlier wrong results stay, so that nothing is advised that has once been wrong.
     """
-    from allreduce_bench.analysis.campaigns import Campaigns
+    from allreduce_bench.analysis.campaigns import SavedCampaigns
 
-    campaigns = Campaigns(results)
+    campaigns = SavedCampaigns(results)
     latest = campaigns.latest()
     latest.rows += (
         row for row in campaigns.earlier_rows() if getattr(row, "status", "") == "wrong"

@@ -27,7 +27,7 @@ from allreduce_bench.results.rows import Row, new_run_id
 _FRESH_HOURS = 12
 
 
-class Launch(NamedTuple):
+class PlannedLaunch(NamedTuple):
     ranks: int
     settings: Settings
 
@@ -46,7 +46,7 @@ class Campaign:
     def __init__(
         self,
         command: Sequence[str],
-        launches: Sequence[Launch],
+        launches: Sequence[PlannedLaunch],
         repeats: int,
         hosts: Sequence[Host] = (),
     ) -> None:
@@ -97,10 +97,10 @@ class Campaign:
                 break
         return path
 
-    def remaining(self) -> list[Launch]:
+    def remaining(self) -> list[PlannedLaunch]:
         return [self._launches[i] for i in self._journal.order[len(self._journal.finished) :]]
 
-    def finished(self) -> dict[str, Launch]:
+    def finished(self) -> dict[str, PlannedLaunch]:
         """By run id."""
         places = zip(self._journal.finished, self._journal.order, strict=False)
         return {run_id: self._launches[place] for run_id, place in places}

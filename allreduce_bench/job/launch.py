@@ -17,8 +17,8 @@ from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_lost_limits
+from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.job.mpirun import Mpirun, find_mpirun
-from allreduce_bench.job.starter import Starter
 from allreduce_bench.job.supervisor import Supervisor
 from allreduce_bench.job.torchrun import Torchrun
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
@@ -31,7 +31,7 @@ from allreduce_bench.world import detect_launcher
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    starter: Starter
+    launch_command: LaunchCommand
     ranks: int
     timeout: float | None  # for a job that makes no progress
     variables: Mapping[str, str] = field(default_factory=dict)  # An empty value unsets one.
@@ -48,9 +48,9 @@ def launch(
     job: Sequence[str], settings: LaunchSettings, console: Console, recorder: Recorder
 ) -> LaunchOutcome:
     """Start `python -m` with the words of `job` on every rank, and wait until the ranks end."""
-    starter = replace(settings.starter, settings=settings.variables)
+    launch_command = replace(settings.launch_command, settings=settings.variables)
     timeout = settings.timeout or DEFAULT_TIMEOUT
-    supervisor = Supervisor(starter, settings.ranks, timeout, console, recorder)
+    supervisor = Supervisor(launch_command, settings.ranks, timeout, console, recorder)
     program = [sys.executable, "-m", *job, "--supervised", settings.run_id]
     return LaunchOutcome(supervisor.run(program, settings.time_limit), supervisor.error)
 
@@ -87,7 +87,9 @@ def _starts_torchrun() -> bool:
     return not (find_mpirun() or torch_missing())
 
 
-def choose_starter(asked: LaunchOptions, console: Console, job: type[Job] = Job) -> Starter:
+def choose_launch_command(
+    asked: LaunchOptions, console: Console, job: type[Job] = Job
+) -> LaunchCommand:
     try:
         extra_arguments = shlex.split(asked.mpi_args)
     except ValueError as error:

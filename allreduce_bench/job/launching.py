@@ -9,12 +9,12 @@ from contextlib import nullcontext, redirect_stdout
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, EXIT_JOB_FAILED, BadInput
 from allreduce_bench.host.variables import VARIED
 from allreduce_bench.job.base import Job
-from allreduce_bench.job.campaign import Campaign, Launch
+from allreduce_bench.job.campaign import Campaign, PlannedLaunch
 from allreduce_bench.job.closing import draw_plot, print_best_settings, print_summary
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launch import (
     LaunchSettings,
-    choose_starter,
+    choose_launch_command,
     collecting,
     launch,
     user_console,
@@ -62,18 +62,18 @@ def run_job(job_type: type[Job], parser: ArgumentParser, argv: Sequence[str]) ->
 
 def _run_campaign(job: Job, argv: Sequence[str], files: ResultFiles, console: Console) -> int:
     asked = job.launch_options
-    starter = choose_starter(asked, console, type(job))
-    usual = starter.slots or asked.gpus or job.default_ranks
+    launch_command = choose_launch_command(asked, console, type(job))
+    usual = launch_command.slots or asked.gpus or job.default_ranks
     rank_counts = [count * (asked.gpus or 1) for count in asked.np or ()] or [usual]
     for ranks in rank_counts:
-        starter.check_slots(ranks)
+        launch_command.check_slots(ranks)
         job.check_ranks(ranks)
     variants = parse_vary(asked.vary or ())
     job.check_varied([*variants[0]])
     for pitfall in pitfalls([*variants[0]], asked.mpi_args):
         console.warn(pitfall)
-    launches = [Launch(ranks, settings) for ranks in rank_counts for settings in variants]
-    campaign = Campaign([*job.command, *argv], launches, asked.repeats or 1, starter.hosts)
+    launches = [PlannedLaunch(ranks, settings) for ranks in rank_counts for settings in variants]
+    campaign = Campaign([*job.command, *argv], launches, asked.repeats or 1, launch_command.hosts)
     try:
         campaign.resume(files, console)
         remaining, began = campaign.remaining(), time.monotonic()
@@ -87,7 +87,7 @@ def _run_campaign(job: Job, argv: Sequence[str], files: ResultFiles, console: Co
             run_id = campaign.start_launch()
             files.start_launch(run_id, job.saved_command(argv))
             variables = settings | {VARIED: " ".join(settings)}
-            how = LaunchSettings(starter, ranks, asked.timeout, variables, run_id=run_id)
+            how = LaunchSettings(launch_command, ranks, asked.timeout, variables, run_id=run_id)
             exit_code = launch([*job.command, *argv], how, console, files).exit_code
             files.end_launch(exit_code)
             campaign.finish_launch(exit_code, files.verdicts.findings)

@@ -13,7 +13,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, find_program
 from allreduce_bench.host import variables
 from allreduce_bench.job.hostfile import format_hostfile
-from allreduce_bench.job.starter import LostRank, Reports, Starter
+from allreduce_bench.job.launch_command import LaunchCommand, LostRank, Reports
 
 _VARIABLE_LIST = "mca_base_env_list"
 _RULE = re.compile(r"-{50,}|={50,}")
@@ -52,7 +52,7 @@ class _BoxedReports(Reports):
 
 
 @dataclass(frozen=True)
-class Mpirun(Starter):
+class Mpirun(LaunchCommand):
     name = "mpirun"
     reports = _BoxedReports
 

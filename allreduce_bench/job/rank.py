@@ -145,7 +145,7 @@ class Rank:
 
     def _work(self, job: Job, world: World) -> int:
         if not self._launcher.size_variable:
-            world.together(lambda: self._check_size(job, world.size))
+            world.run_or_fail_all(lambda: self._check_size(job, world.size))
         run_id = world.broadcast(job.launch_options.supervised or self._run_id)
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))

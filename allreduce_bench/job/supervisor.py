@@ -13,8 +13,8 @@ from allreduce_bench.errors import EXIT_JOB_FAILED
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.events import RecordReceiver, parse_event
 from allreduce_bench.job.hostfile import Host
+from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
-from allreduce_bench.job.starter import Starter
 from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
 from allreduce_bench.results.finding_files import unfinished
 from allreduce_bench.results.findings import Finding
@@ -27,12 +27,17 @@ _PROBE_SECONDS = 10.0
 
 class Supervisor:
     def __init__(
-        self, starter: Starter, ranks: int, timeout: float, console: Console, recorder: Recorder
+        self,
+        launch_command: LaunchCommand,
+        ranks: int,
+        timeout: float,
+        console: Console,
+        recorder: Recorder,
     ) -> None:
         self.error: str | None = None  # the message that ended the job
         self._recorder = recorder
         self._records = RecordReceiver(recorder)
-        self._starter = starter
+        self._launch_command = launch_command
         self._timeout = timeout
         self._console = console
         self._hosts: list[str | None] = [None] * ranks
@@ -42,13 +47,13 @@ class Supervisor:
         self._where = STARTING
         self._exit_code: int | None = None
         self._deadline = time.monotonic() + timeout + ANSWER_SECONDS
-        self._reports = starter.reports()
+        self._reports = launch_command.reports()
 
     def run(self, program: Sequence[str], seconds: float) -> int:
         """After `seconds` the job is ended, even if it makes progress."""
         self._end_by = time.monotonic() + seconds
         try:
-            with self._starter.started(len(self._hosts), program) as process:
+            with self._launch_command.started(len(self._hosts), program) as process:
                 timed_out = not self._relay(process)
         finally:
             self._records.finish()
@@ -62,7 +67,7 @@ class Supervisor:
             return EXIT_JOB_FAILED
         if self._records.has_lost_records:
             self._end_with(
-                f"some results were lost or garbled on their way through {self._starter.name}, "
+                f"some results were lost or garbled on their way through {self._launch_command.name}, "
                 "and are not saved. Drop any --mpi-args that filter or reformat the ranks' output",
                 EXIT_JOB_FAILED,
             )
@@ -161,7 +166,7 @@ class Supervisor:
                 "host's kernel log for a crash or the out-of-memory killer"
             )
         self._show_reports()
-        ending = f"{self._starter.name} ended with status {status} during {self._where}"
+        ending = f"{self._launch_command.name} ended with status {status} during {self._where}"
         return f"{ending}. {self._console.refer_to_output()}"
 
     def _show_reports(self) -> None:
@@ -171,7 +176,9 @@ class Supervisor:
     def _unreachable_hosts(self) -> str:
         """One unreachable host keeps every rank from starting, so try each host alone."""
         started = {host.split(".")[0] for host in self._hosts if host}
-        doubtful = [host for host in self._starter.hosts if host.name.split(".")[0] not in started]
+        doubtful = [
+            host for host in self._launch_command.hosts if host.name.split(".")[0] not in started
+        ]
         if not started:
             with ThreadPoolExecutor(32) as pool:
                 answers = list(pool.map(self._answers, doubtful))
@@ -180,7 +187,7 @@ class Supervisor:
         return f", and nothing ran on {names}" if names else ""
 
     def _answers(self, host: Host) -> bool:
-        with replace(self._starter, hosts=[host]).started(1, ["true"]) as process:
+        with replace(self._launch_command, hosts=[host]).started(1, ["true"]) as process:
             try:
                 process.communicate(timeout=min(self._timeout, _PROBE_SECONDS))
             except subprocess.TimeoutExpired:

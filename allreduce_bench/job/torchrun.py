@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from allreduce_bench.job.starter import LostRank, Reports, Starter
+from allreduce_bench.job.launch_command import LaunchCommand, LostRank, Reports
 
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ \d+ \S*torch/")
 _FAILED = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")
@@ -30,7 +30,7 @@ class _LogReports(Reports):
 
 
 @dataclass(frozen=True)
-class Torchrun(Starter):
+class Torchrun(LaunchCommand):
     name = "torchrun"
     reports = _LogReports
 

@@ -21,7 +21,9 @@ class Groups:
         self.split = split = job.broadcast(split)
         if not split:
             return
-        self._members = job.together(lambda: split.groups([rank.host_id for rank in job.facts]))
+        self._members = job.run_or_fail_all(
+            lambda: split.groups([rank.host_id for rank in job.facts])
+        )
         if split.variable and len(self._members) == 1:
             self.split = None
             return

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import Verdict
+from allreduce_bench.analysis.links.verdict import LinkVerdict
 from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.measure.links import (
     BackendMeter,
@@ -64,8 +64,8 @@ class LinkSurvey:
             self._meter = BackendMeter(world, self._ranks, size_bytes, self.backend)
 
     @property
-    def verdict(self) -> Verdict:
-        return Verdict(self.matrix, self._tolerance, self._link_gb_s)
+    def verdict(self) -> LinkVerdict:
+        return LinkVerdict(self.matrix, self._tolerance, self._link_gb_s)
 
     def measure(
         self, say: Callable[[str], None], strictness: Strictness = Strictness.NORMAL

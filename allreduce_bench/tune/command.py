@@ -11,14 +11,14 @@ from allreduce_bench.commands.workload import tensors_of
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
 from allreduce_bench.job.base import LaunchOptions
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.launch import choose_starter, collecting, user_console
+from allreduce_bench.job.launch import choose_launch_command, collecting, user_console
 from allreduce_bench.replay.command import read_with_progress
 from allreduce_bench.replay.traffic import trace_findings
 from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.results.rows import CollectiveRow
-from allreduce_bench.tune.folder import Folder
+from allreduce_bench.tune.folder import TuningFolder
 from allreduce_bench.tune.goals import Goal, sweep, sweeps_around
 from allreduce_bench.tune.launches import Launches
 from allreduce_bench.tune.libraries import BACKENDS, library_of
@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
             "--hostfile or -H"
         )
     with user_console(args) as console:
-        folder = Folder(args.out)
+        folder = TuningFolder(args.out)
         files = FindingFiles("tune", Outputs.from_args(args).paths(*FORMATS), console.write_stdout)
         with folder.locked():
             folder.read_script()
@@ -52,14 +52,14 @@ def run(args: Namespace) -> int:
                 return _tune(args, folder, findings, console)
 
 
-def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Console) -> int:
+def _tune(args: Namespace, folder: TuningFolder, findings: list[Finding], console: Console) -> int:
     backend = args.backend and choose("backend to tune", args.backend, BACKENDS)
     asked = LaunchOptions.from_args(args)
-    starter = choose_starter(asked, console)
-    ranks, *others = asked.np or [starter.slots or 2]
+    launch_command = choose_launch_command(asked, console)
+    ranks, *others = asked.np or [launch_command.slots or 2]
     if others or ranks == 1:
         raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")
-    starter.check_slots(ranks)
+    launch_command.check_slots(ranks)
     goals, whole = _goals(args, backend == "horovod", findings, console)
     budget = args.budget or _SECONDS_FOR_EACH_STAGE * (len(goals) + 1 + bool(whole))
     if folder.drop_old_rules():
@@ -67,7 +67,7 @@ def _tune(args: Namespace, folder: Folder, findings: list[Finding], console: Con
             "# The file of rules that release 0.1 wrote is left out, since a rank that cannot "
             "read it corrupts the results of the others. Source the new env.sh to be rid of it"
         )
-    launches = Launches(starter, ranks, asked.timeout, budget, console)
+    launches = Launches(launch_command, ranks, asked.timeout, budget, console)
     given = {"--backend": backend, "--timeout": asked.timeout, "--thread-level": asked.thread_level}
     launches.arguments = [f"{flag}={value}" for flag, value in given.items() if value]
     try:

@@ -43,7 +43,7 @@ def _old_rules(settings: Mapping[str, str]) -> list[str]:
     ]
 
 
-class Folder:
+class TuningFolder:
     """The folder of one `tune` at a time. It never loses a setting that its env.sh holds."""
 
     def __init__(self, path: Path) -> None:

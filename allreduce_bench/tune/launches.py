@@ -8,7 +8,7 @@ from pathlib import Path
 
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launch import LaunchSettings, launch
-from allreduce_bench.job.starter import Starter
+from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.results.recording import Outputs, ResultFiles
 from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row, new_run_id
 from allreduce_bench.tune.goals import Goal, Times
@@ -51,10 +51,20 @@ class _KeptConsole(Console):
 
 class Launches:
     def __init__(
-        self, starter: Starter, ranks: int, timeout: float | None, budget: float, console: Console
+        self,
+        launch_command: LaunchCommand,
+        ranks: int,
+        timeout: float | None,
+        budget: float,
+        console: Console,
     ) -> None:
         self.arguments: list[str] = []  # that every launch gets
-        self._starter, self._ranks, self._timeout, self._console = starter, ranks, timeout, console
+        self._launch_command, self._ranks, self._timeout, self._console = (
+            launch_command,
+            ranks,
+            timeout,
+            console,
+        )
         self._end = time.monotonic() + budget
         self._campaign = new_run_id()
 
@@ -87,7 +97,7 @@ class Launches:
             job += ["--to-beat", json.dumps(list(to_beat.items()))]
         console, began = _KeptConsole(self._console, goal.name), time.monotonic()
         time_limit = max(0, min(seconds or self.seconds_left(), self.seconds_left()))
-        how = LaunchSettings(self._starter, self._ranks, self._timeout, settings, time_limit)
+        how = LaunchSettings(self._launch_command, self._ranks, self._timeout, settings, time_limit)
         exit_code, error = launch(job, how, console, files)
         problem = None
         if exit_code:
@@ -105,4 +115,4 @@ class Launches:
         return self.run(Goal(collective, arguments), settings, seconds).problem
 
     def forwarding_commands(self, names: Iterable[str]) -> list[str]:
-        return self._starter.forwarding_commands(names)
+        return self._launch_command.forwarding_commands(names)

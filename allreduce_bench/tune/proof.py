@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 
-from allreduce_bench.analysis.ratios import Ratio, bound
+from allreduce_bench.analysis.ratios import Ratio, add_confidence_intervals
 from allreduce_bench.results.console import aligned, number
 from allreduce_bench.tune.choices import Choice
 from allreduce_bench.tune.goals import Goal, Times
@@ -43,11 +43,11 @@ class Proof:
             return Ratio(after, before)
 
         self.gains = {size: gain(itemgetter(size)) for size in sorted(present[0])}
-        bound(list(self.gains.values()))
+        add_confidence_intervals(list(self.gains.values()))
         self.overall = None
         if goal.weights:
             self.overall = gain(goal.total)
-            bound([self.overall])
+            add_confidence_intervals([self.overall])
 
     def has_a_gain(self, least_bytes: int = 0) -> bool:
         """Say whether the settings won as a whole, or at some size from `least_bytes` up."""

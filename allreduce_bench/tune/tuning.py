@@ -16,7 +16,7 @@ from allreduce_bench.tune.choices import (
     spans_of,
     without_lone_sizes,
 )
-from allreduce_bench.tune.folder import Folder, present_settings
+from allreduce_bench.tune.folder import TuningFolder, present_settings
 from allreduce_bench.tune.goals import WHOLE, Goal
 from allreduce_bench.tune.launches import Launches
 from allreduce_bench.tune.libraries import Library, Mpi
@@ -47,7 +47,7 @@ class Tuning:
         self,
         library: Library,
         launches: Launches,
-        folder: Folder,
+        folder: TuningFolder,
         findings: list[Finding],
         builtin_ops_only: bool = False,
     ) -> None:

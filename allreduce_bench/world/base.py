@@ -150,7 +150,7 @@ class World(ABC):
                 return found if shared else f"{where}: {found}"
         return None
 
-    def together(self, action: Callable[[], T]) -> T:
+    def run_or_fail_all(self, action: Callable[[], T]) -> T:
         """Run a step that uses no collective. If it refuses on one rank, it refuses on all."""
         try:
             result = action()
@@ -174,7 +174,7 @@ class World(ABC):
             raise SharedRefusal(refusal)
         return cast(T, result)
 
-    def each(self, value: str) -> str:
+    def distinct_values(self, value: str) -> str:
         """Where ranks differ, all of their values."""
         return "|".join(sorted(set(self.allgather(value))))
 
@@ -191,7 +191,7 @@ class World(ABC):
                         "to DNS or /etc/hosts"
                     ) from None
 
-        self.together(resolve)
+        self.run_or_fail_all(resolve)
 
     def memory_shortfall(self, bytes_per_rank: int) -> str | None:
         """Why some host could not give each of its ranks this much more, or None."""

@@ -12,7 +12,7 @@ from allreduce_bench.world.base import World
 @cache
 def multi_worker_strategy(world: World) -> Any:
     """TensorFlow allows one per process, made before it runs anything else."""
-    tf = world.together(load_tensorflow)
+    tf = world.run_or_fail_all(load_tensorflow)
     has_gpu = pin_gpu(world.gpu_index)
     host = "localhost" if world.host_count == 1 else world.hosts[world.rank]
     # Each port is held until all are chosen, so no two ranks of a host get the same one.

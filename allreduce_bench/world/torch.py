@@ -142,7 +142,7 @@ def require_reachable_by_gloo(world: World) -> None:
         if world.host_count > 1 and (problem := why_gloo_is_unreachable()):
             raise BadInput(problem)
 
-    world.together(check)
+    world.run_or_fail_all(check)
 
 
 def why_gloo_is_unreachable() -> str | None:

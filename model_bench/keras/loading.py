@@ -34,7 +34,7 @@ def before_joining(settings: Settings, launcher: Launcher) -> None:
 
 
 def load(settings: Settings, world: World) -> Framework:
-    world.together(load_tensorflow)
+    world.run_or_fail_all(load_tensorflow)
     from model_bench.keras.trainer import KerasFramework
 
     return KerasFramework(settings, world)

@@ -52,7 +52,7 @@ class KerasFramework(Framework):
     def find_model(self, settings: Settings, data: Dataset | None) -> str:
         self._settings, self._data = settings, data
         self._images = images_of(data) if data else None
-        self._make_model = self._world.together(lambda: ModelMaker(settings, data))
+        self._make_model = self._world.run_or_fail_all(lambda: ModelMaker(settings, data))
         return self._make_model.name
 
     def make_trainer(self, strategy: str) -> Trainer:
@@ -63,7 +63,7 @@ class KerasFramework(Framework):
         settings, world = self._settings, self._world
         # Different on every rank, so that a missing broadcast cannot go unnoticed.
         keras.utils.set_random_seed((settings.seed or 0) + world.rank)
-        task = world.together(self._make_model)
+        task = world.run_or_fail_all(self._make_model)
         if self.device == "CPU":
             samples = settings.batch_size * (settings.towers or 1)
             if self._data:

@@ -61,7 +61,7 @@ class TorchFramework(Framework):
         if self._maker.config_digest:
             self.packages += ("transformers",)
             self.parameters = {"config": self._maker.config_digest}
-        weight_bytes = self._world.together(self._maker.weight_bytes)
+        weight_bytes = self._world.run_or_fail_all(self._maker.weight_bytes)
         if shortfall := self._world.memory_shortfall(_COPIES_OF_THE_WEIGHTS * weight_bytes):
             raise SharedRefusal(
                 f"{self._maker.name} {shortfall}, at any batch size: each rank builds and checks "
@@ -78,14 +78,14 @@ class TorchFramework(Framework):
         settings, world, name = self._settings, self._world, self._maker.name
         # Different on every rank, so that a missing broadcast cannot go unnoticed.
         torch.manual_seed((settings.seed or 0) + world.rank)
-        task = world.together(self._maker)
+        task = world.run_or_fail_all(self._maker)
         if len(set(world.allgather(repr([p.shape for p in task.model.parameters()])))) > 1:
             raise SharedRefusal(f"{name} has other weights' shapes on some ranks. Make them alike")
         samples = settings.batch_size
         if self._data:
             samples = min(samples, self._data.train.size)
         on_cpu = self.device == "CPU"
-        rehearsal = world.together(
+        rehearsal = world.run_or_fail_all(
             lambda: rehearse(name, task, samples, on_cpu and settings.precision == "bf16")
         )
         if on_cpu and (shortfall := world.memory_shortfall(rehearsal.activation_bytes)):

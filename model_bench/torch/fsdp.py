@@ -52,7 +52,7 @@ class Fsdp(Synchronous):
                     unit.set_custom_all_gather(self._gathers)
                     unit.set_custom_reduce_scatter(self._reductions)
 
-        self.world.together(shard)
+        self.world.run_or_fail_all(shard)
         for module in self.model.modules():
             if in_bf16 and getattr(module, "running_mean", None) is not None:
                 # Batch normalization wants its statistics in the dtype of its weights.

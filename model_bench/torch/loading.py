@@ -25,7 +25,7 @@ def before_joining(settings: Settings, launcher: Launcher) -> None:
 
 
 def load(settings: Settings, world: World) -> Framework:
-    world.together(_load_torch)
+    world.run_or_fail_all(_load_torch)
     from model_bench.torch.framework import TorchFramework
 
     return TorchFramework(world)

@@ -71,17 +71,17 @@ class ModelMaker:
         self._built = WeakSet[Any]()
         self._build: Callable[[], Returned] = lambda: Returned(self._built_in())
         if self._kind == "function":
-            function = world.together(lambda: import_named(self.name))
+            function = world.run_or_fail_all(lambda: import_named(self.name))
             self._build = partial(call_function, self.name, function, settings.sequence_length)
         elif self._kind == "hugging face":
             self.name, config = world.from_first_rank(
                 lambda: (short_name(settings.model), read_config(settings.model))
             )
-            world.together(load_transformers)
+            world.run_or_fail_all(load_transformers)
             self.config_digest = sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:8]
             self._build = lambda: Returned(build_model(self.name, config))
         else:
-            world.together(self._check_name)
+            world.run_or_fail_all(self._check_name)
 
     def _check_name(self) -> None:
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.accept.folder import Folder
+from allreduce_bench.accept.folder import AcceptanceFolder
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.reading import read_results
@@ -37,7 +37,7 @@ def night(tmp_path, axis):
     """Saves and judges a made-up night as `accept` does, and returns the lines that it prints."""
 
     def accept(day, slow=None, factor=1, baseline=tmp_path, lines=None):
-        folder, lines = Folder(tmp_path, day and baseline, Outputs(), print), lines or []
+        folder, lines = AcceptanceFolder(tmp_path, day and baseline, Outputs(), print), lines or []
         folder.read_baseline()
         folder.add_environment(f"r{day}", {})
         folder.add_rows(links_night(day, slow=slow))

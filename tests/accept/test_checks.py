@@ -7,7 +7,7 @@ import pytest
 from allreduce_bench.accept import hosts
 from allreduce_bench.accept.baseline import changes
 from allreduce_bench.accept.burn_in import Round, judge
-from allreduce_bench.accept.folder import Folder
+from allreduce_bench.accept.folder import AcceptanceFolder
 from allreduce_bench.accept.hardware import differences, interface_gb_s
 from allreduce_bench.analysis.links.share import link_share
 from allreduce_bench.host.network import Interface
@@ -127,7 +127,7 @@ def test_bad_input_leaves_no_pass_standing(tmp_path, flags, message):
 @pytest.mark.slow
 def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
     def accept(run_id, factor, baseline=tmp_path, findings=()):
-        folder = Folder(tmp_path, baseline, Outputs(), print)
+        folder = AcceptanceFolder(tmp_path, baseline, Outputs(), print)
         folder.read_baseline()
         folder.add_environment(run_id, {})
         folder.add_rows(sweep(run_id=run_id, factor=factor, np=1 if run_id == "lone" else 2)[-4:])

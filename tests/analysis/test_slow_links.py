@@ -5,7 +5,7 @@ import pytest
 from ClusterShell.NodeSet import NodeSet
 
 from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import Verdict
+from allreduce_bench.analysis.links.verdict import LinkVerdict
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import parse_link_rate
@@ -24,7 +24,7 @@ def matrix(hosts, random=None):
 
 
 def accused(found, **options):
-    findings = Verdict(found, **options).findings()
+    findings = LinkVerdict(found, **options).findings()
     return [str(one).split(" (")[0] for one in findings if one.status not in ("pass", "warn")]
 
 
@@ -94,7 +94,7 @@ def test_slow_uplinks(hosts, cuts, line):
     for a, b, c, d in cuts:
         found.gb_s[a:b, c:d] /= 5
     assert accused(found) == [f"SLOW BETWEEN: {line}"]
-    assert not any(finding.drains for finding in Verdict(found).findings())
+    assert not any(finding.drains for finding in LinkVerdict(found).findings())
 
 
 def test_several_faults_at_once():
@@ -113,7 +113,7 @@ def test_a_link_rate_judges_two_hosts_and_a_fabric_that_is_slow_everywhere():
     assert accused(matrix(2)) == ["One pair has none to be judged against. Give --link-rate"]
     assert accused(matrix(2), link_gb_s=10) == accused(matrix(6), link_gb_s=10) == []
     for hosts in (2, 6):
-        (found,) = Verdict(matrix(hosts), link_gb_s=20).findings()
+        (found,) = LinkVerdict(matrix(hosts), link_gb_s=20).findings()
         assert found.message.startswith("SLOW EVERYWHERE") and found.fails and not found.drains
 
 

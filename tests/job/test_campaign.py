@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from allreduce_bench.job.campaign import Campaign, Launch
+from allreduce_bench.job.campaign import Campaign, PlannedLaunch
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.findings import Finding
@@ -18,7 +18,7 @@ FAILED_GATE = Finding("busbw", "fail", "too slow")
 
 
 def resumed(path, hosts=()):
-    campaign, console = Campaign(["command"], [Launch(2, {})], 3, hosts), KeptConsole()
+    campaign, console = Campaign(["command"], [PlannedLaunch(2, {})], 3, hosts), KeptConsole()
     files = ResultFiles("test", Outputs(csv=path), CollectiveRow, print)
     campaign.resume(files, console)
     return campaign, files, console.err + console.out

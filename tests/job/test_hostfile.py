@@ -14,7 +14,7 @@ from allreduce_bench.job.hostfile import (
     parse_hostfile,
     read_hostfile,
 )
-from allreduce_bench.job.launch import choose_starter
+from allreduce_bench.job.launch import choose_launch_command
 from allreduce_bench.job.mpirun import Mpirun
 from tests.support.running import ROOT, bench, in_process
 from tests.support.threads import parsed
@@ -220,7 +220,7 @@ def test_a_launch_warns_too(tmp_path, monkeypatch, flags, is_open_mpi, reasons):
     monkeypatch.setattr(Mpirun, "is_open_mpi", is_open_mpi)
     job = Measure(parsed(Measure, f"--hostfile {tmp_path}/hosts {flags}"))
     warnings = []
-    choose_starter(job.launch_options, SimpleNamespace(warn=warnings.append))
+    choose_launch_command(job.launch_options, SimpleNamespace(warn=warnings.append))
     for wanted, warning in zip(["binding=", "reordered", *reasons], warnings, strict=True):
         assert wanted in warning
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from allreduce_bench.job.mpirun import Mpirun
-from allreduce_bench.tune.folder import Folder
+from allreduce_bench.tune.folder import TuningFolder
 from allreduce_bench.tune.goals import WHOLE, sweep
 from allreduce_bench.tune.launches import Outcome
 from allreduce_bench.tune.tuning import Tuning
@@ -18,9 +18,15 @@ SIZES = [1 << power for power in range(8, 24)]
 class MadeUpLaunches:
     """`slowdown(settings, size, is_proof)` is a time over the default's, or how the launch ends."""
 
-    def __init__(self, slowdown, seed=0, noise=0.03, seconds=1000, nonconforming=(), starter=None):
+    def __init__(
+        self, slowdown, seed=0, noise=0.03, seconds=1000, nonconforming=(), launch_command=None
+    ):
         self._slowdown, self._random, self._noise = slowdown, random.Random(seed), noise
-        self._seconds, self._nonconforming, self._starter = seconds, nonconforming, starter
+        self._seconds, self._nonconforming, self._launch_command = (
+            seconds,
+            nonconforming,
+            launch_command,
+        )
         self.out, self.findings = "", []
 
     def seconds_left(self):
@@ -35,7 +41,7 @@ class MadeUpLaunches:
         return "a wrong sum" if settings.items() & self._nonconforming else None
 
     def forwarding_commands(self, names):
-        return self._starter.forwarding_commands(names) if self._starter else []
+        return self._launch_command.forwarding_commands(names) if self._launch_command else []
 
     def run(self, goal, settings, seconds=None, to_beat=None, saved_as=None):
         self._seconds -= 1
@@ -51,7 +57,7 @@ class MadeUpLaunches:
 
 def tuned(path, make_library, launches, goals=None, whole=None, builtin_ops_only=False):
     """Tunes into the folder as the command does, and returns the launches with what they said."""
-    folder = Folder(path)
+    folder = TuningFolder(path)
     launches.script = folder.script
     with folder.locked():
         folder.read_script()

@@ -124,7 +124,7 @@ def test_a_plain_program_obeys_env_sh_on_every_host_though_the_folder_is_gone(
         is_wanted = all(settings.get(name, "").endswith(value) for name, value in wanted)
         return (0.5 if is_wanted else 1) * (0.5 if "MALLOC_MMAP_MAX_" in settings else 1)
 
-    launches = MadeUpLaunches(slowdown, starter=mpirun_of(mpi.programs))
+    launches = MadeUpLaunches(slowdown, launch_command=mpirun_of(mpi.programs))
     script = tuned(
         tmp_path / "tuned", lambda: library, launches, [sweep("allreduce", [1 << 20])]
     ).script

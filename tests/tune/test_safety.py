@@ -13,7 +13,7 @@ import pytest
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.reading import read_results
-from allreduce_bench.tune.folder import Folder
+from allreduce_bench.tune.folder import TuningFolder
 from allreduce_bench.tune.goals import sweep
 from allreduce_bench.tune.libraries import OpenMpi, open_mpi
 from allreduce_bench.tune.libraries.base import Site
@@ -167,7 +167,7 @@ def test_a_released_folder_opens_and_its_rules_file_is_retired(tune, tmp_path, i
 
 def test_a_second_tune_is_kept_out_of_a_folder_until_the_first_has_ended(tmp_path):
     (tmp_path / "findings.json").write_text('{"schema": "findings/1", "of": "the first"}')
-    with Folder(tmp_path).locked():
+    with TuningFolder(tmp_path).locked():
         assert "another tune is writing" in in_process("tune", "--out", tmp_path).error()
     assert "the first" in (tmp_path / "findings.json").read_text()
     killed = (
@@ -175,7 +175,7 @@ def test_a_second_tune_is_kept_out_of_a_folder_until_the_first_has_ended(tmp_pat
         "lock = Lock(pathlib.Path(sys.argv[1])); lock.acquire(); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", killed, tmp_path / "env.sh"], check=True)
-    with Folder(tmp_path).locked():
+    with TuningFolder(tmp_path).locked():
         pass
     assert [path.name for path in tmp_path.iterdir()] == ["findings.json"]
 
@@ -185,7 +185,7 @@ def test_on_a_disk_without_locks_the_later_tune_erases_no_result(tune, tmp_path,
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     monkeypatch.setattr("fcntl.flock", no_locks)
-    later = Folder(tmp_path / "tuned")
+    later = TuningFolder(tmp_path / "tuned")
     with later.locked():
         later.read_script()
         first = tune(by_algorithm({RABENSEIFNER: 1 / 2}))

@@ -7,7 +7,7 @@ import pytest
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.findings import exit_code_of
-from allreduce_bench.tune.folder import Folder
+from allreduce_bench.tune.folder import TuningFolder
 from allreduce_bench.tune.goals import WHOLE, Goal, sweep, sweeps_around
 from allreduce_bench.tune.launches import Outcome
 from allreduce_bench.tune.libraries import IntelMpi, intel_mpi
@@ -61,7 +61,7 @@ def test_the_rules_change_the_sizes_that_gain_and_a_second_run_claims_nothing(tu
     assert [*chosen.values()] == [0, 0, RING, RING]
     assert first.findings[-1].value == pytest.approx(3, rel=0.1)
     with pytest.raises(BadInput, match="would be lost"):
-        Folder(first.script.parent).read_script()
+        TuningFolder(first.script.parent).read_script()
 
     second = tune(ring_wins_when_large, seed=1, present=settings)
     assert "the present settings are already best" in second.out and "TUNED" not in second.out
@@ -161,4 +161,4 @@ def test_a_workload_must_gain_as_a_whole(tune, whole_gains):
 def test_a_script_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "env.sh").write_text("module load mpi\n")
     with pytest.raises(BadInput, match="left as it is"):
-        Folder(tmp_path).read_script()
+        TuningFolder(tmp_path).read_script()

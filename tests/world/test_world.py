@@ -32,7 +32,7 @@ def test_a_refusal_on_one_rank_is_everyones():
                 raise BadInput("no disk")
 
         with pytest.raises(SharedRefusal) as caught:
-            world.together(refuse)
+            world.run_or_fail_all(refuse)
         return str(caught.value)
 
     assert on_threads("aab", work) == ["on rank 2 (b): no disk"] * 3

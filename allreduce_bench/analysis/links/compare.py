@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, latest_of_each_kind
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict, healthy_latency
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict, healthy_latency
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row
@@ -41,7 +41,7 @@ def _changes(
     if lost:
         message = f"{new.kind}: {lost} results between hosts that both runs have"
         yield Finding("missing", "fail", message, subject=new.kind)
-    verdict = Verdict(ratios, tolerance, 1.0, "times the old rate", healthy_us)
+    verdict = LinkVerdict(ratios, tolerance, 1.0, "times the old rate", healthy_us)
     for finding in verdict.findings(strictness):
         if finding.status != "warn":  # being faster than before is no fault
             headline = finding.headline and f"Against the baseline: {finding.headline}"

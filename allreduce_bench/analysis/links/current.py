@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from allreduce_bench.analysis.links.matrix import LinkRun, check_run_count, check_size, link_runs
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, Verdict
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict
 from allreduce_bench.results.findings import Finding, Kind
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row
@@ -58,7 +58,7 @@ class CurrentLinks:
         at_fault: set[tuple[str, str]] = set()
         for run, hosts in self._left_out.items():
             faulty: set[str] = set()
-            for found in Verdict(run.matrix(), tolerance, link_gb_s).findings():
+            for found in LinkVerdict(run.matrix(), tolerance, link_gb_s).findings():
                 # A fault that names no host is of all of them.
                 named = hosts.intersection(found.hosts or run.names) if found.fails else set()
                 faulty |= named - self._repaired(run, named, found)

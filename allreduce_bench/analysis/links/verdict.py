@@ -38,7 +38,7 @@ def healthy_latency(values: Array) -> float:
     return float(np.quantile(known, 0.1, method="lower")) if known.size else np.nan
 
 
-class Verdict:
+class LinkVerdict:
     """A pair is slow if either direction is."""
 
     def __init__(

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from allreduce_bench.analysis.campaigns import Campaigns
+from allreduce_bench.analysis.campaigns import SavedCampaigns
 from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
 from allreduce_bench.analysis.gates import left_out, wrong_results
 from allreduce_bench.analysis.history import bad_days, trends
 from allreduce_bench.analysis.links.current import CurrentLinks
 from allreduce_bench.analysis.links.share import link_share
-from allreduce_bench.analysis.links.verdict import Verdict
+from allreduce_bench.analysis.links.verdict import LinkVerdict
 from allreduce_bench.analysis.series import measured, median_of, scaling, workers_of
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
@@ -20,7 +20,7 @@ from allreduce_bench.units import counted
 
 
 def findings_of(results: Results, link_gb_s: float | None) -> list[Finding]:
-    campaigns = Campaigns(results, drops_old_labels=True)
+    campaigns = SavedCampaigns(results, drops_old_labels=True)
     rows, earlier = campaigns.latest().rows, campaigns.earlier_rows()
     found = [
         replace(finding, headline=f"Wrong result: {finding.message}")
@@ -44,7 +44,7 @@ def _links(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
     current = CurrentLinks(rows)
     yield from current.left_out(link_gb_s=link_gb_s)
     for run in current.runs:
-        for found in Verdict(run.matrix(), link_gb_s=link_gb_s).findings():
+        for found in LinkVerdict(run.matrix(), link_gb_s=link_gb_s).findings():
             where = f" (in {run.kind})" if len(current.runs) > 1 else ""
             headline = f"{found.headline or found.message}{where}"
             yield replace(found, subject=run.kind, headline=headline)

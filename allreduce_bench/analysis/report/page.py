@@ -40,7 +40,7 @@ _CHECK_NAMES = {
 
 
 @dataclass(frozen=True)
-class Page:
+class ReportPage:
     results: Results
     findings: Sequence[Finding]
     history: Sequence[Row]  # for the time axis

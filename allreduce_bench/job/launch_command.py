@@ -45,7 +45,7 @@ class Reports(ABC):
 
 
 @dataclass(frozen=True)
-class Starter(ABC):
+class LaunchCommand(ABC):
     name: ClassVar[str]
     reports: ClassVar[type[Reports]]
 
