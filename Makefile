@@ -42,7 +42,8 @@ torch-conformance: $(NO_MPI)/.expecttest
 gpu-check:
 	$(PYTHON) -m tests.programs.gpu_check
 
-lint: $(VENV)/.dev
+# mypy checks our calls against the types that torch ships.
+lint: $(VENV)/.torch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
