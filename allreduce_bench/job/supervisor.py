@@ -67,8 +67,9 @@ class Supervisor:
             return EXIT_JOB_FAILED
         if self._records.has_lost_records:
             self._end_with(
-                f"some results were lost or garbled on their way through {self._launch_command.name}, "
-                "and are not saved. Drop any --mpi-args that filter or reformat the ranks' output",
+                "some results were lost or garbled on their way through "
+                f"{self._launch_command.name}, and are not saved. Drop any --mpi-args that filter "
+                "or reformat the ranks' output",
                 EXIT_JOB_FAILED,
             )
             return EXIT_JOB_FAILED
