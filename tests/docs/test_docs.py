@@ -15,14 +15,26 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def readme_commands(*, tuning):
+    using = "".join(blocks("README.md", "sh")[1:])
+    commands = re.findall(r"(?:[^'\n]|'[^']*')+", using)
+    return [command for command in commands if (" tune " in command) == tuning]
+
+
 @pytest.mark.slow
 @pytest.mark.alone
-def test_the_readmes_commands(tmp_path):
-    installing, *using = blocks("README.md", "sh")
+def test_the_readmes_tuning(tmp_path):
+    (command,) = readme_commands(tuning=True)
+    assert run(command, cwd=tmp_path).ok().out
+
+
+@pytest.mark.slow
+def test_the_readmes_other_commands(tmp_path):
+    installing = blocks("README.md", "sh")[0]
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
         run(f"make --dry-run {target}").ok()
     (tmp_path / "hostfiles").symlink_to(ROOT / "hostfiles")
-    for command in re.findall(r"(?:[^'\n]|'[^']*')+", "".join(using)):
+    for command in readme_commands(tuning=False):
         finished = run(command, cwd=tmp_path)
         if " accept " in command:
             assert finished.code == 1 and "or a --baseline" in finished.out, finished
