@@ -1,4 +1,4 @@
-"""What a user's program can rely on: flags, Python names and columns.
+"""What a user's program can rely on: the flags, Python names and columns that the docs show.
 
 Run as a script in a release's checkout, it prints that release's `surface.json`.
 """
@@ -8,10 +8,19 @@ import inspect
 import json
 from pkgutil import resolve_name
 
-import allreduce_bench
 from allreduce_bench.cli.main import BENCHMARK, COMMANDS
 from allreduce_bench.results.rows import ROW_TYPES
 from model_bench.cli import TRAIN
+
+# The names that the docs show, by module. The examples in docs/library.md hold those for Keras.
+DOCUMENTED = {
+    "allreduce_bench": """__version__ all_reduce_benchmark Backend Backend.missing
+        Backend.unsupported Backend.prepare Backend.start Backend.stop Operation.run
+        Operation.write Operation.read Operation.close""",
+    "allreduce_bench.comm": """CommunicatorError Disagreement Communicator Communicator.allreduce
+        Communicator.reduce Communicator.reduce_scatter Communicator.broadcast
+        Communicator.allgather Communicator.alltoall Communicator.barrier Communicator.close""",
+}
 
 
 def parser_of(command):
@@ -24,10 +33,13 @@ def flags(parser):
         name: [action.nargs, action.required, repr(action.default)]
         for action in parser._actions
         for name in action.option_strings or [action.dest]
+        if name != "--supervised"
     }
 
 
 def parameters(function):
+    if not callable(function) or (inspect.isclass(function) and issubclass(function, Exception)):
+        return []
     return [
         name if found.default is found.empty else f"{name}={found.default!r}"
         for name, found in inspect.signature(function).parameters.items()
@@ -35,14 +47,11 @@ def parameters(function):
 
 
 def python_names():
-    names = {}
-    for name in allreduce_bench.__all__:
-        found = getattr(allreduce_bench, name)
-        names[name] = parameters(found) if callable(found) else []
-        for member, value in vars(found).items() if inspect.isclass(found) else ():
-            if not member.startswith("_"):
-                names[f"{name}.{member}"] = parameters(value) if callable(value) else []
-    return names
+    return {
+        f"{module}:{name}": parameters(resolve_name(f"{module}:{name}"))
+        for module, names in DOCUMENTED.items()
+        for name in names.split()
+    }
 
 
 def surface():
