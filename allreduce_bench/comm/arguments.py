@@ -1,135 +1,129 @@
-"""Checking what a caller gives a collective."""
+"""Checking the arguments of a collective."""
 
 import operator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from allreduce_bench import native
-from allreduce_bench.cases.dtypes import Array, DType
-from allreduce_bench.comm.calls import (
-    MOVED_DTYPES,
-    OP_CODES,
-    REDUCED_DTYPES,
-    REDUCTIONS,
-    Call,
-    Flaw,
-    dtype_name,
-)
+from allreduce_bench.cases.dtypes import OPS, Array, DType
+from allreduce_bench.comm import calls
+from allreduce_bench.comm.calls import NATIVE_CODES, Call, Rejection, dtype_name
 from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput
+from allreduce_bench.units import counted
 
-# Those that have passed here, each with its code and size. native/entry.c takes no others.
+# The code and item size of each dtype that has passed the checks. `call_on_arrays` takes no others.
 _known_dtypes: dict[DType, tuple[int, int]] = {}
 if native.AVAILABLE:
-    native.extension.know_arrays(np.ndarray, _known_dtypes, OP_CODES)
+    _op_codes = {op: code for code, op in enumerate(NATIVE_CODES.ops)}
+    native.extension.set_lookup_tables(np.ndarray, _known_dtypes, _op_codes)
 
 
-class Refusal(BadInput):
-    def __init__(self, message: str, flaw: Flaw = Flaw.NOT_AN_ARRAY) -> None:
+class BadArgument(BadInput):
+    """A rank's own argument is invalid. The other ranks are told only the `reason`."""
+
+    def __init__(self, message: str, reason: Rejection = Rejection.NOT_AN_ARRAY) -> None:
         super().__init__(message)
-        self.flaw = flaw
+        self.reason = reason
 
 
-class Checked(NamedTuple):
-    """The arrays are flat views. `result` is `source` where the rank gets none."""
+class CheckedCall(NamedTuple):
+    """A valid call, with flat views of its arrays. A rank that only sends has `source` twice."""
 
     call: Call
     source: Array
     result: Array
 
 
-def check(
-    collective: str, array: object, out: object, op: Any, root: Any, rank: int, ranks: int
-) -> Checked:
-    if not (isinstance(op, str) and op in OP_CODES):
-        choices = ", ".join(OP_CODES)
-        raise Refusal(f"unknown op {op!r:.40}. Choose from: {choices}", Flaw.BAD_OP)
+def check_arguments(
+    collective: str, array: object, out: object, op: str, root: int, rank: int, ranks: int
+) -> CheckedCall:
+    """Return the call that these arguments describe, or raise BadArgument."""
+    if not (isinstance(op, str) and op in OPS):
+        raise BadArgument(f"unknown op {op!r:.40}. Choose from: {', '.join(OPS)}", Rejection.BAD_OP)
     if not (hasattr(root, "__index__") and np.ndim(root) == 0 and 0 <= root < ranks):
-        raise Refusal(f"root {root!r:.40} is no rank. Give 0 to {ranks - 1}", Flaw.BAD_ROOT)
+        message = f"root {root!r:.40} is not a rank. Give 0 to {ranks - 1}"
+        raise BadArgument(message, Rejection.BAD_ROOT)
     only_sends = collective == ("broadcast" if rank == root else "reduce")
-    source = _flat(array, "the array", is_written=out is array and not only_sends)
+    source = _flat_view(array, "the array", is_written=out is array and not only_sends)
     _check_dtype(collective, source.dtype)
     if collective in ("reduce_scatter", "alltoall") and source.size % ranks:
-        raise Refusal(
-            f"{collective} splits the array evenly, and {source.size:,} elements do not divide "
-            f"among {ranks} ranks. Pad it",
-            Flaw.BAD_SIZE,
+        raise BadArgument(
+            f"{collective} splits the array evenly, and {counted(source.size, 'element')} cannot "
+            f"be divided among {ranks} ranks. Pad it",
+            Rejection.BAD_SIZE,
         )
-    result = source if only_sends or out is array else _flat(out, "out", is_written=True)
-    _check_pair(collective, source, result, rank, ranks)
+    result = source if only_sends or out is array else _flat_view(out, "out", is_written=True)
+    _check_result(collective, source, result, rank, ranks)
     size_bytes = max(source.nbytes, result.nbytes)
     call = Call(collective, dtype_name(source.dtype), size_bytes, op, operator.index(root))
-    return Checked(call, source, result)
+    return CheckedCall(call, source, result)
 
 
-def new_result(collective: str, array: Any, ranks: int) -> Array | None:
-    """Longer or shorter along the first axis. None for what `check` will refuse."""
+def new_result(collective: str, array: Array, ranks: int) -> Array:
+    """Allocate the result of an allgather or a reduce_scatter, scaled along the first axis."""
     try:
         array = _as_array(array, "the array")
-    except Refusal:
-        return None
+    except BadArgument:
+        return array  # the call rejects it later, where the other ranks can be told
     rows, *rest = array.shape or (1,)
     if collective == "allgather":
         return np.empty((rows * ranks, *rest), array.dtype)
     return np.empty(array.size // ranks if rows % ranks else (rows // ranks, *rest), array.dtype)
 
 
-def _as_array(given: Any, name: str) -> Array:
+def _as_array(given: object, name: str) -> Array:
+    """Return a numpy array on the same memory as an array or a buffer."""
     if hasattr(given, "mask") and isinstance(given, np.ndarray):
-        raise Refusal(f"{name} is masked, and the mask would be ignored. Pass array.filled()")
+        raise BadArgument(f"{name} is masked, and the mask would be ignored. Pass array.filled()")
     if isinstance(given, np.ndarray):
         return np.asarray(given)
-    try:
-        if not isinstance(given, np.generic):  # a scalar would lose its result
-            return np.asarray(memoryview(given))
-    except (TypeError, ValueError):
-        pass
+    if not isinstance(given, np.generic):  # a scalar would lose its result
+        with suppress(TypeError, ValueError):
+            return np.asarray(memoryview(given))  # type: ignore[arg-type]
     remedy = "Pass tensor.numpy()" if hasattr(given, "numpy") else "Pass a numpy array"
-    raise Refusal(f"{name} is a {type(given).__name__}, not an array. {remedy}", Flaw.NOT_AN_ARRAY)
+    raise BadArgument(f"{name} is a {type(given).__name__}, not an array. {remedy}")
 
 
-def _flat(given: object, name: str, is_written: bool) -> Array:
+def _flat_view(given: object, name: str, is_written: bool) -> Array:
     array = _as_array(given, name)
     if not (array.flags.c_contiguous and array.flags.aligned):
-        fault = "aligned" if array.flags.c_contiguous else "contiguous in C order"
-        raise Refusal(f"{name} is not {fault}. Pass a copy: array.copy()", Flaw.NOT_CONTIGUOUS)
+        needed = "aligned" if array.flags.c_contiguous else "contiguous in C order"
+        raise BadArgument(f"{name} is not {needed}. Pass array.copy()", Rejection.NOT_CONTIGUOUS)
     if is_written and not array.flags.writeable:
-        raise Refusal(
-            f"{name} is read-only, and the result goes there. Pass one that can be written",
-            Flaw.READ_ONLY,
-        )
+        message = f"{name} is read-only, but the result goes there. Pass a writable array"
+        raise BadArgument(message, Rejection.READ_ONLY)
     return array.reshape(-1)
 
 
 def _check_dtype(collective: str, dtype: DType) -> None:
-    taken = REDUCED_DTYPES if collective in REDUCTIONS else MOVED_DTYPES
-    if dtype_name(dtype) not in taken or not dtype.isnative:
-        raise Refusal(
-            f"{collective} does not take {dtype}. Convert it to one of: {', '.join(taken)}",
-            Flaw.BAD_DTYPE,
-        )
-    _known_dtypes[dtype] = MOVED_DTYPES.index(dtype_name(dtype)), dtype.itemsize
+    """Check that the collective takes this dtype, and register it for `call_on_arrays`."""
+    allowed = calls.REDUCED_DTYPES if collective in calls.REDUCTIONS else calls.MOVED_DTYPES
+    if dtype_name(dtype) not in allowed or not dtype.isnative:
+        message = f"{collective} does not take {dtype}. Convert it to one of: {', '.join(allowed)}"
+        raise BadArgument(message, Rejection.BAD_DTYPE)
+    _known_dtypes[dtype] = NATIVE_CODES.dtypes.index(dtype_name(dtype)), dtype.itemsize
 
 
-def _check_pair(collective: str, source: Array, result: Array, rank: int, ranks: int) -> None:
+def _check_result(collective: str, source: Array, result: Array, rank: int, ranks: int) -> None:
+    """Check that `result` has the right dtype and size, and overlaps `source` only in place."""
     if result.dtype != source.dtype:
-        raise Refusal(
-            f"out is {result.dtype} and the array {source.dtype}. Give them one dtype",
-            Flaw.BAD_DTYPE,
-        )
+        message = f"out is {result.dtype}, but the array is {source.dtype}. Give them one dtype"
+        raise BadArgument(message, Rejection.BAD_DTYPE)
     counts = {"allgather": source.size * ranks, "reduce_scatter": source.size // ranks}
     if result.size != (wanted := counts.get(collective, source.size)):
-        raise Refusal(
-            f"out has {result.size:,} elements. Give it {wanted:,}, for {collective} of "
-            f"{source.size:,} on {ranks} ranks",
-            Flaw.BAD_SIZE,
+        raise BadArgument(
+            f"out has {counted(result.size, 'element')}. Give it {wanted}, which {collective} of "
+            f"{counted(source.size, 'element')} on {counted(ranks, 'rank')} needs",
+            Rejection.BAD_SIZE,
         )
     if source is not result and np.may_share_memory(source, result):
         chunk, whole = sorted((source, result), key=len)
         if address(chunk) != address(whole) + (rank * chunk.nbytes if collective in counts else 0):
-            raise Refusal(
+            raise BadArgument(
                 "out overlaps the array. In place they must be the same, or one must be this "
                 "rank's chunk of the other",
-                Flaw.OVERLAP,
+                Rejection.OVERLAP,
             )

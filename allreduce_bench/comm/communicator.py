@@ -1,4 +1,4 @@
-"""The collectives, as callers see them."""
+"""The Communicator, which checks each call and runs it directly in C or through a plan."""
 
 import atexit
 import os
@@ -6,22 +6,21 @@ import threading
 import weakref
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.comm.arguments import Checked, Refusal, check, new_result
-from allreduce_bench.comm.calls import COLLECTIVES, Call, describe_disagreement
+from allreduce_bench.comm.arguments import BadArgument, CheckedCall, check_arguments, new_result
+from allreduce_bench.comm.calls import MESSAGE_CODES, NATIVE_CODES, Call, describe_disagreement
 from allreduce_bench.comm.errors import CommunicatorError, Disagreement
-from allreduce_bench.comm.host.native_team import NativeTeam
+from allreduce_bench.comm.host.shm_group import NativeShmGroup
+from allreduce_bench.comm.host.window import find_placement
 from allreduce_bench.comm.joining import peers_in, peers_of_the_job
 from allreduce_bench.comm.peers import Peers
-from allreduce_bench.comm.placement import find_placement
 from allreduce_bench.comm.plan_cache import PlanCache
 from allreduce_bench.comm.router import Router
-from allreduce_bench.comm.watch import CLOSED
 from allreduce_bench.comm.wide import SumMayOverflow
 from allreduce_bench.errors import BadInput
 
@@ -29,19 +28,23 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 A = TypeVar("A")
-_BARRIER, _ALLREDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _ALLGATHER, _ALLTOALL = range(7)
+_NAMES = NATIVE_CODES.collectives
+_ALLREDUCE, _REDUCE, _REDUCE_SCATTER = map(_NAMES.index, ("allreduce", "reduce", "reduce_scatter"))
+_BROADCAST, _ALLGATHER, _ALLTOALL = map(_NAMES.index, ("broadcast", "allgather", "alltoall"))
+_BARRIER = _NAMES.index("barrier")
 _NOTHING = np.empty(0, np.float16)
-_call_on_arrays: Any = native.extension.call_on_arrays if native.AVAILABLE else None
-_open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
-_abandoned: list[object] = []  # what an unfinished message may still be written to
+_open_communicators: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+_kept_alive: list[object] = []  # buffers that an unfinished message may still write to
+if native.AVAILABLE:
+    _call_on_arrays = native.extension.call_on_arrays
 
 
 class Communicator:
     """Collectives among all ranks of the job, or among those of an mpi4py communicator.
 
-    Every rank makes it, and then makes the same calls in the same order. A call gives up when it
-    has waited `timeout` seconds for another rank; with None, never. One that is not closed is
-    closed when nothing refers to it, or at exit.
+    Every rank makes it, and then makes the same calls in the same order. A call raises when it has
+    waited `timeout` seconds for another rank; None sets no limit. A communicator that is left open
+    is closed when nothing refers to it, or at exit.
     """
 
     _is_open = False
@@ -53,20 +56,21 @@ class Communicator:
             raise BadInput(f"bad timeout {timeout!r}. Give seconds above 0, or None for no limit")
         if not isinstance(comm, Peers):
             comm = peers_of_the_job(timeout) if comm is None else peers_in(comm, timeout)
-        placement = find_placement(comm)
+        placement = find_placement(comm.rank, comm.allgather)
         self.rank: int = placement.rank
         self.size: int = placement.size
-        self.local_rank: int = placement.local_ranks.index(placement.rank)
+        self.local_rank: int = placement.local_rank
         self.local_size: int = len(placement.local_ranks)
         self._router = router = Router(comm, placement)
         self._plans = PlanCache(router)
         self._lock = threading.RLock()
         self._is_in_a_call = self._has_failed = False
-        is_direct = isinstance(router.team, NativeTeam) and not router.needs_messages
-        self._direct: Any = router.team if is_direct else None
+        group = None if router.needs_messages else router.shm_group
+        # Calls on this group go straight to C, with no plan.
+        self._direct_group = group if isinstance(group, NativeShmGroup) else None
         self._is_open, self._close_at_exit = True, partial(_close_if_alive, weakref.ref(self))
-        _open.add(self)
-        # This runs before MPI is finalized, which would keep the others waiting.
+        _open_communicators.add(self)
+        # This runs before MPI_Finalize, which would block while the others wait for this rank.
         atexit.register(self._close_at_exit)
         self.barrier()  # rank 0 may be serving the store that the others are still reading
 
@@ -77,16 +81,16 @@ class Communicator:
         return result
 
     def reduce(self, array: A, op: str = "sum", root: int = 0, out: A | None = None) -> A | None:
-        """The same, but only on `root`. The other ranks keep their arrays, and get None."""
+        """Reduce all ranks' arrays onto `root`. The others keep their arrays, and get None."""
         result = array if out is None else out
         self._call(_REDUCE, array, result, op, root)
         return result if self.rank == root else None
 
     def reduce_scatter(self, array: Array, op: str = "sum", out: Array | None = None) -> Array:
-        """This rank's chunk of the reduction, in a new array or in `out`."""
-        result: Any = new_result("reduce_scatter", array, self.size) if out is None else out
+        """Return this rank's chunk of the reduction, in a new array or in `out`."""
+        result = new_result("reduce_scatter", array, self.size) if out is None else out
         self._call(_REDUCE_SCATTER, array, result, op, 0)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def broadcast(self, array: A, root: int = 0) -> A:
         """Overwrite every rank's array with the root's."""
@@ -94,10 +98,10 @@ class Communicator:
         return array
 
     def allgather(self, array: Array, out: Array | None = None) -> Array:
-        """All ranks' arrays, joined along the first axis, in a new array or in `out`."""
-        result: Any = new_result("allgather", array, self.size) if out is None else out
+        """Return all ranks' arrays, joined along the first axis, in a new array or in `out`."""
+        result = new_result("allgather", array, self.size) if out is None else out
         self._call(_ALLGATHER, array, result, "sum", 0)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def alltoall(self, array: A, out: A | None = None) -> A:
         """Send the array's chunk r to rank r, and get that rank's: in place or into `out`."""
@@ -109,10 +113,10 @@ class Communicator:
         self._call(_BARRIER, _NOTHING, _NOTHING, "sum", 0)
 
     def close(self) -> None:
-        """Need not be collective. A call that another thread is waiting in raises."""
+        """Close it on this rank, which need not be collective. A call in another thread raises."""
         if not self._is_open:
             return
-        self._shut(CLOSED)
+        self._mark_closed("the communicator is closed. Make a new one, on every rank")
         self._router.leave_window()
         if self._lock.acquire(blocking=False):
             if not (self._is_in_a_call or self._has_failed):
@@ -126,76 +130,79 @@ class Communicator:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # An exit is no failure. The other two come to every rank in the same call, which word
-        # of a failure would cut short.
-        is_ordinary = isinstance(error, SystemExit | Disagreement | Refusal)
+        # SystemExit is not a failure. The other two reach every rank in the same call, and
+        # reporting a failure would interrupt that call on the slower ranks.
+        is_ordinary = isinstance(error, SystemExit | Disagreement | BadArgument)
         if error and not is_ordinary and self._lock.acquire(blocking=False):
             self._abandon(error, "left the communicator")
             self._lock.release()
         self.close()
 
     def _call(self, collective: int, array: object, result: object, op: str, root: int) -> None:
+        """Run a collective directly in C if possible, or else check it and run a plan."""
         with self._lock:
             if self._is_in_a_call:
-                raise CommunicatorError("a signal handler called it in the middle of a call")
-            team, outcome, self._is_in_a_call = self._direct, None, True
+                raise CommunicatorError("a signal handler used the communicator during a call")
+            group, status, self._is_in_a_call = self._direct_group, None, True
             try:
-                if team:
-                    outcome = _call_on_arrays(team.address, collective, array, result, op, root)
-                if outcome is None:
-                    self._check_and_call(COLLECTIVES[collective], array, result, op, root)
-                elif outcome:
-                    raise Disagreement(describe_disagreement(team.signatures))
-            except (Disagreement, Refusal):
+                if group:
+                    status = _call_on_arrays(group.address, collective, array, result, op, root)
+                if status is None:
+                    self._check_and_run(_NAMES[collective], array, result, op, root)
+                elif status and group:
+                    raise Disagreement(describe_disagreement(group.signatures, NATIVE_CODES))
+            except (Disagreement, BadArgument):
                 raise
             except BaseException as error:
-                self._abandon(error, f"gave up its {COLLECTIVES[collective]}")
+                self._abandon(error, f"gave up its {_NAMES[collective]}")
                 raise
             finally:
                 self._is_in_a_call = False
 
-    def _check_and_call(self, name: str, array: object, result: object, op: str, root: int) -> None:
-        self._router.watch.check()
+    def _check_and_run(self, name: str, array: object, result: object, op: str, root: int) -> None:
+        self._router.monitor.raise_if_failed()
         try:
-            checked = check(name, array, result, op, root, self.rank, self.size)
-        except Refusal as refusal:
-            with suppress(Disagreement):  # the others must hear of it, or they would wait
-                self._run(Checked(Call(name, flaw=refusal.flaw), _NOTHING, _NOTHING))
+            checked = check_arguments(name, array, result, op, root, self.rank, self.size)
+        except BadArgument as error:
+            with suppress(Disagreement):  # the other ranks must be told, or they would wait
+                self._run_plan(CheckedCall(Call(name, rejection=error.reason), _NOTHING, _NOTHING))
             raise
-        self._run(checked)
+        self._run_plan(checked)
 
-    def _run(self, checked: Checked, is_wide_mean: bool = False) -> None:
-        team, plan = self._direct, self._plans.plan_for(checked, is_wide_mean)
+    def _run_plan(self, checked: CheckedCall, is_wide_mean: bool = False) -> None:
+        """Run the call's plan, and then a wide one if its sum may overflow."""
+        group, plan = self._direct_group, self._plans.plan_for(checked, is_wide_mean)
         try:
             plan.run()
         except SumMayOverflow:
-            self._run(checked, is_wide_mean=True)
+            self._run_plan(checked, is_wide_mean=True)
         except Disagreement:
-            signatures = team.signatures if team else self._router.signatures_of_all(checked.call)
-            raise Disagreement(describe_disagreement(signatures)) from None
+            signatures = group.signatures if group else self._router.gather_signatures(checked.call)
+            encoding = NATIVE_CODES if group else MESSAGE_CODES
+            raise Disagreement(describe_disagreement(signatures, encoding)) from None
         except BaseException:
             if self._router.transport:
-                _abandoned.append((plan, checked, self._router))
+                _kept_alive.append((plan, checked, self._router))
             raise
 
-    def _abandon(self, error: BaseException, did: str) -> None:
-        """The ranks are out of step for good, so this one's failure becomes everyone's."""
-        watch = self._router.watch
+    def _abandon(self, error: BaseException, action: str) -> None:
+        """Report this rank's error to all ranks, which are now permanently out of step."""
+        monitor = self._router.monitor
         if self._has_failed:
             return
-        self._has_failed, self._direct = True, None
+        self._has_failed, self._direct_group = True, None
         if type(error) is CommunicatorError:
-            watch.failure = watch.failure or str(error)
+            monitor.failure = monitor.failure or str(error)
         else:
             cause = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
-            watch.failure = watch.failure or f"rank {self.rank} {did} on {cause}"
-        self._router.abandon(watch.failure)
+            monitor.failure = monitor.failure or f"rank {self.rank} {action} on {cause}"
+        self._router.abandon(monitor.failure)
 
-    def _shut(self, reason: str) -> None:
+    def _mark_closed(self, reason: str) -> None:
         self._is_open = False
-        _open.discard(self)
+        _open_communicators.discard(self)
         atexit.unregister(self._close_at_exit)
-        self._router.watch.failure, self._direct = reason, None
+        self._router.monitor.failure, self._direct_group = reason, None
 
 
 def _close_if_alive(reference: "weakref.ref[Communicator]") -> None:
@@ -203,13 +210,13 @@ def _close_if_alive(reference: "weakref.ref[Communicator]") -> None:
         communicator.close()
 
 
-def _disown_all() -> None:
-    """A forked child is no rank. Its copy of a lock would also hide its parent's end."""
-    for communicator in [*_open]:
-        communicator._shut("this is a forked child of the rank. Call it from the rank itself")
+def _disable_all_in_forked_child() -> None:
+    """Close all communicators. A child is not a rank, and its locks would hide the rank's exit."""
+    for communicator in [*_open_communicators]:
+        communicator._mark_closed("this is a forked child. Make the call from the rank itself")
         communicator._lock, communicator._is_in_a_call = threading.RLock(), False
-        communicator._has_failed = True  # so that it never speaks for the rank
+        communicator._has_failed = True  # so that it reports no failure in the rank's name
         communicator._router.leave_window()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_disable_all_in_forked_child)

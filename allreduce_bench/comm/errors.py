@@ -1,19 +1,20 @@
-"""What a communicator raises, beside ValueError for a rank's own bad arguments."""
+"""The errors of a communicator. A rank's own bad arguments raise ValueError instead."""
 
 from collections.abc import Sequence
 
-_MOST_NAMED = 8
+_MAX_LISTED = 8
 
 
 class CommunicatorError(RuntimeError):
-    """A rank has gone, timed out or been interrupted, or the communicator is closed."""
+    """A rank has ended, timed out or been interrupted, or the communicator is closed."""
 
 
 class Disagreement(CommunicatorError):
     """The ranks made different calls. No array has changed, and the communicator still works."""
 
 
-def ranks_in_words(ranks: Sequence[int]) -> str:
-    named = ", ".join(map(str, ranks[:_MOST_NAMED]))
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {named}{more}"
+def format_ranks(ranks: Sequence[int]) -> str:
+    """Return text such as "rank 3" or "ranks 0, 1", with a long list cut short."""
+    listed = ", ".join(map(str, ranks[:_MAX_LISTED]))
+    more = f" and {len(ranks) - _MAX_LISTED} more" if len(ranks) > _MAX_LISTED else ""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {listed}{more}"

@@ -1,4 +1,4 @@
-"""Arrays as C sees them."""
+"""Allocating, addressing and splitting flat arrays."""
 
 import mmap
 
@@ -8,11 +8,9 @@ from allreduce_bench.cases.dtypes import Array
 
 
 def allocate(size_bytes: int) -> Array:
-    """Ordinary pages, as a C program gets.
-
-    numpy would ask for huge pages, and freeing its arrays moves malloc's thresholds. Either
-    changes how fast MPI is.
-    """
+    """Return a byte array on ordinary pages, as a C program would get."""
+    # numpy would ask for huge pages, and freeing its arrays moves malloc's thresholds. Either
+    # changes how fast MPI is.
     pages = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
     return np.frombuffer(pages, np.uint8)[:size_bytes]
 
@@ -27,5 +25,5 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def split(array: Array, parts: int) -> list[Array]:
-    """Nearly equal views. Some are empty if there are fewer elements than parts."""
+    """Return nearly equal views, some of them empty if there are fewer elements than parts."""
     return [array[array.size * i // parts : array.size * (i + 1) // parts] for i in range(parts)]

@@ -1,4 +1,4 @@
-"""A step as a fixed list of calls, made once and then run by C, or by Python without it."""
+"""Plans: fixed lists of calls, built once and then run by the C extension or by Python."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -18,182 +18,193 @@ from allreduce_bench.frameworks.mpi_library import function_address
 
 mpi_address = cache(function_address)
 _WORD_MASK = (1 << 64) - 1
-DISAGREED, MAY_OVERFLOW = -2, -3  # as in native.h
+_DIVISION_LENGTH = 1 << 18  # elements at a time, which bounds numpy's temporary arrays
+_ERROR_MESSAGES = {
+    Disagreement: "the ranks made different calls",
+    wide.SumMayOverflow: "a value is too large to be averaged in its own dtype",
+}
+_ERROR_CODES: dict[type[Exception], int] = {}
+if native.AVAILABLE:
+    _ERROR_CODES[Disagreement] = native.extension.DISAGREED
+    _ERROR_CODES[wide.SumMayOverflow] = native.extension.MAY_OVERFLOW
 
 
 class Plan(ABC):
-    """Calls run in the order they were added. The caller keeps their arrays alive."""
+    """A list of calls, which `run` makes in order. The caller must keep their arrays alive.
+
+    Methods such as `copy` only add a call. Here it is to the extension; PythonPlan uses numpy.
+    """
 
     def __init__(self) -> None:
         self.status = np.zeros(8, np.int64)  # larger than any MPI_Status
         self.temporaries: list[Array] = []
 
     @abstractmethod
+    def run(self) -> None: ...
+
+    @abstractmethod
     def c(self, function: int, *arguments: object) -> None:
         """Add a call of the C function at this address. Arrays are passed by address."""
 
     def mpi(self, name: str, *arguments: object) -> None:
+        """Add a call of the MPI function with this name."""
         self.c(mpi_address(name), *arguments)
 
     def mpi_with_status(self, name: str, *arguments: object) -> None:
+        """Add a call of an MPI function whose last argument, left out here, is an MPI_Status."""
         self.mpi(name, *arguments, self.status)
 
-    def own(self, array: Array) -> Array:
-        """Keep an array alive for as long as the plan."""
+    def keep_alive(self, array: Array) -> Array:
+        """Keep an array alive for as long as the plan, and return it."""
         self.temporaries.append(array)
         return array
 
-    @abstractmethod
-    def combine(self, op: str, a: Array, b: Array, out: Array) -> None: ...
+    def copy(self, source: Array, target: Array) -> None:
+        if address(source) != address(target):
+            self.c(native.extension.copy_bytes, target, source, target.nbytes)
 
-    @abstractmethod
-    def require_equal(self, a: Array, b: Array, error: int) -> None:
-        """If they differ, the run ends here and raises what `check` does for this error."""
+    def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
+        """Add the elementwise reduction of `a` and `b` into `out`."""
+        kernel = native.extension.kernel(*kernel_codes(out.dtype, op))
+        self.c(native.extension.combine_pair, kernel, a, b, out, out.size)
+
+    def divide(self, total: Array, divisor: int) -> None:
+        if divisor > 1:
+            kernel = native.extension.kernel(*kernel_codes(total.dtype, "avg"))
+            self.c(native.extension.divide_values, kernel, total, total.size, divisor)
+
+    def require_equal(self, a: Array, b: Array, error: type[Exception]) -> None:
+        """Add a check that ends the run with `error` if the arrays differ."""
+        self.c(native.extension.require_equal, a, b, a.nbytes, _ERROR_CODES[error])
 
     def find_large_value(self, values: Array, ranks: int, found: Array) -> None:
-        limits = wide.large_range(values.dtype, ranks)
-        self.c(
-            native.extension.find_large_value, values, values.size, values.itemsize, *limits, found
-        )
+        """Add a scan that sets `found` to whether a value could make a sum over ranks overflow."""
+        arguments = (values, values.size, values.itemsize, *wide.large_range(values.dtype, ranks))
+        self.c(native.extension.find_large_value, *arguments, found)
 
     def widen(self, values: Array, out: Array) -> None:
+        """Add the conversion of `values` to their wide form, which wide.py describes."""
         dtype, _ = kernel_codes(values.dtype, "avg")
         self.c(native.extension.widen_values, dtype, values, out, values.size)
 
     def take_means(self, sums: Array, out: Array, ranks: int) -> None:
+        """Add the division of wide sums by `ranks`, and their conversion back into `out`."""
         dtype, _ = kernel_codes(out.dtype, "avg")
         self.c(native.extension.means_of_wide_sums, dtype, sums, out, out.size, ranks)
 
-    def copy(self, source: Array, target: Array) -> None:
-        if address(source) != address(target):
-            self._copy(source, target)
-
-    def divide(self, total: Array, divisor: int) -> None:
-        if divisor > 1:
-            self._divide(total, divisor)
-
-    @abstractmethod
-    def _copy(self, source: Array, target: Array) -> None: ...
-
-    @abstractmethod
-    def _divide(self, total: Array, divisor: int) -> None: ...
-
-    @abstractmethod
-    def run(self) -> None: ...
-
 
 class NativePlan(Plan):
-    """A table that the extension runs and times. It has no place for a Python call."""
+    """A plan held as a table that the extension runs and times. It cannot call Python."""
 
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[list[int]] = []
-        self._pointers: list[int] = []  # the places in the flat table that hold an array's address
+        self._pointers: list[int] = []  # the indices in the flat table that hold an array's address
         self._table = np.empty(0, np.uint64)
-        self._packed_as = (0, 0)
-
-    def c(self, function: int, *arguments: object) -> None:
-        words = [function, *map(_word, arguments)]
-        words += [0] * (native.extension.MAX_ARGUMENTS - len(arguments))
-        first = len(self._calls) * len(words) + 1
-        self._pointers += [
-            place for place, given in enumerate(arguments, first) if isinstance(given, np.ndarray)
-        ]
-        self._calls.append(words)
+        self._packed = (0, 0)
 
     def __len__(self) -> int:
         return len(self._calls)
 
-    def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
-        kernel = native.extension.kernel(*kernel_codes(out.dtype, op))
-        self.c(native.extension.combine_pair, kernel, a, b, out, out.size)
-
-    def require_equal(self, a: Array, b: Array, error: int) -> None:
-        self.c(native.extension.require_equal, a, b, a.nbytes, error)
-
-    def _copy(self, source: Array, target: Array) -> None:
-        self.c(native.extension.copy_bytes, target, source, target.nbytes)
-
-    def _divide(self, total: Array, divisor: int) -> None:
-        kernel = native.extension.kernel(*kernel_codes(total.dtype, "avg"))
-        self.c(native.extension.divide_values, kernel, total, total.size, divisor)
-
     def run(self) -> None:
-        check(native.extension.run(self._packed()))
+        _raise_on_error(native.extension.run(*self._pack()))
 
-    def time(self, before: "NativePlan", after: "NativePlan", repeats: int, steps: int) -> Array:
-        """Seconds per run, for `steps` steps of `repeats` runs. The other two are not timed."""
-        seconds = np.empty(steps)
-        plans = (before._packed(), self._packed(), after._packed())
-        check(native.extension.time_steps(*plans, repeats, steps, address(seconds)))
-        return seconds
-
-    def mover(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        """A function that points the finished plan at other arrays, in place of these.
-
-        They must not overlap.
-        """
-        self._packed()
-        words, places = self._table.reshape(-1), np.array(self._pointers, np.intp)
-        starts = np.array([*map(address, arrays)], np.uint64)
-        ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
-        rising = np.argsort(starts)
-        owners = rising[np.searchsorted(starts[rising], words[places], "right") - 1]
-        is_inside = (starts[owners] <= words[places]) & (words[places] < ends[owners])
-        places, owners = places[is_inside], owners[is_inside]
-        offsets = words[places] - starts[owners]
-
-        def move(others: Sequence[Array]) -> None:
-            words[places] = np.array([*map(address, others)], np.uint64)[owners] + offsets
-
-        return move
-
-    def rotate(self, pool: Array) -> None:
-        """Finish a plan on the first row of `pool`, so that each run moves it on to the next."""
-        self._packed()
-        places = np.array(self._pointers, np.uintp)
-        pointers = self._table.reshape(-1)[places]
-        first = np.uint64(address(pool))
-        self._rotating = places[(pointers >= first) & (pointers < first + np.uint64(pool[0].size))]
-        how = (self._rotating, self._rotating.size, pool[0].size, address(pool), pool.size)
-        self.c(native.extension.rotate_pointers, None, *how)
-        table, _ = self._packed()
-        self._table[-1, 1] = table  # that call's first argument is the table that holds it
+    def c(self, function: int, *arguments: object) -> None:
+        words = [function, *map(_machine_word, arguments)]
+        words += [0] * (native.extension.MAX_ARGUMENTS - len(arguments))
+        first = len(self._calls) * len(words) + 1
+        self._pointers += [i for i, a in enumerate(arguments, first) if isinstance(a, np.ndarray)]
+        self._calls.append(words)
 
     def repeat(self, other: "NativePlan", times: int) -> None:
         """Add runs of a finished plan."""
-        self.c(native.extension.repeat_plan, *other._packed(), times)
+        self.c(native.extension.repeat_plan, *other._pack(), times)
 
-    def _packed(self) -> tuple[int, int]:
-        if self._packed_as[1] != len(self._calls):
+    def time(self, before: "NativePlan", after: "NativePlan", repeats: int, steps: int) -> Array:
+        """Return the seconds per run in each of `steps` steps of `repeats` runs.
+
+        `before` and `after` run around each step, and are not timed.
+        """
+        seconds, plans = np.empty(steps), (*before._pack(), *self._pack(), *after._pack())
+        bind(native.extension.time_plan, *plans, repeats, steps, seconds)()
+        return seconds
+
+    def make_rebinder(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
+        """Return a function that points the finished plan at other arrays instead of these.
+
+        These arrays must not overlap each other.
+        """
+        self._pack()
+        words, indices = self._table.reshape(-1), np.array(self._pointers, np.intp)
+        starts = np.array([*map(address, arrays)], np.uint64)
+        ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
+        order = np.argsort(starts)
+        owners = order[np.searchsorted(starts[order], words[indices], "right") - 1]
+        is_inside = (starts[owners] <= words[indices]) & (words[indices] < ends[owners])
+        indices, owners = indices[is_inside], owners[is_inside]
+        offsets = words[indices] - starts[owners]
+
+        def rebind(others: Sequence[Array]) -> None:
+            words[indices] = np.array([*map(address, others)], np.uint64)[owners] + offsets
+
+        return rebind
+
+    def rotate(self, pool: Array) -> None:
+        """Finish a plan built on the first row of `pool`, so that each run uses the next row."""
+        self._pack()
+        indices, first = np.array(self._pointers, np.uintp), np.uint64(address(pool))
+        pointers = self._table.reshape(-1)[indices]
+        moving = indices[(pointers >= first) & (pointers < first + np.uint64(pool[0].size))]
+        arguments = (self.keep_alive(moving), moving.size, pool[0].size, address(pool), pool.size)
+        self.c(native.extension.rotate_pointers, None, *arguments)
+        table, _ = self._pack()
+        self._table[-1, 1] = table  # that call's first argument is the table that holds it
+
+    def _pack(self) -> tuple[int, int]:
+        """Build the table if calls have been added, and return its address and its call count."""
+        if self._packed[1] != len(self._calls):
             self._table = np.array(self._calls, np.uint64)
-            self._packed_as = (address(self._table), len(self._calls))
-        return self._packed_as
+            self._packed = (address(self._table), len(self._calls))
+        return self._packed
 
 
 class PythonPlan(Plan):
-    """Callables over ctypes and numpy: for Gloo, and for when the extension is not built."""
+    """A plan of Python callables, for Gloo and for when the extension is not built."""
 
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[Callable[[], object]] = []
 
+    def run(self) -> None:
+        with np.errstate(all="ignore"):  # a caller's settings must not stop one rank halfway
+            for call in self._calls:
+                call()
+
     def python(self, call: Callable[[], object]) -> None:
+        """Add a call of a Python function."""
         self._calls.append(call)
 
     def c(self, function: int, *arguments: object) -> None:
-        if native.AVAILABLE:  # ctypes would not pass on what a wait in the extension raises
-            alone = NativePlan()
-            alone.c(function, *arguments)
-            self.python(alone.run)
-        else:
-            self.python(bind(function, *arguments))
+        self.python(bind(function, *arguments))
+
+    def copy(self, source: Array, target: Array) -> None:
+        if address(source) != address(target):
+            self.python(partial(np.copyto, target, source))
 
     def combine(self, op: str, a: Array, b: Array, out: Array) -> None:
         self.python(partial(OPS[op], a, b, out))
 
-    def require_equal(self, a: Array, b: Array, error: int) -> None:
-        self.python(lambda: check(0 if a.tobytes() == b.tobytes() else error))
+    def divide(self, total: Array, divisor: int) -> None:
+        if divisor > 1:
+            for start in range(0, total.size, _DIVISION_LENGTH):
+                self.python(partial(divide, total[start : start + _DIVISION_LENGTH], divisor))
+
+    def require_equal(self, a: Array, b: Array, error: type[Exception]) -> None:
+        def compare() -> None:
+            if a.tobytes() != b.tobytes():
+                raise error(_ERROR_MESSAGES[error])
+
+        self.python(compare)
 
     def find_large_value(self, values: Array, ranks: int, found: Array) -> None:
         if native.AVAILABLE:  # it reads the values once, and numpy twice
@@ -207,24 +218,24 @@ class PythonPlan(Plan):
     def take_means(self, sums: Array, out: Array, ranks: int) -> None:
         self.python(partial(wide.take_means, sums, out, ranks))
 
-    def _copy(self, source: Array, target: Array) -> None:
-        self.python(partial(np.copyto, target, source))
-
-    def _divide(self, total: Array, divisor: int) -> None:
-        for start in range(0, total.size, 1 << 18):  # bounds numpy's temporaries
-            self.python(partial(divide, total[start : start + (1 << 18)], divisor))
-
-    def run(self) -> None:
-        with np.errstate(all="ignore"):  # a caller's settings must not stop one rank halfway
-            for call in self._calls:
-                call()
-
 
 def new_plan() -> Plan:
     return NativePlan() if native.AVAILABLE else PythonPlan()
 
 
-def _word(argument: Any) -> int:
+def bind(function: int, *arguments: object) -> Callable[[], None]:
+    """Return a callable that calls the C function at this address, and raises on an error."""
+    if native.AVAILABLE:  # ctypes would lose an exception that a wait in the extension raises
+        plan = NativePlan()
+        plan.c(function, *arguments)
+        return plan.run
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arguments))
+    call = partial(prototype(function), *map(_machine_word, arguments))
+    return lambda: _raise_on_error(call())
+
+
+def _machine_word(argument: Any) -> int:
+    """Convert an array, a structure, an mpi4py object, an integer or None to a C argument."""
     if isinstance(argument, np.ndarray):
         return address(argument)
     if isinstance(argument, ctypes.Structure):
@@ -232,18 +243,11 @@ def _word(argument: Any) -> int:
     return int(getattr(argument, "handle", argument) or 0) & _WORD_MASK
 
 
-def bind(function: int, *arguments: object) -> Callable[[], None]:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arguments))
-    call = partial(prototype(function), *map(_word, arguments))
-    return lambda: check(call())
-
-
-def check(error: int) -> None:
-    if error == DISAGREED:
-        raise Disagreement("the ranks made different calls")
-    if error == MAY_OVERFLOW:
-        raise wide.SumMayOverflow("a value is too large to be averaged in its own dtype")
-    if error:
+def _raise_on_error(code: int) -> None:
+    if code:
+        for error, own_code in _ERROR_CODES.items():
+            if code == own_code:
+                raise error(_ERROR_MESSAGES[error])
         from mpi4py import MPI
 
-        raise MPI.Exception(error)
+        raise MPI.Exception(code)

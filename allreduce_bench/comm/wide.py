@@ -1,8 +1,8 @@
 """Means whose partial sums travel in messages, where a sum in the array's own dtype may overflow.
 
 Such a mean is summed in a wide form instead, which takes two to four times the bytes. Integers
-always are. Floats are only if some rank has a value so large that the sum could overflow, which the
-ranks find out as they compare their calls. native/wide.h has the same forms, with the same bits.
+are always widened. Floats are widened only if some rank's values are large enough to overflow,
+which the ranks find out as they compare their calls. native/dtypes.h gives the same bits in C.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array, DType, is_integer
 
-# By dtype, the dtype of its wide form, and how many of those hold one value.
+# For each dtype: the dtype of its wide form, and how many such elements hold one value.
 WIDE_FORMS: dict[str, tuple[DType, int]] = {
     "float16": (np.dtype("float32"), 1),
     "bfloat16": (np.dtype("float64"), 1),
@@ -26,10 +26,11 @@ _LARGE_FLOAT64, _SCALE = 2.0**900, 2.0**32
 
 
 class SumMayOverflow(Exception):
-    """Ends a mean's plan on every rank, before any array has changed. The wide plan must follow."""
+    """A mean needs the wide form. Every rank raises this, before any array has changed."""
 
 
 def widen(values: Array, wide: Array) -> None:
+    """Convert values to their wide form. A 64-bit value becomes a high and a low part."""
     if wide.size == values.size:
         wide[:] = values
     elif is_integer(values.dtype):

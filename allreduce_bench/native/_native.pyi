@@ -1,5 +1,16 @@
-from typing import Any, TypeAlias
+from typing import Any
 
+# Names with commas between them. The position of a name is its code.
+COLLECTIVES: str
+DTYPES: str
+OPS: str
+
+DTYPE_SHIFT: int
+OP_SHIFT: int
+ROOT_SHIFT: int
+DISAGREED: int
+MAY_OVERFLOW: int
+FAILURE_BYTES: int
 MAX_ARGUMENTS: int
 TRIAL_CALLS: int
 BEST_INSTRUCTION_SET: int
@@ -13,29 +24,25 @@ means_of_wide_sums: int
 find_large_value: int
 wait_for_request: int
 require_equal: int
-ask_python: int
+check_in_python: int
 repeat_plan: int
+time_plan: int
 rotate_pointers: int
 fill_periodic: int
-spoil: int
+poison_elements: int
 compare_periodic: int
-init_team: int
+init_shm_group: int
 shm_collective: int
 shm_allreduce_resident: int
 
-_Plan: TypeAlias = tuple[int, int]  # the address of the calls, and their count
-
-def run(plan: _Plan, /) -> int: ...
-def time_steps(
-    before: _Plan, timed: _Plan, after: _Plan, repeats: int, steps: int, seconds: int, /
-) -> int: ...
-def user_function_for(dtype: int, op: int, /) -> int: ...
-def kernel(dtype: int, op: int, instruction_set: int = ..., /) -> int: ...
-def sizes_for(ranks: int, /) -> tuple[int, int]: ...  # of a Team, and of a part of its window
-def late_ranks(team: int, /) -> list[int]: ...
-def know_arrays(
+def run(calls_address: int, call_count: int, /) -> int: ...  # returns an error code, or 0
+def user_function_for(dtype: int, op: int, /) -> int: ...  # returns an address for MPI_Op_create
+def kernel(dtype: int, op: int, instruction_set: int = ..., /) -> int: ...  # returns its address
+def shm_sizes(ranks: int, /) -> tuple[int, int]: ...  # bytes of a ShmGroup, and of a window part
+def is_late(group: int, local_rank: int, /) -> bool: ...  # whether the current wait needs that rank
+def set_lookup_tables(
     ndarray: type, known_dtypes: dict[Any, tuple[int, int]], op_codes: dict[str, int], /
 ) -> None: ...
 def call_on_arrays(
-    team: int, collective: int, source: object, result: object, op: object, root: object, /
+    group: int, collective: int, source: object, result: object, op: object, root: object, /
 ) -> int | None: ...

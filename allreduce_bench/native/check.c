@@ -1,9 +1,9 @@
-/* What the timing loop does between steps, to make sure that each step was right. */
+/* The calls that the timing loop makes between steps, to check each step's result. */
 #include <string.h>
 
 #include "native.h"
 
-enum { SPOIL_STEP = 389 }; /* a prime, so that every phase comes round */
+enum { PHASE_STEP = 389 }; /* a prime, so that every phase is reached */
 
 int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes) {
     for (size_t at = 0; at < bytes; at += period_bytes)
@@ -11,28 +11,28 @@ int fill_periodic(char *to, size_t bytes, const char *period, size_t period_byte
     return 0;
 }
 
-/* Every `stride`th element and the last, from a phase that moves on with each call. */
-int spoil(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase) {
-    *phase += SPOIL_STEP;
+/* Overwrites the last element and every `stride`th, from an offset that changes with each call. */
+int poison_elements(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase) {
+    *phase += PHASE_STEP;
     for (size_t at = *phase % stride; at < count; at += stride)
         memcpy(to + at * itemsize, poison, itemsize);
     memcpy(to + (count - 1) * itemsize, poison, itemsize);
     return 0;
 }
 
-/* The index of the first element whose bits are more than `tolerance` away, or `count`. */
-#define FIRST_MISMATCH(Bits)                                                                      \
-    static size_t first_mismatch_##Bits(const Bits *found, const Bits *wanted, size_t count,      \
-                                        Bits tolerance) {                                         \
-        Bits worst = 0;                                                                           \
-        for (size_t i = 0; i < count; i++) { /* with no early exit, so that it is vectorised */   \
-            Bits distance = found[i] - wanted[i] + tolerance;                                     \
-            worst = distance > worst ? distance : worst;                                          \
-        }                                                                                         \
-        if (worst <= 2 * tolerance) return count;                                                 \
-        size_t i = 0;                                                                             \
-        while (i + 1 < count && (Bits)(found[i] - wanted[i] + tolerance) <= 2 * tolerance) i++;   \
-        return i;                                                                                 \
+/* Returns the index of the first element whose bits differ by more than `tolerance`, or else `count`. */
+#define FIRST_MISMATCH(Bits)                                                                    \
+    static size_t first_mismatch_##Bits(const Bits *found, const Bits *wanted, size_t count,    \
+                                        Bits tolerance) {                                       \
+        Bits worst = 0;                                                                         \
+        for (size_t i = 0; i < count; i++) { /* with no early exit, so that it is vectorised */ \
+            Bits distance = found[i] - wanted[i] + tolerance;                                   \
+            worst = distance > worst ? distance : worst;                                        \
+        }                                                                                       \
+        if (worst <= 2 * tolerance) return count;                                               \
+        size_t i = 0;                                                                           \
+        while (i + 1 < count && (Bits)(found[i] - wanted[i] + tolerance) <= 2 * tolerance) i++; \
+        return i;                                                                               \
     }
 FIRST_MISMATCH(uint8_t)
 FIRST_MISMATCH(uint16_t)
@@ -50,14 +50,14 @@ static size_t first_mismatch(const void *found, const void *wanted, size_t count
     }
 }
 
-/* A mismatch is noted and not returned: the other ranks would wait for this one's next step. */
+/* Records the first mismatch. It returns no error, or the other ranks would wait for this one's next step. */
 int compare_periodic(const char *found, size_t count, const char *period, size_t period_count,
-                     size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first) {
-    for (size_t at = 0; at < count && !first->number; at += period_count) {
+                     size_t itemsize, uint64_t tolerance, uint64_t array_number, Mismatch *first) {
+    for (size_t at = 0; at < count && !first->array_number; at += period_count) {
         size_t length = smaller(period_count, count - at);
         size_t wrong = first_mismatch(found + at * itemsize, period, length, itemsize, tolerance);
         if (wrong < length) {
-            *first = (Mismatch){number, at + wrong, 0};
+            *first = (Mismatch){array_number, at + wrong, 0};
             memcpy(&first->value, found + first->element * itemsize, itemsize);
         }
     }

@@ -1,67 +1,63 @@
+/* The extension's shared declarations. module.c exports every code that Python needs. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
-/* timing.c. A call is a function's address and its arguments, each one machine word. That fits
- * every MPI function that we use on 64-bit Linux, so no MPI header or library is needed here.
- * Every function below can be such a call, and like MPI's returns 0 for success. */
+/* plan.c. A plan is an array of calls. A call is a function's address and its arguments, each one
+ * machine word. That fits every MPI function that we use on 64-bit Linux, so no MPI header or library
+ * is needed here. A function that a plan calls returns 0 for success, as MPI's do. */
 enum { MAX_ARGUMENTS = 12 };
+enum { ABORTED = -1, DISAGREED = -2, MAY_OVERFLOW = -3 }; /* MPI's error codes are positive */
 typedef struct {
     uintptr_t function, arguments[MAX_ARGUMENTS];
-} Call;
+} PlanCall;
 
-typedef struct {
-    const Call *calls;
-    size_t count;
-} Plan;
-
-int run_plan(Plan plan);
-int time_plan(Plan before, Plan timed, Plan after, size_t repeats, size_t steps, double *seconds);
-int repeat_plan(const Call *calls, size_t count, size_t repeats);
-int rotate_pointers(uintptr_t *words, const size_t *places, size_t count, size_t slot_bytes,
+int run_plan(const PlanCall *calls, size_t count);
+int repeat_plan(const PlanCall *calls, size_t count, size_t repeats);
+int time_plan(const PlanCall *before, size_t before_count, const PlanCall *timed, size_t timed_count,
+              const PlanCall *after, size_t after_count, size_t repeats, size_t steps, double *seconds);
+int rotate_pointers(uintptr_t *words, const size_t *indices, size_t count, size_t slot_bytes,
                     uintptr_t pool, size_t pool_bytes);
+int copy_bytes(void *to, const void *from, size_t bytes);
+int require_equal(const void *a, const void *b, size_t bytes, int error);
 
-/* waiting.c. Errors of our own are negative, and MPI's positive. */
-enum { GAVE_UP = -1, DISAGREED = -2, MAY_OVERFLOW = -3 };
-
+/* wait_policy.c */
 typedef struct {
-    /* Asked every so often in a long wait. The caller's deadline, signals and peers are its affair. */
-    int (*should_give_up)(void *context, size_t awaited_rank, double seconds_waited);
+    /* Called periodically in a long wait, to check the caller's deadline, signals and peers. */
+    int (*should_abort)(void *context, size_t awaited_rank, double seconds_waited);
     void *context;
-    size_t spins;         /* before a wait first offers its core to others */
-    double awake_seconds; /* before it sleeps */
-} Patience; /* mirrored in comm/watch.py */
+    size_t spins;         /* polls before a wait first yields its core */
+    double awake_seconds; /* time before it sleeps */
+} WaitPolicy; /* comm/waiting.py fills this in through ctypes */
 
 typedef struct {
     size_t polls;
-    double start, waited, last_asked;
-} Wait;
-typedef enum { POLL_AGAIN, SLEEP, GIVE_UP } Next;
+    double start, waited, last_checked;
+} WaitState;
+typedef enum { POLL_AGAIN, SLEEP, ABORT } WaitAction;
 
-Next after_a_failed_poll(const Patience *patience, Wait *wait, size_t awaited_rank);
-double now(void);
-int wait_for_request(const Patience *patience, int (*mpi_test)(void *, int *, void *), void *request,
+WaitAction next_wait_action(const WaitPolicy *policy, WaitState *wait, size_t awaited_rank);
+double monotonic_seconds(void);
+int wait_for_request(const WaitPolicy *policy, int (*mpi_test)(void *, int *, void *), void *request,
                      void *status, size_t peer);
-int require_equal(const void *a, const void *b, size_t bytes, int error);
 
-/* check.c. Arrays that repeat one period, the last time perhaps in part. */
+/* check.c. A periodic array repeats one block of values, and may end partway through it. */
 typedef struct {
-    uint64_t number, element, value; /* of the first mismatch; `number` is 0 until there is one */
+    uint64_t array_number, element, value; /* `array_number` is 0 until there is a mismatch */
 } Mismatch;
 
 int fill_periodic(char *to, size_t bytes, const char *period, size_t period_bytes);
-int spoil(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase);
+int poison_elements(char *to, size_t count, size_t itemsize, size_t stride, const char *poison, size_t *phase);
 int compare_periodic(const char *found, size_t count, const char *period, size_t period_count,
-                     size_t itemsize, uint64_t tolerance, uint64_t number, Mismatch *first);
+                     size_t itemsize, uint64_t tolerance, uint64_t array_number, Mismatch *first);
 
 /* reduce.c. A kernel reduces `count` elements of every term, from `offset` bytes on, in one pass and
  * in order. With a `divisor` above 1 it gives their mean, even where their sum would overflow. `out`
- * may be a term, but must not overlap one otherwise. The orders of ops and dtypes are those of
- * comm/calls.py. */
+ * may be one of the terms, but must not overlap one otherwise. */
 typedef void (*Kernel)(const char *const *terms, size_t term_count, size_t offset, char *out,
                        size_t count, size_t divisor);
-enum { SUM, PROD, MIN, MAX, AVG };
-enum { DTYPE_COUNT = 8, HALF_COUNT = 2 }; /* the half dtypes come first */
+#define OPS SUM, PROD, MIN, MAX, AVG
+enum { OPS };
 enum { PORTABLE, AVX2, AVX512 };
 
 int best_instruction_set(void);
@@ -69,13 +65,10 @@ Kernel kernel_for(int instruction_set, size_t dtype, size_t op);
 size_t itemsize_of(size_t dtype);
 int combine_pair(Kernel kernel, const char *a, const char *b, char *out, size_t count);
 int divide_values(Kernel kernel, char *values, size_t count, size_t divisor);
-int copy_bytes(void *to, const void *from, size_t bytes);
-/* For MPI_Op_create: MPI has no half dtypes. */
 typedef void (*UserFunction)(void *term, void *total, int *count, void *datatype);
 UserFunction user_function(size_t dtype, size_t op);
 
-/* wide.c. `limit` and `infinity` are the bits of two positive floats, and `found` is set to whether
- * any magnitude lies between them. */
+/* wide.c */
 int widen_values(size_t dtype, const void *values, void *wide, size_t count);
 int means_of_wide_sums(size_t dtype, const void *sums, void *out, size_t count, size_t ranks);
 int find_large_value(const void *values, size_t count, size_t itemsize, uint64_t limit, uint64_t infinity,

@@ -1,127 +1,108 @@
-/* Elementwise reductions that wrap and spread NaN as numpy's do. The half dtypes accumulate in
- * float32 and round once. Each kernel is compiled once per instruction set, and leaves the last few
- * elements to a scalar one. In a mean it leaves all from the first sum that is not finite. */
-#include <string.h>
-
+/* Elementwise reductions that wrap and propagate NaN as numpy's do. The half dtypes accumulate in float32
+ * and round once. Each vector kernel is compiled once per instruction set, and leaves the last few elements
+ * to a scalar kernel. In a mean, the scalar kernel takes over at the first sum that is not finite. */
+#include "dtypes.h"
 #include "native.h"
-#include "wide.h"
 
-#define SAME(value) (value)
-#define OPS(name) {name##_sum, name##_prod, name##_min, name##_max}
-#define TABLE(set)                                                                       \
-    static const Kernel set##_kernels[DTYPE_COUNT][AVG] = {                              \
-        OPS(set##_float16), OPS(set##_bfloat16), OPS(set##_float32), OPS(set##_float64), \
-        OPS(set##_int8),    OPS(set##_uint8),    OPS(set##_int32),   OPS(set##_int64)};
+#define from_plain(value) (value)
+#define to_plain(value) (value)
 #define PARAMETERS \
     const char *const *terms, size_t term_count, size_t offset, char *out, size_t count, size_t divisor
 
-#define WIDE_MEAN(dtype, Stored, Wide)                                                          \
-    static inline Stored wide_mean_##dtype(const char *const *terms, size_t term_count,         \
-                                           size_t offset, size_t divisor) {                     \
-        Wide sum = widen_##dtype(*(const Stored *)(terms[0] + offset));                         \
-        for (size_t term = 1; term < term_count; term++)                                        \
-            sum += widen_##dtype(*(const Stored *)(terms[term] + offset));                      \
-        return mean_##dtype(sum, divisor);                                                      \
+/* Defines a function that returns the mean of one element of every term, summed in the wide form. */
+#define WIDE_MEAN(dtype, Stored, Wide, ...)                                             \
+    static inline Stored wide_mean_##dtype(const char *const *terms, size_t term_count, \
+                                           size_t offset, size_t divisor) {             \
+        Wide sum = widen_##dtype(*(const Stored *)(terms[0] + offset));                 \
+        for (size_t term = 1; term < term_count; term++)                                \
+            sum += widen_##dtype(*(const Stored *)(terms[term] + offset));              \
+        return mean_##dtype(sum, divisor);                                              \
     }
-EACH_WIDE_FORM(WIDE_MEAN)
+EACH_DTYPE(WIDE_MEAN)
 
-/* A mean is taken in the wide form for integers, and for floats whose plain sum is not finite. */
-#define SCALAR(dtype, op, Stored, Wide, load, store, expression)                                \
-    __attribute__((noinline)) static void scalar_##dtype##_##op(PARAMETERS) {                   \
-        const int is_integer = (Wide)0.5 == 0;                                                  \
-        for (size_t i = 0; i < count; i++, offset += sizeof(Stored)) {                          \
-            Wide a = load(*(const Stored *)(terms[0] + offset));                                \
-            for (size_t term = 1; term < term_count && !(is_integer && divisor > 1); term++) {  \
-                Wide b = load(*(const Stored *)(terms[term] + offset));                         \
-                a = expression;                                                                 \
-            }                                                                                   \
-            if (divisor == 1) ((Stored *)out)[i] = store(a);                                    \
-            else if (!is_integer && a - a == 0) ((Stored *)out)[i] = store(a / divisor);        \
-            else ((Stored *)out)[i] = wide_mean_##dtype(terms, term_count, offset, divisor);    \
-        }                                                                                       \
+/* Defines a scalar kernel. A mean is taken in the wide form for integers, and for floats whose
+ * plain sum is not finite. */
+#define SCALAR(dtype, op, Stored, Total, form, expression)                                     \
+    __attribute__((noinline)) static void scalar_##dtype##_##op(PARAMETERS) {                  \
+        const int is_integer = (Total)0.5 == 0;                                                \
+        for (size_t i = 0; i < count; i++, offset += sizeof(Stored)) {                         \
+            Total a = from_##form(*(const Stored *)(terms[0] + offset));                       \
+            for (size_t term = 1; term < term_count && !(is_integer && divisor > 1); term++) { \
+                Total b = from_##form(*(const Stored *)(terms[term] + offset));                \
+                a = expression;                                                                \
+            }                                                                                  \
+            if (divisor == 1) ((Stored *)out)[i] = to_##form(a);                               \
+            else if (!is_integer && a - a == 0) ((Stored *)out)[i] = to_##form(a / divisor);   \
+            else ((Stored *)out)[i] = wide_mean_##dtype(terms, term_count, offset, divisor);   \
+        }                                                                                      \
     }
-/* `Wrapping` is unsigned for integers, whose overflow would otherwise be undefined. */
-#define SCALARS(dtype, Stored, Wide, Wrapping, load, store)                      \
-    SCALAR(dtype, sum, Stored, Wide, load, store, (Wrapping)a + (Wrapping)b)     \
-    SCALAR(dtype, prod, Stored, Wide, load, store, (Wrapping)a * (Wrapping)b)    \
-    SCALAR(dtype, min, Stored, Wide, load, store, (a < b) | (a != a) ? a : b)    \
-    SCALAR(dtype, max, Stored, Wide, load, store, (a > b) | (a != a) ? a : b)
+#define SCALARS(dtype, Stored, Wide, Total, Wrapping, form, ...)        \
+    SCALAR(dtype, sum, Stored, Total, form, (Wrapping)a + (Wrapping)b)  \
+    SCALAR(dtype, prod, Stored, Total, form, (Wrapping)a * (Wrapping)b) \
+    SCALAR(dtype, min, Stored, Total, form, (a < b) | (a != a) ? a : b) \
+    SCALAR(dtype, max, Stored, Total, form, (a > b) | (a != a) ? a : b)
+EACH_DTYPE(SCALARS)
 
-SCALARS(float16, uint16_t, float, float, from_float16, to_float16)
-SCALARS(bfloat16, uint16_t, float, float, from_bfloat16, to_bfloat16)
-SCALARS(float32, float, float, float, SAME, SAME)
-SCALARS(float64, double, double, double, SAME, SAME)
-SCALARS(int8, int8_t, int8_t, uint8_t, SAME, SAME)
-SCALARS(uint8, uint8_t, uint8_t, uint8_t, SAME, SAME)
-SCALARS(int32, int32_t, int32_t, uint32_t, SAME, SAME)
-SCALARS(int64, int64_t, int64_t, uint64_t, SAME, SAME)
-
-/* A strip is two vectors of totals, which stay in registers while every term passes by. */
-#define VECTOR(Lane) __attribute__((vector_size(WIDTH), aligned(1), may_alias)) Lane
-#define AS(Lane, vector) ((__attribute__((vector_size(WIDTH))) Lane)(vector))
+#define VECTOR(Total) __attribute__((vector_size(WIDTH), aligned(1), may_alias)) Total
+#define AS(Total, vector) ((__attribute__((vector_size(WIDTH))) Total)(vector))
 #define BLEND(mask, a, b) (((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b)))
 
-#define LOAD_PLAIN(from, x, y) x = ((const Vector *)(from))[0], y = ((const Vector *)(from))[1]
-#define STORE_PLAIN(to, x, y) ((Vector *)(to))[0] = x, ((Vector *)(to))[1] = y
+#define LOAD_plain(from, x, y) x = ((const Vector *)(from))[0], y = ((const Vector *)(from))[1]
+#define STORE_plain(to, x, y) ((Vector *)(to))[0] = x, ((Vector *)(to))[1] = y
 
 /* The even elements go in one vector and the odd in the other, which needs no shuffle. */
-#define LOAD_BFLOAT16(from, x, y) \
+#define LOAD_bfloat16(from, x, y) \
     x = (Vector)(*(const Words *)(from) << 16), y = (Vector)(*(const Words *)(from) & 0xffff0000)
 #define ROUNDED(x) ((Words)x + 0x7fff + ((Words)x >> 16 & 1))
-#define STORE_BFLOAT16(to, x, y) *(Words *)(to) = ROUNDED(x) >> 16 | (ROUNDED(y) & 0xffff0000)
+#define STORE_bfloat16(to, x, y) *(Words *)(to) = ROUNDED(x) >> 16 | (ROUNDED(y) & 0xffff0000)
 
 /* No sum of float16 values overflows the float32 in which it is held. */
-enum { MAY_OVERFLOW_PLAIN = 1, MAY_OVERFLOW_BFLOAT16 = 1, MAY_OVERFLOW_FLOAT16 = 0 };
+enum { MAY_OVERFLOW_plain = 1, MAY_OVERFLOW_bfloat16 = 1, MAY_OVERFLOW_float16 = 0 };
 
-#define KERNEL(set, name, Stored, Lane, FORM, expression)                                         \
+/* Defines a vector kernel. A strip is two vectors of totals, which stay in registers for all the terms. */
+#define KERNEL(set, name, Stored, Total, form, expression)                                        \
     TARGET static void set##_##name(PARAMETERS) {                                                 \
-        typedef VECTOR(Lane) Vector;                                                              \
+        typedef VECTOR(Total) Vector;                                                             \
         typedef VECTOR(uint32_t) Words __attribute__((unused));                                   \
-        const size_t strip = 2 * WIDTH / sizeof(Lane);                                            \
-        const int is_integer = (Lane)0.5 == 0; /* no instruction divides a vector of those */     \
-        const Lane exact_factor = divisor > 1 && !(divisor & (divisor - 1)) ? 1.0 / divisor : 0;  \
+        const size_t strip = 2 * WIDTH / sizeof(Total);                                           \
+        const int is_integer = (Total)0.5 == 0; /* no instruction divides a vector of those */    \
+        const Total exact_factor = divisor > 1 && !(divisor & (divisor - 1)) ? 1.0 / divisor : 0; \
         for (; count >= strip && !(is_integer && divisor > 1); count -= strip) {                  \
             Vector x, y, next_x, next_y, a, b;                                                    \
-            LOAD_##FORM(terms[0] + offset, x, y);                                                 \
+            LOAD_##form(terms[0] + offset, x, y);                                                 \
             for (size_t term = 1; term < term_count; term++) {                                    \
-                LOAD_##FORM(terms[term] + offset, next_x, next_y);                                \
+                LOAD_##form(terms[term] + offset, next_x, next_y);                                \
                 a = x, b = next_x, x = (Vector)(expression);                                      \
                 a = y, b = next_y, y = (Vector)(expression);                                      \
             }                                                                                     \
             if (!is_integer && divisor > 1) {                                                     \
                 a = x + y; /* a - a is zero in every bit unless a sum is not finite */            \
-                if (MAY_OVERFLOW_##FORM && __builtin_expect(HAS_A_BIT_SET(a - a), 0)) break;      \
+                if (MAY_OVERFLOW_##form && __builtin_expect(HAS_A_BIT_SET(a - a), 0)) break;      \
                 if (exact_factor) x *= exact_factor, y *= exact_factor;                           \
-                else x /= (Lane)divisor, y /= (Lane)divisor;                                      \
+                else x /= (Total)divisor, y /= (Total)divisor;                                    \
             }                                                                                     \
-            STORE_##FORM(out, x, y);                                                              \
+            STORE_##form(out, x, y);                                                              \
             offset += strip * sizeof(Stored), out += strip * sizeof(Stored);                      \
         }                                                                                         \
-        LEAVE_VECTORS;                                                                            \
+        END_VECTOR_CODE;                                                                          \
         if (count) scalar_##name(terms, term_count, offset, out, count, divisor);                 \
     }
-#define KERNELS(set, dtype, Stored, Lane, Wrapping, FORM)                              \
-    KERNEL(set, dtype##_sum, Stored, Lane, FORM, AS(Wrapping, a) + AS(Wrapping, b))    \
-    KERNEL(set, dtype##_prod, Stored, Lane, FORM, AS(Wrapping, a) * AS(Wrapping, b))   \
-    KERNEL(set, dtype##_min, Stored, Lane, FORM, BLEND((a < b) | (a != a), a, b))      \
-    KERNEL(set, dtype##_max, Stored, Lane, FORM, BLEND((a > b) | (a != a), a, b))
-#define INSTRUCTION_SET(set)                                  \
-    KERNELS(set, float16, uint16_t, float, float, FLOAT16)    \
-    KERNELS(set, bfloat16, uint16_t, float, float, BFLOAT16)  \
-    KERNELS(set, float32, float, float, float, PLAIN)         \
-    KERNELS(set, float64, double, double, double, PLAIN)      \
-    KERNELS(set, int8, int8_t, int8_t, uint8_t, PLAIN)        \
-    KERNELS(set, uint8, uint8_t, uint8_t, uint8_t, PLAIN)     \
-    KERNELS(set, int32, int32_t, int32_t, uint32_t, PLAIN)    \
-    KERNELS(set, int64, int64_t, int64_t, uint64_t, PLAIN)    \
-    TABLE(set)
+#define KERNELS(dtype, Stored, Wide, Total, Wrapping, form, set)                      \
+    KERNEL(set, dtype##_sum, Stored, Total, form, AS(Wrapping, a) + AS(Wrapping, b))  \
+    KERNEL(set, dtype##_prod, Stored, Total, form, AS(Wrapping, a) * AS(Wrapping, b)) \
+    KERNEL(set, dtype##_min, Stored, Total, form, BLEND((a < b) | (a != a), a, b))    \
+    KERNEL(set, dtype##_max, Stored, Total, form, BLEND((a > b) | (a != a), a, b))
+#define TABLE_ROW(dtype, Stored, Wide, Total, Wrapping, form, set) \
+    {set##_##dtype##_sum, set##_##dtype##_prod, set##_##dtype##_min, set##_##dtype##_max},
+#define INSTRUCTION_SET(set) \
+    EACH_DTYPE(KERNELS, set) static const Kernel set##_kernels[DTYPE_COUNT][AVG] = {EACH_DTYPE(TABLE_ROW, set)};
 
-#define LOAD_FLOAT16(from, x, y) x = WIDEN(from), y = WIDEN(from + WIDTH / 2)
-#define STORE_FLOAT16(to, x, y) NARROW(to, x), NARROW(to + WIDTH / 2, y)
+#define LOAD_float16(from, x, y) x = WIDEN(from), y = WIDEN(from + WIDTH / 2)
+#define STORE_float16(to, x, y) NARROW(to, x), NARROW(to + WIDTH / 2, y)
 
 #define TARGET
 #define WIDTH 16
-#define LEAVE_VECTORS
+#define END_VECTOR_CODE
 #define HAS_A_BIT_SET(x) (AS(uint64_t, x)[0] | AS(uint64_t, x)[1])
 #define LANE(from, i) from_float16(((const uint16_t *)(from))[i])
 #define WIDEN(from) (Vector){LANE(from, 0), LANE(from, 1), LANE(from, 2), LANE(from, 3)}
@@ -130,7 +111,7 @@ enum { MAY_OVERFLOW_PLAIN = 1, MAY_OVERFLOW_BFLOAT16 = 1, MAY_OVERFLOW_FLOAT16 =
 INSTRUCTION_SET(portable)
 #undef TARGET
 #undef WIDTH
-#undef LEAVE_VECTORS
+#undef END_VECTOR_CODE
 #undef HAS_A_BIT_SET
 #undef WIDEN
 #undef NARROW
@@ -139,7 +120,7 @@ INSTRUCTION_SET(portable)
 #include <cpuid.h>
 #include <immintrin.h>
 
-#define LEAVE_VECTORS _mm256_zeroupper()
+#define END_VECTOR_CODE _mm256_zeroupper()
 #define TARGET __attribute__((target("avx2,f16c")))
 #define WIDTH 32
 #define HAS_A_BIT_SET(x) !_mm256_testz_si256((__m256i)(x), (__m256i)(x))
@@ -177,8 +158,9 @@ Kernel kernel_for(int instruction_set, size_t dtype, size_t op) {
     return sets[instruction_set][dtype][op == AVG ? SUM : op];
 }
 
+#define ITEMSIZE(dtype, Stored, ...) sizeof(Stored),
 size_t itemsize_of(size_t dtype) {
-    static const size_t itemsizes[DTYPE_COUNT] = {2, 2, 4, 8, 1, 1, 4, 8};
+    static const size_t itemsizes[] = {EACH_DTYPE(ITEMSIZE)};
     return itemsizes[dtype];
 }
 
@@ -192,27 +174,23 @@ int divide_values(Kernel kernel, char *values, size_t count, size_t divisor) {
     return 0;
 }
 
-int copy_bytes(void *to, const void *from, size_t bytes) {
-    memcpy(to, from, bytes);
-    return 0;
-}
-
-/* MPI passes a user function no state, so there is one for each dtype and op. */
-static int users_set;
-#define USER_FUNCTION(half, op)                                                           \
-    static void user_##half##_##op(void *term, void *total, int *count, void *datatype) { \
-        combine_pair(kernel_for(users_set, half, op), term, total, total, *count);        \
+/* MPI has no half dtypes, so it reduces them with user functions, which are for MPI_Op_create. It passes
+ * them no state, so there is one for each dtype and op. */
+static int user_instruction_set;
+#define USER_FUNCTION(half, op)                                                                       \
+    static void user_##half##_##op(void *term, void *total, int *count, void *datatype) {             \
+        combine_pair(kernel_for(user_instruction_set, DTYPE_##half, op), term, total, total, *count); \
     }
 #define USER_FUNCTIONS(half) \
     USER_FUNCTION(half, SUM) USER_FUNCTION(half, PROD) USER_FUNCTION(half, MIN) USER_FUNCTION(half, MAX)
-USER_FUNCTIONS(0)
-USER_FUNCTIONS(1)
+USER_FUNCTIONS(float16)
+USER_FUNCTIONS(bfloat16)
 
 UserFunction user_function(size_t dtype, size_t op) {
-    static const UserFunction functions[HALF_COUNT][AVG] = {
-        {user_0_SUM, user_0_PROD, user_0_MIN, user_0_MAX},
-        {user_1_SUM, user_1_PROD, user_1_MIN, user_1_MAX},
+    static const UserFunction functions[][AVG] = {
+        [DTYPE_float16] = {user_float16_SUM, user_float16_PROD, user_float16_MIN, user_float16_MAX},
+        [DTYPE_bfloat16] = {user_bfloat16_SUM, user_bfloat16_PROD, user_bfloat16_MIN, user_bfloat16_MAX},
     };
-    users_set = best_instruction_set();
+    user_instruction_set = best_instruction_set();
     return functions[dtype][op == AVG ? SUM : op];
 }

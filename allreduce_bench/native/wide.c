@@ -1,59 +1,48 @@
 /* The steps of a mean whose partial sums travel in messages. comm/wide.py explains them. */
-#include "wide.h"
-
+#include "dtypes.h"
 #include "native.h"
 
-#define CONVERSIONS(dtype, Stored, Wide)                                                \
-    static void widen_all_##dtype(const void *values, void *wide, size_t count) {       \
-        for (size_t i = 0; i < count; i++)                                              \
-            ((Wide *)wide)[i] = widen_##dtype(((const Stored *)values)[i]);             \
-    }                                                                                   \
-    static void means_##dtype(const void *sums, void *out, size_t count, size_t ranks) { \
-        for (size_t i = 0; i < count; i++)                                              \
-            ((Stored *)out)[i] = mean_##dtype(((const Wide *)sums)[i], ranks);          \
-    }
-EACH_WIDE_FORM(CONVERSIONS)
-
-#define NAMES(dtype, Stored, Wide) {widen_all_##dtype, means_##dtype},
-static const struct {
-    void (*widen)(const void *, void *, size_t);
-    void (*means)(const void *, void *, size_t, size_t);
-} conversions[DTYPE_COUNT] = {EACH_WIDE_FORM(NAMES)};
-
+#define WIDEN_ALL(name, Stored, Wide, ...) \
+    if (dtype == DTYPE_##name)             \
+        for (size_t i = 0; i < count; i++) ((Wide *)wide)[i] = widen_##name(((const Stored *)values)[i]);
 int widen_values(size_t dtype, const void *values, void *wide, size_t count) {
-    conversions[dtype].widen(values, wide, count);
+    EACH_DTYPE(WIDEN_ALL)
     return 0;
 }
 
+#define DIVIDE_ALL(name, Stored, Wide, ...) \
+    if (dtype == DTYPE_##name)              \
+        for (size_t i = 0; i < count; i++) ((Stored *)out)[i] = mean_##name(((const Wide *)sums)[i], ranks);
 int means_of_wide_sums(size_t dtype, const void *sums, void *out, size_t count, size_t ranks) {
-    conversions[dtype].means(sums, out, count, ranks);
+    EACH_DTYPE(DIVIDE_ALL)
     return 0;
 }
 
 /* Floats without their sign are ordered as their bits are. Both differences are negative only for a
  * magnitude between the limit and infinity. With no branch in it, the loop is vectorised. */
-#define RETURN_WHETHER_LARGE(Bits)                                              \
-    {                                                                           \
-        const Bits without_sign = (Bits)-1 >> 1;                                \
-        Bits signs = 0;                                                         \
-        for (size_t i = 0; i < count; i++) {                                    \
-            Bits magnitude = ((const Bits *)values)[i] & without_sign;          \
-            signs |= (Bits)(limit - magnitude) & (Bits)(magnitude - infinity);  \
-        }                                                                       \
-        return signs > without_sign;                                            \
+#define RETURN_WHETHER_LARGE(Bits)                                             \
+    {                                                                          \
+        const Bits without_sign = (Bits)-1 >> 1;                               \
+        Bits signs = 0;                                                        \
+        for (size_t i = 0; i < count; i++) {                                   \
+            Bits magnitude = ((const Bits *)values)[i] & without_sign;         \
+            signs |= (Bits)(limit - magnitude) & (Bits)(magnitude - infinity); \
+        }                                                                      \
+        return signs > without_sign;                                           \
     }
-#define HAS_LARGE(set)                                                                        \
+#define HAS_LARGE(set)                                                                            \
     static int set##_has_large(const void *values, size_t count, size_t itemsize, uint64_t limit, \
-                               uint64_t infinity) {                                           \
-        if (itemsize == 2) RETURN_WHETHER_LARGE(uint16_t)                                     \
-        if (itemsize == 4) RETURN_WHETHER_LARGE(uint32_t)                                     \
-        RETURN_WHETHER_LARGE(uint64_t)                                                        \
+                               uint64_t infinity) {                                               \
+        if (itemsize == 2) RETURN_WHETHER_LARGE(uint16_t)                                         \
+        if (itemsize == 4) RETURN_WHETHER_LARGE(uint32_t)                                         \
+        RETURN_WHETHER_LARGE(uint64_t)                                                            \
     }
 HAS_LARGE(portable)
 #ifdef __x86_64__
 __attribute__((target("avx2"))) HAS_LARGE(avx2)
 #endif
 
+/* Sets `found` to whether any magnitude lies between two positive floats, which are given as their bits. */
 int find_large_value(const void *values, size_t count, size_t itemsize, uint64_t limit, uint64_t infinity,
                      int64_t *found) {
     __typeof__(portable_has_large) *has_large = portable_has_large;

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from allreduce_bench.comm import Communicator, CommunicatorError
-from allreduce_bench.comm.host.native_team import NativeTeam
+from allreduce_bench.comm.host.shm_group import NativeShmGroup
 from allreduce_bench.comm.peers import Peers
 from tests.support import library
 from tests.support.library import outcome, read_only, windows
@@ -41,7 +41,7 @@ def test_every_collective_agrees_with_numpy(ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_every_manner_of_copying_is_right(ranks):
+def test_every_copy_mode_is_right(ranks):
     """Repeated calls try each in turn. The arrays start anywhere in a cache line."""
 
     def work(comm):
@@ -94,9 +94,9 @@ def test_a_disagreement_says_who_called_what():
 BAD_CALLS = {
     "unknown op 'mean'. Choose from: sum": lambda comm, a: comm.allreduce(a, "mean"),
     "unknown op \\[": lambda comm, a: comm.allreduce(a, []),
-    "root 2 is no rank. Give 0 to 1": lambda comm, a: comm.broadcast(a, 2),
-    "root -1 is no rank": lambda comm, a: comm.reduce(a, root=-1),
-    "root 0.0 is no rank": lambda comm, a: comm.broadcast(a, 0.0),
+    "root 2 is not a rank. Give 0 to 1": lambda comm, a: comm.broadcast(a, 2),
+    "root -1 is not a rank": lambda comm, a: comm.reduce(a, root=-1),
+    "root 0.0 is not a rank": lambda comm, a: comm.broadcast(a, 0.0),
     "is a float64, not an array": lambda comm, a: comm.allreduce(a[0]),
     "is a NoneType, not an array": lambda comm, a: comm.allgather(None),
     "not contiguous in C order": lambda comm, a: comm.allreduce(a.reshape(2, -1).T),
@@ -105,12 +105,12 @@ BAD_CALLS = {
     "does not take >f8": lambda comm, a: comm.allreduce(a.astype(">f8")),
     "does not take object": lambda comm, a: comm.broadcast(a.astype(object)),
     "does not take bool": lambda comm, a: comm.allreduce(comm.broadcast(a > 0)),
-    "out is int64 and the array float64": lambda comm, a: comm.allreduce(a, out=a.astype("i8")),
+    "out is int64, but the array is float64": lambda comm, a: comm.allreduce(a, out=a.astype("i8")),
     "out has 7 elements. Give it 8": lambda comm, a: comm.allreduce(a, out=a[1:].copy()),
     "out has 8 elements. Give it 16": lambda comm, a: comm.allgather(a, a.copy()),
     "out has 8 elements. Give it 4": lambda comm, a: comm.reduce_scatter(a, out=a),
-    "7 elements do not divide among 2": lambda comm, a: comm.alltoall(a[1:]),
-    "3 elements do not divide among 2": lambda comm, a: comm.reduce_scatter(a[:3]),
+    "7 elements cannot be divided among 2": lambda comm, a: comm.alltoall(a[1:]),
+    "3 elements cannot be divided among 2": lambda comm, a: comm.reduce_scatter(a[:3]),
     "out overlaps the array. In": lambda comm, a: comm.allreduce(a[1:], out=a[:-1]),
     "this rank's chunk": lambda comm, a: comm.allgather(a[2:6], a),
     "masked": lambda comm, a: comm.allreduce(np.ma.masked_array(a, a > 0)),
@@ -215,7 +215,7 @@ def test_the_window_is_private_has_no_name_and_goes_with_the_communicator():
 
     def work(comm):
         time.sleep(0.05)
-        status = os.fstat(comm._router.watch.window._lock_file)
+        status = os.fstat(comm._router.monitor.window._lock_file)
         return comm, stat.S_IMODE(status.st_mode), status.st_nlink
 
     kept = on_ranks(2, work)
@@ -239,13 +239,13 @@ def test_an_unclosed_communicator_is_freed_with_its_last_reference(is_in_a_cycle
 
 
 def test_the_window_takes_at_most_1_mib_a_rank():
-    assert max(map(NativeTeam.part_bytes, range(2, 4000))) <= 1 << 20
+    assert max(map(NativeShmGroup.part_bytes, range(2, 4000))) <= 1 << 20
 
 
 @pytest.mark.slow
 def test_128_ranks():
     def work(comm):
-        assert comm._router.watch.window.memory.size <= 128 << 20
+        assert comm._router.monitor.window.memory.size <= 128 << 20
         return set(comm.allreduce(np.full(300_001, comm.rank, np.int32)).tolist())
 
     assert on_ranks(128, work, 120) == [{127 * 64}] * 128

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "team.h"
+#include "dtypes.h"
+#include "shm_group.h"
 
-enum { INT32 = 6 };
 static size_t ranks, steps, part_bytes;
 static char *window;
 static int32_t *resident;
@@ -26,8 +26,8 @@ static int32_t wanted(size_t collective, size_t rank, size_t root, size_t chunk,
     return total;
 }
 
-static void one_step(Team *team, size_t step, unsigned *dice) {
-    size_t rank = team->rank, collective = rand_r(dice) % REFUSAL, root = rand_r(dice) % ranks;
+static void one_step(ShmGroup *group, size_t step, unsigned *dice) {
+    size_t rank = group->rank, collective = rand_r(dice) % REJECTED, root = rand_r(dice) % ranks;
     size_t chunk = CHUNKS[rand_r(dice) % (sizeof CHUNKS / sizeof *CHUNKS)];
     size_t count = collective == BARRIER ? 0 : chunk * ranks;
     size_t in_count = collective == ALLGATHER ? chunk : count;
@@ -37,35 +37,35 @@ static void one_step(Team *team, size_t step, unsigned *dice) {
     int32_t *in = first + (in_place && in_count < count) * rank * chunk;
     int32_t *out = in_place ? first + (out_count < count) * rank * chunk : second;
     for (size_t at = 0; at < in_count; at++) in[at] = term(rank, at, step);
-    size_t what = collective | INT32 << DTYPE_SHIFT | root << ROOT_SHIFT;
+    size_t code = collective | DTYPE_int32 << DTYPE_SHIFT | root << ROOT_SHIFT;
     if (step % 13 == 0)
-        wrong += shm_collective(team, what, (char *)in, (char *)out, rank ? 4 * count : 4 * !count, 1) != DISAGREED;
-    wrong += shm_collective(team, what, (char *)in, (char *)out, 4 * count, 1) != 0;
+        wrong += shm_collective(group, code, (char *)in, (char *)out, rank ? 4 * count : 4 * !count, 1) != DISAGREED;
+    wrong += shm_collective(group, code, (char *)in, (char *)out, 4 * count, 1) != 0;
     for (size_t at = 0; at < out_count && (collective != REDUCE || rank == root); at++)
         if (out[at] != wanted(collective, rank, root, chunk, at, step)) wrong++;
     free(first), free(second);
 }
 
-static void one_resident_step(Team *team, size_t step) {
-    int32_t *own = resident + team->rank * RESIDENT_COUNT;
+static void one_resident_step(ShmGroup *group, size_t step) {
+    int32_t *own = resident + group->rank * RESIDENT_COUNT;
     size_t bytes = 4 * RESIDENT_COUNT;
-    for (size_t at = 0; at < RESIDENT_COUNT; at++) own[at] = term(team->rank, at, step);
-    shm_allreduce_resident(team, ALLREDUCE | INT32 << DTYPE_SHIFT, (char *)resident, (char *)resident, bytes, bytes, 1);
+    for (size_t at = 0; at < RESIDENT_COUNT; at++) own[at] = term(group->rank, at, step);
+    shm_allreduce_resident(group, ALLREDUCE | DTYPE_int32 << DTYPE_SHIFT, (char *)resident, (char *)resident, bytes, bytes, 1);
     for (size_t at = 0; at < RESIDENT_COUNT; at++)
         if (own[at] != wanted(ALLREDUCE, 0, 0, 0, at, step)) wrong++;
 }
 
 static void *live(void *rank) {
-    Patience patience = {never, NULL, 0, 1e-4};
-    Team *team = calloc(1, team_bytes(ranks));
+    WaitPolicy policy = {never, NULL, 0, 1e-4};
+    ShmGroup *group = calloc(1, shm_group_bytes(ranks));
     Signature *signatures = malloc(ranks * sizeof *signatures);
-    init_team(team, &patience, window, part_bytes, (size_t)rank, ranks, signatures);
+    init_shm_group(group, &policy, window, part_bytes, (size_t)rank, ranks, signatures);
     unsigned dice = 1;
     for (size_t step = 0; step < steps; step++) {
-        one_step(team, step, &dice);
-        if (step % 30 == 0) one_resident_step(team, step);
+        one_step(group, step, &dice);
+        if (step % 30 == 0) one_resident_step(group, step);
     }
-    free(team), free(signatures);
+    free(group), free(signatures);
     return NULL;
 }
 

@@ -10,13 +10,13 @@ from tests.support.running import ROOT, run
 pytestmark = pytest.mark.slow
 
 HALT = {"TSAN_OPTIONS": "halt_on_error=1"}
-SOURCES = ("collectives", "team", "trials", "waiting", "reduce")
+SOURCES = ("collectives", "shm_group", "wait_policy", "reduce")
 
 
 @pytest.mark.parametrize(
     ("sanitizer", "fault", "report"),
     [
-        ("thread", ("team.h", "memory_order_release", "memory_order_relaxed"), "data race"),
+        ("thread", ("shm_group.h", "memory_order_release", "memory_order_relaxed"), "data race"),
         (
             "address",
             ("collectives.c", "length - smaller(length, at))", "length - smaller(length, at) + 4)"),

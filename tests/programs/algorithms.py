@@ -40,7 +40,7 @@ with joined() as world, running("cpu", world) as backend:
             if backend.unsupported(case, world):
                 continue
             operation = backend.prepare(case, world)
-            # While it settles, shm copies in each of its manners.
+            # While it settles, shm copies in each of its modes.
             steps = max(2, operation.settling_steps if algorithm == "shm" else 0)
             is_right = all(agrees_with_numpy(operation, seed) for seed in range(steps))
             if not case.in_place:

@@ -23,7 +23,7 @@ ones = np.ones(1000, np.float32)
 def timing_out():
     """The last rank comes when all the others have given up."""
     with Communicator(timeout=60) as comm:
-        comm._router.watch._timeout = 0.5  # making it may take longer
+        comm._router.monitor._timeout = 0.5  # making it may take longer
         if not is_last:
             found = outcome(lambda: comm.allreduce(ones))
         main.barrier()

@@ -1,4 +1,4 @@
-"""Memory shared by the ranks of one host. It has no name, so it ends with the last of them."""
+"""Finding the ranks of this host, and mapping the window of memory that they share."""
 
 import ctypes
 import errno
@@ -8,17 +8,21 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address, round_up
+from allreduce_bench.host.limits import cpu_quota, machine_id
 from allreduce_bench.units import format_bytes
 
-NOTE_BYTES = 1024  # as in native/team.h
+# Each part starts with room for a failure message. A group's ranks all have the extension, or none.
+FAILURE_BYTES = native.extension.FAILURE_BYTES if native.AVAILABLE else 1024
 _WORD = struct.Struct("I")
 _LOCK = struct.Struct("hhqqi4x")  # struct flock
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
@@ -27,29 +31,52 @@ _HANDOVER_SECONDS = 60
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+class Placement:
+    """Which ranks are on which host, given an id of each rank's host."""
+
+    def __init__(self, rank: int, host_ids: Sequence[Hashable], is_oversubscribed: bool) -> None:
+        by_host: dict[Hashable, list[int]] = {}
+        for member, host_id in enumerate(host_ids):
+            by_host.setdefault(host_id, []).append(member)
+        self.rank, self.size, self.is_oversubscribed = rank, len(host_ids), is_oversubscribed
+        self.local_ranks = by_host[host_ids[rank]]
+        self.local_rank = self.local_ranks.index(rank)
+        self.leaders = [ranks[0] for ranks in by_host.values()]  # each host's first rank
+        self.host_count = len(self.leaders)
+
+
+def find_placement(rank: int, allgather: Callable[[object], list[Any]]) -> Placement:
+    """Group the ranks that can share a window: those of one user in one network namespace."""
+    machine, network = machine_id(), Path("/proc/self/ns/net").stat().st_ino
+    host_id = f"{socket.gethostname()} {machine} {network} {os.geteuid()}"
+    everyone = allgather([host_id, machine, sorted(os.sched_getaffinity(0))])
+    neighbours = [cores for _, other, cores in everyone if other == machine]
+    cores = min(len(set().union(*neighbours)), cpu_quota())
+    return Placement(rank, [host for host, _, _ in everyone], len(neighbours) > cores)
+
+
 class NoWindow(Exception):
-    """Raised on every rank of the job, whichever host lacks one."""
+    """Some host could not make its window. Every rank of the job raises this."""
 
 
 class Window:
-    """`parts` has a zeroed row of bytes for each of `members`. Making one is collective.
+    """Shared memory, with a zeroed row of `parts` for each local rank. Making it is collective.
 
-    Each member holds a lock on the file, which the kernel drops however the member ends.
+    The file has no name, so it ends with its last user. Each rank holds a lock on it, which the
+    kernel drops however the rank ends.
     """
 
     def __init__(
-        self,
-        allgather: Callable[[Any], list[Any]],
-        rank: int,
-        members: Sequence[int],
-        part_bytes: int,
+        self, allgather: Callable[[object], list[Any]], placement: Placement, part_bytes: int
     ) -> None:
-        self._places = {member: place for place, member in enumerate(members)}
-        self._place, self._part_bytes = self._places[rank], round_up(part_bytes, mmap.PAGESIZE)
+        members = placement.local_ranks
+        self._indices = {member: index for index, member in enumerate(members)}
+        self._index, self._part_bytes = placement.local_rank, round_up(part_bytes, mmap.PAGESIZE)
         self._total_bytes = self._part_bytes * len(members)
         self._lock_file: int | None = None
 
-        def together(step: Callable[[], object]) -> list[Any]:
+        def run_or_fail_all(step: Callable[[], object]) -> list[Any]:
+            """Return every rank's result of a step, or raise NoWindow on all if any failed."""
             try:
                 outcome = [step(), None]
             except OSError as error:
@@ -61,91 +88,94 @@ class Window:
                 raise NoWindow(problem)
             return [value for value, _ in outcomes]
 
-        with ExitStack() as self._setting_up:
-            name = together(self._open)[members[0]]
-            together(lambda: self._socket.connect("\0" + name) if self._place else None)
-            together(self._map)
+        with ExitStack() as self._cleanup:
+            name = run_or_fail_all(self._create)[members[0]]
+            run_or_fail_all(lambda: self._socket.connect("\0" + name) if self._index else None)
+            run_or_fail_all(self._map)
 
-    def _open(self) -> str | None:
-        """The first member makes the file, and listens for the rest on an abstract socket."""
-        self._socket = self._setting_up.enter_context(socket.socket(socket.AF_UNIX))
+    def _create(self) -> str | None:
+        """On the first rank, make the file, and return the abstract socket that will offer it."""
+        self._socket = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self._socket.settimeout(_HANDOVER_SECONDS)
-        if self._place:
+        if self._index:
             return None
         self._file = _libc.memfd_create(b"allreduce-bench", _MFD_CLOEXEC)
         if self._file < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._setting_up.callback(os.close, self._file)
+        self._cleanup.callback(os.close, self._file)
         os.fchmod(self._file, 0o600)
         os.ftruncate(self._file, self._total_bytes)
         name = f"allreduce-bench-{secrets.token_hex(16)}"
         self._socket.bind("\0" + name)
-        self._socket.listen(len(self._places))
+        self._socket.listen(len(self._indices))
         return name
 
     def _map(self) -> None:
-        if self._place:
+        """Send or receive the file, map it, and take this rank's lock."""
+        if self._index:
             _, files, _, _ = socket.recv_fds(self._socket, 1, 1)
             if not files:
                 raise OSError("its file was not handed over")
             self._file = files[0]
-            self._setting_up.callback(os.close, self._file)
+            self._cleanup.callback(os.close, self._file)
         else:
-            self._hand_out()
+            self._send_file()
         self.memory: Array = np.frombuffer(mmap.mmap(self._file, self._total_bytes), np.uint8)
-        self.parts = self.memory.reshape(len(self._places), self._part_bytes)
-        _claim(self.parts[self._place])
-        # Opened anew, as a lock belongs to everyone who shares the opening that took it.
+        self.parts = self.memory.reshape(len(self._indices), self._part_bytes)
+        _populate(self.parts[self._index])
+        # A lock is shared by every holder of the same open file description, so open a new one.
         self._lock_file = os.open(f"/proc/self/fd/{self._file}", os.O_RDWR)
-        fcntl.fcntl(self._lock_file, fcntl.F_OFD_SETLK, _lock_on(self._place))
+        fcntl.fcntl(self._lock_file, fcntl.F_OFD_SETLK, _flock_struct(self._index))
 
-    def _hand_out(self) -> None:
-        waiting = len(self._places) - 1
+    def _send_file(self) -> None:
+        """Send the file to the other local ranks, ignoring any client of another user."""
+        waiting = len(self._indices) - 1
         while waiting:
-            with self._socket.accept()[0] as caller:
-                found = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            with self._socket.accept()[0] as client:
+                found = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 if _CREDENTIALS.unpack(found)[1] == os.geteuid():
-                    socket.send_fds(caller, [b"."], [self._file])
+                    socket.send_fds(client, [b"."], [self._file])
                     waiting -= 1
 
     def has_left(self, rank: int) -> bool:
-        """False for a rank of another host."""
-        place, lock_file = self._places.get(rank, self._place), self._lock_file
-        if place == self._place or lock_file is None:
+        """Return whether a rank of this host has ended or left. For any other, return False."""
+        index, lock_file = self._indices.get(rank, self._index), self._lock_file
+        if index == self._index or lock_file is None:
             return False
-        found = fcntl.fcntl(lock_file, fcntl.F_OFD_GETLK, _lock_on(place))
+        found = fcntl.fcntl(lock_file, fcntl.F_OFD_GETLK, _flock_struct(index))
         return bool(_LOCK.unpack(found)[0] == fcntl.F_UNLCK)
 
-    def note_failure(self, text: str) -> None:
-        """For the others, unless there is one already. The first word says whose part has it."""
-        if self._lock_file is not None and not self.failure():
-            note = text.encode()[: NOTE_BYTES - _WORD.size - 1]
-            # Through the kernel, which also keeps the two in order.
-            os.pwrite(self._lock_file, note, self._place * self._part_bytes + _WORD.size)
-            os.pwrite(self._lock_file, _WORD.pack(self._place + 1), 0)
+    def write_failure(self, text: str) -> None:
+        """Record the first failure for the other ranks. The first word says whose part has it."""
+        if self._lock_file is not None and not self.read_failure():
+            note = text.encode()[: FAILURE_BYTES - _WORD.size - 1]
+            # Writing through the kernel keeps the two writes in order.
+            os.pwrite(self._lock_file, note, self._index * self._part_bytes + _WORD.size)
+            os.pwrite(self._lock_file, _WORD.pack(self._index + 1), 0)
 
-    def failure(self) -> str | None:
+    def read_failure(self) -> str | None:
         (writer,) = _WORD.unpack_from(self.memory.data)
         if not writer:
             return None
-        note = self.parts[writer - 1, _WORD.size : NOTE_BYTES].tobytes()
+        note = self.parts[writer - 1, _WORD.size : FAILURE_BYTES].tobytes()
         return str(note.rstrip(b"\0").decode(errors="replace"))
 
     def leave(self) -> None:
-        """The memory stays for as long as anything here refers to it."""
+        """Release this rank's lock. The memory stays mapped while any array refers to it."""
         lock_file, self._lock_file = self._lock_file, None
         if lock_file is not None:
             os.close(lock_file)
 
 
-def _lock_on(place: int) -> bytes:
-    return _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, place, 1, 0)
+def _flock_struct(index: int) -> bytes:
+    """Return a write lock on the one byte of the file that stands for this local rank."""
+    return _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, index, 1, 0)
 
 
-def _claim(pages: Array) -> None:
-    """Back the pages now, on this rank's NUMA node. Unlike a first touch, this fails cleanly."""
+def _populate(pages: Array) -> None:
+    """Allocate the pages on this rank's NUMA node. Unlike a first touch, this fails cleanly."""
     span = ctypes.c_void_p(address(pages)), ctypes.c_size_t(pages.size)
-    too_old_to_ask = errno.EINVAL  # before Linux 5.14
-    if _libc.madvise(*span, _MADV_POPULATE_WRITE) and ctypes.get_errno() != too_old_to_ask:
+    unsupported = errno.EINVAL  # before Linux 5.14
+    if _libc.madvise(*span, _MADV_POPULATE_WRITE) and ctypes.get_errno() != unsupported:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages[:] = 0

@@ -8,32 +8,27 @@ from functools import partial
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import split
-from allreduce_bench.comm.messages.schedule import (
-    PIECES_IN_FLIGHT,
-    SCRATCH_BYTES,
-    Schedule,
-    Transfer,
-)
+from allreduce_bench.comm.messages.schedule import MAX_IN_FLIGHT, SCRATCH_BYTES, Schedule, SendRecv
 
 Algorithm = Callable[[Schedule, Array, Array], None]
 
 
 def ring(s: Schedule, source: Array, result: Array, divisor: int = 1) -> None:
-    """Chunks go once round the ring being summed, then once more being copied.
+    """Pass chunks once round the ring to sum them, then once more to copy the sums.
 
     They travel in pieces, several at a time, so the link stays busy while a piece is summed.
     The rank that completes a piece's sum divides it by `divisor`.
     """
     pieces = -(-result.nbytes // (s.size * s.piece_bytes))
     sources, results = split(source, s.size * pieces), split(result, s.size * pieces)
-    depth = min(pieces, PIECES_IN_FLIGHT)
+    depth = min(pieces, MAX_IN_FLIGHT)
 
     def add_term(index: int, term: Array, is_last: bool) -> None:
         s.combine(sources[index], term, results[index])
         if is_last:
             s.plan.divide(results[index], divisor)
 
-    def transfers() -> Iterator[Transfer]:
+    def steps() -> Iterator[SendRecv]:
         for number in range(2 * (s.size - 1) * pieces):
             step, piece = divmod(number, pieces)
             outgoing = (results if step else sources)[(s.rank - step) % s.size * pieces + piece]
@@ -42,120 +37,116 @@ def ring(s: Schedule, source: Array, result: Array, divisor: int = 1) -> None:
             if step < s.size - 1:
                 incoming = s.slot(incoming, number % depth)
                 then = partial(add_term, index, incoming, step == s.size - 2)
-            yield Transfer(outgoing, s.rank + 1, incoming, s.rank - 1, then)
+            yield SendRecv(outgoing, s.rank + 1, incoming, s.rank - 1, then)
 
-    s.pipeline(transfers(), depth)
+    s.pipeline(steps(), depth)
 
 
 def recursive_doubling(
-    s: Schedule, held: Array, incoming: Array, merge: Callable[[Array, Array], None]
+    s: Schedule, current: Array, incoming: Array, merge: Callable[[Array, Array], None]
 ) -> None:
-    """Partners swap all that they hold, and each merges the two into `held`, lower rank first.
+    """Exchange `current` with log2(n) others in turn, merging each pair with the lower rank first.
 
-    `incoming` may be longer than `held`. Ranks beyond the largest power of two hand their work to
-    a rank within it.
+    `incoming` may be longer than `current`. Each extra rank, beyond the largest power of two, hands
+    its work to a rank within it.
     """
-    group, term = 1 << s.size.bit_length() - 1, incoming[: held.size]
-    if s.rank >= group:
-        s.swap(held, incoming, s.rank - group)
-        s.copy(term, held)
+    power_of_two, term = 1 << s.size.bit_length() - 1, incoming[: current.size]
+    if s.rank >= power_of_two:
+        s.sendrecv(current, incoming, s.rank - power_of_two)
+        s.copy(term, current)
         return
-    helps = s.rank + group < s.size
-    if helps:
-        s.receive(incoming, s.rank + group)
-        merge(held, term)
-    for level in range(group.bit_length() - 1):
+    has_extra = s.rank + power_of_two < s.size
+    if has_extra:
+        s.receive(incoming, s.rank + power_of_two)
+        merge(current, term)
+    for level in range(power_of_two.bit_length() - 1):
         partner = s.rank ^ 1 << level
-        s.swap(held, incoming, partner)
-        merge(*((held, term) if s.rank < partner else (term, held)))
-    if helps:
-        s.send(held, s.rank + group)
+        s.sendrecv(current, incoming, partner)
+        merge(*((current, term) if s.rank < partner else (term, current)))
+    if has_extra:
+        s.send(current, s.rank + power_of_two)
 
 
-def partners(rank: int, ranks: int) -> list[int]:
-    """Those that a rank meets in `recursive_doubling`, and perhaps more."""
+def recursive_doubling_partners(rank: int, ranks: int) -> list[int]:
+    """Return the ranks that a rank exchanges with in `recursive_doubling`, and perhaps more."""
     return [rank ^ 1 << level for level in range(ranks.bit_length()) if rank ^ 1 << level < ranks]
 
 
 def halving_doubling(s: Schedule, source: Array, result: Array) -> None:
-    """Partners swap ever smaller halves to sum, then ever larger ones to copy.
-
-    Ranks beyond the largest power of two hand their work to a rank within it.
-    """
-    group = 1 << s.size.bit_length() - 1
-    if s.rank >= group:
-        s.send(source, s.rank - group)
-        s.receive(result, s.rank - group)
+    """Exchange ever smaller halves to sum them, then ever larger ones to copy the sums."""
+    power_of_two = 1 << s.size.bit_length() - 1
+    if s.rank >= power_of_two:  # each extra rank hands its work to a lower one
+        s.send(source, s.rank - power_of_two)
+        s.receive(result, s.rank - power_of_two)
         return
-    helps = s.rank + group < s.size
-    if helps:
-        s.combine(source, s.receive(s.scratch(result), s.rank + group), result)
+    has_extra = s.rank + power_of_two < s.size
+    if has_extra:
+        s.combine(source, s.receive(s.scratch(result), s.rank + power_of_two), result)
 
-    def halve(held: Array, target: Array, distance: int) -> None:
+    def halve(current: Array, target: Array, distance: int) -> None:
+        """Sum one half with the rank at this distance, recurse on it, and exchange the sums."""
         partner, keep = s.rank ^ distance, int(bool(s.rank & distance))
-        helds, targets = split(held, 2), split(target, 2)
-        term = s.swap(helds[1 - keep], s.scratch(targets[keep]), partner)
-        s.combine(helds[keep], term, targets[keep])
+        halves, targets = split(current, 2), split(target, 2)
+        term = s.sendrecv(halves[1 - keep], s.scratch(targets[keep]), partner)
+        s.combine(halves[keep], term, targets[keep])
         if distance > 1:
             halve(targets[keep], targets[keep], distance // 2)
-        s.swap(targets[keep], targets[1 - keep], partner)
+        s.sendrecv(targets[keep], targets[1 - keep], partner)
 
-    halve(result if helps else source, result, group // 2)
-    if helps:
-        s.send(result, s.rank + group)
+    halve(result if has_extra else source, result, power_of_two // 2)
+    if has_extra:
+        s.send(result, s.rank + power_of_two)
 
 
 def tree(s: Schedule, source: Array, result: Array) -> None:
-    """Sums climb a binomial tree to rank 0, and the result comes back down it."""
-    _through_parent(s, source, result, *binomial_tree(s, 0))
+    """Reduce up a binomial tree to rank 0, and broadcast the result back down it."""
+    _reduce_up_and_broadcast_down(s, source, result, *binomial_tree(s, 0))
 
 
 def binomial_tree(s: Schedule, root: int) -> tuple[int | None, list[int]]:
-    """This rank's parent and children."""
-    place = (s.rank - root) % s.size
-    lowest_bit = place & -place or s.size
+    """Return this rank's parent and children."""
+    position = (s.rank - root) % s.size
+    lowest_bit = position & -position or s.size
     steps = [1 << level for level in range(s.size.bit_length())]
-    children = [s.rank + step for step in steps if step < lowest_bit and place + step < s.size]
-    return s.rank - lowest_bit if place else None, children
+    children = [s.rank + step for step in steps if step < lowest_bit and position + step < s.size]
+    return s.rank - lowest_bit if position else None, children
 
 
 def star(s: Schedule, source: Array, result: Array) -> None:
-    """Rank 0 is a parameter server: it sums everything and sends it back."""
-    if s.rank == 0:
-        _through_parent(s, source, result, None, list(range(1, s.size)))
-    else:
-        _through_parent(s, source, result, 0, [])
+    """Use rank 0 as a parameter server, which sums everything and sends it back."""
+    parent, children = (0, []) if s.rank else (None, list(range(1, s.size)))
+    _reduce_up_and_broadcast_down(s, source, result, parent, children)
 
 
-def _through_parent(
+def _reduce_up_and_broadcast_down(
     s: Schedule, source: Array, result: Array, parent: int | None, children: list[int]
 ) -> None:
-    held = source
+    current = source
     for child in children:
-        s.combine(held, s.receive(s.scratch(result), child), result)
-        held = result
+        s.combine(current, s.receive(s.scratch(result), child), result)
+        current = result
     if parent is not None:
-        s.send(held, parent)
+        s.send(current, parent)
         s.receive(result, parent)
     s.wait(*[s.start_send(result, child) for child in reversed(children)])
 
 
 def sharded_star(s: Schedule, source: Array, result: Array) -> None:
-    """Every rank is the parameter server of one shard."""
+    """Use every rank as the parameter server of one shard."""
     sources, results = split(source, s.size), split(result, s.size)
     peers = [(s.rank + step) % s.size for step in range(1, s.size)]
-    held, own = sources[s.rank], results[s.rank]
+    current, own = sources[s.rank], results[s.rank]
     pushes = [s.start_send(sources[peer], peer) for peer in peers]
     for peer in reversed(peers):
-        s.combine(held, s.receive(s.scratch(own), peer), own)
-        held = own
+        s.combine(current, s.receive(s.scratch(own), peer), own)
+        current = own
     s.wait(*pushes)
     pulls = [s.start_receive(results[peer], peer) for peer in peers]
     s.wait(*pulls, *[s.start_send(own, peer) for peer in peers])
 
 
 def _in_segments(algorithm: Algorithm) -> Algorithm:
-    """Run a large tensor a scratch buffer's worth at a time, which bounds memory and counts."""
+    """Make an algorithm take a scratch buffer's worth at a time, to bound memory and counts."""
 
     def segmented(s: Schedule, source: Array, result: Array) -> None:
         length = SCRATCH_BYTES // result.itemsize

@@ -1,4 +1,4 @@
-"""Messages through MPI."""
+"""The transport that sends messages through MPI."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -11,21 +11,20 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.plan import Plan, PythonPlan, bind, mpi_address, new_plan
-from allreduce_bench.comm.watch import ASKING_SECONDS, Patience
+from allreduce_bench.comm.waiting import CHECK_INTERVAL_SECONDS, WaitPolicy
 
 _DATA_TAG, _FAILURE_TAG = 0, 1
 
 
 class MpiTransport(Transport):
     # Under the eager limit of Open MPI's TCP transport: a larger message first waits for a
-    # go-ahead, which queues behind the data flowing the other way.
+    # handshake, which queues behind the data flowing the other way.
     piece_bytes = 60 << 10
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm.Dup()  # so that our messages cannot meet anyone else's
-        self._requests: list[Array] = []
+        self._comm = comm.Dup()  # so that our messages cannot match anyone else's
+        self._requests: list[Array] = []  # keeps every MPI_Request alive
         self._idle_requests: list[Array] = []
-        self._farewells: list[MPI.Request] = []
 
     def new_plan(self) -> Plan:
         return new_plan()
@@ -37,6 +36,7 @@ class MpiTransport(Transport):
         return self._start(plan, "MPI_Irecv", data, peer)
 
     def _start(self, plan: Plan, name: str, data: Array, peer: int) -> Array:
+        """Add a call of MPI_Isend or MPI_Irecv, and return its request."""
         if not self._idle_requests:
             self._requests.append(np.zeros(1, np.uint64))
             self._idle_requests.append(self._requests[-1])
@@ -44,26 +44,25 @@ class MpiTransport(Transport):
         plan.mpi(name, data, data.nbytes, MPI.BYTE, peer, _DATA_TAG, self._comm, request)
         return request
 
-    def wait(self, plan: Plan, request: Array, peer: int, patience: Patience) -> None:
+    def wait(self, plan: Plan, request: Array, peer: int, policy: WaitPolicy) -> None:
         test = mpi_address("MPI_Test")
         if isinstance(plan, PythonPlan):
             done = np.zeros(1, np.intc)
-            plan.python(
-                partial(_wait, bind(test, request, done, plan.status), done, peer, patience)
-            )
+            poll = bind(test, request, done, plan.status)
+            plan.python(partial(_wait_for_request, poll, done, peer, policy))
         else:
-            plan.c(native.extension.wait_for_request, patience, test, request, plan.status, peer)
+            plan.c(native.extension.wait_for_request, policy, test, request, plan.status, peer)
         self._idle_requests.append(request)
 
-    def heard_failure(self) -> str | None:
+    def poll_failure(self) -> str | None:
         message = self._comm.improbe(tag=_FAILURE_TAG)
         return message.recv() if message else None
 
     def abandon(self, failure: str, peers: Iterable[int]) -> None:
-        """The communicator is never freed: another that took its place would get its messages."""
-        self._farewells = [self._comm.isend(failure, peer, _FAILURE_TAG) for peer in peers]
+        """Send the failure. Never free the communicator: its successor would get its messages."""
+        self._failure_sends = [self._comm.isend(failure, peer, _FAILURE_TAG) for peer in peers]
         deadline = time.monotonic() + 0.5
-        while not MPI.Request.Testall(self._farewells) and time.monotonic() < deadline:
+        while not MPI.Request.Testall(self._failure_sends) and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def close(self) -> None:
@@ -71,16 +70,16 @@ class MpiTransport(Transport):
             self._comm.Free()
 
 
-def _wait(test: Callable[[], None], done: Array, peer: int, patience: Patience) -> None:
-    """native/waiting.c's wait_for_request."""
-    start, last_asked = time.monotonic(), 0.0
+def _wait_for_request(test: Callable[[], None], done: Array, peer: int, policy: WaitPolicy) -> None:
+    """Poll until `test` sets `done`, as wait_for_request does in native/wait_policy.c."""
+    start, last_checked = time.monotonic(), 0.0
     while True:
         for _ in range(8):
             test()
             if done[0]:
                 return
         waited = time.monotonic() - start
-        if waited - last_asked > ASKING_SECONDS:
-            patience.ask(peer, last_asked := waited)
-        if waited >= patience.awake_seconds:
+        if waited - last_checked > CHECK_INTERVAL_SECONDS:
+            policy.check(peer, last_checked := waited)
+        if waited >= policy.awake_seconds:
             time.sleep(min(0.002, 0.0002 + waited / 32))

@@ -1,22 +1,22 @@
-"""The moves that a point-to-point algorithm is written in."""
+"""The operations in which a point-to-point algorithm is written."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.comm.messages.transport import Request, Transport
+from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.plan import Plan
-from allreduce_bench.comm.watch import Patience
+from allreduce_bench.comm.waiting import WaitPolicy
 
 SCRATCH_BYTES = 8 << 20
-PIECES_IN_FLIGHT = 16
+MAX_IN_FLIGHT = 16  # pieces
 
-Pending = tuple[Request, int] | None  # None for an empty message, which is not sent
+Pending = tuple[object, int] | None  # a request and its peer; an empty message is not sent
 
 
-class Transfer(NamedTuple):
-    """A send and a receive, and what to do once both are over."""
+class SendRecv(NamedTuple):
+    """A send and a receive, and what to do once both have finished."""
 
     outgoing: Array
     to: int
@@ -26,16 +26,16 @@ class Transfer(NamedTuple):
 
 
 class Schedule:
-    """Records one rank's moves in a plan. Nothing is sent until the plan runs.
+    """Records one rank's sends, receives and reductions in a plan, which runs them later.
 
-    The algorithm sees only `members`, numbered from 0.
+    The algorithm sees only `members`, numbered from 0. A peer's number wraps around.
     """
 
     def __init__(
         self,
         plan: Plan,
         transport: Transport,
-        patience: Patience,
+        wait_policy: WaitPolicy,
         scratch: Array,
         rank: int,
         members: Sequence[int],
@@ -44,18 +44,19 @@ class Schedule:
         self.plan, self.piece_bytes = plan, transport.piece_bytes
         self.rank, self.size = members.index(rank), len(members)
         self.copy = plan.copy
-        self._transport, self._patience, self._scratch = transport, patience, scratch
+        self._transport, self._wait_policy, self._scratch = transport, wait_policy, scratch
         self._members, self._op = members, op
 
     def combine(self, a: Array, b: Array, out: Array) -> None:
+        """Reduce `a` and `b` into `out`, with the call's op."""
         self.plan.combine(self._op, a, b, out)
 
     def scratch(self, like: Array, offset: int = 0) -> Array:
-        """Room for an array of this size and type, `offset` elements into the scratch buffer."""
+        """Return an array of this size and dtype, `offset` elements into the scratch buffer."""
         return self._scratch.view(like.dtype)[offset : offset + like.size]
 
     def slot(self, like: Array, index: int) -> Array:
-        """One of 2 × PIECES_IN_FLIGHT places for a piece."""
+        """Return one of 2 × MAX_IN_FLIGHT areas of the scratch buffer that each hold a piece."""
         return self.scratch(like, index * (self.piece_bytes // like.itemsize))
 
     def start_send(self, data: Array, peer: int) -> Pending:
@@ -65,14 +66,15 @@ class Schedule:
         return self._start(self._transport.start_receive, data, peer)
 
     def _start(
-        self, start: Callable[[Plan, Array, int], Request], data: Array, peer: int
+        self, start: Callable[[Plan, Array, int], object], data: Array, peer: int
     ) -> Pending:
+        """Start a send or a receive, unless it is empty."""
         rank = self._members[peer % self.size]
         return (start(self.plan, data, rank), rank) if data.size else None
 
     def wait(self, *pending: Pending) -> None:
         for request, rank in filter(None, pending):
-            self._transport.wait(self.plan, request, rank, self._patience)
+            self._transport.wait(self.plan, request, rank, self._wait_policy)
 
     def send(self, data: Array, peer: int) -> None:
         self.wait(self.start_send(data, peer))
@@ -81,24 +83,24 @@ class Schedule:
         self.wait(self.start_receive(data, peer))
         return data
 
-    def swap(self, outgoing: Array, incoming: Array, peer: int) -> Array:
-        self.pipeline([Transfer(outgoing, peer, incoming, peer)], 1)
+    def sendrecv(self, outgoing: Array, incoming: Array, peer: int) -> Array:
+        self.pipeline([SendRecv(outgoing, peer, incoming, peer)], 1)
         return incoming
 
-    def pipeline(self, transfers: Iterable[Transfer], depth: int) -> None:
-        """Keep `depth` under way. Each may use what the one that many before it has left."""
-        under_way: deque[tuple[Pending, Pending, Transfer]] = deque()
+    def pipeline(self, steps: Iterable[SendRecv], depth: int) -> None:
+        """Run the steps, `depth` at a time. Step i may use the result of step i − depth."""
+        in_flight: deque[tuple[Pending, Pending, SendRecv]] = deque()
 
         def finish_oldest() -> None:
-            receiving, sending, transfer = under_way.popleft()
+            receiving, sending, step = in_flight.popleft()
             self.wait(receiving, sending)
-            if transfer.then:
-                transfer.then()
+            if step.then:
+                step.then()
 
-        for transfer in transfers:
-            if len(under_way) == depth:
+        for step in steps:
+            if len(in_flight) == depth:
                 finish_oldest()
-            receiving = self.start_receive(transfer.incoming, transfer.sender)
-            under_way.append((receiving, self.start_send(transfer.outgoing, transfer.to), transfer))
-        while under_way:
+            receiving = self.start_receive(step.incoming, step.sender)
+            in_flight.append((receiving, self.start_send(step.outgoing, step.to), step))
+        while in_flight:
             finish_oldest()
