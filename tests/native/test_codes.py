@@ -19,6 +19,7 @@ from allreduce_bench.comm.errors import Disagreement
 from allreduce_bench.comm.plan import NativePlan, PythonPlan
 from allreduce_bench.comm.wide import SumMayOverflow
 from allreduce_bench.native import extension
+from tests.support.running import mpirun, run
 
 LAST_LOCAL_ROOT = (1 << 32 - extension.ROOT_SHIFT) - 1
 CALLS = [
@@ -52,3 +53,24 @@ def test_a_failed_comparison_raises_its_own_error(kind, error):
     b[-1] = 1
     with pytest.raises(error):
         plan.run()
+
+
+MIXED_JOB = """
+import sys
+if sys.argv[1] == "without":
+    sys.modules["allreduce_bench.native._native"] = None
+from allreduce_bench import native
+from allreduce_bench.comm import Communicator
+from tests.support import library
+with Communicator() as comm:
+    assert native.AVAILABLE == (comm.rank == 0)
+    wrong = library.wrong_calls(comm, 24, 1 << 16) + library.wrong_means(comm, [60])
+    sys.stdout.write(str(wrong + library.unnoticed_mistakes(comm, [4])))
+"""
+
+
+@pytest.mark.slow
+def test_ranks_with_and_without_the_extension_understand_each_other():
+    program = ["python", "-c", MIXED_JOB]
+    command = [*mpirun(1).split(), *program, "with", ":", "-np", "1", *program, "without"]
+    assert run(command).ok().out == "[][]"

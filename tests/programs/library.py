@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +34,10 @@ def interrupted():
     with Communicator() as comm:
         if comm.rank == 0:
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        if is_last:
-            time.sleep(1)
-        return outcome(lambda: comm.allreduce(ones))
+        if not is_last:
+            found = outcome(lambda: comm.allreduce(ones))
+        main.barrier()
+        return outcome(lambda: comm.allreduce(ones)) if is_last else found
 
 
 def leaving_on_an_error():

@@ -76,11 +76,14 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
         root, in_place = dice.randrange(comm.size), number // 6 % 2 == 0
         # Every partial result is exact.
         limit, least = (2 if op == "prod" else 25), (0 if dtype.kind == "u" else -1)
-        for seed in (number, ~number & 0xFFFF):
-            draws = np.random.default_rng(seed).integers(
-                least * limit, limit + 1, (comm.size, count)
-            )
-            terms = list(draws.astype(dtype))
+        # Drawing is slow, so the terms are slices of one draw, at odd distances from each other.
+        offsets = 37 * np.arange(2 * comm.size)
+        draws = np.random.default_rng(number).integers(
+            least * limit, limit + 1, count + offsets[-1], np.int16
+        )
+        draws = draws.astype(dtype)
+        for starts in np.split(offsets, 2):
+            terms = [draws[start : start + count] for start in starts]
             found = call(comm, name, terms[comm.rank], op, root, in_place)
             right = wanted(name, terms, op, root, comm.rank)
             if (found is None) != (right is None) or not np.array_equal(found, right):
