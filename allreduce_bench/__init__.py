@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Backend", "Operation", "__version__", "all_reduce_benchmark"]
 
-_HOMES = {"all_reduce_benchmark": "api", "Backend": "backends.base", "Operation": "backends.base"}
+_MODULES = {"all_reduce_benchmark": "api", "Backend": "backends.base", "Operation": "backends.base"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,9 +1,6 @@
 """The benchmark as a Python function."""
 
-import atexit
 import operator
-import os
-import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,10 +16,12 @@ from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.defaults import Default
 from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput
 from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.rendezvous.process import at_rank_exit
 from allreduce_bench.results.rows import CollectiveRow, new_run_id
 from allreduce_bench.world import NO_LAUNCHER, World, detect_launcher, join
 
 _CPU = Default("CPU")
+_joined: list[World] = []
 
 
 def all_reduce_benchmark(
@@ -30,13 +29,12 @@ def all_reduce_benchmark(
 ) -> list[CollectiveRow]:
     """Measure and check the all-reduce of a group of tensors. Call it on every rank of a job.
 
-    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy, TensorFlow or
-    PyTorch dtype.
-    `method` is a backend, or several with commas between; without MPI the default is the
-    launcher's own. Every rank gets a row per backend.
-    Raises ValueError for bad arguments or a backend that cannot run.
+    `sizes` are the tensors' element counts. `dtype` is a name, or a numpy, TensorFlow or PyTorch
+    dtype. `method` is a backend, or several with commas between; without MPI the default is the
+    launcher's own. Every rank gets a row per backend. Raises ValueError for bad arguments or a
+    backend that cannot run.
     """
-    counts = _counts(sizes)
+    counts = _checked_counts(sizes)
     name = np.dtype(dtype).name if isinstance(dtype, type) else getattr(dtype, "name", dtype)
     case = Case(
         counts,
@@ -45,11 +43,11 @@ def all_reduce_benchmark(
         tensors=len(counts),
     )
     backends = parse_backends(method)
-    world = _world(backends)
+    world = _join_once(backends)
     if method is _CPU and world.launcher.own_backend:
         backends = [world.launcher.own_backend]
     if len(set(world.allgather(repr((counts, case.dtype, backends))))) > 1:
-        raise BadInput("the ranks gave different arguments. Give all the same")
+        raise BadInput("the ranks gave different arguments. Give the same on every rank")
     backends = resolved(backends, world)
     for backend_name in backends:
         require_backend(backend_name, world)
@@ -60,7 +58,7 @@ def all_reduce_benchmark(
     return rows
 
 
-def _counts(sizes: Iterable[int]) -> tuple[int, ...]:
+def _checked_counts(sizes: Iterable[int]) -> tuple[int, ...]:
     try:
         counts = tuple(map(operator.index, sizes))
     except TypeError:
@@ -70,24 +68,13 @@ def _counts(sizes: Iterable[int]) -> tuple[int, ...]:
     return counts
 
 
-_joined: list[World] = []
-
-
-def _world(backends: Sequence[str]) -> World:
-    """Joined once, so at a thread level that later calls can use too, where that is safe."""
+def _join_once(backends: Sequence[str]) -> World:
+    """Return the world. The first call joins it, at a thread level that suits later calls too."""
     if not _joined:
         level = "multiple" if needs_threads(backends) else "single"
         launcher = detect_launcher() or NO_LAUNCHER
-        _joined.append(join(launcher, thread_level=level, prefers_threads=needs_threads(None)))
-        atexit.register(_leave, _joined[0], os.getpid())
+        world = join(launcher, thread_level=level, prefers_threads=needs_threads(None))
+        # Without the abort, the others would wait for ever for a rank that has raised.
+        at_rank_exit(world.leave, on_exception=lambda: world.abort(EXIT_JOB_FAILED))
+        _joined.append(world)
     return _joined[0]
-
-
-def _leave(world: World, pid: int) -> None:
-    if os.getpid() != pid:
-        return  # a forked child is no rank, and would wait for the others for ever
-    if hasattr(sys, "last_value"):
-        # An uncaught exception is ending this rank, and the others would wait for it for ever.
-        world.abort(EXIT_JOB_FAILED)
-    else:
-        world.leave()

@@ -1,59 +1,66 @@
-"""The ranks that are making a communicator, before they have one."""
+"""Finding the ranks that make a communicator, and exchanging values before they have one."""
 
 import json
-import socket
-import time
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache, partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from allreduce_bench.comm.errors import CommunicatorError, ranks_in_words
-from allreduce_bench.comm.messages.gloo import GlooTransport
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.watch import timed_out
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.torch import load_torch, torch_missing
-from allreduce_bench.rendezvous.fresh_store import FreshStore
-from allreduce_bench.world.torch import serve_store, why_gloo_is_unreachable
+from allreduce_bench.frameworks.loading import torch_missing
+from allreduce_bench.frameworks.mpi_library import load_mpi
+from allreduce_bench.rendezvous import stores
+from allreduce_bench.rendezvous.gloo import why_gloo_is_unreachable
+from allreduce_bench.rendezvous.launchers import Launcher, detect_launcher
+from allreduce_bench.rendezvous.mpi import start_launchers_mpi
+from allreduce_bench.rendezvous.process import at_rank_exit, poll_until
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+    from torch.distributed import Store
+
+T = TypeVar("T")
+_communicator_numbers = count()  # all ranks make their communicators in the same order
+_master_store = cache(stores.connect_to_master_store)  # kept alive, as rank 0 may be serving it
 
 
 class Peers(ABC):
-    """Every method is collective."""
+    """The ranks that are making a communicator. Every public method is collective."""
 
     def __init__(self, rank: int, size: int, timeout: float | None = None) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
 
     @abstractmethod
-    def allgather(self, value: Any) -> list[Any]:
-        """Every rank's value, which JSON can hold, in rank order."""
+    def allgather(self, value: T) -> list[T]:
+        """Return every rank's value, which JSON must be able to hold, in rank order."""
 
     def connect(self, spans_hosts: bool) -> Transport:
-        """Over Gloo, unless a subclass has better."""
+        """Return a transport for messages between these ranks: Gloo, unless they have MPI."""
         own = torch_missing() or (why_gloo_is_unreachable() if spans_hosts else None)
         if problem := next(filter(None, self.allgather(own)), None):
             raise BadInput(f"without MPI these ranks need Gloo to reach each other, but {problem}")
-        return GlooTransport(self.new_store(spans_hosts), self.rank, self.size)
+        store = self.new_store(spans_hosts)
+        from allreduce_bench.comm.messages.gloo import GlooTransport
 
-    def new_store(self, spans_hosts: bool) -> Any:
-        host = self.allgather(socket.gethostname())[0] if spans_hosts else "127.0.0.1"
-        return serve_store(host, self.rank, lambda port: self.allgather(port)[0])
+        return GlooTransport(store, self.rank, self.size)
 
-    def _wait_until(self, is_over: Callable[[], bool], name_late: Callable[[], str]) -> None:
-        start = time.monotonic()
-        while not is_over():
-            waited = time.monotonic() - start
-            if self.timeout and waited > self.timeout:
-                awaited = f"{name_late()} to make the communicator"
-                raise CommunicatorError(timed_out(self.rank, self.timeout, awaited))
-            time.sleep(min(0.05, 0.0002 + waited / 8))
+    def new_store(self, spans_hosts: bool) -> "Store":
+        return stores.new_tcp_store(self.rank, spans_hosts, lambda text: self.allgather(text)[0])
+
+    def _raise_if_timed_out(self, late_ranks: Callable[[], list[int]], waited: float) -> None:
+        if self.timeout and waited > self.timeout:
+            late = ranks_in_words(ranks) if (ranks := late_ranks()) else "the others"
+            awaited = f"{late} to make the communicator"
+            raise CommunicatorError(timed_out(self.rank, self.timeout, awaited))
 
 
-class Alone(Peers):
-    def allgather(self, value: Any) -> list[Any]:
+class SingleRank(Peers):
+    def allgather(self, value: T) -> list[T]:
         return [value]
 
 
@@ -62,9 +69,10 @@ class MpiPeers(Peers):
         super().__init__(comm.rank, comm.size, timeout)
         self._comm = comm
 
-    def allgather(self, value: Any) -> list[Any]:
-        arrival = self._comm.Ibarrier()  # MPI's own waits have no deadline, and ignore Ctrl-C
-        self._wait_until(lambda: any(arrival.Test() for _ in range(8)), lambda: "the others")
+    def allgather(self, value: T) -> list[T]:
+        barrier = self._comm.Ibarrier()  # MPI's own waits have no deadline, and ignore Ctrl-C
+        on_wait = partial(self._raise_if_timed_out, lambda: [])  # MPI cannot say who is late
+        poll_until(lambda: any(barrier.Test() for _ in range(8)), on_wait)
         return self._comm.allgather(value)
 
     def connect(self, spans_hosts: bool) -> Transport:
@@ -73,70 +81,96 @@ class MpiPeers(Peers):
         return MpiTransport(self._comm)
 
 
-class _PeersAtAStore(Peers):
-    def __init__(self, rank: int, size: int, timeout: float | None) -> None:
+class _StorePeers(Peers):
+    """Ranks that exchange values through a key-value store, in which each writes its own keys."""
+
+    _set: Callable[[str, str], None]
+    _get_if_set: Callable[[str], str | bytes | None]
+    _round = 0
+
+    def allgather(self, value: T) -> list[T]:
+        self._round += 1
+        self._set(f"{self._round}-{self.rank}", json.dumps(value))
+        values: dict[int, T] = {}
+
+        def late_ranks() -> list[int]:
+            return sorted(set(range(self.size)) - values.keys())
+
+        def read_new_values() -> bool:
+            for rank in late_ranks():
+                if text := self._get_if_set(f"{self._round}-{rank}"):
+                    values[rank] = json.loads(text)
+            return len(values) == self.size
+
+        poll_until(read_new_values, partial(self._raise_if_timed_out, late_ranks))
+        return [values[rank] for rank in range(self.size)]
+
+
+class TorchPeers(_StorePeers):
+    """Ranks that meet in a torch.distributed store of their own. Making one is collective."""
+
+    def __init__(self, store: "Store", rank: int, size: int, timeout: float | None) -> None:
         super().__init__(rank, size, timeout)
-        self._rounds = count()
+        prefix = stores.FreshPrefix(store, rank, size)
+        self._store = fresh = prefix.agree(partial(self._raise_if_timed_out, prefix.late_ranks))
+        self._set = fresh.set
+        self._get_if_set = lambda key: fresh.get(key) if fresh.check([key]) else None
 
-    @abstractmethod
-    def _put(self, key: str, text: str) -> None: ...
-
-    @abstractmethod
-    def _find(self, key: str) -> str | bytes | None: ...
-
-    def allgather(self, value: Any) -> list[Any]:
-        round_ = next(self._rounds)
-        self._put(f"{round_}-{self.rank}", json.dumps(value))
-        found: dict[int, Any] = {}
-
-        def late() -> list[int]:
-            return sorted(set(range(self.size)) - found.keys())
-
-        def has_found_all() -> bool:
-            for rank in late():
-                if text := self._find(f"{round_}-{rank}"):
-                    found[rank] = json.loads(text)
-            return len(found) == self.size
-
-        self._wait_until(has_found_all, lambda: ranks_in_words(late()))
-        return [found[rank] for rank in range(self.size)]
+    def new_store(self, spans_hosts: bool) -> "Store":
+        return stores.with_prefix("messages", self._store)
 
 
-class TorchPeers(_PeersAtAStore):
-    """They meet in a torch.distributed store that is theirs alone. Making one is collective."""
-
-    def __init__(self, store: Any, rank: int, size: int, timeout: float | None) -> None:
-        super().__init__(rank, size, timeout)
-        fresh = FreshStore(store, rank, size)
-        self._wait_until(fresh.is_agreed, lambda: ranks_in_words(fresh.late_ranks()))
-        self._store = fresh.store()
-
-    def _put(self, key: str, text: str) -> None:
-        self._store.set(key, text)
-
-    def _find(self, key: str) -> bytes | None:
-        return self._store.get(key) if self._store.check([key]) else None
-
-    def new_store(self, spans_hosts: bool) -> Any:
-        return load_torch().distributed.PrefixStore("messages", self._store)
+class HorovodPeers(_StorePeers):
+    def __init__(self, scope: str, launcher: Launcher, timeout: float | None) -> None:
+        super().__init__(launcher.rank, launcher.size, timeout)
+        store = stores.HorovodStore(scope)
+        self._set, self._get_if_set = store.set, store.get_if_set
 
 
-class HorovodPeers(_PeersAtAStore):
-    """They meet in the store of `horovodrun --gloo`, under a scope that is theirs alone."""
+def peers_of_mpi_comm(comm: "MPI.Intracomm", timeout: float | None) -> Peers:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if not (mpi and isinstance(comm, mpi.Intracomm) and comm):
+        raise BadInput(
+            f"{comm!r:.60} is not an mpi4py intracommunicator that has this rank. Give one, or "
+            "nothing for all ranks of the job"
+        )
+    return MpiPeers(comm, timeout)
 
-    def __init__(
-        self, place: tuple[str, str, str], rank: int, size: int, timeout: float | None
-    ) -> None:
-        from horovod.runner.http import http_client
 
-        super().__init__(rank, size, timeout)
-        self._client, self._place = http_client, place
+def peers_of_the_job(timeout: float | None) -> Peers:
+    """Return all ranks of the job, as its launcher or a library that is running knows them."""
+    launcher = detect_launcher()
+    name = f"allreduce-bench-communicator-{next(_communicator_numbers)}"
+    dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
+    if launcher and launcher.transport == "mpi":
+        return MpiPeers(_start_mpi_until_exit(launcher), timeout)
+    if launcher and launcher.transport == "horovod":
+        return HorovodPeers(name, launcher, timeout)
+    # These two need no launcher: torch.multiprocessing and MPI_Comm_spawn set no variables.
+    if dist and dist.is_available() and dist.is_initialized():
+        store = stores.with_prefix(name, dist.distributed_c10d._get_default_store())
+        return TorchPeers(store, dist.get_rank(), dist.get_world_size(), timeout)
+    if mpi and not launcher and mpi.Is_initialized() and not mpi.Is_finalized():
+        return MpiPeers(mpi.COMM_WORLD, timeout)
+    if launcher:
+        store = stores.with_prefix(name, _master_store(launcher, timeout))
+        return TorchPeers(store, launcher.rank, launcher.size, timeout)
+    return SingleRank(0, 1)
 
-    def _put(self, key: str, text: str) -> None:
-        self._client.put_data_into_kvstore(*self._place, key, text)
 
-    def _find(self, key: str) -> str | None:
-        try:
-            return str(self._client.read_data_from_kvstore(*self._place, key))
-        except RuntimeError:  # also its answer for a key that is not there yet
-            return None
+def _start_mpi_until_exit(launcher: Launcher) -> "MPI.Intracomm":
+    """Return COMM_WORLD. If MPI was not running, start it, and finalize it at exit."""
+    load_mpi()
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        raise BadInput("MPI has been finalized, and cannot start again. Finalize it later")
+
+    def finalize() -> None:
+        if MPI.Is_initialized() and not MPI.Is_finalized():
+            MPI.Finalize()
+
+    if not MPI.Is_initialized():
+        # Finalizing waits for all ranks, so after an uncaught exception mpirun is left to end them.
+        at_rank_exit(finalize)
+    return start_launchers_mpi(launcher, "serialized", prefers_threads=True)[0]

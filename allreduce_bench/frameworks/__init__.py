@@ -1,1 +1,1 @@
-"""Loading MPI, TensorFlow and Horovod, and building Horovod."""
+"""Loading MPI, PyTorch, transformers, TensorFlow and Horovod, and building Horovod."""

@@ -8,21 +8,23 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from allreduce_bench.cases.hugging_face import CONFIG, is_on_the_hub, short_name
 from allreduce_bench.errors import BadInput, first_line
-from allreduce_bench.frameworks.loading import uncollected
-from allreduce_bench.frameworks.torch import is_out_of_memory, load_torch, torch_missing
+from allreduce_bench.frameworks.loading import import_framework, is_out_of_memory, load_torch
 from allreduce_bench.text import read_text
 from allreduce_bench.units import MIB
 
-Config = dict[str, Any]
+if TYPE_CHECKING:
+    from torch.nn import Module
 
-_LARGEST_CONFIG = 16 * MIB
-_MOST_LAYERS = 10_000
+Config = dict[str, Any]  # as in the JSON file
+_MAX_CONFIG_BYTES = 16 * MIB
+_MAX_LAYERS = 10_000
 # Settings that would have transformers fetch kernels or weights, or build other than float32.
-_DROPPED = re.compile(
+_DROPPED_KEYS = re.compile(
     r"_.*|.*_implementation|auto_map|quantization_config|(torch_)?dtype|use_pretrained_backbone"
 )
 # For a config that names no class, the first of these that its model type has.
@@ -30,40 +32,31 @@ _HEADS = ("MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 
 
 def transformers_missing() -> str | None:
-    missing = ["torch"] if torch_missing() else []
-    if find_spec("transformers") is None:
-        missing.append("transformers")
-    if not missing:
-        return None
-    return (
-        f"a Hugging Face model needs {' and '.join(missing)}, which this Python lacks. Run: pip "
-        f"install {' '.join(missing)}"
-    )
+    """Return a message that names the packages to install, or None."""
+    missing = [package for package in ("torch", "transformers") if not find_spec(package)]
+    lack = f"a Hugging Face model needs {' and '.join(missing)}, which this Python lacks"
+    return f"{lack}. Run: pip install {' '.join(missing)}" if missing else None
 
 
 @cache
-def load_transformers() -> Any:
+def load_transformers() -> ModuleType:
     if problem := transformers_missing():
         raise BadInput(problem)
     load_torch()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        with uncollected():
-            import_module("transformers.modeling_utils")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise BadInput(f"transformers does not load: {first_line(error)}. Reinstall it") from None
+    import_framework("transformers.modeling_utils", "transformers")
     return import_module("transformers")
 
 
 def read_config(model: str) -> Config:
-    """Of a name on the Hub, a folder or a file."""
-    path = _download(model) if is_on_the_hub(model) else Path(model).expanduser()
+    """Return the config of a model, given its name on the Hub, its folder or the file."""
+    path = _download_config(model) if is_on_the_hub(model) else Path(model).expanduser()
     if path.is_dir():
         path /= CONFIG
     try:
-        config = json.loads(read_text(path, _LARGEST_CONFIG))
+        config = json.loads(read_text(path, _MAX_CONFIG_BYTES))
     except (json.JSONDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not JSON: {error}. Give the model's {CONFIG}") from None
     if not (isinstance(config, dict) and isinstance(config.get("model_type"), str)):
@@ -71,37 +64,34 @@ def read_config(model: str) -> Config:
     return config
 
 
-def _download(name: str) -> Path:
+def _download_config(name: str) -> Path:
     load_transformers()
-    hub = import_module("huggingface_hub")
     try:
-        return Path(hub.hf_hub_download(name, CONFIG))
-    except Exception as error:  # of the Hub, of its HTTP library or of the disk
+        return Path(import_module("huggingface_hub").hf_hub_download(name, CONFIG))
+    except Exception as error:  # from the Hub, its HTTP library or the disk
         causes = {
-            "GatedRepoError": "it is gated, so accept its terms and run: hf auth login",
+            "GatedRepoError": "the model is gated, so accept its terms and run: hf auth login",
             "RepositoryNotFoundError": "it has no such model that you may read",
             "LocalEntryNotFoundError": "it cannot be reached, and the model is not in the cache",
         }
         cause = causes.get(type(error).__name__, first_line(error))
         raise BadInput(
-            f"{name} is not a file or folder here, and the Hugging Face Hub does not give it: "
+            f"{name} is not a file or folder here, and the Hugging Face Hub did not send it: "
             f"{cause}. Check the name, or copy its {CONFIG} here and give that"
         ) from None
 
 
-def build_model(name: str, config: Config) -> Any:
-    """In float32 with random weights, on torch's default device."""
+def build_model(name: str, config: Config) -> "Module":
+    """Return the model in float32 with random weights, on torch's default device."""
     transformers = load_transformers()
     model_class = _named_class(name, config)
     try:
-        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
-        if getattr(settings.get_text_config(), "num_hidden_layers", 0) not in range(
-            _MOST_LAYERS + 1
-        ):
-            raise ValueError(f"it must have from 0 to {_MOST_LAYERS} layers")
+        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_safe_config(config))
+        if getattr(parsed.get_text_config(), "num_hidden_layers", 0) not in range(_MAX_LAYERS + 1):
+            raise ValueError(f"it must have from 0 to {_MAX_LAYERS} layers")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return (model_class or _usual_class(settings))(settings)
+            return (model_class or _default_class(parsed))(parsed)
     except Exception as error:  # each model checks its config in its own way
         if is_out_of_memory(error):
             raise
@@ -109,7 +99,8 @@ def build_model(name: str, config: Config) -> Any:
         raise BadInput(f"transformers cannot build {name}: {cause}. Check its config") from None
 
 
-def _named_class(name: str, config: Config) -> Any:
+def _named_class(name: str, config: Config) -> "type[Module] | None":
+    """Return the class that the config names, if any. Refuse a model that transformers lacks."""
     transformers, kind = load_transformers(), config["model_type"]
     listed = config.get("architectures")
     named = str(listed[0] if isinstance(listed, list) else listed) if listed else None
@@ -129,31 +120,32 @@ def _named_class(name: str, config: Config) -> Any:
     )
 
 
-def _usual_class(settings: Any) -> Any:
+def _default_class(parsed: object) -> "type[Module]":
     transformers = load_transformers()
-    heads = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(settings, "is_encoder_decoder", False) else _HEADS
-    for head in heads:
-        if type(settings) in (classes := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
-            found = classes[type(settings)]
-            return found[0] if isinstance(found, tuple) else found
-    return transformers.MODEL_MAPPING[type(settings)]
+    heads = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(parsed, "is_encoder_decoder", False) else _HEADS
+    tables = (getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in heads)
+    table = next((table for table in tables if type(parsed) in table), transformers.MODEL_MAPPING)
+    found: type[Module] | tuple[type[Module], ...] = table[type(parsed)]
+    return found[0] if isinstance(found, tuple) else found
 
 
-def _cleaned(config: Config) -> Config:
+def _safe_config(config: Config) -> Config:
+    """Return the config without `_DROPPED_KEYS`, and with every layerdrop at zero."""
     kept = {
-        key: _cleaned(value) if isinstance(value, dict) and key.endswith("config") else value
+        key: _safe_config(value) if isinstance(value, dict) and key.endswith("config") else value
         for key, value in config.items()
-        if not _DROPPED.fullmatch(key)
+        if not _DROPPED_KEYS.fullmatch(key)
     }
     # Ranks that skip different layers would wait for each other's gradients.
     return kept | {key: 0.0 for key in kept if key.endswith("layerdrop")}
 
 
 def gradient_tensors(model: str) -> tuple[str, list[int]]:
-    """The name and the trainable tensors' element counts. Tied weights count once."""
+    """Return the model's short name and its trainable tensors' sizes. Tied weights count once."""
     name, config = short_name(model), read_config(model)
     load_transformers()
-    with load_torch().device("meta"):
+    import torch
+
+    with torch.device("meta"):
         parameters = build_model(name, config).parameters()
-    counts = [tensor.numel() for tensor in parameters if tensor.requires_grad and tensor.numel()]
-    return name, counts
+    return name, [each.numel() for each in parameters if each.requires_grad and each.numel()]

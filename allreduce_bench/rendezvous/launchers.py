@@ -1,7 +1,6 @@
 """The launchers that we know, and which of them started this process."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,26 +10,25 @@ from allreduce_bench.frameworks.mpi_library import mpi_missing
 
 @dataclass(frozen=True)
 class Launcher:
+    """A program that starts ranks, and the environment variables by which we recognise it."""
+
     name: str
-    # The variables in which it tells each process its place.
     rank_variable: str = ""
-    size_variable: str = ""  # empty if it does not say; `size` is then the least it can be
+    size_variable: str = ""  # empty if it has none; `size` is then a lower bound
     local_size_variable: str = ""
-    marker_variable: str = ""  # must be set too
-    # What the ranks talk through. Where that is not MPI, the backend to use and the way to get MPI.
+    marker_variable: str = ""  # must be set too, to any value
     transport: Literal["mpi", "horovod", "torch"] = "mpi"
-    own_backend: str | None = None
-    to_get_mpi: str = ""
-    # With fewer processes it started an interactive shell, from which we may launch.
-    least_size: int = 1
-    # This process's place, once detected.
+    own_backend: str | None = None  # the default backend, if the transport is not MPI
+    how_to_get_mpi: str = ""
+    min_size: int = 1  # with fewer processes it started a shell, from which we may launch
+    # These are read from the variables, when the launcher is detected.
     rank: int = 0
     size: int = 1
     local_size: int = 1
 
     @property
     def spans_hosts(self) -> bool:
-        """What can be told before the ranks have met. After that, ask the World."""
+        """A guess from the variables alone. Once the ranks have joined, ask the World."""
         return self.local_size < self.size
 
 
@@ -42,12 +40,12 @@ _TORCHRUN = Launcher(
     "TORCHELASTIC_RUN_ID",
     transport="torch",
     own_backend="torch",
-    to_get_mpi="Start the job with an MPI library's mpirun",
+    how_to_get_mpi="Start the job with an MPI library's mpirun",
 )
 _LIKE_TORCHRUN = replace(
-    _TORCHRUN, name="the launcher that set RANK", marker_variable="MASTER_ADDR", least_size=2
+    _TORCHRUN, name="the launcher that set RANK", marker_variable="MASTER_ADDR", min_size=2
 )
-_SRUN = Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", least_size=2)
+_SRUN = Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", min_size=2)
 _SRUN_WITH_PMI = replace(
     _SRUN, rank_variable="PMI_RANK", size_variable="PMI_SIZE", marker_variable="SLURM_PROCID"
 )
@@ -62,7 +60,7 @@ LAUNCHERS = (
         "HOROVOD_LOCAL_SIZE",
         transport="horovod",
         own_backend="horovod",
-        to_get_mpi="Leave out --gloo",
+        how_to_get_mpi="Leave out --gloo",
     ),
     Launcher(
         "Open MPI's mpirun",
@@ -80,62 +78,60 @@ LAUNCHERS = (
     replace(_PALS, size_variable="PMI_SIZE"),
     _PALS,
     _SRUN_WITH_PMI,
-    Launcher("the launcher that set PMI_RANK", "PMI_RANK", "PMI_SIZE", least_size=2),
+    Launcher("the launcher that set PMI_RANK", "PMI_RANK", "PMI_SIZE", min_size=2),
     _SRUN,
     _LIKE_TORCHRUN,
 )
 NO_LAUNCHER = Launcher("no launcher")
 
-# What other launchers set, beside a pair of NAME_RANK and NAME_SIZE.
+# The variables of launchers that we do not support, other than NAME_RANK with NAME_SIZE.
 _OTHER_PAIRS = {"RANK": "WORLD_SIZE", "FLUX_TASK_RANK": "FLUX_JOB_SIZE", "MP_CHILD": "MP_PROCS"}
 _RANKS_WITH_NO_SIZE = ("PMIX_RANK", "ALPS_APP_PE")
 
 
 def detect_launcher() -> Launcher | None:
-    """None if we may start the ranks. Refuses where that would start a job from each process."""
-    found = [placed for launcher in LAUNCHERS if (placed := _placed(launcher))]
+    """Return the launcher that started this process, or None if we may start the ranks.
+
+    Raises BadInput under an unknown launcher, where each process would start a job of its own.
+    """
+    found = [*filter(None, map(_read_variables, LAUNCHERS))]
+    generic = next((one for one in found if one.name == _LIKE_TORCHRUN.name), None)
     if _is_in_an_srun_shell():
         # The shell's own variables describe the allocation, not this process.
-        return next((one for one in found if one.local_size_variable and not _is_loose(one)), None)
+        return next((one for one in found if one.local_size_variable and one != generic), None)
     if not found:
         _refuse_unknown_launcher()
         return None
-    innermost, last = found[0], found[-1]
-    agree = (innermost.rank, innermost.size) == (last.rank, last.size)
-    if innermost.transport == "mpi" and _is_loose(last) and agree:
+    inner = found[0]
+    agree = generic and (inner.rank, inner.size) == (generic.rank, generic.size)
+    if generic and agree and inner.transport == "mpi":
         # Job scripts and container hooks set RANK from the outer launcher's variables.
-        starts_no_mpi = innermost.rank_variable == "SLURM_PROCID" and "PMIX_RANK" not in os.environ
+        starts_no_mpi = inner.rank_variable == "SLURM_PROCID" and "PMIX_RANK" not in os.environ
         if starts_no_mpi or mpi_missing():
-            return replace(last, name=innermost.name, to_get_mpi=_how_to_get_mpi(starts_no_mpi))
-    return innermost
+            remedy = "Pass it --mpi=pmix" if starts_no_mpi else "Load its MPI library's module"
+            return replace(generic, name=inner.name, how_to_get_mpi=remedy)
+    return inner
 
 
-def _is_loose(launcher: Launcher) -> bool:
-    return launcher.name == _LIKE_TORCHRUN.name
-
-
-def _how_to_get_mpi(starts_no_mpi: bool) -> str:
-    return "Pass it --mpi=pmix" if starts_no_mpi else "Load its MPI library's module"
-
-
-def _number(variable: str) -> int | None:
+def _env_int(variable: str) -> int | None:
     value = os.environ.get(variable, "").strip()
     return int(value) if value.isdecimal() else None
 
 
-def _placed(launcher: Launcher) -> Launcher | None:
-    rank, local_size = _number(launcher.rank_variable), _number(launcher.local_size_variable) or 1
+def _read_variables(launcher: Launcher) -> Launcher | None:
+    """Return the launcher with this process's rank and sizes, or None if they are not set."""
+    rank, local = _env_int(launcher.rank_variable), _env_int(launcher.local_size_variable) or 1
     if rank is None or (launcher.marker_variable and not os.environ.get(launcher.marker_variable)):
         return None
-    size = _number(launcher.size_variable) if launcher.size_variable else max(rank + 1, local_size)
-    if size is None or size < launcher.least_size:
+    size = _env_int(launcher.size_variable) if launcher.size_variable else max(rank + 1, local)
+    if size is None or size < launcher.min_size:
         return None
-    return replace(launcher, rank=rank, size=size, local_size=local_size)
+    return replace(launcher, rank=rank, size=size, local_size=local)
 
 
 def _is_in_an_srun_shell() -> bool:
-    """The tasks of an srun typed in that shell inherit its variable, but have no terminal."""
-    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID"):
+    # The tasks of an srun typed in that shell inherit its variable, but have no terminal.
+    if "SLURM_PTY_PORT" not in os.environ or _env_int("SLURM_PROCID"):
         return False
     import psutil
 
@@ -145,21 +141,17 @@ def _is_in_an_srun_shell() -> bool:
 
 
 def _refuse_unknown_launcher() -> None:
-    for signs in _signs_of_several_processes():
-        values = " and ".join(f"{name}={os.environ[name]}" for name in signs)
-        raise BadInput(
-            f"by {values}, a launcher that we do not know has started this process as one of "
-            "several, and each would measure a job of its own. Use mpirun, srun or torchrun, or "
-            "set RANK, WORLD_SIZE and MASTER_ADDR for each process. If no launcher did, unset "
-            f"{signs[0]}"
-        )
-
-
-def _signs_of_several_processes() -> Iterator[tuple[str, ...]]:
+    """Raise BadInput if some variables suggest that this process is one rank of several."""
     stems = [name.removesuffix("RANK") for name in os.environ if name.endswith("_RANK")]
     pairs = [(f"{stem}RANK", stem + size) for stem in stems for size in ("SIZE", "WORLD_SIZE")]
-    for rank_variable, size_variable in (*_OTHER_PAIRS.items(), *pairs):
-        if _number(rank_variable) is not None and (_number(size_variable) or 0) > 1:
-            yield rank_variable, size_variable
-    if "SLURM_STEP_NUM_TASKS" not in os.environ:  # else it is srun's one task
-        yield from ((name,) for name in _RANKS_WITH_NO_SIZE if _number(name) is not None)
+    found = [[*pair] for pair in (*_OTHER_PAIRS.items(), *pairs) if (_env_int(pair[1]) or 0) > 1]
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:  # if it is set, this is srun's only task
+        found += [[name] for name in _RANKS_WITH_NO_SIZE]
+    if names := next((names for names in found if _env_int(names[0]) is not None), None):
+        values = " and ".join(f"{name}={os.environ[name]}" for name in names)
+        raise BadInput(
+            f"judging by {values}, a launcher that we do not know started this process as one of "
+            "several, and each would measure a job of its own. Use mpirun, srun or torchrun, or "
+            "set RANK, WORLD_SIZE and MASTER_ADDR for each process. If no launcher started it, "
+            f"unset {names[0]}"
+        )

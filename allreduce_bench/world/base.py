@@ -1,4 +1,4 @@
-"""The ranks of a job, and the little that they need to agree on things."""
+"""The ranks of a job, and the few collectives that they need to coordinate."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -18,16 +18,19 @@ from allreduce_bench.world.progress import Progress
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+    from torch.distributed import Store
 
 T = TypeVar("T")
-Transfer = Callable[[Array, int], object]
+SendOrReceive = Callable[[Array, int], object]
 _USABLE_MEMORY_FRACTION = 0.9
 
 
 class World(ABC):
-    """Every method that talks is collective: all ranks call it, in the same order."""
+    """A set of ranks. Every method that communicates is collective: all call it, in one order."""
 
     comm: "MPI.Intracomm | None" = None
+    thread_level: str | None = None  # MPI's
+    store: "Store | None" = None  # if the ranks joined through torch.distributed
 
     def __init__(
         self,
@@ -38,12 +41,9 @@ class World(ABC):
         progress: Progress,
         parent: "World | None" = None,
     ) -> None:
-        self.rank = rank
-        self.size = size
-        self.launcher = launcher
-        self.progress = progress
+        self.rank, self.size, self.launcher, self.progress = rank, size, launcher, progress
         # Only calls that every rank of the job makes can tell the watchdog who is behind.
-        self.arrive = progress.beat if parent else progress.arrive
+        self.count_arrival = progress.heartbeat if parent else progress.count_arrival
         self.facts = self.allgather(facts)
         self.hosts = [rank_facts.host for rank_facts in self.facts]
         by_host: dict[str, list[int]] = {}
@@ -55,24 +55,20 @@ class World(ABC):
         self.local_rank = self.local_ranks.index(rank)
         self.local_size = len(self.local_ranks)
         self.oversubscribed = is_oversubscribed(self.facts)
-        # By the rank's place in the whole job, or two groups on a host would both take GPU 0.
+        # The whole job's local rank, or two groups on a host would both take GPU 0.
         self.gpu_index: int = parent.gpu_index if parent else self.local_rank
-        # For one of several groups that run at once, all of them together.
+        # In one of several groups that run at once: the world that was split, and our ranks in it.
         self.job: World = self
         self.job_ranks: Sequence[int] = range(size)
-        # By backend, what its libraries and devices turned out to be.
+        # For each backend, the versions and names of its libraries and devices.
         self.libraries: dict[str, dict[str, str]] = parent.libraries if parent else {}
 
-    @property
-    def thread_level(self) -> str | None:
-        """MPI's, or None without MPI."""
-        return None
-
     def why_no_mpi(self, what: str) -> str | None:
+        """Return None if there is MPI, or else a message that `what` needs it."""
         if self.comm is not None:
             return None
-        launcher = self.launcher
-        return f"{what} needs MPI, and `{launcher.name}` starts no MPI world. {launcher.to_get_mpi}"
+        name, remedy = self.launcher.name, self.launcher.how_to_get_mpi
+        return f"{what} needs MPI, and `{name}` starts no MPI world. {remedy}"
 
     def require_mpi(self, what: str) -> "MPI.Intracomm":
         if self.comm is None:
@@ -83,19 +79,19 @@ class World(ABC):
     def barrier(self) -> None: ...
 
     def sleeping_barrier(self) -> None:
-        """A barrier for long waits, which leaves the core to others."""
+        """Wait for all ranks without spinning, so that a long wait leaves the core free."""
         self.barrier()
 
     @abstractmethod
     def allgather(self, value: T) -> list[T]:
-        """Every rank's small, picklable value, in rank order."""
+        """Return every rank's small, picklable value, in rank order."""
 
     def split(self, color: int | None) -> "World | None":
-        """The world of the ranks that give the same color, or None for a rank that gives None."""
+        """Return the world of the ranks that give the same color, or None for a color of None."""
         raise SharedRefusal(self.why_no_mpi("splitting the job"))
 
-    def group(self, color: int) -> "World":
-        """Like `split`, for groups that are timed side by side. The job decides for them all."""
+    def split_into_groups(self, color: int) -> "World":
+        """Split into groups that are timed at once, and that coordinate through their `job`."""
         group = self.split(color)
         assert group
         group.job, group.oversubscribed = self, self.oversubscribed
@@ -103,30 +99,30 @@ class World(ABC):
         return group
 
     def split_by_host(self) -> "tuple[World, World | None]":
-        """The world of this rank's host, and on each host's first rank, the world of those."""
+        """Return the world of this rank's host, and that of all leaders if this rank is one."""
         host = self.split(self.local_ranks[0])
         assert host
         return host, self.split(0 if self.local_rank == 0 else None)
 
     def gather(self, value: T) -> list[T]:
-        """Like `allgather`, but ranks other than 0 get an empty list."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         values = self.allgather(value)
         return [] if self.rank else values
 
     def broadcast(self, value: T) -> T:
-        return self.allgather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        return cast(T, self.allgather(value if self.rank == 0 else None)[0])
 
     @abstractmethod
     def broadcast_array(self, values: Array) -> None:
         """Overwrite a flat array with rank 0's."""
 
     def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
-        """The elementwise maximum or sum over ranks, on every rank."""
+        """Return the elementwise maximum or sum over ranks, on every rank."""
         result: Array = getattr(np, op)(self.allgather(values), axis=0)
         return result
 
-    def point_to_point(self, what: str) -> tuple[Transfer, Transfer]:
-        """Functions that send a flat array of bytes to a rank, and receive one from it."""
+    def point_to_point(self, what: str) -> tuple[SendOrReceive, SendOrReceive]:
+        """Return functions that send a flat byte array to a rank, and receive one from it."""
         comm = self.require_mpi(what)
         return comm.Send, comm.Recv
 
@@ -134,14 +130,14 @@ class World(ABC):
     def close(self) -> None: ...
 
     def leave(self) -> None:
-        """Close the whole job's world, and end the library under it."""
+        """Close the whole job's world, and shut down the library that it runs on."""
         self.close()
 
     def abort(self, exit_code: int) -> None:  # noqa: B027
-        """End every rank from this one, if the library can. Not all launchers do so."""
+        """End every rank from this one if the library can, as not all launchers would."""
 
     def first_problem(self, problem: str | None) -> str | None:
-        """The lowest rank's problem, if any has one, naming the rank unless all share it."""
+        """Return the problem of the lowest rank that has one, naming the rank unless all do."""
         problems = self.allgather(problem)
         for rank, found in enumerate(problems):
             if found:
@@ -151,7 +147,7 @@ class World(ABC):
         return None
 
     def run_or_fail_all(self, action: Callable[[], T]) -> T:
-        """Run a step that uses no collective. If it refuses on one rank, it refuses on all."""
+        """Run an action that uses no collective. If it raises BadInput on any rank, all raise."""
         try:
             result = action()
         except BadInput as error:
@@ -160,8 +156,8 @@ class World(ABC):
             raise SharedRefusal(problem)
         return result
 
-    def from_first_rank(self, action: Callable[[], T]) -> T:
-        """Run a step on rank 0 alone. Every rank gets its result, or its refusal."""
+    def run_on_rank_0(self, action: Callable[[], T]) -> T:
+        """Run an action on rank 0 alone. Every rank returns its result, or raises its BadInput."""
         result, refusal = None, None
         if self.rank == 0:
             try:
@@ -175,11 +171,11 @@ class World(ABC):
         return cast(T, result)
 
     def distinct_values(self, value: str) -> str:
-        """Where ranks differ, all of their values."""
+        """Return the different values that the ranks give, joined by `|`."""
         return "|".join(sorted(set(self.allgather(value))))
 
     def require_resolvable(self, hosts: Iterable[str], library: str) -> None:
-        """Libraries retry a name that they cannot resolve for ever."""
+        """Check that all ranks can resolve these names, which the library would retry for ever."""
 
         def resolve() -> None:
             for host in set(hosts) if self.host_count > 1 else ():
@@ -194,7 +190,7 @@ class World(ABC):
         self.run_or_fail_all(resolve)
 
     def memory_shortfall(self, bytes_per_rank: int) -> str | None:
-        """Why some host could not give each of its ranks this much more, or None."""
+        """Return a message if some host cannot give each of its ranks this much more memory."""
         needed = bytes_per_rank * len(neighbours_of(self.facts, self.rank))
         self.barrier()  # every rank has freed what it held before
         available = limits.available_memory()
@@ -208,4 +204,4 @@ class World(ABC):
 
 
 class SharedRefusal(BadInput):
-    """Raised on every rank at the same point, so the job can end in good order."""
+    """A BadInput that every rank raises at the same point, so that the job can end cleanly."""

@@ -1,7 +1,6 @@
 """A World over Horovod, for `horovodrun --gloo`, where there is no MPI."""
 
 import pickle
-from typing import TypeVar
 
 import numpy as np
 
@@ -9,10 +8,8 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.frameworks.loading import load_horovod, load_tensorflow, pin_gpu
 from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.rendezvous.launchers import Launcher
-from allreduce_bench.world.base import World
+from allreduce_bench.world.base import T, World
 from allreduce_bench.world.progress import Progress
-
-T = TypeVar("T")
 
 
 class HorovodWorld(World):
@@ -23,12 +20,12 @@ class HorovodWorld(World):
         super().__init__(self._hvd.rank(), self._hvd.size(), launcher, facts, progress)
 
     def barrier(self) -> None:
-        self.arrive()
+        self.count_arrival()
         with self._tf.device("CPU"):
             self._hvd.allreduce(self._tf.constant(0), op=self._hvd.Sum)
 
     def allgather(self, value: T) -> list[T]:
-        self.arrive()
+        self.count_arrival()
         payload = np.frombuffer(pickle.dumps(value), np.uint8)
         with self._tf.device("CPU"):
             lengths = self._hvd.allgather(np.array([payload.size], np.int64)).numpy()
@@ -36,7 +33,7 @@ class HorovodWorld(World):
         return [pickle.loads(part.data) for part in np.split(payloads, np.cumsum(lengths)[:-1])]
 
     def broadcast_array(self, values: Array) -> None:
-        self.arrive()
+        self.count_arrival()
         with self._tf.device("CPU"):
             values.view(np.uint8)[:] = self._hvd.broadcast(values.view(np.uint8), 0).numpy()
 

@@ -1,4 +1,4 @@
-"""Where a rank is in its work, and the naming of ranks that fell behind."""
+"""How far a rank is in its work, and the messages that name ranks which fell behind."""
 
 import statistics
 import sys
@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from allreduce_bench.units import counted
+
 STARTING = "start-up"
-# Loading TensorFlow or compiling a model is one long silent step, whatever the timeout.
+# The least timeout of a slow phase: loading TensorFlow or compiling a model is one long step.
 SLOW_PHASE_SECONDS = 180.0
 
 
@@ -22,14 +24,16 @@ REAL_CLOCK = Clock()
 
 
 class Position(NamedTuple):
+    """A snapshot of one rank's Progress, which the watchdogs send to each other."""
+
     arrivals: int
     idle_seconds: float
     where: str
-    line: str  # of Python that the main thread is in
+    line: str  # the main thread's file and line
 
 
 class Progress:
-    """Written by the rank's main thread, outside timed regions, and read by the watchdog."""
+    """A rank's phase and last sign of life, for the watchdog. Never set in a timed region."""
 
     def __init__(
         self,
@@ -37,30 +41,29 @@ class Progress:
         clock: Clock = REAL_CLOCK,
     ) -> None:
         self.clock = clock
-        self.phase = STARTING
-        self.case = ""
-        self.remark = ""
+        self.phase, self.case, self.remark = STARTING, "", ""
         self.is_slow_phase = False
-        self.longest_gap = 0.0
+        self.longest_gap = 0.0  # seconds between heartbeats, outside slow phases
         self._arrivals = 0
-        self._last_beat = clock.now()
+        self._last_heartbeat = clock.now()
         self._on_change = on_change
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         now = self.clock.now()
         if not self.is_slow_phase:
-            self.longest_gap = max(self.longest_gap, now - self._last_beat)
-        self._last_beat = now
+            self.longest_gap = max(self.longest_gap, now - self._last_heartbeat)
+        self._last_heartbeat = now
 
-    def arrive(self) -> None:
+    def count_arrival(self) -> None:
         """Count a point that every rank of the job passes, in the same order."""
         self._arrivals += 1
-        self.beat()
+        self.heartbeat()
 
     def enter(
         self, phase: str, case: str | None = None, *, slow: bool = False, remark: str = ""
     ) -> None:
-        self.beat()
+        """Begin a phase, of the same case unless one is given. A `slow` one may be long silent."""
+        self.heartbeat()
         self.phase, self.is_slow_phase, self.remark = phase, slow, remark
         if case is not None:
             self.case = case
@@ -72,7 +75,7 @@ class Progress:
 
     @property
     def idle_seconds(self) -> float:
-        return self.clock.now() - self._last_beat
+        return self.clock.now() - self._last_heartbeat
 
     def position(self) -> Position:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -81,6 +84,7 @@ class Progress:
 
 
 def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
+    """Return text such as `ranks 0-3 on node1, rank 4 on node2`."""
     from ClusterShell.RangeSet import RangeSet  # `make gpu-check` runs without it
 
     by_host: dict[str | None, list[int]] = {}
@@ -92,19 +96,19 @@ def name_ranks(ranks: Iterable[int], hosts: Sequence[str | None]) -> str:
         for host, group in by_host.items()
     ]
     if len(names) > 8:
-        return f"{', '.join(names[:8])} and ranks on {len(names) - 8} more hosts"
+        return f"{', '.join(names[:8])} and ranks on {counted(len(names) - 8, 'more host')}"
     return ", ".join(names)
 
 
 def describe_hang(
     positions: Mapping[int, Position], hosts: Sequence[str | None], outage: str | None = None
 ) -> str:
-    """Say who holds up the job, from the positions of the ranks that could be heard."""
-    front = max(positions.values())
+    """Return a message that says which ranks hold up the job, given those that answered."""
+    furthest = max(positions.values())
     silent = [rank for rank in range(len(hosts)) if rank not in positions]
-    late = [rank for rank, position in positions.items() if position.arrivals < front.arrivals]
+    late = sorted(rank for rank in positions if positions[rank].arrivals < furthest.arrivals)
     usual_line = statistics.mode(positions[rank].line for rank in sorted(positions))
-    astray = sorted(rank for rank, position in positions.items() if position.line != usual_line)
+    elsewhere = sorted(rank for rank in positions if positions[rank].line != usual_line)
     if outage:
         cause = outage
     elif silent:
@@ -114,18 +118,18 @@ def describe_hang(
         )
     elif late:
         cause = (
-            f"{name_ranks(sorted(late), hosts)} did not arrive, and is still in "
-            f"{positions[late[0]].where}. If it is only slow, raise --timeout"
+            f"{name_ranks(late, hosts)} did not arrive, and {'are' if late[1:] else 'is'} still "
+            f"in {positions[late[0]].where}. If that phase is only slow, raise --timeout"
         )
-    elif astray:
+    elif elsewhere:
         cause = (
-            f"every rank began the step, but {name_ranks(astray, hosts)} is at "
-            f"{positions[astray[0]].line} and the rest are at {usual_line}. If the step is only "
-            "slow, raise --timeout"
+            f"every rank began the step, but {name_ranks(elsewhere, hosts)} "
+            f"{'are' if elsewhere[1:] else 'is'} at {positions[elsewhere[0]].line} and the rest "
+            f"are at {usual_line}. If the step is only slow, raise --timeout"
         )
     else:
         cause = (
             "every rank arrived, but the call did not return. Check the network with the "
             "`doctor` and `links` commands; if a step is this slow, raise --timeout"
         )
-    return f"no progress for {front.idle_seconds:.0f} s during {front.where}: {cause}"
+    return f"no progress for {furthest.idle_seconds:.0f} s during {furthest.where}: {cause}"

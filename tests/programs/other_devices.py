@@ -7,7 +7,7 @@ os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices"
 from allreduce_bench.backends.registry import make_backend
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.frameworks.loading import wait_for_local_devices
-from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
+from allreduce_bench.world.framework_groups import multi_worker_strategy
 from model_bench.keras.exchange.host import HostExchange
 from model_bench.keras.feeds import synthetic_steps
 from model_bench.keras.framework import tf

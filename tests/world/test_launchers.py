@@ -7,7 +7,8 @@ import pytest
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
-from allreduce_bench.world import NO_LAUNCHER, detect_launcher, join, joining
+from allreduce_bench.rendezvous import mpi
+from allreduce_bench.world import NO_LAUNCHER, detect_launcher, join
 from tests.support.running import bench, run
 from tests.support.threads import facts_on
 
@@ -82,9 +83,9 @@ def test_no_default_risks_the_fast_network(monkeypatch, rdma, pml, level):
         facts_on("a"),
         versions={"mpi": "Open MPI 4.1.8"},
         rdma_ports={"mlx5_0:1": None} if rdma else {},
-        settings=joining.own_facts().settings,
+        settings=mpi.own_facts().settings,
     )
-    monkeypatch.setattr(joining, "own_facts", lambda library: facts)
+    monkeypatch.setattr(mpi, "own_facts", lambda library: facts)
     monkeypatch.setattr(mpi_library, "start_mpi", sys.exit)
     with pytest.raises(SystemExit, match=level):
         join(NO_LAUNCHER, prefers_threads=True, needs_roll_call=True)

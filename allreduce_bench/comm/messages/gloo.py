@@ -8,7 +8,10 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.errors import CommunicatorError
@@ -16,20 +19,20 @@ from allreduce_bench.comm.memory import address
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.plan import Plan, PythonPlan
 from allreduce_bench.comm.watch import ASKING_SECONDS, Patience
-from allreduce_bench.frameworks.torch import load_torch
-from allreduce_bench.world.torch import new_gloo
+from allreduce_bench.rendezvous.gloo import new_gloo_group
 
-_DATA_TAG, _FAREWELL_TAG, _UNUSED_TAG = 0, 1, 2
-_FAREWELL_SECONDS = 3
+T = TypeVar("T")
+Works = list[dist.Work]  # a request: it holds a Work from when its plan starts it until the wait
+_DATA_TAG, _CLOSE_TAG, _UNUSED_TAG = 0, 1, 2
+_CLOSE_SECONDS = 3
 
 
 class GlooTransport(Transport):
     piece_bytes = 256 << 10
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._torch, self._store = load_torch(), store
-        self._gloo = new_gloo(store, rank, size)
-        self._rank, self._size = rank, size
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._size = store, rank, size  # rank 0 may be serving the store
+        self._gloo = new_gloo_group(store, rank, size)
         self._partners: set[int] = set()
         # Nothing interrupts one of Gloo's waits, so another thread makes them.
         self._waiter = futures.ThreadPoolExecutor(1)
@@ -37,33 +40,35 @@ class GlooTransport(Transport):
     def new_plan(self) -> Plan:
         return PythonPlan()
 
-    def start_send(self, plan: Plan, data: Array, peer: int) -> list[Any]:
+    def start_send(self, plan: Plan, data: Array, peer: int) -> Works:
         return self._start(plan, self._gloo.send, data, peer)
 
-    def start_receive(self, plan: Plan, data: Array, peer: int) -> list[Any]:
+    def start_receive(self, plan: Plan, data: Array, peer: int) -> Works:
         return self._start(plan, self._gloo.recv, data, peer)
 
-    def _start(self, plan: Plan, transfer: Callable[..., Any], data: Array, peer: int) -> list[Any]:
+    def _start(self, plan: Plan, start: Callable[..., dist.Work], data: Array, peer: int) -> Works:
         assert isinstance(plan, PythonPlan)
         self._partners.add(peer)
         memory = (ctypes.c_char * data.nbytes).from_address(address(data))  # even if read-only
-        tensors, works = [self._torch.frombuffer(memory, dtype=self._torch.uint8)], []
-        plan.python(lambda: works.append(self._with(peer, transfer, tensors, peer, _DATA_TAG)))
+        works: Works = []
+        call = partial(start, [torch.frombuffer(memory, dtype=torch.uint8)], peer, _DATA_TAG)
+        plan.python(lambda: works.append(self._explain_lost_peer(peer, call)))
         return works
 
-    def wait(self, plan: Plan, request: list[Any], peer: int, patience: Patience) -> None:
+    def wait(self, plan: Plan, request: Works, peer: int, patience: Patience) -> None:
         assert isinstance(plan, PythonPlan)
         plan.python(partial(self._wait, request, peer, patience))
 
-    def _wait(self, works: list[Any], peer: int, patience: Patience) -> None:
+    def _wait(self, works: Works, peer: int, patience: Patience) -> None:
         start, waiting = time.monotonic(), self._waiter.submit(works.pop().wait)
         while futures.wait([waiting], ASKING_SECONDS).not_done:
             patience.ask(peer, time.monotonic() - start)
-        self._with(peer, waiting.result)
+        self._explain_lost_peer(peer, waiting.result)
 
-    def _with(self, peer: int, function: Callable[..., Any], *arguments: object) -> Any:
+    def _explain_lost_peer(self, peer: int, call: Callable[[], T]) -> T:
+        """Return `call()`, and turn an error of Gloo's into one that names the peer."""
         try:
-            return function(*arguments)
+            return call()
         except RuntimeError as error:
             raise CommunicatorError(
                 f"rank {self._rank} lost its connection to rank {peer}, which has ended, given up "
@@ -71,21 +76,21 @@ class GlooTransport(Transport):
             ) from error
 
     def abandon(self, failure: str, peers: Iterable[int]) -> None:
-        """A wait that times out is the one thing that makes Gloo close all its connections."""
+        """Close all of Gloo's connections, in the only way there is: by a wait that times out."""
         for peer in set(range(self._size)) - {self._rank}:
             with suppress(RuntimeError):
-                never = self._gloo.recv([self._torch.zeros(1)], peer, _UNUSED_TAG)
+                never = self._gloo.recv([torch.zeros(1)], peer, _UNUSED_TAG)
                 never.wait(timedelta(milliseconds=1))
         self._waiter.shutdown(wait=False)
 
     def close(self) -> None:
-        """Hanging up drops what is still on its way, so first give the peers time to finish."""
-        deadline, farewells = time.monotonic() + _FAREWELL_SECONDS, []
+        """Give the peers time to finish, then disconnect, which drops messages still in flight."""
+        deadline, works = time.monotonic() + _CLOSE_SECONDS, []
         for peer, transfer in product(self._partners, (self._gloo.send, self._gloo.recv)):
             with suppress(RuntimeError):
-                farewells.append(transfer([self._torch.zeros(1)], peer, _FAREWELL_TAG))
-        for farewell in farewells:
+                works.append(transfer([torch.zeros(1)], peer, _CLOSE_TAG))
+        for work in works:
             with suppress(RuntimeError):
-                farewell.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
+                work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
         self._waiter.shutdown(wait=False)
         del self._gloo

@@ -1,7 +1,7 @@
 """Importing this registers the torch.distributed backend "allreduce_bench"."""
 
-from allreduce_bench.comm.torch.process_group import NAME, ProcessGroup, dist
+import torch.distributed as dist
+
+from allreduce_bench.comm.torch.process_group import NAME, ProcessGroup
 
 dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu"])
-
-__all__: list[str] = []

@@ -1,111 +1,69 @@
 """Turning each overload of a torch collective into its long form: lists of tensors, and options.
 
-Ranks may use different overloads for one call. In the long form the options come right after the
-tensors, so they arrive here as the short form's `op`, `root` or `timeout`.
+Ranks may use different overloads for one call. A short form takes a single tensor where the long
+form takes a list, and the options' fields one by one.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from allreduce_bench.comm.torch.tensors import Tensor
+T = TypeVar("T")
+Tensors = Tensor | list[Tensor] | None
+
+_FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
+# The parameters that follow the tensors in a short form. The other collectives have only `timeout`.
+_SHORT_FORMS: dict[type, tuple[str, ...]] = {
+    c10d.AllreduceOptions: ("op", "timeout"),
+    c10d.ReduceOptions: ("root", "op", "timeout"),
+    c10d.BroadcastOptions: ("root", "timeout"),
+    c10d.ReduceScatterOptions: ("op", "timeout"),
+}
 
 
-def allreduce(
-    tensors: Any = None,
-    op: Any = None,
-    timeout: Any = None,
-    *,
-    tensor: Any = None,
-    opts: Any = None,
-) -> tuple[list[Tensor], Any]:
-    opts = _options(c10d.AllreduceOptions, opts or op, reduceOp=op, timeout=timeout)
-    return _listed(tensors, tensor), opts
+def options(kind: type[T], arguments: tuple[object, ...], named: dict[str, object]) -> T:
+    """Return the options of a call, given the arguments that follow its tensors."""
+    given = arguments[0] if arguments else named.get("opts")
+    if isinstance(given, kind):
+        return given
+    made, parameters = kind(), _SHORT_FORMS.get(kind, ("timeout",))
+    values = dict(zip(parameters, arguments, strict=False)) | named
+    if len(arguments) > len(parameters) or values.keys() - {*parameters, "opts"}:
+        raise TypeError(f"after its tensors, this call takes options, or {', '.join(parameters)}")
+    for name in parameters:
+        if values.get(name) is not None:
+            setattr(made, _FIELDS[name], values[name])
+    return made
 
 
-def reduce(
-    tensors: Any = None,
-    root: Any = None,
-    op: Any = None,
-    timeout: Any = None,
-    *,
-    tensor: Any = None,
-    opts: Any = None,
-) -> tuple[list[Tensor], Any]:
-    opts = _options(c10d.ReduceOptions, opts or root, rootRank=root, reduceOp=op, timeout=timeout)
-    return _listed(tensors, tensor), opts
-
-
-def broadcast(
-    tensors: Any = None,
-    root: Any = None,
-    timeout: Any = None,
-    *,
-    tensor: Any = None,
-    opts: Any = None,
-) -> tuple[list[Tensor], Any]:
-    opts = _options(c10d.BroadcastOptions, opts or root, rootRank=root, timeout=timeout)
-    return _listed(tensors, tensor), opts
+def in_place(
+    kind: type[T], tensors: Tensors = None, *rest: object, tensor: Tensors = None, **named: object
+) -> tuple[list[Tensor], T]:
+    """Return the long form of an allreduce, reduce or broadcast, whose options are of this kind."""
+    return _as_list(tensors, tensor), options(kind, rest, named)
 
 
 def allgather(
-    output_tensors: Any,
-    input_tensors: Any = None,
-    timeout: Any = None,
-    *,
-    input_tensor: Any = None,
-    opts: Any = None,
-) -> tuple[list[list[Tensor]], list[Tensor], Any]:
-    is_short = input_tensors is None or isinstance(input_tensors, torch.Tensor)
+    output_tensors: Any, input_tensors: Tensors = None, *rest: object, **named: Any
+) -> tuple[list[list[Tensor]], list[Tensor], c10d.AllgatherOptions]:
+    is_short = input_tensors is None or isinstance(input_tensors, Tensor)
     outputs = [output_tensors] if is_short else output_tensors
-    opts = _options(c10d.AllgatherOptions, opts or timeout, timeout=timeout)
-    return outputs, _listed(input_tensors, input_tensor), opts
+    inputs = _as_list(input_tensors, named.pop("input_tensor", None))
+    return outputs, inputs, options(c10d.AllgatherOptions, rest, named)
 
 
 def reduce_scatter(
-    output_tensors: Any = None,
-    input_tensors: Any = None,
-    op: Any = None,
-    timeout: Any = None,
-    *,
-    output: Any = None,
-    input: Any = None,
-    opts: Any = None,
-) -> tuple[list[Tensor], list[list[Tensor]], Any]:
-    is_short = output_tensors is None or isinstance(output_tensors, torch.Tensor)
-    inputs = [_listed(input_tensors, input)] if is_short else input_tensors
-    opts = _options(c10d.ReduceScatterOptions, opts or op, reduceOp=op, timeout=timeout)
-    return _listed(output_tensors, output), inputs, opts
+    output_tensors: Tensors = None, input_tensors: Any = None, *rest: object, **named: Any
+) -> tuple[list[Tensor], list[list[Tensor]], c10d.ReduceScatterOptions]:
+    is_short = output_tensors is None or isinstance(output_tensors, Tensor)
+    outputs = _as_list(output_tensors, named.pop("output", None))
+    inputs = [_as_list(input_tensors, named.pop("input", None))] if is_short else input_tensors
+    return outputs, inputs, options(c10d.ReduceScatterOptions, rest, named)
 
 
-def all_to_all_single(
-    output: Tensor,
-    input: Tensor,
-    output_split_sizes: Any,
-    input_split_sizes: Any,
-    timeout: Any = None,
-    *,
-    opts: Any = None,
-) -> tuple[Tensor, Tensor, list[int], list[int], Any]:
-    opts = _options(c10d.AllToAllOptions, opts or timeout, timeout=timeout)
-    return output, input, [*output_split_sizes], [*input_split_sizes], opts
-
-
-def barrier(timeout: Any = None, *, opts: Any = None) -> Any:
-    return _options(c10d.BarrierOptions, opts or timeout, timeout=timeout)
-
-
-def _options(kind: Any, given: Any, **fields: Any) -> Any:
-    if isinstance(given, kind):
-        return given
-    options = kind()
-    for name, value in fields.items():
-        if value is not None:
-            setattr(options, name, value)
-    return options
-
-
-def _listed(tensors: Any, tensor: Any) -> list[Tensor]:
-    given = tensor if tensors is None else tensors
-    return [given] if isinstance(given, torch.Tensor) else [*given]
+def _as_list(tensors: Tensors, by_keyword: Tensors) -> list[Tensor]:
+    given = by_keyword if tensors is None else tensors
+    if given is None:
+        raise TypeError("this call needs a tensor, or a list of tensors")
+    return [given] if isinstance(given, Tensor) else [*given]

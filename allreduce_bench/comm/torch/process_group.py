@@ -1,12 +1,10 @@
-"""A ProcessGroup over a Communicator, which passes to Gloo the calls that it does not take.
+"""A ProcessGroup over a Communicator, which passes to Gloo the calls that it does not handle.
 
-Every rank must send a call the same way. So the way depends only on what the ranks of a legal
+Every rank must route a call the same way. So the route depends only on what the ranks of a legal
 program share: the collective, dtype, layout, size and op, and facts of the whole group.
 """
 
 import atexit
-import os
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -15,6 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import Work
 
 from allreduce_bench import native
 from allreduce_bench.comm.communicator import Communicator
@@ -23,43 +24,38 @@ from allreduce_bench.comm.torch import overloads
 from allreduce_bench.comm.torch.tensors import (
     MOVED,
     REDUCED,
-    Tensor,
     are_dense,
     are_fake,
-    job_on_arrays,
+    bind_arrays,
     overwrite,
-    refuse_tracing,
+    raise_if_tracing,
     tensors_in,
 )
-from allreduce_bench.comm.torch.work import FINISHED, Job, untraced
+from allreduce_bench.comm.torch.work import FINISHED, Action, hide_from_dynamo
 from allreduce_bench.comm.torch.work_queue import WorkQueue
-
-__all__ = ["NAME", "ProcessGroup", "dist"]
+from allreduce_bench.rendezvous.process import at_rank_exit
 
 NAME = "allreduce_bench"
-
 _OP_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-# An op's hash is its number, and the quickest way to that.
+# An op's hash is its number, and the quickest way to read it.
 _OPS = {hash(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _OP_NAMES.items()}
 _is_profiling = torch.autograd._profiler_enabled
 # Between hosts, a smaller call spends more time in Python than it saves on the link.
-_LEAST_BYTES_BETWEEN_HOSTS = 1 << 20
+_MIN_BYTES_BETWEEN_HOSTS = 1 << 20
+_UNSET = timedelta(seconds=-1)  # like any negative timeout
+_ReduceOptions = c10d.AllreduceOptions | c10d.ReduceOptions | c10d.ReduceScatterOptions | None
 
 
-def _always_on_gloo(name: str) -> Callable[..., Any]:
-    def collective(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
-        return self._on_gloo(name, *arguments, **named)
-
-    return collective
+def _always_on_gloo(name: str) -> Callable[..., Work]:
+    return lambda group, *arguments, **named: group._on_gloo(name, *arguments, **named)
 
 
-@untraced
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+@hide_from_dynamo
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._store = store
-        # A group that is made again may get the same name, and so the keys that it left.
-        # The peers agree on a part of the store that nobody has used.
+        # A group may get an earlier one's name and keys, so the peers agree on an unused prefix.
         seconds = timeout.total_seconds()
         peers = TorchPeers(dist.PrefixStore("ours", store), rank, size, seconds)
         store = dist.PrefixStore("torch", peers.new_store(spans_hosts=True))
@@ -73,27 +69,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             group._set_default_backend(self.BackendType.GLOO)
         self._all_have_extension = all(peers.allgather(native.AVAILABLE))
         self._comm = Communicator(peers, seconds)
-        self._is_fast = not self._comm._router.needs_messages
+        self._all_in_shared_memory = not self._comm._router.needs_messages
         self._queue = WorkQueue(self._comm._router.wait_in_background)
-        atexit.register(self._end, os.getpid())
-
-    def _end(self, pid: int) -> None:
-        """Calls that were never waited for still count, unless an exception is ending this rank."""
-        if os.getpid() == pid and not hasattr(sys, "last_value"):
-            self.shutdown()
+        self._exit_handler = at_rank_exit(self.shutdown)  # for calls that were never waited for
 
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> Any:
+    def get_group_store(self) -> dist.Store:
         return self._store
 
     def shutdown(self) -> None:
+        """Finish the queued calls, and then close the group."""
         self._queue.run(lambda: None)
         self.abort()
 
     def abort(self) -> None:
-        atexit.unregister(self._end)
+        atexit.unregister(self._exit_handler)
         self._queue.close()
         self._comm.close()
 
@@ -101,10 +93,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self,
         ranks: Sequence[int],
         timeout: timedelta | None = None,
-        opts: Any = None,
+        opts: "c10d.Backend.Options | None" = None,
         group_name: str | None = None,
         group_desc: str | None = None,
-        device_types: Any = None,
+        device_types: object = None,
     ) -> "ProcessGroup | None":
         """Return a group of these ranks, or None on the others. torch's needs a store in C++."""
         members = sorted(set(ranks) & set(range(self.size())))
@@ -121,121 +113,132 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         group._set_group_desc(group_desc or f"{self.group_desc}:split")
         return group
 
-    def allreduce(self, *arguments: Any, **named: Any) -> Any:
-        tensors, opts = overloads.allreduce(*arguments, **named)
-        if len(tensors) != 1 or not (op := self._reduction(opts, tensors)):
+    def allreduce(self, *arguments: Any, **named: Any) -> Work:
+        tensors, opts = overloads.in_place(c10d.AllreduceOptions, *arguments, **named)
+        if len(tensors) != 1 or not (op := self._our_op(opts, tensors)):
             return self._on_gloo("allreduce", tensors, opts)
-        self._show("allreduce", tensors)
-        return self._start(job_on_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
+        self._mark_profile("allreduce", tensors)
+        return self._start(bind_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
 
-    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
-        if not (op := self._reduction(opts, tensors)):
-            return self._on_gloo("allreduce_coalesced", tensors, *_given(opts))
-        self._show("allreduce", tensors)
-        return self._start(job_on_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: _ReduceOptions = None) -> Work:
+        if not (op := self._our_op(opts, tensors)):
+            return self._on_gloo("allreduce_coalesced", tensors, *_optional(opts))
+        self._mark_profile("allreduce", tensors)
+        return self._start(bind_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
 
-    def reduce(self, *arguments: Any, **named: Any) -> Any:
-        tensors, opts = overloads.reduce(*arguments, **named)
-        if len(tensors) != 1 or not (op := self._reduction(opts, tensors)):
+    def reduce(self, *arguments: Any, **named: Any) -> Work:
+        tensors, opts = overloads.in_place(c10d.ReduceOptions, *arguments, **named)
+        if len(tensors) != 1 or not (op := self._our_op(opts, tensors)):
             return self._on_gloo("reduce", tensors, opts)
-        self._show("reduce", tensors)
-        job = job_on_arrays(self._comm.reduce, tensors, tensors, op, opts.rootRank)
-        return self._start(job, tensors, opts)
+        self._mark_profile("reduce", tensors)
+        action = bind_arrays(self._comm.reduce, tensors, tensors, op, opts.rootRank)
+        return self._start(action, tensors, opts)
 
-    def broadcast(self, *arguments: Any, **named: Any) -> Any:
-        tensors, opts = overloads.broadcast(*arguments, **named)
-        if len(tensors) != 1 or not self._moves(tensors):
+    def broadcast(self, *arguments: Any, **named: Any) -> Work:
+        tensors, opts = overloads.in_place(c10d.BroadcastOptions, *arguments, **named)
+        if len(tensors) != 1 or not self._can_move(tensors):
             return self._on_gloo("broadcast", tensors, opts)
-        self._show("broadcast", tensors)
+        self._mark_profile("broadcast", tensors)
         root = opts.rootRank
-        job = job_on_arrays(lambda _, out: self._comm.broadcast(out, root), tensors, tensors)
-        return self._start(job, tensors, opts)
+        action = bind_arrays(lambda _, out: self._comm.broadcast(out, root), tensors, tensors)
+        return self._start(action, tensors, opts)
 
-    def allgather(self, *arguments: Any, **named: Any) -> Any:
+    def allgather(self, *arguments: Any, **named: Any) -> Work:
         outputs, inputs, opts = overloads.allgather(*arguments, **named)
         is_even = (
-            self._moves(inputs)
+            self._can_move(inputs)
             and len(inputs) == len(outputs) == 1
             and len(outputs[0]) == self._comm.size
             and all((o.shape, o.dtype) == (inputs[0].shape, inputs[0].dtype) for o in outputs[0])
         )
         if not is_even:
             return self._on_gloo("allgather", outputs, inputs, opts)
-        shape = (self._comm.size, *inputs[0].shape)
-        whole = torch.empty(shape, dtype=inputs[0].dtype, device="cpu")
-        gather = job_on_arrays(self._comm.allgather, inputs, [whole])
+        whole = torch.empty(self._comm.size, *inputs[0].shape, dtype=inputs[0].dtype, device="cpu")
+        gather = bind_arrays(self._comm.allgather, inputs, [whole])
 
-        def gather_and_deal() -> None:
+        def gather_and_copy_out() -> None:
             gather()
             for output, part in zip(outputs[0], whole, strict=True):
                 overwrite(output, part)
 
-        self._show("allgather", outputs[0])
-        return self._start(gather_and_deal, outputs[0], opts)
+        self._mark_profile("allgather", outputs[0])
+        return self._start(gather_and_copy_out, outputs[0], opts)
 
-    def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Any:
-        if not self._moves([output, source]):
-            return self._on_gloo("_allgather_base", output, source, *_given(opts))
+    def all_gather_single(self, output: Tensor, source: Tensor, opts: object = None) -> Work:
+        if not self._can_move([output, source]):
+            return self._on_gloo("_allgather_base", output, source, *_optional(opts))
         return self.all_gather_single_coalesced([output], [source], opts)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        if not self._moves([*outputs, *inputs]):
-            return self._one_by_one(self.all_gather_single, outputs, inputs, opts)
-        self._show("allgather", outputs)
-        return self._start(job_on_arrays(self._comm.allgather, inputs, outputs), outputs, opts)
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None
+    ) -> Work:
+        if not self._can_move([*outputs, *inputs]):
+            return self._call_on_each_pair(self.all_gather_single, outputs, inputs, opts)
+        self._mark_profile("allgather", outputs)
+        return self._start(bind_arrays(self._comm.allgather, inputs, outputs), outputs, opts)
 
-    def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Any:
-        if not self._reduction(opts, [source, output]):
-            return self._on_gloo("_reduce_scatter_base", output, source, *_given(opts))
+    def reduce_scatter_single(
+        self, output: Tensor, source: Tensor, opts: _ReduceOptions = None
+    ) -> Work:
+        if not self._our_op(opts, [source, output]):
+            return self._on_gloo("_reduce_scatter_base", output, source, *_optional(opts))
         return self.reduce_scatter_single_coalesced([output], [source], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        if not (op := self._reduction(opts, [*inputs, *outputs])):
-            return self._one_by_one(self.reduce_scatter_single, outputs, inputs, opts)
-        self._show("reduce_scatter", inputs)
-        job = job_on_arrays(self._comm.reduce_scatter, inputs, outputs, op)
-        return self._start(job, outputs, opts)
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: _ReduceOptions = None
+    ) -> Work:
+        if not (op := self._our_op(opts, [*inputs, *outputs])):
+            return self._call_on_each_pair(self.reduce_scatter_single, outputs, inputs, opts)
+        self._mark_profile("reduce_scatter", inputs)
+        action = bind_arrays(self._comm.reduce_scatter, inputs, outputs, op)
+        return self._start(action, outputs, opts)
 
-    def reduce_scatter(self, *arguments: Any, **named: Any) -> Any:
-        """Gloo's mean can overflow, so each chunk of a mean is reduced here, to its own rank."""
+    def reduce_scatter(self, *arguments: Any, **named: Any) -> Work:
+        # Gloo's mean can overflow, so each chunk of a mean is reduced here, to its own rank.
         outputs, inputs, opts = overloads.reduce_scatter(*arguments, **named)
         is_whole = len(outputs) == len(inputs) == 1 and len(inputs[0]) == self._comm.size
-        if not is_whole or self._reduction(opts, [*inputs[0], *outputs]) != "avg":
+        if not is_whole or self._our_op(opts, [*inputs[0], *outputs]) != "avg":
             return self._on_gloo("reduce_scatter", outputs, inputs, opts)
-        self._show("reduce_scatter", inputs[0])
-        jobs = [
-            job_on_arrays(
-                self._comm.reduce, [chunk], outputs if root == self.rank() else [chunk], "avg", root
-            )
-            for root, chunk in enumerate(inputs[0])
-        ]
-        return self._start(lambda: [job() for job in jobs], outputs, opts)
+        self._mark_profile("reduce_scatter", inputs[0])
+        actions = []
+        for root, chunk in enumerate(inputs[0]):
+            results = outputs if root == self.rank() else [chunk]
+            actions.append(bind_arrays(self._comm.reduce, [chunk], results, "avg", root))
+        return self._start(lambda: [action() for action in actions], outputs, opts)
 
-    def all_to_all_single(self, *arguments: Any, **named: Any) -> Any:
-        """A rank's own chunks may be even while those of others are not, so the ranks compare."""
-        call = overloads.all_to_all_single(*arguments, **named)
-        output, source, out_sizes, in_sizes, opts = call
-        if not self._moves([output, source]):
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *rest: object,
+        **named: object,
+    ) -> Work:
+        # A rank's own chunks may be even while those of others are not, so the ranks compare.
+        opts = overloads.options(c10d.AllToAllOptions, rest, named)
+        call = output, input, [*output_split_sizes], [*input_split_sizes], opts
+        if not self._can_move([output, input]):
             return self._on_gloo("alltoall_base", *call)
-        if not (self._is_even(output, out_sizes) and self._is_even(source, in_sizes)):
-            tell = self._timed(partial(self._are_all_even, False), opts)
-            return self._on_gloo("alltoall_base", *call, before_waiting=tell)
-        exchange = job_on_arrays(self._comm.alltoall, [source], [output])
+        if not (self._splits_evenly(output, call[2]) and self._splits_evenly(input, call[3])):
+            say_uneven = self._with_timeout(partial(self._is_even_on_all_ranks, False), opts)
+            return self._on_gloo("alltoall_base", *call, before_waiting=say_uneven)
+        exchange = bind_arrays(self._comm.alltoall, [input], [output])
 
         def compare_and_exchange() -> None:
-            if self._are_all_even(True):
+            if self._is_even_on_all_ranks(True):
                 exchange()
             else:
                 self._gloo.alltoall_base(*call).wait()
 
-        self._show("alltoall", [source])
+        self._mark_profile("alltoall", [input])
         return self._start(compare_and_exchange, [output], opts, may_call_gloo=True)
 
-    def barrier(self, *arguments: Any, **named: Any) -> Any:
-        opts = overloads.barrier(*arguments, **named)
-        if not self._is_fast or are_fake([]):
+    def barrier(self, *arguments: Any, **named: Any) -> Work:
+        opts = overloads.options(c10d.BarrierOptions, arguments, named)
+        if not self._all_in_shared_memory or are_fake([]):
             return self._on_gloo("barrier", opts)
-        self._show("barrier", [])
+        self._mark_profile("barrier", [])
         return self._start(self._comm.barrier, [], opts)
 
     allgather_coalesced = _always_on_gloo("allgather_coalesced")
@@ -243,11 +246,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     gather = _always_on_gloo("gather")
     scatter = _always_on_gloo("scatter")
 
-    # Left out, these would go the way of `super()`.
-    def send(self, *arguments: Any) -> Any:
+    # The inherited ones would hold the GIL, as `super()` does.
+    def send(self, *arguments: Any) -> Work:
         return self._gloo.send(*arguments)
 
-    def recv(self, *arguments: Any) -> Any:
+    def recv(self, *arguments: Any) -> Work:
         return self._gloo.recv(*arguments)
 
     # Their names in earlier releases of torch.
@@ -257,28 +260,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _moves(self, tensors: Sequence[Tensor]) -> bool:
-        return self._is_fast and are_dense(tensors, MOVED)
+    def _can_move(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether we handle a collective that only moves these tensors' data."""
+        return self._all_in_shared_memory and are_dense(tensors, MOVED)
 
-    def _reduction(self, opts: Any, tensors: Sequence[Tensor]) -> str | None:
-        """Our name for the op, if the call is ours."""
+    def _our_op(self, opts: _ReduceOptions, tensors: Sequence[Tensor]) -> str | None:
+        """Return our name for the op if we handle this reduction, or None if Gloo does."""
         op = "sum" if opts is None else _OPS.get(hash(opts.reduceOp))
         if not (op and are_dense(tensors, REDUCED)):
             return None
-        if self._is_fast or op == "avg":  # Gloo's float16 mean can overflow, where it has one
-            return op
-        is_large = tensors[0].nbytes >= _LEAST_BYTES_BETWEEN_HOSTS
+        if self._all_in_shared_memory or op == "avg":
+            return op  # Gloo's float16 mean can overflow, where it has one
+        is_large = tensors[0].nbytes >= _MIN_BYTES_BETWEEN_HOSTS
         return op if is_large and self._all_have_extension else None
 
-    def _is_even(self, tensor: Tensor, split_sizes: list[int]) -> bool:
+    def _splits_evenly(self, tensor: Tensor, split_sizes: list[int]) -> bool:
         ranks = self._comm.size
         return not split_sizes or split_sizes == [len(tensor) / ranks] * ranks
 
-    def _are_all_even(self, is_even: bool) -> bool:
+    def _is_even_on_all_ranks(self, is_even: bool) -> bool:
         return bool(self._comm.alltoall(np.full(self._comm.size, is_even)).all())
 
-    def _show(self, collective: str, tensors: Sequence[Tensor]) -> None:
-        """Leave a mark in torch's profile, for `replay`. It does not see our own thread."""
+    def _mark_profile(self, collective: str, tensors: Sequence[Tensor]) -> None:
+        """Record the call for `replay` in torch's profiler, which cannot see our own thread."""
         if _is_profiling():
             dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else "none"
             count = sum(tensor.numel() for tensor in tensors)
@@ -286,48 +290,53 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             with torch.profiler.record_function(mark):
                 pass
 
-    def _start(self, job: Job, result: object, opts: Any, may_call_gloo: bool = False) -> Any:
-        refuse_tracing()
+    def _start(
+        self, action: Action, result: object, opts: object, may_call_gloo: bool = False
+    ) -> Work:
+        """Queue one of our own calls if it is async, or else run it."""
+        raise_if_tracing()
         if getattr(opts, "asyncOp", True):
-            return self._queue.start(self._timed(job, opts), result, may_call_gloo)
-        return self._queue.run(self._timed(job, opts))
+            return self._queue.start(self._with_timeout(action, opts), result, may_call_gloo)
+        return self._queue.run(self._with_timeout(action, opts))
 
-    def _timed(self, job: Job, opts: Any) -> Job:
-        """Give the job its call's timeout, or else the group's. One that is not set is negative."""
-        seconds = opts.timeout.total_seconds() if opts else -1
+    def _with_timeout(self, action: Action, opts: object) -> Action:
+        """Return the action under its call's timeout, or the group's if that is not set."""
+        seconds = getattr(opts, "timeout", _UNSET).total_seconds()
         if seconds < 0:
             seconds = self._gloo_options._timeout.total_seconds()
 
-        def timed_job() -> None:
+        def timed_action() -> None:
             self._comm._router.watch.set_timeout(seconds)
-            job()
+            action()
 
-        return timed_job
+        return timed_action
 
     def _on_gloo(
-        self, name: str, *arguments: Any, before_waiting: Job = lambda: None, **named: Any
-    ) -> Any:
-        """Every collective of torch's takes its outputs first, and its options last."""
+        self, name: str, *arguments: Any, before_waiting: Action = lambda: None, **named: Any
+    ) -> Work:
+        """Pass a call to Gloo, in the queue's order. Outputs come first, and options last."""
         call = partial(getattr(self._gloo, name), *arguments, **named)
         given = [*arguments, *named.values()]
         if are_fake(tensors_in(given)):
             return call()
-        refuse_tracing()
+        raise_if_tracing()
 
-        def hand_over() -> Job:
+        def submit() -> Action:
             work = call()
             return lambda: (before_waiting(), work.wait())
 
         if getattr(given[-1], "asyncOp", True):
-            return self._queue.start_on_gloo(hand_over, tensors_in(given[0]))
-        return self._queue.run(lambda: hand_over()())
+            return self._queue.start_on_gloo(submit, tensors_in(given[0]))
+        return self._queue.run(lambda: submit()())
 
-    def _one_by_one(self, call: Callable[..., Any], outputs: Any, inputs: Any, opts: Any) -> Any:
+    def _call_on_each_pair(
+        self, call: Callable[..., Work], outputs: list[Tensor], inputs: list[Tensor], opts: object
+    ) -> Work:
         works = [call(output, source, opts) for output, source in zip(outputs, inputs, strict=True)]
         if are_fake(outputs):
             return FINISHED
         return self._start(lambda: [work.wait() for work in works], outputs, opts)
 
 
-def _given(opts: Any) -> tuple[Any, ...]:
+def _optional(opts: object) -> tuple[object, ...]:
     return () if opts is None else (opts,)

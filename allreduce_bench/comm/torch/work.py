@@ -14,41 +14,42 @@ if TYPE_CHECKING:
     from allreduce_bench.comm.torch.work_queue import WorkQueue
 
 T = TypeVar("T")
-Job = Callable[[], object]
-# For a call that is not async. A Work of our own would add a quarter to a small call's time.
-_nothing_left = torch.futures.Future()
-_nothing_left.set_result([])
-FINISHED = torch._C._distributed_c10d._create_work_from_future(_nothing_left)
+Action = Callable[[], object]
+# Every synchronous call returns this. A Work of ours would add a quarter to a small call's time.
+_finished_future: torch.futures.Future[object] = torch.futures.Future()
+_finished_future.set_result([])
+FINISHED = torch._C._distributed_c10d._create_work_from_future(_finished_future)
 
 
-def untraced(cls: type[T]) -> type[T]:
-    """torch's C++ calls these methods from inside compiled code, and Dynamo fails on them."""
+def hide_from_dynamo(cls: type[T]) -> type[T]:
+    """Keep Dynamo, which fails on them, out of the methods that torch's C++ calls."""
     for name, member in [*vars(cls).items()]:
         if callable(member) and hasattr(cls.__mro__[1], name) and not name.startswith("__"):
             setattr(cls, name, torch.compiler.disable(member))
     return cls
 
 
-@untraced
-class Work(dist.Work):  # type: ignore[misc]
-    """Not a Work made from a future: the `wait` of those returns as if all were well."""
+@hide_from_dynamo
+class Work(dist.Work):
+    """A queued call. torch's Work from a future would not do: its `wait` does not raise errors."""
 
-    def __init__(self, queue: "WorkQueue", job: Job, result: object) -> None:
+    def __init__(self, queue: "WorkQueue", action: Action, result: object) -> None:
         super().__init__()
         self._queue, self._result = queue, result
-        self._job: Job | None = job
+        self._action: Action | None = action
         self._error: BaseException | None = None
         self._futures: list[Future] = []
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def run(self) -> None:
-        assert self._job
+        """Make the call on this thread, keep its error if any, and complete the futures."""
+        assert self._action
         try:
-            self._job()
+            self._action()
         except BaseException as error:
             self._error = error
-        self._job = None
+        self._action = None
         self._unfinished.release()
         self._complete_futures()
         if isinstance(self._error, KeyboardInterrupt):
@@ -56,8 +57,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not timeout:
-            self._queue.help_until(self.is_completed)
-        if self._job:
+            self._queue.run_until(self.is_completed)
+        if self._action:
             seconds = timeout.total_seconds() if timeout else -1
             if not self._unfinished.acquire(timeout=seconds):
                 raise CommunicatorError(f"the call is not done after {seconds:g} s")
@@ -87,7 +88,7 @@ class Work(dist.Work):  # type: ignore[misc]
             future.set_result(_Failure(self._error) if self._error else self._result)
 
     def is_completed(self) -> bool:
-        return not self._job
+        return not self._action
 
     def is_success(self) -> bool:
         return not self._error
@@ -96,8 +97,8 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._error
 
 
-class Future(torch.futures.Future):  # type: ignore[misc]
-    """A callback's collectives take their place among the group's at the moment it is attached.
+class Future(torch.futures.Future[Any]):
+    """A future whose callbacks join the group's order of calls at the moment they are attached.
 
     torch runs a callback whenever its future completes. Its collectives would then fall between
     different calls of the main thread on each rank, and unrelated tensors would be summed.
@@ -131,7 +132,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
 
 class _Failure:
-    """This is the value of a future that failed, as Python cannot set an error that C++ sees.
+    """The value of a future that failed, as Python cannot set an error that C++ sees.
 
     DDP's C++ takes the value for a result. It either pickles it to find the tensors, or quotes it
     in saying that it is not a tensor. Both ways raise, with the error's message.

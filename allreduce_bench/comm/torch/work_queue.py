@@ -1,4 +1,4 @@
-"""The one order of a group's collectives, whether we run them or Gloo does.
+"""The queue that orders a group's collectives, whether we run them or Gloo does.
 
 Ranks pair their calls by order alone, so the order must follow from the program and never from
 timing. Calls and callbacks run in the order in which they were made or attached, on a thread or in
@@ -9,12 +9,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from allreduce_bench.comm.errors import CommunicatorError
-from allreduce_bench.comm.torch.work import FINISHED, Job, Work
+from allreduce_bench.comm.torch.work import FINISHED, Action, Work
 
 # Under this switch of torch 2.6 and later, a program may wait on the tensor and not on our Work.
 _may_skip_wait = getattr(
@@ -23,32 +23,34 @@ _may_skip_wait = getattr(
 
 
 class WorkQueue:
-    def __init__(self, on_thread_change: Callable[[bool], None]) -> None:
+    def __init__(self, set_in_background: Callable[[bool], None]) -> None:
         self._waiting: deque[Work] = deque()
         self._lock = threading.RLock()  # a future's callback may make a call of its own
         self._wake: SimpleQueue[bool] = SimpleQueue()
-        self._set_in_background = on_thread_change
+        self._set_in_background = set_in_background  # is told when our own thread is the runner
         self._thread: threading.Thread | None = None
         self._runner: int | None = None  # the thread that is in a call, or in a callback
         self._running: Work | None = None
         self._is_in_queued_callback = False
-        # Until these have run, a later call must not be handed to Gloo.
+        # Until these have run, a later call must not be submitted to Gloo.
         self._may_call_gloo: set[Work] = set()
-        self._is_handing_to_gloo = False
+        self._is_submitting = False
 
-    def run(self, job: Job) -> Any:
+    def run(self, action: Action) -> dist.Work:
+        """Run the earlier calls and then this one, on the calling thread."""
         if self._runner == threading.get_ident():
-            self._admit_call_from_callback()
-            job()
+            self._check_call_from_callback()
+            action()
             return FINISHED
         with self._lock:
             while self._waiting:
                 self._run_next()
-            job()
+            action()
         return FINISHED
 
-    def start(self, job: Job, result: object, may_call_gloo: bool = False) -> Work:
-        work = Work(self, job, result)
+    def start(self, action: Action, result: object, may_call_gloo: bool = False) -> Work:
+        """Queue an async call. `result` is what its Work and futures will give."""
+        work = Work(self, action, result)
         if self._runner == threading.get_ident():
             self.run(work.run)
         else:
@@ -57,21 +59,23 @@ class WorkQueue:
             work.wait()
         return work
 
-    def start_on_gloo(self, hand_over: Callable[[], Job], result: object) -> Work:
-        """`hand_over` starts the call on Gloo's threads, and returns the job of waiting for it."""
+    def start_on_gloo(self, submit: Callable[[], Action], result: object) -> Work:
+        """Queue a call of Gloo's. `submit` starts it, and returns a function that waits for it."""
         if torch.autograd._profiler_enabled() and self._may_call_gloo:
             self.run(lambda: None)  # the profiler would miss a call made from our thread
         if self._runner != threading.get_ident():
-            self._is_handing_to_gloo = True
+            self._is_submitting = True
             try:
                 if not self._may_call_gloo:
-                    return self.start(hand_over(), result)
+                    return self.start(submit(), result)
             finally:
-                self._is_handing_to_gloo = False
-        return self.start(lambda: hand_over()(), result, may_call_gloo=True)
+                self._is_submitting = False
+        return self.start(lambda: submit()(), result, may_call_gloo=True)
 
-    def start_callback(self, callback: Job, deliver: Callable[[object], None]) -> None:
-        def job() -> None:
+    def start_callback(self, callback: Action, deliver: Callable[[object], None]) -> None:
+        """Queue a future's callback, and pass what it returns to `deliver`."""
+
+        def action() -> None:
             outer, self._is_in_queued_callback = self._is_in_queued_callback, True
             try:
                 outcome = callback()
@@ -79,10 +83,10 @@ class WorkQueue:
                 self._is_in_queued_callback = outer
             deliver(outcome)
 
-        self._append(Work(self, job, None), may_call_gloo=True)
+        self._append(Work(self, action, None), may_call_gloo=True)
 
-    def help_until(self, is_done: Callable[[], bool]) -> None:
-        """Run what is waiting, unless another thread is doing so."""
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        """Run queued calls until `is_done()`, unless another thread is running them."""
         while not is_done() and self._lock.acquire(blocking=False):
             try:
                 if is_done() or not self._waiting:
@@ -94,13 +98,13 @@ class WorkQueue:
     def close(self) -> None:
         self._wake.put(False)
 
-    def _admit_call_from_callback(self) -> None:
-        """A callback on a future that is not ours has a known place only if nothing is waiting."""
+    def _check_call_from_callback(self) -> None:
+        """Raise unless the call's place is known: its callback was queued, or nothing is."""
         if self._is_in_queued_callback:
             return
         assert self._running
         self._may_call_gloo.add(self._running)
-        if self._is_handing_to_gloo or self._waiting:
+        if self._is_submitting or self._waiting:
             raise CommunicatorError(
                 "a callback made a collective call while later calls were waiting, so the ranks "
                 "could run them in different orders. Attach the callback with then() to a call's "
@@ -112,11 +116,11 @@ class WorkQueue:
             self._may_call_gloo.add(work)
         self._waiting.append(work)
         if not self._thread:
-            self._thread = threading.Thread(target=self._serve, daemon=True)
+            self._thread = threading.Thread(target=self._run_in_background, daemon=True)
             self._thread.start()
         self._wake.put(True)
 
-    def _serve(self) -> None:
+    def _run_in_background(self) -> None:
         while self._wake.get():
             with self._lock:
                 if self._waiting:

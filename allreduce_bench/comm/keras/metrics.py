@@ -1,36 +1,36 @@
-"""Making the ranks agree on an epoch's metrics and statistics, before any callback sees them."""
+"""Combining the ranks' metrics and statistics at an epoch's end, before any callback sees them."""
 
 import zlib
-from typing import Any
 
 import keras
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.communicator import Communicator
-from allreduce_bench.comm.keras_gradients import average
-from allreduce_bench.comm.keras_stages import Stage, meet
+from allreduce_bench.comm.keras.gradients import average
+from allreduce_bench.comm.keras.stages import Stage, all_at_stage
 from allreduce_bench.errors import BadInput
 
-Logs = dict[str, Any]
+Logs = dict[str, object]
+Variables = list[keras.Variable]
 
 
-class SharedLogs:
-    """Stands in for two methods of a model, for the length of one `fit`.
+class MetricsHooks:
+    """Replacements for two methods of a model, which combine the ranks' logs during one `fit`.
 
     Keras calls callbacks in their order, so ours may come after one that has already decided to
     stop. But it makes the logs of training and of validation in one method, before any is called.
     """
 
-    def __init__(self, model: Any, comm: Communicator) -> None:
+    def __init__(self, model: keras.Model, comm: Communicator) -> None:
         left_over = getattr(model.evaluate, "__self__", None)
-        if isinstance(left_over, SharedLogs):  # by a `fit` that raised
+        if isinstance(left_over, MetricsHooks):  # by a `fit` that raised
             left_over.remove()
         self._model, self._comm = model, comm
-        self._own_evaluate, self._own_logs = model.evaluate, model._get_metrics_result_or_logs
-        self._depth = 0  # of calls to `evaluate`
+        self._keras_evaluate, self._keras_logs = model.evaluate, model._get_metrics_result_or_logs
+        self._depth = 0  # how many calls of `evaluate` are in progress
         self._expected: dict[int, Stage] = {}  # by depth
-        ours = {"evaluate": self._evaluate, "_get_metrics_result_or_logs": self._logs}
+        ours = {"evaluate": self._evaluate, "_get_metrics_result_or_logs": self._make_logs}
         self._replaced = {name: vars(model).get(name) for name in ours}
         vars(model).update(ours)
 
@@ -40,72 +40,67 @@ class SharedLogs:
             if method:
                 vars(self._model)[name] = method
 
-    def expect(self, stage: Stage) -> None:
-        """Share the next logs, but not those of an `evaluate` that some callback runs meanwhile."""
+    def combine_next_logs(self, stage: Stage) -> None:
+        """Combine the next logs, but not those of an `evaluate` that a callback runs meanwhile."""
         self._expected[self._depth] = stage
 
-    def _evaluate(self, *arguments: Any, **keywords: Any) -> Any:
+    def _evaluate(self, *arguments: object, **keywords: object) -> object:
         self._depth += 1
         try:
-            return self._own_evaluate(*arguments, **keywords)
+            return self._keras_evaluate(*arguments, **keywords)
         finally:
             self._expected.pop(self._depth, None)
             self._depth -= 1
 
-    def _logs(self, last_step: Logs) -> Any:
+    def _make_logs(self, last_step: Logs) -> object:
+        """Return the logs over all ranks if `combine_next_logs` asked for that, or else our own."""
         stage = self._expected.pop(self._depth, None)
-        if not (stage and meet(self._comm, stage)):
-            return self._own_logs(last_step)
+        if not (stage and all_at_stage(self._comm, stage)):
+            return self._keras_logs(last_step)
         if stage is Stage.LAST_BATCH_END:
-            _share_statistics(self._comm, self._model.non_trainable_weights)
+            _average_statistics(self._comm, self._model.non_trainable_weights)
         variables = self._model.metrics_variables
         own = [*map(as_array, variables)]
-        self._require_alike(stage, [values.shape for values in own])
-        _assign(variables, _pooled(self._comm, variables, own))
+        self._require_same_metrics(stage, [values.shape for values in own])
+        _assign(variables, _pool_state(self._comm, variables, own))
         try:
-            return self._means(stage, self._own_logs(last_step))
+            return self._average_logs(stage, self._keras_logs(last_step))
         finally:
             _assign(variables, own)  # a metric that is never reset must not count others twice
 
-    def _means(self, stage: Stage, logs: Logs) -> Logs:
-        """A `train_step` of the user's may return values that come from no metric."""
+    def _average_logs(self, stage: Stage, logs: Logs) -> object:
+        """Average the logs too, as a custom `train_step` may return values from no metric."""
         leaves = keras.tree.flatten(logs)
-        numbers = {
-            place: as_array(leaf).astype(np.float64)
-            for place, leaf in enumerate(leaves)
-            if _is_numeric(leaf)
-        }
-        self._require_alike(stage, [sorted(logs), [(at, a.shape) for at, a in numbers.items()]])
+        numbers = {i: as_array(x).astype(np.float64) for i, x in enumerate(leaves) if _is_number(x)}
+        shapes = [(index, values.shape) for index, values in numbers.items()]
+        self._require_same_metrics(stage, [sorted(logs), shapes])
         means = dict(zip(numbers, average(self._comm, [*numbers.values()]), strict=True))
-        shared: Logs = keras.tree.pack_sequence_as(
-            logs, [means.get(place, leaf) for place, leaf in enumerate(leaves)]
-        )
-        return shared
+        return keras.tree.pack_sequence_as(logs, [means.get(i, x) for i, x in enumerate(leaves)])
 
-    def _require_alike(self, stage: Stage, metrics: object) -> None:
-        if not meet(self._comm, stage, metrics):
+    def _require_same_metrics(self, stage: Stage, metrics: object) -> None:
+        if not all_at_stage(self._comm, stage, metrics):
             raise BadInput(
                 "the ranks have different metrics, which cannot be combined. Compile the model "
                 "with the same metrics on every rank, and give each rank at least one batch"
             )
 
 
-def as_array(tensor: Any) -> Array:
+def as_array(tensor: object) -> Array:
     return np.array(keras.ops.convert_to_numpy(tensor), order="C")
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if not hasattr(value, "dtype"):
         return isinstance(value, int | float)
     return any(kind in str(value.dtype) for kind in ("float", "int"))
 
 
-def _assign(variables: list[Any], arrays: list[Array]) -> None:
+def _assign(variables: Variables, arrays: list[Array]) -> None:
     for variable, values in zip(variables, arrays, strict=True):
         variable.assign(values)
 
 
-def _pooled(comm: Communicator, variables: list[Any], own: list[Array]) -> list[Array]:
+def _pool_state(comm: Communicator, variables: Variables, own: list[Array]) -> list[Array]:
     """Return the metrics' state over all ranks' samples, by each variable's own `aggregation`."""
     weights = {"sum": 1, "mean": 1 / comm.size, "only_first_replica": comm.rank == 0}
     terms = [
@@ -115,21 +110,19 @@ def _pooled(comm: Communicator, variables: list[Any], own: list[Array]) -> list[
     sums = comm.allreduce(np.concatenate([np.empty(0), *terms]))
     totals = np.split(sums, np.cumsum([values.size for values in own], dtype=int))
     return [
-        total.reshape(values.shape).astype(values.dtype)
-        if variable.aggregation in weights
-        else values
-        for variable, values, total in zip(variables, own, totals, strict=False)
+        total.reshape(state.shape).astype(state.dtype) if variable.aggregation in weights else state
+        for variable, state, total in zip(variables, own, totals, strict=False)
     ]
 
 
-def _share_statistics(comm: Communicator, weights: list[Any]) -> None:
-    """Average the weights that differ. The mean of a frozen layer's equal ones could round.
+def _average_statistics(comm: Communicator, weights: Variables) -> None:
+    """Average the weights that differ between ranks. The mean of equal ones could round.
 
     Those that are not floats, such as counters, become the first rank's.
     """
     checksums = np.array([zlib.crc32(as_array(weight).tobytes()) for weight in weights], np.int64)
     differs = comm.allreduce(checksums.copy(), "min") != comm.allreduce(checksums, "max")
-    differing = [weight for weight, is_so in zip(weights, differs, strict=True) if is_so]
+    differing = [weight for weight, flag in zip(weights, differs, strict=True) if flag]
     floats = [weight for weight in differing if keras.backend.is_float_dtype(weight.dtype)]
     _assign(floats, average(comm, [*map(as_array, floats)]))
     for weight in differing:

@@ -1,4 +1,4 @@
-"""The points in `model.fit` at which the ranks meet, and find out whether they are in step."""
+"""The points in `model.fit` at which the ranks check that they are in step."""
 
 from enum import Enum
 from hashlib import blake2b
@@ -19,11 +19,11 @@ class Stage(Enum):
     TRAINING_END = "stopped training"
 
 
-def meet(comm: Communicator, stage: Stage, subject: object = None) -> bool:
+def all_at_stage(comm: Communicator, stage: Stage, subject: object = None) -> bool:
     """Return whether all ranks are at this stage with an equal subject.
 
-    Every meeting is the same call, so ranks that are out of step still meet, and all of them raise.
-    The exception is that some ranks may validate while others do not.
+    Every check is the same collective, so ranks at different stages still complete it, and then all
+    raise. The exception is that some ranks may validate while others do not.
     """
     number = [*Stage].index(stage)
     digest = int.from_bytes(blake2b(repr(subject).encode(), digest_size=7).digest(), "little")
@@ -33,12 +33,12 @@ def meet(comm: Communicator, stage: Stage, subject: object = None) -> bool:
     if not agrees[:2].all():
         stages = [[*Stage][number] for number in comm.allgather(own[:1])]
         if set(stages) != {Stage.VALIDATION_END, Stage.EPOCH_END}:
-            raise BadInput(_describe(stages))
+            raise BadInput(_describe_unequal_stages(stages))
     return bool(agrees.all())
 
 
-def _describe(stages: list[Stage]) -> str:
-    told = ", while ".join(
+def _describe_unequal_stages(stages: list[Stage]) -> str:
+    states = ", while ".join(
         f"{ranks_in_words([rank for rank, at in enumerate(stages) if at is stage])} {stage.value}"
         for stage in dict.fromkeys(stages)
     )
@@ -49,4 +49,4 @@ def _describe(stages: list[Stage]) -> str:
             "Give every rank the same number of batches or the same steps_per_epoch, and let no "
             "callback stop only some ranks"
         )
-    return f"the ranks take unequal numbers of steps: {told}. {remedy}"
+    return f"the ranks take unequal numbers of steps: {states}. {remedy}"

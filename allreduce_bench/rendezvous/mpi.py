@@ -1,0 +1,46 @@
+"""Starting MPI in a process that a launcher started."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks import mpi_library
+from allreduce_bench.host.cores import is_oversubscribed
+from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
+from allreduce_bench.host.settings import own_settings
+from allreduce_bench.rendezvous.launchers import Launcher
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+def start_launchers_mpi(
+    launcher: Launcher, thread_level: str, prefers_threads: bool, needs_roll_call: bool = False
+) -> "tuple[MPI.Intracomm, RankFacts]":
+    """Start MPI, check that it sees all the launcher's ranks, and return them and our facts.
+
+    Either flag raises `thread_level` to `multiple`, unless that could disable the fast network.
+    """
+    library = mpi_library.library_name()
+    facts = own_facts(library)
+    # With more ranks than cores, spinning makes a call take milliseconds.
+    if is_oversubscribed([replace(facts, cores=facts.launcher_cores)] * launcher.local_size):
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
+    # rank is worth Open MPI's locks, but not MPICH's, which cost several times more.
+    wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
+    if wants_threads and not threads_may_cost_the_network(facts):
+        thread_level = "multiple"
+    comm = mpi_library.start_mpi(thread_level)
+    if comm.size < launcher.size:
+        raise BadInput(
+            f"{launcher.name} started {launcher.size} processes, but {library} sees {comm.size}: "
+            f"the launcher does not belong to {mpi_library.library_path()}. Use that library's "
+            "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
+            "MPI4PY_LIBMPI"
+        )
+    # Only a running Open MPI can say which parameter files it has read.
+    settings = own_settings(mpi_library.parameter_files())
+    return comm, replace(facts, settings=settings.recorded, compared_settings=settings.compared)
