@@ -22,7 +22,7 @@ from allreduce_bench.rendezvous.process import at_rank_exit, poll_until
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 T = TypeVar("T")
 _communicator_numbers = count()  # all ranks make their communicators in the same order

@@ -46,12 +46,13 @@ def torch_missing() -> str | None:
 
 
 @cache
-def load_torch() -> None:
+def load_torch() -> ModuleType:
     if problem := torch_missing():
         raise BadInput(problem)
     dist = import_framework("torch.distributed", "PyTorch")
     if not (dist.is_available() and dist.is_gloo_available()):
         raise BadInput(f"this PyTorch was built without torch.distributed. {_INSTALL_TORCH}")
+    return sys.modules["torch"]
 
 
 def torch_nccl_missing() -> str | None:

@@ -11,7 +11,7 @@ from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.rendezvous.stores import NO_TIMEOUT
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import ProcessGroup, Store
 
 _LOST_PEER = re.compile(r"(?:closed|reset) by (?:remote )?peer|Broken pipe|ncclRemoteError")
 

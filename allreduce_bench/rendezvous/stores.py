@@ -14,7 +14,7 @@ from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.rendezvous.process import OnWait, poll_until
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 # torch needs some timeout. Our own deadlines come first, as they can name the rank that is late.
 NO_TIMEOUT = timedelta(days=7)
@@ -66,9 +66,9 @@ def new_tcp_store(rank: int, spans_hosts: bool, broadcast: Callable[[str], str])
 
 
 def with_prefix(prefix: str, store: "Store") -> "Store":
-    import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
 
-    return dist.PrefixStore(prefix, store)
+    return PrefixStore(prefix, store)
 
 
 class FreshPrefix:

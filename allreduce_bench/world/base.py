@@ -18,7 +18,7 @@ from allreduce_bench.world.progress import Progress
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 T = TypeVar("T")
 SendOrReceive = Callable[[Array, int], object]

@@ -12,7 +12,7 @@ from allreduce_bench.rendezvous.stores import NO_TIMEOUT, new_tcp_store, with_pr
 from allreduce_bench.world.base import SharedRefusal, World
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import ProcessGroup, Store
 
 
 def new_store(world: World) -> "Store":

@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, ReduceOp, Store
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.host.facts import RankFacts
@@ -19,11 +19,11 @@ from allreduce_bench.world.progress import Progress
 class TorchWorld(World):
     """A World with its own Gloo group. It leaves torch's default group to backends and users."""
 
-    store: dist.Store
+    store: Store
 
     def __init__(
         self,
-        store: dist.Store,
+        store: Store,
         rank: int,
         size: int,
         launcher: Launcher,
@@ -32,7 +32,7 @@ class TorchWorld(World):
         parent: World | None = None,
     ) -> None:
         self.store, self._splits = store, count()
-        self._gloo = new_gloo_group(dist.PrefixStore("world", store), rank, size)
+        self._gloo = new_gloo_group(PrefixStore("world", store), rank, size)
         super().__init__(rank, size, launcher, facts, progress, parent)
 
     def barrier(self) -> None:
@@ -62,7 +62,7 @@ class TorchWorld(World):
     def reduce(self, values: Array, op: Literal["max", "sum"]) -> Array:
         self.count_arrival()
         result = np.array(values)
-        self._gloo.allreduce(torch.from_numpy(result), getattr(dist.ReduceOp, op.upper())).wait()
+        self._gloo.allreduce(torch.from_numpy(result), getattr(ReduceOp, op.upper())).wait()
         return result
 
     def point_to_point(self, what: str) -> tuple[SendOrReceive, SendOrReceive]:
@@ -73,7 +73,7 @@ class TorchWorld(World):
 
     def split(self, color: int | None) -> "TorchWorld | None":
         members = [rank for rank, other in enumerate(self.allgather(color)) if other == color]
-        store = dist.PrefixStore(f"split {next(self._splits)} {color}", self.store)
+        store = PrefixStore(f"split {next(self._splits)} {color}", self.store)
         if color is None:
             return None
         rank, facts = members.index(self.rank), self.facts[self.rank]

@@ -1,14 +1,15 @@
-"""Training on the library ends with the weights of one process on the whole batch."""
+"""Our torch.distributed backend gives the right results, and the weights of one process."""
 
 import re
 
 import pytest
 
+from tests.programs.torch_forked import forked_ranks
 from tests.support.running import WITHOUT_MPI, seen_by_each, torchrun
 
 pytestmark = pytest.mark.slow
 
-TORCH, KERAS = "-m tests.programs.torch_backend", "-m tests.programs.keras_fit"
+TORCH = "tests.programs.torch_backend"
 # On one host, what each check must have used of ours.
 TAKEN = {
     "reductions": ["allreduce"],
@@ -55,7 +56,7 @@ def hold_torch_to_its_results(seen):
 
 
 def test_torch_on_one_host(tmp_path):
-    seen = seen_by_each(tmp_path, [f"{torchrun(3)} python {TORCH} {tmp_path}"], WITHOUT_MPI)
+    seen = seen_by_each(tmp_path, [f"{torchrun(3)} python -m {TORCH} {tmp_path}"], WITHOUT_MPI)
     assert len(seen) == 3
     hold_torch_to_its_results(seen)
     for name, collectives in TAKEN.items():
@@ -65,28 +66,8 @@ def test_torch_on_one_host(tmp_path):
 
 
 def test_torch_between_hosts(cluster, tmp_path):
-    commands = [f"{launcher} {TORCH} {tmp_path}" for launcher in cluster.torchruns(2, 1)]
+    commands = forked_ranks(cluster, (2, 1), f"{TORCH} {tmp_path}")
     seen = seen_by_each(tmp_path, commands, WITHOUT_MPI)
     assert len(seen) == 3
     hold_torch_to_its_results(seen)
     assert seen[0]["the_other_collectives"][1] == []
-
-
-def hold_keras_to_its_results(seen):
-    _, second = seen
-    for own in seen:
-        assert own["together"] < 1e-6 and own["unbuilt"] == 0 and own["saved"] == "SGD"
-        assert "only once" in own["twice"] and "LossScaleOptimizer" in own["scaled outside"]
-        assert "drifted apart" in own["no averaging"]
-    assert second["no broadcast"] > 0.01
-
-
-def test_keras_on_tensorflow(tmp_path):
-    seen = seen_by_each(tmp_path, [f"horovodrun -np 2 python {KERAS} {tmp_path}"])
-    hold_keras_to_its_results(seen)
-    assert "jit_compile=False" in seen[0]["xla"]
-
-
-def test_keras_on_torch_between_hosts(cluster, tmp_path):
-    command = f"{cluster.mpirun(1, 1)} env KERAS_BACKEND=torch python {KERAS} {tmp_path}"
-    hold_keras_to_its_results(seen_by_each(tmp_path, [command]))

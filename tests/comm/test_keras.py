@@ -1,17 +1,36 @@
-"""Keras on ranks that differ in their gradients, their data or their steps."""
+"""Keras on two ranks, also where they differ in their gradients, their data or their steps."""
 
 import pytest
 
-from tests.support.running import mpirun, seen_by_each
+from tests.support.running import seen_by_each
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=["tensorflow", "torch"])
-def seen(request, tmp_path_factory):
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def seen(backend, request, tmp_path_factory):
+    """TensorFlow runs on one host, and PyTorch between two."""
     folder = tmp_path_factory.mktemp("seen")
-    command = f"{mpirun(2)} python -m tests.programs.keras_agreement {folder}"
-    return seen_by_each(folder, [command], {"KERAS_BACKEND": request.param})
+    is_local = backend == "tensorflow"
+    launcher = "horovodrun -np 2" if is_local else request.getfixturevalue("cluster").mpirun(1, 1)
+    program = f"env KERAS_BACKEND={backend} python -m tests.programs.keras_agreement {folder}"
+    return seen_by_each(folder, [f"{launcher} {program}"])
+
+
+def test_fit_ends_with_the_weights_of_one_process(seen, backend):
+    first, second = (own["fitting"] for own in seen)
+    for own in (first, second):
+        assert own["together"] < 1e-6 and own["unbuilt"] == 0 and own["saved"] == "SGD"
+        assert "only once" in own["twice"] and "LossScaleOptimizer" in own["scaled outside"]
+        assert "drifted apart" in own["no averaging"]
+    assert second["no broadcast"] > 0.01
+    if backend == "tensorflow":
+        assert "jit_compile=False" in first["xla"]
 
 
 def test_a_missing_gradient_counts_as_zero_unless_no_rank_has_it(seen):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs.torch_forked import forked_ranks
 from tests.support.running import (
     NO_EXTENSION,
     ON_MPICH,
@@ -23,7 +24,7 @@ from tests.support.running import (
 
 pytestmark = pytest.mark.slow
 
-PROGRAM = "-m tests.programs.library"
+PROGRAM = "tests.programs.library"
 
 
 def hold_to_promises(seen, slots, over_gloo=False):
@@ -56,14 +57,14 @@ def hold_to_promises(seen, slots, over_gloo=False):
     ids=["mpirun", "no extension", "MPICH", "horovodrun --gloo", "torchrun"],
 )
 def test_on_one_host(tmp_path, launcher, ranks, env, modules):
-    seen = seen_by_each(tmp_path, [f"{launcher} python {PROGRAM} {tmp_path} 60"], env)
+    seen = seen_by_each(tmp_path, [f"{launcher} python -m {PROGRAM} {tmp_path} 60"], env)
     hold_to_promises(seen, [ranks])
     assert seen[0]["modules"] == modules
 
 
 @pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2)])
 def test_between_hosts_over_mpi(cluster, tmp_path, slots):
-    command = f"{cluster.mpirun(*slots)} python {PROGRAM} {tmp_path} 60"
+    command = f"{cluster.mpirun(*slots)} python -m {PROGRAM} {tmp_path} 60"
     hold_to_promises(seen_by_each(tmp_path, [command]), slots)
 
 
@@ -74,7 +75,7 @@ def test_over_many_hosts_small_half_terms_are_not_rounded_away(cluster, slots):
 
 
 def test_between_hosts_over_gloo(cluster, tmp_path):
-    commands = [f"{launcher} {PROGRAM} {tmp_path} 60" for launcher in cluster.torchruns(2, 1)]
+    commands = forked_ranks(cluster, (2, 1), f"{PROGRAM} {tmp_path} 60")
     hold_to_promises(seen_by_each(tmp_path, commands, WITHOUT_MPI), (2, 1), over_gloo=True)
 
 

@@ -4,6 +4,7 @@ each rank saw as JSON to FOLDER/RANK."""
 import json
 import sys
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import keras
@@ -133,6 +134,10 @@ def out_of_step():
     }
 
 
-cases = (different_gradients, different_variables, stopping_early, out_of_step)
+def fitting():
+    return import_module("tests.programs.keras_fit").seen
+
+
+cases = (fitting, different_gradients, different_variables, stopping_early, out_of_step)
 chosen = [case for case in cases if case.__name__ in sys.argv[2:]] or cases
 (folder / str(comm.rank)).write_text(json.dumps({case.__name__: case() for case in chosen}))

@@ -1,7 +1,6 @@
-"""Trains with `model.fit` on all ranks, and writes to FOLDER/RANK, as JSON, how far the weights end
-from those of one process on the whole batch."""
+"""Importing this trains with `model.fit` on all ranks. `seen` then has how far the weights end from
+those of one process on the whole batch, and what was refused."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -65,4 +64,3 @@ if keras.backend.backend() == "tensorflow":
     seen["xla"] = refusal(lambda: fitted(network(0), DistributedOptimizer("sgd"), jit_compile=True))
 model.save(saved := folder.parent / f"{folder.name}-{comm.rank}.keras")
 seen["saved"] = type(keras.saving.load_model(saved).optimizer).__name__
-(folder / str(comm.rank)).write_text(json.dumps(seen))

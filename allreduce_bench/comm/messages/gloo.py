@@ -11,7 +11,7 @@ from itertools import product
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store, Work
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.errors import CommunicatorError
@@ -22,7 +22,7 @@ from allreduce_bench.comm.watch import ASKING_SECONDS, Patience
 from allreduce_bench.rendezvous.gloo import new_gloo_group
 
 T = TypeVar("T")
-Works = list[dist.Work]  # a request: it holds a Work from when its plan starts it until the wait
+Works = list[Work]  # a request: it holds a Work from when its plan starts it until the wait
 _DATA_TAG, _CLOSE_TAG, _UNUSED_TAG = 0, 1, 2
 _CLOSE_SECONDS = 3
 
@@ -30,7 +30,7 @@ _CLOSE_SECONDS = 3
 class GlooTransport(Transport):
     piece_bytes = 256 << 10
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size  # rank 0 may be serving the store
         self._gloo = new_gloo_group(store, rank, size)
         self._partners: set[int] = set()
@@ -46,7 +46,7 @@ class GlooTransport(Transport):
     def start_receive(self, plan: Plan, data: Array, peer: int) -> Works:
         return self._start(plan, self._gloo.recv, data, peer)
 
-    def _start(self, plan: Plan, start: Callable[..., dist.Work], data: Array, peer: int) -> Works:
+    def _start(self, plan: Plan, start: Callable[..., Work], data: Array, peer: int) -> Works:
         assert isinstance(plan, PythonPlan)
         self._partners.add(peer)
         memory = (ctypes.c_char * data.nbytes).from_address(address(data))  # even if read-only

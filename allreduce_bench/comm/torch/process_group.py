@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._C._autograd import _profiler_enabled
 from torch.distributed import Work
 
 from allreduce_bench import native
@@ -38,8 +38,7 @@ from allreduce_bench.rendezvous.process import at_rank_exit
 NAME = "allreduce_bench"
 _OP_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 # An op's hash is its number, and the quickest way to read it.
-_OPS = {hash(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _OP_NAMES.items()}
-_is_profiling = torch.autograd._profiler_enabled
+_OPS = {hash(getattr(c10d.ReduceOp, theirs)): ours for theirs, ours in _OP_NAMES.items()}
 # Between hosts, a smaller call spends more time in Python than it saves on the link.
 _MIN_BYTES_BETWEEN_HOSTS = 1 << 20
 _UNSET = timedelta(seconds=-1)  # like any negative timeout
@@ -51,19 +50,19 @@ def _always_on_gloo(name: str) -> Callable[..., Work]:
 
 
 @hide_from_dynamo
-class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+class ProcessGroup(c10d.ProcessGroup):
+    def __init__(self, store: c10d.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]  # the stubs lack this form
         self._store = store
         # A group may get an earlier one's name and keys, so the peers agree on an unused prefix.
         seconds = timeout.total_seconds()
-        peers = TorchPeers(dist.PrefixStore("ours", store), rank, size, seconds)
-        store = dist.PrefixStore("torch", peers.new_store(spans_hosts=True))
-        backend = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        peers = TorchPeers(c10d.PrefixStore("ours", store), rank, size, seconds)
+        store = c10d.PrefixStore("torch", peers.new_store(spans_hosts=True))
+        backend = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", store), rank, size, timeout)
         # Every way of changing a group's timeout changes it here.
         self._gloo_options = backend.options
         # A group of torch's own: `super()` would hold the GIL, which Gloo's threads need.
-        self._gloo = dist.ProcessGroup(store, rank, size)
+        self._gloo = c10d.ProcessGroup(store, rank, size)
         for group in (self, self._gloo):
             group._register_backend(torch.device("cpu"), self.BackendType.GLOO, backend)
             group._set_default_backend(self.BackendType.GLOO)
@@ -76,7 +75,7 @@ class ProcessGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def shutdown(self) -> None:
@@ -106,10 +105,11 @@ class ProcessGroup(dist.ProcessGroup):
             )
         if self.rank() not in members:
             return None
-        store = dist.PrefixStore(f"split {group_name} {members}", self._store)
+        store = c10d.PrefixStore(f"split {group_name} {members}", self._store)
         timeout = timeout or (opts or self._gloo_options)._timeout
         group = ProcessGroup(store, members.index(self.rank()), len(members), timeout)
-        group._set_group_name(group_name or f"{self.group_name}:split:{members}")
+        name = group_name or f"{self.group_name}:split:{members}"
+        group._set_group_name(name)  # type: ignore[arg-type]  # GroupName is not in torch 2.5
         group._set_group_desc(group_desc or f"{self.group_desc}:split")
         return group
 
@@ -206,7 +206,7 @@ class ProcessGroup(dist.ProcessGroup):
             actions.append(bind_arrays(self._comm.reduce, [chunk], results, "avg", root))
         return self._start(lambda: [action() for action in actions], outputs, opts)
 
-    def all_to_all_single(
+    def all_to_all_single(  # type: ignore[override]
         self,
         output: Tensor,
         input: Tensor,
@@ -254,11 +254,11 @@ class ProcessGroup(dist.ProcessGroup):
         return self._gloo.recv(*arguments)
 
     # Their names in earlier releases of torch.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
+    _allgather_base: Callable[..., Work] = all_gather_single
+    allgather_into_tensor_coalesced: Callable[..., Work] = all_gather_single_coalesced
+    _reduce_scatter_base: Callable[..., Work] = reduce_scatter_single
+    reduce_scatter_tensor_coalesced: Callable[..., Work] = reduce_scatter_single_coalesced
+    alltoall_base: Callable[..., Work] = all_to_all_single
 
     def _can_move(self, tensors: Sequence[Tensor]) -> bool:
         """Return whether we handle a collective that only moves these tensors' data."""
@@ -283,7 +283,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _mark_profile(self, collective: str, tensors: Sequence[Tensor]) -> None:
         """Record the call for `replay` in torch's profiler, which cannot see our own thread."""
-        if _is_profiling():
+        if _profiler_enabled():
             dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else "none"
             count = sum(tensor.numel() for tensor in tensors)
             mark = f"{NAME}:{collective} {dtype} {count} {self._comm.size}"
@@ -315,7 +315,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, name: str, *arguments: Any, before_waiting: Action = lambda: None, **named: Any
     ) -> Work:
         """Pass a call to Gloo, in the queue's order. Outputs come first, and options last."""
-        call = partial(getattr(self._gloo, name), *arguments, **named)
+        call: Callable[[], Work] = partial(getattr(self._gloo, name), *arguments, **named)
         given = [*arguments, *named.values()]
         if are_fake(tensors_in(given)):
             return call()

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from allreduce_bench.comm.torch.work import Action
 REDUCED, MOVED = (
     frozenset(getattr(torch, name) for name in names) for names in (REDUCED_DTYPES, MOVED_DTYPES)
 )
-_ANY_MEMORY = ctypes.c_char * (1 << 62)
+_ANY_MEMORY: Any = ctypes.c_char * (1 << 62)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -99,7 +100,8 @@ def _contiguous(tensor: Tensor) -> Tensor:
 def _array_view(tensor: Tensor) -> Array:
     """Return an array on the tensor's memory. After `numpy()`, FSDP could never resize that."""
     memory = _ANY_MEMORY.from_address(tensor.data_ptr() or 64)  # an empty tensor has no address
-    return np.frombuffer(memory, _numpy_dtype(tensor.dtype), tensor.numel())
+    array: Array = np.frombuffer(memory, _numpy_dtype(tensor.dtype), tensor.numel())
+    return array
 
 
 @cache

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from allreduce_bench.comm.errors import CommunicatorError
 
@@ -18,19 +18,19 @@ Action = Callable[[], object]
 # Every synchronous call returns this. A Work of ours would add a quarter to a small call's time.
 _finished_future: torch.futures.Future[object] = torch.futures.Future()
 _finished_future.set_result([])
-FINISHED = torch._C._distributed_c10d._create_work_from_future(_finished_future)
+FINISHED: c10d.Work = c10d._create_work_from_future(_finished_future)  # type: ignore[attr-defined]
 
 
 def hide_from_dynamo(cls: type[T]) -> type[T]:
     """Keep Dynamo, which fails on them, out of the methods that torch's C++ calls."""
     for name, member in [*vars(cls).items()]:
         if callable(member) and hasattr(cls.__mro__[1], name) and not name.startswith("__"):
-            setattr(cls, name, torch.compiler.disable(member))
+            setattr(cls, name, torch.compiler.disable(member))  # type: ignore[no-untyped-call]
     return cls
 
 
 @hide_from_dynamo
-class Work(dist.Work):
+class Work(c10d.Work):
     """A queued call. torch's Work from a future would not do: its `wait` does not raise errors."""
 
     def __init__(self, queue: "WorkQueue", action: Action, result: object) -> None:
@@ -126,7 +126,7 @@ class Future(torch.futures.Future[Any]):
             self._queue.start_callback(call, chained.set_result)
         return chained
 
-    def add_done_callback(self, callback: Callable[["Future"], object]) -> None:
+    def add_done_callback(self, callback: Callable[[torch.futures.Future[Any]], None]) -> None:
         # Attached to a finished future, it is run at once, and torch logs what it raises.
         self.then(lambda _: torch.futures.Future.add_done_callback(self, callback))
 

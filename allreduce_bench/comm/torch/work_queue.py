@@ -10,16 +10,14 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch._C._autograd import _profiler_enabled
 
 from allreduce_bench.comm.errors import CommunicatorError
 from allreduce_bench.comm.torch.work import FINISHED, Action, Work
 
 # Under this switch of torch 2.6 and later, a program may wait on the tensor and not on our Work.
-_may_skip_wait = getattr(
-    torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", lambda: False
-)
+_may_skip_wait = getattr(c10d, "_allow_inflight_collective_as_graph_input", lambda: False)
 
 
 class WorkQueue:
@@ -36,7 +34,7 @@ class WorkQueue:
         self._may_call_gloo: set[Work] = set()
         self._is_submitting = False
 
-    def run(self, action: Action) -> dist.Work:
+    def run(self, action: Action) -> c10d.Work:
         """Run the earlier calls and then this one, on the calling thread."""
         if self._runner == threading.get_ident():
             self._check_call_from_callback()
@@ -61,7 +59,7 @@ class WorkQueue:
 
     def start_on_gloo(self, submit: Callable[[], Action], result: object) -> Work:
         """Queue a call of Gloo's. `submit` starts it, and returns a function that waits for it."""
-        if torch.autograd._profiler_enabled() and self._may_call_gloo:
+        if _profiler_enabled() and self._may_call_gloo:
             self.run(lambda: None)  # the profiler would miss a call made from our thread
         if self._runner != threading.get_ident():
             self._is_submitting = True
