@@ -25,6 +25,8 @@ from tests.support.running import (
 pytestmark = pytest.mark.slow
 
 PROGRAM = "tests.programs.library"
+# Each collective, in place and not, at a large size and a random one. Ranks as threads make more.
+CALLS = 24
 
 
 def hold_to_promises(seen, slots, over_gloo=False):
@@ -57,14 +59,14 @@ def hold_to_promises(seen, slots, over_gloo=False):
     ids=["mpirun", "no extension", "MPICH", "horovodrun --gloo", "torchrun"],
 )
 def test_on_one_host(tmp_path, launcher, ranks, env, modules):
-    seen = seen_by_each(tmp_path, [f"{launcher} python -m {PROGRAM} {tmp_path} 60"], env)
+    seen = seen_by_each(tmp_path, [f"{launcher} python -m {PROGRAM} {tmp_path} {CALLS}"], env)
     hold_to_promises(seen, [ranks])
     assert seen[0]["modules"] == modules
 
 
 @pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2)])
 def test_between_hosts_over_mpi(cluster, tmp_path, slots):
-    command = f"{cluster.mpirun(*slots)} python -m {PROGRAM} {tmp_path} 60"
+    command = f"{cluster.mpirun(*slots)} python -m {PROGRAM} {tmp_path} {CALLS}"
     hold_to_promises(seen_by_each(tmp_path, [command]), slots)
 
 
@@ -75,7 +77,7 @@ def test_over_many_hosts_small_half_terms_are_not_rounded_away(cluster, slots):
 
 
 def test_between_hosts_over_gloo(cluster, tmp_path):
-    commands = forked_ranks(cluster, (2, 1), f"{PROGRAM} {tmp_path} 60")
+    commands = forked_ranks(cluster, (2, 1), f"{PROGRAM} {tmp_path} {CALLS}")
     hold_to_promises(seen_by_each(tmp_path, commands, WITHOUT_MPI), (2, 1), over_gloo=True)
 
 

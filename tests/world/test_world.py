@@ -3,6 +3,7 @@ import pytest
 from allreduce_bench.backends.registry import default_backends, why_missing
 from allreduce_bench.errors import BadInput
 from allreduce_bench.world import SharedRefusal
+from allreduce_bench.world.progress import Position, describe_hang, name_ranks
 from tests.support.threads import facts_on, on_threads
 
 
@@ -47,3 +48,10 @@ def test_without_mpi_the_launcher_in_use_is_named():
     problem, defaults = on_threads(2, work)[0]
     assert problem.endswith("or use --backend tests.support.backends:Honest")
     assert list(defaults) == ["tests.support.backends:Honest"]
+
+
+def test_a_hang_is_told_in_the_plural_only_of_several_ranks():
+    ahead, behind = Position(2, 9.0, "timing", "a.py:1"), Position(1, 9.0, "checking", "a.py:1")
+    message = describe_hang({0: ahead, 1: behind, 2: behind}, "aaa")
+    assert "ranks 1-2 on a did not arrive, and are still in checking" in message
+    assert name_ranks(range(9), "abcdefghi").endswith("and ranks on 1 more host")
