@@ -121,6 +121,7 @@ def _named_class(name: str, config: Config) -> "type[Module] | None":
 
 
 def _default_class(parsed: object) -> "type[Module]":
+    """Return the model class to use for a config that names none."""
     transformers = load_transformers()
     heads = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(parsed, "is_encoder_decoder", False) else _HEADS
     tables = (getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in heads)

@@ -28,7 +28,7 @@ class Launcher:
 
     @property
     def spans_hosts(self) -> bool:
-        """A guess from the variables alone. Once the ranks have joined, ask the World."""
+        """Whether the variables suggest several hosts. Once ranks have joined, ask the World."""
         return self.local_size < self.size
 
 

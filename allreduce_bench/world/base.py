@@ -71,6 +71,7 @@ class World(ABC):
         return f"{what} needs MPI, and `{name}` starts no MPI world. {remedy}"
 
     def require_mpi(self, what: str) -> "MPI.Intracomm":
+        """Return the MPI communicator, or raise on every rank that `what` needs one."""
         if self.comm is None:
             raise SharedRefusal(self.why_no_mpi(what))
         return self.comm
@@ -137,7 +138,7 @@ class World(ABC):
         """End every rank from this one if the library can, as not all launchers would."""
 
     def first_problem(self, problem: str | None) -> str | None:
-        """Return the problem of the lowest rank that has one, naming the rank unless all do."""
+        """Return the first problem that any rank gives, with that rank unless all share it."""
         problems = self.allgather(problem)
         for rank, found in enumerate(problems):
             if found:
@@ -175,7 +176,7 @@ class World(ABC):
         return "|".join(sorted(set(self.allgather(value))))
 
     def require_resolvable(self, hosts: Iterable[str], library: str) -> None:
-        """Check that all ranks can resolve these names, which the library would retry for ever."""
+        """Check that all ranks resolve these names, as libraries retry a bad one for ever."""
 
         def resolve() -> None:
             for host in set(hosts) if self.host_count > 1 else ():

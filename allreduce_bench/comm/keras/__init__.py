@@ -44,7 +44,7 @@ def DistributedOptimizer(optimizer: Optimizer | str, comm: Communicator | None =
 
 
 class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives every rank the root's weights and optimizer state, as training begins.
+    """A callback that gives every rank the root's weights and optimizer state as training begins.
 
     It then checks that the weights stay equal: after the first batch, and after each epoch.
     At each epoch's end it combines the metrics and the non-trainable weights of all ranks.
@@ -80,11 +80,11 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
         is_built = all(layer.built for layer in model._flatten_layers())
         if not self._comm.allreduce(np.array(is_built, np.int8), "min"):
             # A model with no input shape has its variables only after its first batch.
-            self._after_batch.append(self._broadcast)
+            self._after_batch.append(self._broadcast_variables)
             return
         if not model.optimizer.built:  # the root's may already be, from a checkpoint
             model.optimizer.build(model.trainable_variables)
-        self._broadcast()
+        self._broadcast_variables()
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         if self._after_batch:
@@ -120,7 +120,7 @@ class BroadcastVariables(keras.callbacks.Callback):  # type: ignore[misc]
                 "rank the same learning rate"
             )
 
-    def _broadcast(self) -> None:
+    def _broadcast_variables(self) -> None:
         # Not `model.variables`: each rank keeps its own dropout seeds.
         for variable in (*self.model.weights, *self.model.optimizer.variables):
             variable.assign(self._comm.broadcast(as_array(variable), self._root))

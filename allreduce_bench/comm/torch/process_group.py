@@ -45,7 +45,7 @@ _UNSET = timedelta(seconds=-1)  # like any negative timeout
 _ReduceOptions = c10d.AllreduceOptions | c10d.ReduceOptions | c10d.ReduceScatterOptions | None
 
 
-def _always_on_gloo(name: str) -> Callable[..., Work]:
+def _gloo_method(name: str) -> Callable[..., Work]:
     return lambda group, *arguments, **named: group._on_gloo(name, *arguments, **named)
 
 
@@ -115,20 +115,20 @@ class ProcessGroup(c10d.ProcessGroup):
 
     def allreduce(self, *arguments: Any, **named: Any) -> Work:
         tensors, opts = overloads.in_place(c10d.AllreduceOptions, *arguments, **named)
-        if len(tensors) != 1 or not (op := self._our_op(opts, tensors)):
+        if len(tensors) != 1 or not (op := self._handled_op(opts, tensors)):
             return self._on_gloo("allreduce", tensors, opts)
         self._mark_profile("allreduce", tensors)
         return self._start(bind_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: _ReduceOptions = None) -> Work:
-        if not (op := self._our_op(opts, tensors)):
+        if not (op := self._handled_op(opts, tensors)):
             return self._on_gloo("allreduce_coalesced", tensors, *_optional(opts))
         self._mark_profile("allreduce", tensors)
         return self._start(bind_arrays(self._comm.allreduce, tensors, tensors, op), tensors, opts)
 
     def reduce(self, *arguments: Any, **named: Any) -> Work:
         tensors, opts = overloads.in_place(c10d.ReduceOptions, *arguments, **named)
-        if len(tensors) != 1 or not (op := self._our_op(opts, tensors)):
+        if len(tensors) != 1 or not (op := self._handled_op(opts, tensors)):
             return self._on_gloo("reduce", tensors, opts)
         self._mark_profile("reduce", tensors)
         action = bind_arrays(self._comm.reduce, tensors, tensors, op, opts.rootRank)
@@ -180,14 +180,14 @@ class ProcessGroup(c10d.ProcessGroup):
     def reduce_scatter_single(
         self, output: Tensor, source: Tensor, opts: _ReduceOptions = None
     ) -> Work:
-        if not self._our_op(opts, [source, output]):
+        if not self._handled_op(opts, [source, output]):
             return self._on_gloo("_reduce_scatter_base", output, source, *_optional(opts))
         return self.reduce_scatter_single_coalesced([output], [source], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: _ReduceOptions = None
     ) -> Work:
-        if not (op := self._our_op(opts, [*inputs, *outputs])):
+        if not (op := self._handled_op(opts, [*inputs, *outputs])):
             return self._call_on_each_pair(self.reduce_scatter_single, outputs, inputs, opts)
         self._mark_profile("reduce_scatter", inputs)
         action = bind_arrays(self._comm.reduce_scatter, inputs, outputs, op)
@@ -197,7 +197,7 @@ class ProcessGroup(c10d.ProcessGroup):
         # Gloo's mean can overflow, so each chunk of a mean is reduced here, to its own rank.
         outputs, inputs, opts = overloads.reduce_scatter(*arguments, **named)
         is_whole = len(outputs) == len(inputs) == 1 and len(inputs[0]) == self._comm.size
-        if not is_whole or self._our_op(opts, [*inputs[0], *outputs]) != "avg":
+        if not is_whole or self._handled_op(opts, [*inputs[0], *outputs]) != "avg":
             return self._on_gloo("reduce_scatter", outputs, inputs, opts)
         self._mark_profile("reduce_scatter", inputs[0])
         actions = []
@@ -241,10 +241,10 @@ class ProcessGroup(c10d.ProcessGroup):
         self._mark_profile("barrier", [])
         return self._start(self._comm.barrier, [], opts)
 
-    allgather_coalesced = _always_on_gloo("allgather_coalesced")
-    alltoall = _always_on_gloo("alltoall")
-    gather = _always_on_gloo("gather")
-    scatter = _always_on_gloo("scatter")
+    allgather_coalesced = _gloo_method("allgather_coalesced")
+    alltoall = _gloo_method("alltoall")
+    gather = _gloo_method("gather")
+    scatter = _gloo_method("scatter")
 
     # The inherited ones would hold the GIL, as `super()` does.
     def send(self, *arguments: Any) -> Work:
@@ -264,7 +264,7 @@ class ProcessGroup(c10d.ProcessGroup):
         """Return whether we handle a collective that only moves these tensors' data."""
         return self._all_in_shared_memory and are_dense(tensors, MOVED)
 
-    def _our_op(self, opts: _ReduceOptions, tensors: Sequence[Tensor]) -> str | None:
+    def _handled_op(self, opts: _ReduceOptions, tensors: Sequence[Tensor]) -> str | None:
         """Return our name for the op if we handle this reduction, or None if Gloo does."""
         op = "sum" if opts is None else _OPS.get(hash(opts.reduceOp))
         if not (op and are_dense(tensors, REDUCED)):

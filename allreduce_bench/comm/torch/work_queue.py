@@ -97,7 +97,7 @@ class WorkQueue:
         self._wake.put(False)
 
     def _check_call_from_callback(self) -> None:
-        """Raise unless the call's place is known: its callback was queued, or nothing is."""
+        """Raise if a callback that we did not queue makes a call while others are waiting."""
         if self._is_in_queued_callback:
             return
         assert self._running
