@@ -1,4 +1,4 @@
-"""Training as a job."""
+"""The job behind `model-bench`: it checks the request, loads a framework and trains."""
 
 import os
 import tempfile
@@ -14,12 +14,12 @@ from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.world import Launcher
 from model_bench import options
 from model_bench.catalog import STRATEGIES
-from model_bench.framework_choice import with_framework
+from model_bench.framework_choice import choose_framework
 from model_bench.keras import loading as keras_loading
 from model_bench.session import Session
 from model_bench.torch import loading as torch_loading
 
-_LOADING = {"keras": keras_loading, "torch": torch_loading}
+_LOADERS = {"keras": keras_loading, "torch": torch_loading}
 
 
 class Train(Job):
@@ -30,24 +30,25 @@ class Train(Job):
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
-        installed = {name for name, loading in _LOADING.items() if loading.is_installed()}
-        settings = with_framework(options.settings_from(args), bool(args.framework), installed)
-        self._settings, self._loading = settings, _LOADING[settings.framework]
-        self.thread_level = settings.least_thread_level
-        entries = [STRATEGIES[name] for name in settings.strategies]
-        if all(entry.has_towers for entry in entries):
+        installed = {name for name, loader in _LOADERS.items() if loader.is_installed()}
+        settings = choose_framework(options.settings_from(args), bool(args.framework), installed)
+        self._settings, self._loader = settings, _LOADERS[settings.framework]
+        self.thread_level = settings.min_thread_level
+        strategies = [STRATEGIES[name] for name in settings.strategies]
+        if all(strategy.has_towers for strategy in strategies):
             self.default_ranks = 1
-        elif any(entry.has_servers for entry in entries):
+        elif any(strategy.has_servers for strategy in strategies):
             self.default_ranks = max(2, settings.num_ps + 1)
         elif settings.resize_schedule:
             self.default_ranks = max(workers for _, workers in settings.resize_schedule)
 
     def check_ranks(self, ranks: int) -> None:
         options.check_ranks(self._settings, ranks)
-        if problem := self._loading.why_missing(self._settings):
+        if problem := self._loader.missing_dependency(self._settings):
             raise BadInput(problem)
 
     def check_varied(self, variables: Sequence[str]) -> None:
+        """Refuse to vary a variable that a flag would override."""
         settings = self._settings
         if "HOROVOD_FUSION_THRESHOLD" in variables and (settings.fuse or settings.fusion_size):
             flag = "--fuse" if settings.fuse else "--fusion-size"
@@ -58,8 +59,8 @@ class Train(Job):
             os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         if launcher.rank == 0:
             for folder in filter(None, (self._settings.checkpoint_dir, self._settings.profile)):
-                _make_folder(folder)
-        self._loading.before_joining(self._settings, launcher)
+                _make_writable_folder(folder)
+        self._loader.before_joining(self._settings, launcher)
 
     def run(self, run: Run) -> None:
         settings, world = self._settings, run.world
@@ -68,13 +69,13 @@ class Train(Job):
                 world.require_mpi(name)
         if settings.is_elastic:
             world.require_mpi("resizing")
-        world.progress.enter(f"the loading of {self._loading.NAME}", slow=True)
+        world.progress.enter(f"the loading of {self._loader.NAME}", slow=True)
         if settings.backend:
             require_backend(settings.backend, world)
-        Session(settings, run, self._loading.load(settings, world)).train()
+        Session(settings, run, self._loader.load(settings, world)).train()
 
 
-def _make_folder(folder: Path) -> None:
+def _make_writable_folder(folder: Path) -> None:
     if folder == STANDARD_OUTPUT:
         raise BadInput(
             "a folder cannot be standard output. Give --checkpoint-dir or --profile a name"

@@ -1,7 +1,8 @@
-"""The command line's flags, and the requests that cannot be met."""
+"""The flags of `model-bench`, and the checks that refuse impossible requests."""
 
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,14 @@ from allreduce_bench.cli.options import (
     whole_number,
 )
 from allreduce_bench.errors import BadInput, choose, choose_many
-from allreduce_bench.units import parse_bytes
+from allreduce_bench.units import counted, parse_bytes
 from model_bench.catalog import BACKENDS, FRAMEWORKS, KUNGFU_NAMES, LANGUAGE_MODELS, STRATEGIES
 from model_bench.settings import Settings
 
 _BACKENDS = tuple(dict.fromkeys(name for names in BACKENDS.values() for name in names))
 PRECISIONS = ("fp32", "bf16")
 OPTIMIZERS = ("sgd", "momentum", "adam")
-_EXPLAINED = (("allreduce",), ("fsdp",))
+_EXPLAINABLE_STRATEGIES = (("allreduce",), ("fsdp",))
 
 
 def make_parser() -> Parser:
@@ -43,9 +44,9 @@ def make_parser() -> Parser:
         f"{HUGGING_FACE}, a Keras application, FILE.keras, or module:function",
     )
     add("--framework", help="keras or torch (default: torch for its models and under torchrun)")
-    add("--sequence-length", help="tokens a sample (default: 128, or 32 for TinyGPT)", **count)
+    add("--sequence-length", help="tokens per sample (default: 128, or 32 for TinyGPT)", **count)
     add("--precision", help="fp32 (the default), or bf16 to compute in bfloat16")
-    add("--image-size", help="pixels a side (default: the model's own)", **count)
+    add("--image-size", help="pixels per side (default: the model's own)", **count)
     add("--batch-size", help="per worker (default: 32)", **count)
     add("--num-warmup-batches", type=whole_number(0), metavar="N", help="default: 10")
     add("--num-batches-per-iter", help="default: 10", **count)
@@ -80,13 +81,13 @@ def make_parser() -> Parser:
         help="devices in one process (default: 2)",
     )
     add("--resize-schedule", metavar="ITERS:WORKERS,...", help="such as 3:2,3:4,3:1")
-    add("--resize-from", metavar="FILE_OR_URL", help="read the wanted workers between iterations")
+    add("--resize-from", metavar="FILE_OR_URL", help="poll this for the number of workers")
 
     add = parser.add_argument_group("real data and whole runs").add_argument
     add("--data-dir", type=Path, metavar="PATH", help="a folder of images per class, or an .npz")
     add("--num-passes", help="train whole passes over the data, in place of --num-iters", **count)
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save here, and resume from here")
-    add("--start-from", type=Path, metavar="DIR", help="begin with a checkpoint, and only read it")
+    add("--start-from", type=Path, metavar="DIR", help="start from this checkpoint, read-only")
     add("--profile", type=Path, metavar="DIR", help="write the framework's trace of 3 extra steps")
     add("--cprofile", action="store_true", help="print where rank 0's Python time goes")
     add_launch_options(parser)
@@ -95,9 +96,10 @@ def make_parser() -> Parser:
 
 
 def settings_from(args: Namespace) -> Settings:
-    """The framework is the one asked for, or else Keras."""
+    """Return the checked settings. Their framework is Keras unless --framework was given."""
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     strategies, backend = _strategies_and_backend(args)
+    schedule = args.resize_schedule
     given |= {
         "strategies": strategies,
         "optimizer": args.optimizer and choose("optimizer", args.optimizer, OPTIMIZERS),
@@ -105,25 +107,23 @@ def settings_from(args: Namespace) -> Settings:
         "precision": args.precision and choose("precision", args.precision, PRECISIONS),
         "backend": backend,
         "fusion_size": None if args.fusion_size is None else parse_bytes(args.fusion_size),
-        "resize_schedule": None
-        if args.resize_schedule is None
-        else _schedule(args.resize_schedule),
+        "resize_schedule": None if schedule is None else _parse_schedule(schedule),
     }
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
-    for is_impossible, message in _conflicts(args, settings):
-        if is_impossible:
-            raise BadInput(message)
+    if conflict := next(_conflicts(args, settings), None):
+        raise BadInput(conflict)
     return settings
 
 
 def _strategies_and_backend(args: Namespace) -> tuple[tuple[str, ...] | None, str | None]:
+    """Return what --strategy, --backend and --kf-optimizer ask for, with None for a default."""
     backend = args.backend and choose("backend", args.backend, _BACKENDS)
     if args.kf_optimizer is None:
         if args.strategy is None:
             return None, backend
         return tuple(choose_many("strategy", args.strategy, STRATEGIES)), backend
     if args.strategy:
-        raise BadInput("--kf-optimizer and --strategy say the same thing. Give only one")
+        raise BadInput("--kf-optimizer and --strategy both choose the strategy. Give only one")
     name = choose("KungFu optimizer", args.kf_optimizer, KUNGFU_NAMES)
     strategy, implied = KUNGFU_NAMES[name]
     if implied and backend not in (None, implied):
@@ -131,7 +131,7 @@ def _strategies_and_backend(args: Namespace) -> tuple[tuple[str, ...] | None, st
     return (strategy,), implied or backend
 
 
-def _schedule(text: str) -> tuple[tuple[int, int], ...]:
+def _parse_schedule(text: str) -> tuple[tuple[int, int], ...]:
     phases = [
         re.fullmatch(r"\s*([1-9]\d{0,8}):([1-9]\d{0,8})\s*", part) for part in text.split(",")
     ]
@@ -142,84 +142,61 @@ def _schedule(text: str) -> tuple[tuple[int, int], ...]:
     return tuple((int(phase[1]), int(phase[2])) for phase in phases if phase)
 
 
-def _conflicts(args: Namespace, s: Settings) -> list[tuple[object, str]]:
-    entries = [STRATEGIES[name] for name in s.strategies]
-    exchange_flags = args.backend or s.fp16_allreduce or s.fusion_size or args.overlap
-    # `independent` is the yardstick for any backend, so it takes the same command line.
-    takes_backend = any(entry.uses_backend for entry in entries) or "independent" in s.strategies
-    return [
-        (
-            exchange_flags and not takes_backend,
+def _conflicts(args: Namespace, s: Settings) -> Iterator[str]:
+    """Yield a message for each combination of flags that cannot work."""
+    strategies = [STRATEGIES[name] for name in s.strategies]
+    # `independent` is the baseline for any backend, so it takes the same command line.
+    takes_backend = any(info.uses_backend for info in strategies) or "independent" in s.strategies
+    if (args.backend or s.fp16_allreduce or s.fusion_size or args.overlap) and not takes_backend:
+        yield (
             "--backend, --fp16-allreduce, --fusion-size and --overlap apply to allreduce and sma. "
-            "Drop them",
-        ),
-        (
-            (s.fp16_allreduce or s.fusion_size or s.fuse)
-            and "fsdp" in s.strategies
-            and "allreduce" not in s.strategies,
+            "Drop them"
+        )
+    is_fsdp_only = "fsdp" in s.strategies and "allreduce" not in s.strategies
+    if (s.fp16_allreduce or s.fusion_size or s.fuse) and is_fsdp_only:
+        yield (
             "fsdp sends a block at a time, so --fp16-allreduce, --fusion-size and --fuse do not "
-            "apply. Drop them; --precision bf16 halves its weights",
-        ),
-        (
-            # Pair averaging always sends the model as one buffer.
-            s.fuse and not takes_backend and "pair-averaging" not in s.strategies,
-            "--fuse applies to allreduce and sma. Drop it",
-        ),
-        (s.fuse and s.fusion_size, "--fuse and --fusion-size both set the buckets. Give only one"),
-        (
-            s.overlap == "on" and (s.fuse or s.backend == "nccl+cpu"),
-            "with --fuse or nccl+cpu nothing is sent until the backward pass ends. Drop --overlap",
-        ),
-        (
-            (args.num_ps or s.no_split_var) and not any(entry.has_servers for entry in entries),
+            "apply. Drop them; --precision bf16 halves the weights that it sends"
+        )
+    # Pair averaging always sends the model as one buffer.
+    if s.fuse and not takes_backend and "pair-averaging" not in s.strategies:
+        yield "--fuse applies to allreduce and sma. Drop it"
+    if s.fuse and s.fusion_size:
+        yield "--fuse and --fusion-size both set the buckets. Give only one"
+    if s.overlap == "on" and (s.fuse or s.backend == "nccl+cpu"):
+        yield "with --fuse or nccl+cpu nothing is sent until the backward pass ends. Drop --overlap"
+    if (args.num_ps or s.no_split_var) and not any(info.has_servers for info in strategies):
+        yield (
             "--num-ps and --no-split-var apply to parameter servers. "
-            "Add --strategy ps-sync or ps-async",
-        ),
-        (
-            args.num_towers and not any(entry.has_towers for entry in entries),
-            "--num-towers applies to towers. Add --strategy towers or towers-ps",
-        ),
-        (
-            s.resize_schedule and s.resize_from,
-            "--resize-schedule and --resize-from both set the size. Give only one",
-        ),
-        (
-            s.is_elastic and s.strategies != ("allreduce",),
-            "resizing works with --strategy allreduce. Drop the others",
-        ),
-        (
-            s.is_elastic and s.num_passes,
-            "resizing counts iterations, not passes. Drop --num-passes",
-        ),
-        (
-            s.explain and (s.is_elastic or s.num_passes or s.strategies not in _EXPLAINED),
+            "Add --strategy ps-sync or ps-async"
+        )
+    if args.num_towers and not s.towers:
+        yield "--num-towers applies to towers. Add --strategy towers or towers-ps"
+    if s.resize_schedule and s.resize_from:
+        yield "--resize-schedule and --resize-from both set the size. Give only one"
+    if s.is_elastic and s.strategies != ("allreduce",):
+        yield "resizing works only with --strategy allreduce. Drop the others"
+    if s.is_elastic and s.num_passes:
+        yield "resizing counts iterations, not passes. Drop --num-passes"
+    if s.explain and (s.is_elastic or s.num_passes or s.strategies not in _EXPLAINABLE_STRATEGIES):
+        yield (
             "--explain works on a plain allreduce or fsdp run. Drop other strategies, --num-passes "
-            "and resizing",
-        ),
-        (
-            s.num_passes and not s.data_dir,
-            "--num-passes counts passes over real data. Add --data-dir",
-        ),
-        (
-            s.checkpoint_dir and len(entries) > 1,
-            "one checkpoint cannot hold several strategies. Run them one at a time",
-        ),
-        (
-            s.data_dir and not s.data_dir.exists(),
-            f"there is no {s.data_dir}. Give a folder of images, or an .npz",
-        ),
-        (
-            s.backend in ("nccl", "nccl+cpu", "torch-nccl") and s.no_cuda,
-            "NCCL needs a GPU. Drop --no-cuda, or choose another backend",
-        ),
-        (
-            args.thread_level not in (None, "multiple", s.least_thread_level),
-            "training calls MPI from several threads. Drop --thread-level",
-        ),
-    ]
+            "and resizing"
+        )
+    if s.num_passes and not s.data_dir:
+        yield "--num-passes counts passes over real data. Add --data-dir"
+    if s.checkpoint_dir and len(strategies) > 1:
+        yield "one checkpoint cannot hold several strategies. Run them one at a time"
+    if s.data_dir and not s.data_dir.exists():
+        yield f"there is no {s.data_dir}. Give a folder of images, or an .npz"
+    if s.backend in ("nccl", "nccl+cpu", "torch-nccl") and s.no_cuda:
+        yield "NCCL needs a GPU. Drop --no-cuda, or choose another backend"
+    if args.thread_level not in (None, "multiple", s.min_thread_level):
+        yield "training calls MPI from several threads. Drop --thread-level"
 
 
 def check_ranks(settings: Settings, ranks: int) -> None:
+    """Refuse a number of ranks that the strategies or the resize schedule cannot use."""
     for name in settings.strategies:
         if STRATEGIES[name].has_towers and ranks > 1:
             raise BadInput(
@@ -234,6 +211,6 @@ def check_ranks(settings: Settings, ranks: int) -> None:
     largest = max((workers for _, workers in settings.resize_schedule), default=0)
     if largest > ranks:
         raise BadInput(
-            f"the schedule grows to {largest} workers, but there are {ranks} ranks. "
-            f"Use -np {largest}"
+            f"the schedule grows to {largest} workers, but the job has only "
+            f"{counted(ranks, 'rank')}. Use -np {largest}"
         )

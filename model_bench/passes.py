@@ -3,45 +3,42 @@
 from dataclasses import replace
 
 from allreduce_bench.results.findings import Finding
-from model_bench.sampling import shuffled
+from model_bench.sampling import shuffled_samples
 from model_bench.timing import run_interval
 from model_bench.trial import Trial
 
 
 def train_passes(trial: Trial) -> None:
+    """Train the passes that remain, and publish a row and save a checkpoint after each."""
     settings, trainer, data, run = trial.settings, trial.trainer, trial.data, trial.run
     assert data and settings.num_passes
     passes = range(trial.position.passes + 1, settings.num_passes + 1)
     if not passes:
-        run.say(f"The checkpoint has {trial.position.passes} passes. Raise --num-passes to go on")
-        message = "nothing was trained, as the checkpoint has every pass"
+        run.say(f"The checkpoint ends after pass {trial.position.passes}. Raise --num-passes")
+        message = "nothing was trained, as the checkpoint already has every pass"
         run.report(Finding("result", "unknown", message, tolerated=True))
         return
-    stride = settings.batch_size * trainer.assignment.workers
-    steps_per_pass = -(-data.train.size // stride)
+    global_batch = settings.batch_size * trainer.assignment.workers
+    steps_per_pass = -(-data.train.size // global_batch)
     # The warm-up is undone, so that a pass trains on each sample exactly once.
-    trainer.collect()
-    before = trainer.snapshot()
+    trainer.gather_state()
+    initial_state = trainer.snapshot()
     run.say("Running warmup...")
     countdown = trial.warm_up(trainer, steps_per_pass * len(passes) + 1)
-    if settings.num_warmup_batches and (short := data.train.size % stride):
+    if settings.num_warmup_batches and (remainder := data.train.size % global_batch):
         run.world.progress.enter("warm-up", slow=True)  # the last batch's shape compiles too
-        last = trainer.real_steps(data.train[:short])
-        run_interval(trainer, last, 1, 1, countdown)
-    trainer.restore(before)
-    trainer.synchronise()
+        run_interval(trainer, trainer.real_steps(data.train[:remainder]), 1, 1, countdown)
+    trainer.restore(initial_state)
+    trainer.broadcast_state()
     run.say("Running benchmark...")
+    per_iteration = settings.num_batches_per_iter
+    iterations = -(-steps_per_pass // per_iteration)
     for pass_ in passes:
-        run.world.progress.enter(
-            f"pass {pass_}", slow=pass_ == passes[0] and not settings.num_warmup_batches
-        )
-        order = shuffled(data, trial.seed, pass_)
-        steps = trainer.real_steps(order)
-        iterations = -(-steps_per_pass // settings.num_batches_per_iter)
-        interval = run_interval(
-            trainer, steps, settings.num_batches_per_iter, iterations, countdown
-        )
-        row = replace(trial.row_for(interval, f"pass {pass_}"), pass_=pass_)
+        compiles = pass_ == passes[0] and not settings.num_warmup_batches
+        run.world.progress.enter(f"pass {pass_}", slow=compiles)
+        steps = trainer.real_steps(shuffled_samples(data, trial.seed, pass_))
+        interval = run_interval(trainer, steps, per_iteration, iterations, countdown)
+        row = replace(trial.make_row(interval, f"pass {pass_}"), pass_=pass_)
         if row.status == "ok" and trial.is_finite:
             row.accuracy = _test_accuracy(trial)
             loss = "not finite" if row.loss is None else f"{row.loss:.4f}"
@@ -56,7 +53,7 @@ def train_passes(trial: Trial) -> None:
 
 
 def _test_accuracy(trial: Trial) -> float:
-    """Each worker tests its own replica on its own samples."""
+    """Return the test accuracy. Each worker tests its own replica on its share of the samples."""
     trainer, data = trial.trainer, trial.data
     assert data
     trainer.world.progress.enter("testing", slow=True)

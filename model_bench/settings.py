@@ -1,4 +1,4 @@
-"""What a run was asked to do."""
+"""The settings of a training run, with one field for each flag."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,7 @@ class Settings:
 
     @property
     def execution(self) -> str:
+        """How steps run: `eager`, `graph` or `xla`."""
         if self.eager or self.framework == "torch":
             return "eager"
         return "xla" if self.xla else "graph"
@@ -57,13 +58,13 @@ class Settings:
         return bool(self.resize_schedule or self.resize_from)
 
     @property
-    def least_thread_level(self) -> str:
-        """MPI's. Overlapping calls it from another thread, but only from one at a time."""
+    def min_thread_level(self) -> str:
+        """The MPI thread level needed. Overlapping calls MPI from one thread at a time."""
         is_concurrent = any(STRATEGIES[name].needs_threads for name in self.strategies)
         return "multiple" if is_concurrent or self.backend == "horovod" else "serialized"
 
     def overlaps(self, across_hosts: bool) -> bool:
-        """Whether gradients are sent during the backward pass."""
+        """Return whether gradients are sent during the backward pass."""
         if self.overlap != "auto":
             return self.overlap == "on"
         # Only a graph yields its gradients one by one, and inside a host sending takes a core.
@@ -71,10 +72,10 @@ class Settings:
 
     @property
     def towers(self) -> int:
-        """The devices that one process trains on; 0 if no strategy has towers."""
+        """The number of devices that one process trains on, or 0 if no strategy has towers."""
         has_towers = any(STRATEGIES[name].has_towers for name in self.strategies)
         return self.num_towers if has_towers else 0
 
     @property
-    def rate(self) -> float:
+    def effective_learning_rate(self) -> float:
         return self.learning_rate or (0.001 if self.optimizer == "adam" else 0.01)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from allreduce_bench.job import Run
-from allreduce_bench.units import format_clock
+from allreduce_bench.units import counted, format_clock
 from model_bench.trainer import Step, Trainer
 
 _SECONDS_BETWEEN_UPDATES = 1.0
@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 @dataclass
 class Interval:
-    """What one rank did: samples and seconds per iteration, and the rest per step."""
+    """One rank's measurements: `samples` and `seconds` per iteration, and the rest per step."""
 
     workers: int
     samples: list[int] = field(default_factory=list)
@@ -32,7 +32,7 @@ class Interval:
 
 
 class Countdown:
-    """The time left: on a terminal's status line, or now and then as a line on stderr."""
+    """Shows the time left on a terminal's status line, and now and then as a line on stderr."""
 
     def __init__(self, run: Run, steps: int) -> None:
         self._run, self._left = run, steps
@@ -41,9 +41,10 @@ class Countdown:
         self._is_first = True
 
     def tick(self, seconds: float) -> None:
+        """Count one step that took `seconds`, and tell the watchdog that this rank is alive."""
         progress, now = self._run.world.progress, time.monotonic()
         self._left -= 1
-        if self._is_first:  # it compiled the model, so says nothing of the rest
+        if self._is_first:  # This step compiled the model, so its time predicts nothing.
             self._is_first = False
             progress.enter(progress.phase)
             return
@@ -52,7 +53,7 @@ class Countdown:
         if now - self._shown > _SECONDS_BETWEEN_UPDATES and self._left > 0:
             self._shown = now
             clock = format_clock(self._left * self._step_seconds)
-            left = f"{self._left} steps and about {clock} left"
+            left = f"{counted(self._left, 'step')} and about {clock} left"
             progress.enter(progress.phase, remark=f"({left})")
             if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
                 self._printed = now
@@ -67,31 +68,33 @@ def run_interval(
     countdown: Countdown,
     after_iteration: Callable[[int, float], bool] = lambda index, rate: True,
 ) -> Interval:
-    """`after_iteration` gets the index and this rank's img/sec per worker; False ends early."""
-    interval = Interval(len(trainer.assignment.own))
+    """Run and time iterations of steps, and return this rank's measurements. Collective.
+
+    `after_iteration` gets the index and this rank's img/sec per worker, and returns False to stop.
+    """
+    interval = Interval(len(trainer.assignment.own_workers))
     trainer.world.barrier()
     for index in range(iterations if interval.workers else 0):
         first = len(interval.step_seconds)
         results = []
-        start = asked = time.perf_counter()
+        start = requested_at = time.perf_counter()
         for step in itertools.islice(steps, steps_per_iteration):
-            given, wall_clock = time.perf_counter(), time.time()
+            loaded_at, wall_clock = time.perf_counter(), time.time()
             results.append((wall_clock, trainer.step(step)))
-            interval.input_seconds.append(given - asked)
+            interval.input_seconds.append(loaded_at - requested_at)
             interval.step_samples.append(step.samples)
             now = time.perf_counter()
-            interval.step_seconds.append(now - asked)
-            countdown.tick(now - asked)
-            asked = now
+            interval.step_seconds.append(now - requested_at)
+            countdown.tick(now - requested_at)
+            requested_at = now
         trainer.wait_for_devices()
         interval.seconds.append(time.perf_counter() - start)
         for began, result in results:
             interval.losses.append(float(result.loss))
             interval.compute_seconds.append(float(result.computed_at) - began)
         interval.samples.append(sum(interval.step_samples[first:]))
-        if not after_iteration(
-            index, interval.samples[-1] / interval.seconds[-1] / interval.workers
-        ):
+        rate = interval.samples[-1] / interval.seconds[-1] / interval.workers
+        if not after_iteration(index, rate):
             break
     trainer.finish_interval()
     return interval

@@ -1,4 +1,4 @@
-"""What the timed loop needs of a framework. It sees steps and arrays, never the framework's own."""
+"""The interface between the timed loop and a framework, in terms of steps and numpy arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,19 +17,19 @@ from model_bench.settings import Settings
 
 
 class Step(NamedTuple):
-    batches: list[Any]  # one for each of this process's workers, in the framework's form
+    batches: list[Any]  # one for each of this process's workers, in the framework's own type
     samples: int
 
 
 class StepResult(NamedTuple):
-    """Either may still be on a device, and reading it then waits for that."""
+    """A step's loss and timestamp. Either may still be on a device, so reading it may wait."""
 
-    loss: SupportsFloat  # this process's weighted part
+    loss: SupportsFloat  # this process's weighted part of the loss
     computed_at: SupportsFloat  # the wall clock when its gradients were ready
 
 
-class Received(NamedTuple):
-    """What a rank got, which should be the sum of these workers' values."""
+class ReceivedSum(NamedTuple):
+    """The values that a rank received, and the workers whose sum they should be."""
 
     values: list[Array]
     workers: Sequence[int]
@@ -37,7 +37,7 @@ class Received(NamedTuple):
 
 @dataclass(frozen=True)
 class Configuration:
-    """How a trainer ended up working, for the header and the row."""
+    """What a trainer really uses, for the header and the row."""
 
     backend: str
     input_shape: Shape
@@ -50,8 +50,8 @@ class Configuration:
     precision: str = "fp32"
 
 
-class Transfer(NamedTuple):
-    """A step's all-gathers of weights, or its reductions of gradients, with no training."""
+class StandaloneTransfer(NamedTuple):
+    """A step's all-gathers of weights or reductions of gradients, to run without training."""
 
     kind: Literal["gather", "reduce"]
     size_bytes: int
@@ -66,11 +66,7 @@ class Trainer(ABC):
     """
 
     configuration: Configuration
-
-    @property
-    @abstractmethod
-    def world(self) -> World:
-        """The ranks that train together now."""
+    world: World  # the ranks that train together now
 
     @property
     @abstractmethod
@@ -78,14 +74,15 @@ class Trainer(ABC):
 
     @abstractmethod
     def synthetic_steps(self) -> Iterator[Step]:
-        """The same batch for ever."""
+        """Return an endless repetition of one random batch."""
 
     @abstractmethod
     def real_steps(self, samples: Array) -> Iterator[Step]:
-        """One pass over these samples of the dataset, in their order."""
+        """Return the steps of one pass over these samples of the dataset, in their order."""
 
     @abstractmethod
-    def step(self, step: Step) -> StepResult: ...
+    def step(self, step: Step) -> StepResult:
+        """Run the forward pass, the backward pass and the update."""
 
     @abstractmethod
     def wait_for_devices(self) -> None: ...
@@ -94,62 +91,64 @@ class Trainer(ABC):
         """Leave each worker with the weights that it should have."""
 
     def staleness(self) -> float | None:
-        """The mean number of updates between a pull and its push, in the last interval."""
+        """Return the mean number of updates between a pull and its push, in the last interval."""
         return None
 
     @abstractmethod
-    def count_correct(self, step: Step) -> int: ...
+    def count_correct(self, step: Step) -> int:
+        """Return how many of the step's samples the model classifies correctly."""
 
     @abstractmethod
-    def synchronise(self) -> None:
+    def broadcast_state(self) -> None:
         """Give every rank the variables and optimizer state of rank 0."""
 
     @abstractmethod
     def weights(self) -> list[list[Array]]:
-        """The trainable weights of each copy that this process holds."""
+        """Return the trainable weights of each copy of the model that this process holds."""
 
-    def collect(self) -> None:  # noqa: B027
-        """Bring state that is held elsewhere into rank 0's snapshot."""
+    def gather_state(self) -> None:  # noqa: B027
+        """Bring state that other ranks hold into rank 0's snapshot."""
 
     @abstractmethod
     def snapshot(self) -> list[Array]:
-        """This rank's variables and optimizer state. Not collective, nor is `restore`.
-
-        After a step, `collect` comes first.
-        """
+        """Return this rank's variables and optimizer state. After a step, `gather_state` first."""
 
     @abstractmethod
-    def restore(self, values: Sequence[Array]) -> None: ...
+    def restore(self, values: Sequence[Array]) -> None:
+        """Load a snapshot. Like `snapshot`, it is not collective."""
 
     @property
     @abstractmethod
     def steps_taken(self) -> int: ...
 
     def regroup(self, world: World) -> None:
-        """After `close`, go on with these ranks, from their highest step and rank 0's state."""
-        raise NotImplementedError("the command line lets only those that have it be resized")
+        """After `close`, continue with these ranks, from their highest step and rank 0's state."""
+        raise NotImplementedError("the command line refuses to resize this strategy")
 
     @abstractmethod
-    def send(self, values_of: Callable[[int], list[Array]]) -> Received | None:
-        """Pass each worker's values, one flat array per parameter, along the path of its updates.
+    def send_known_values(self, values_for: Callable[[int], list[Array]]) -> ReceivedSum | None:
+        """Send each worker's values, a flat array per parameter, along the path of its updates.
 
-        The model is left as it was. None on a rank that receives nothing.
+        The model is left unchanged. Return what arrived, or None on a rank that receives nothing.
         """
 
-    def paused(self) -> AbstractContextManager[object]:
-        """Stop the exchange, whose threads would slow what the next two methods measure."""
+    def exchange_paused(self) -> AbstractContextManager[object]:
+        """Stop the exchange for the block, as its threads would slow what --explain measures."""
         return nullcontext()
 
-    def bare_exchange(self, settings: Settings) -> AbstractContextManager[list[Transfer]]:
-        """What a step would send with these settings."""
+    def standalone_transfers(
+        self, settings: Settings
+    ) -> AbstractContextManager[list[StandaloneTransfer]]:
+        """Provide the transfers that a step would make with these settings."""
         return nullcontext([])
 
     @abstractmethod
     def without_communication(self) -> "Trainer":
-        """A trainer of the same model that sends nothing."""
+        """Return a trainer of the same model that sends nothing."""
 
     @abstractmethod
-    def tracing(self, folder: Path) -> AbstractContextManager[object]: ...
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        """Write the framework's trace of the block into `folder`."""
 
     def close(self) -> None:  # noqa: B027
         """Stop whatever the exchange started."""
@@ -160,10 +159,10 @@ class Framework(ABC):
 
     device: str  # CPU or GPU
     threads: int
-    gpus: int = 0  # that it could use on this rank, which took one
-    to_get_gpus = ""
+    gpus: int = 0  # how many this rank could use, before it chose one
+    gpu_remedy = ""  # what to try if a host's GPU goes unused
     packages: Sequence[str]  # whose versions can change its speed
-    parameters: Mapping[str, object] = {}  # what else tells this run from others
+    parameters: Mapping[str, object] = {}  # added to the rows' `parameters`
     caveats: Sequence[Finding] = ()
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -173,16 +172,17 @@ class Framework(ABC):
         return default_training_backend(world, on_gpu=self.device == "GPU")
 
     def advised_cpu_backend(self, world: World) -> str:
+        """Return the backend that --explain tries as an alternative on CPUs."""
         return default_training_backend(world, on_gpu=False)
 
     @abstractmethod
-    def find_model(self, settings: Settings, data: Dataset | None) -> str:
-        """Take the run's final settings, and return the model's proper name. Collective."""
+    def select_model(self, settings: Settings, data: Dataset | None) -> str:
+        """Take the run's final settings, and return the model's canonical name. Collective."""
 
     @abstractmethod
     def make_trainer(self, strategy: str) -> Trainer:
-        """Raises MemoryShortfall on every rank if a step plainly cannot fit."""
+        """Build the model and its trainer. If a step cannot fit, all raise MemoryShortfall."""
 
 
 class MemoryShortfall(Exception):
-    """Says what is needed and what is free."""
+    """A step needs more memory than is free. The message gives both amounts."""

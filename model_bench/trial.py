@@ -1,4 +1,4 @@
-"""One strategy's training: the steps that every kind of run is made of."""
+"""Training with one strategy: the parts that plain, multi-pass and elastic runs share."""
 
 import math
 import time
@@ -14,22 +14,23 @@ from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import TrainingRow, now
 from allreduce_bench.units import counted
-from model_bench import checkpoint
-from model_bench.agreement import all_finite, disagreement, replica_distance, wrong_sum
+from model_bench import checkpoint, checks
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import Dataset
-from model_bench.figures import fill_figures, mean_loss, slow_ranks
-from model_bench.lines import decimals_for, header_lines, result_lines
-from model_bench.sampling import unbroken_passes
+from model_bench.metrics import fill_metrics, find_slow_ranks, mean_loss
+from model_bench.output import header_lines, rate_decimals, result_lines
+from model_bench.sampling import repeated_passes
 from model_bench.settings import Settings
 from model_bench.timing import Countdown, Interval, run_interval
 from model_bench.trainer import Framework, Step, Trainer
 
-_DIVERGED_LOSS = 1e4  # guessing among a million classes costs 14
-_LOWER_THE_RATE = "Lower --learning-rate"
+_DIVERGED_LOSS = 1e4  # Guessing among a million classes has a loss of only 14.
+_RATE_REMEDY = "Lower --learning-rate"
 
 
 class Trial:
+    """The training of one model with one strategy, and the rows that it gives."""
+
     def __init__(
         self,
         strategy: str,
@@ -53,9 +54,8 @@ class Trial:
         )
         self.trainer = framework.make_trainer(strategy)
         if data:
-            run.world.run_or_fail_all(
-                lambda: data.require_fit(self.trainer.configuration.input_shape)
-            )
+            shape = self.trainer.configuration.input_shape
+            run.world.run_or_fail_all(lambda: data.check_input_shape(shape))
         self.rows: list[TrainingRow] = []
         self.intervals: list[Interval] = []  # every rank's, of the last row
         self.is_finite = True
@@ -64,13 +64,14 @@ class Trial:
         self._saved: checkpoint.CheckpointPosition | None = None  # in --checkpoint-dir
 
     def print_header(self) -> None:
-        row, run = self.blank_row(), self.run
+        row, run = self.base_row(), self.run
         job = f"{run.describe()}; {counted(self.framework.threads, 'thread')} a rank"
         shape = self.trainer.configuration.input_shape
         for line in header_lines(row, job, self.settings, shape, self.data):
             run.say(line)
 
-    def resume(self, start: checkpoint.Start) -> None:
+    def resume(self, start: checkpoint.StartingPoint) -> None:
+        """Load a checkpoint on rank 0, and continue its passes if it is this run's own."""
         folder, saved = start.folder, start.position
         self.run.world.from_first_rank(
             lambda: checkpoint.restore(start, self.position, self.trainer)
@@ -81,63 +82,63 @@ class Trial:
             return
         self._saved, self.position = saved, replace(self.position, passes=saved.passes)
         self.run.say(f"Resuming from {folder}, at step {step}, after pass {saved.passes}")
-        if difference := checkpoint.difference(saved, self.position):
+        if difference := checkpoint.strategy_difference(saved, self.position):
             message = f"the checkpoint in {folder} {difference}"
             remedy = "To start afresh, use another --checkpoint-dir"
             self.run.warn(Finding("checkpoint", "warn", message, remedy=remedy))
 
     def save_checkpoint(self) -> None:
+        """Save into --checkpoint-dir, unless the run is wrong or has diverged. Collective."""
         folder = self.settings.checkpoint_dir
         if not folder or any(row.status == "wrong" for row in self.rows):
             return
         self.run.world.progress.enter("the checkpoint")
-        self.trainer.collect()
+        self.trainer.gather_state()
         if self.run.world.rank != 0:
             return
         state = self.trainer.snapshot()
-        not_saved = f"so it is not saved, and {folder} is left as it was"
-        if not (self.is_finite and all(np.isfinite(values).all() for values in state)):
-            message = f"the model is not finite, {not_saved}"
-            self.run.warn(Finding("checkpoint", "fail", message, remedy=_LOWER_THE_RATE))
-        elif self._saved and self._has_diverged:
-            message = f"the model has diverged, {not_saved}"
-            self.run.warn(Finding("checkpoint", "fail", message, remedy=_LOWER_THE_RATE))
-        else:
-            if copy := checkpoint.keep_if_of_unknown_data(folder, self._saved):
-                self.run.say(f"The checkpoint that this run resumed from is kept as {copy}")
-            checkpoint.save(folder, self.position, state, replaces=self._saved)
-            self._saved = self.position
+        is_finite = self.is_finite and all(np.isfinite(values).all() for values in state)
+        if not is_finite or (self._saved and self._has_diverged):
+            problem = "has diverged" if is_finite else "is not finite"
+            message = f"the model {problem}, so it is not saved, and {folder} is left as it was"
+            self.run.warn(Finding("checkpoint", "fail", message, remedy=_RATE_REMEDY))
+            return
+        if copy := checkpoint.back_up_if_data_unknown(folder, self._saved):
+            self.run.say(f"The checkpoint that this run resumed from is kept as {copy}")
+        checkpoint.save(folder, self.position, state, replaces=self._saved)
+        self._saved = self.position
 
-    def broadcast(self) -> bool:
-        """Time the broadcast of rank 0's state, and say whether all weights are then equal."""
+    def broadcast_and_check(self) -> bool:
+        """Time the broadcast of rank 0's state, and return the result of `check_exchange`."""
         world = self.trainer.world
         world.progress.enter("the broadcast")
         world.barrier()
         start = time.perf_counter()
-        self.trainer.synchronise()
+        self.trainer.broadcast_state()
         self._broadcast_ms = 1e3 * max(world.allgather(time.perf_counter() - start))
-        return self.check("the broadcast")
+        return self.check_exchange("the broadcast")
 
-    def check(self, after: str, phase: int | None = None) -> bool:
-        """Whether the weights are equal and a known sum arrives. If not, publish a wrong row."""
+    def check_exchange(self, after: str, phase: int | None = None) -> bool:
+        """Return whether all weights are equal and a known sum arrives, or publish a wrong row."""
         self.trainer.world.progress.enter("the check of the exchange", slow=True)
-        if problem := disagreement(self.trainer):
+        if problem := checks.find_unequal_weights(self.trainer):
             note = f"after {after}, {problem}"
-        elif problem := wrong_sum(self.trainer):
+        elif problem := checks.find_wrong_sum(self.trainer):
             note = f"in a known sum, {problem}"
         else:
             return True
-        self.publish(replace(self.blank_row(), status="wrong", phase=phase, note=note))
+        self.publish(replace(self.base_row(), status="wrong", phase=phase, note=note))
         return False
 
     def steps(self, trainer: Trainer, count: int, first_pass: int = 0) -> Iterator[Step]:
-        """At least `count` full steps."""
+        """Return at least `count` steps with full batches."""
         if not self.data:
             return trainer.synthetic_steps()
         needed = max(1, count) * trainer.assignment.batch_size * trainer.assignment.workers
-        return trainer.real_steps(unbroken_passes(self.data, needed, self.seed, first_pass))
+        return trainer.real_steps(repeated_passes(self.data, needed, self.seed, first_pass))
 
     def warm_up(self, trainer: Trainer, timed_steps: int) -> Countdown:
+        """Run the warm-up steps, and return a countdown of the `timed_steps` that follow."""
         count = self.settings.num_warmup_batches
         self.run.world.progress.enter("warm-up", slow=True)
         countdown = Countdown(self.run, count + timed_steps)
@@ -145,8 +146,8 @@ class Trial:
         self.run.world.progress.enter("training", slow=count == 0)
         return countdown
 
-    def time_trainer(self, trainer: Trainer, say: Callable[[str], None]) -> Interval:
-        """Horovod's benchmark: warm up, then time the iterations."""
+    def benchmark(self, trainer: Trainer, say: Callable[[str], None]) -> Interval:
+        """Warm up and then time the iterations, as Horovod's benchmark does."""
         settings = self.settings
         timed_steps = settings.num_iters * settings.num_batches_per_iter
         say("Running warmup...")
@@ -162,57 +163,52 @@ class Trial:
             trainer, steps, settings.num_batches_per_iter, settings.num_iters, countdown, report
         )
 
-    def time_iterations(self) -> TrainingRow:
-        return self.row_for(self.time_trainer(self.trainer, self.run.say))
-
     def iteration_line(self, index: int, rate: float) -> str:
-        return f"Iter #{index}: {rate:.{decimals_for(rate)}f} img/sec per {self.device}"
+        return f"Iter #{index}: {rate:.{rate_decimals(rate)}f} img/sec per {self.device}"
 
-    def row_for(self, interval: Interval, part: str = "") -> TrainingRow:
-        """Check the weights, and work out the figures. Collective."""
-        trainer, world, row = self.trainer, self.trainer.world, self.blank_row()
+    def make_row(self, interval: Interval, part: str = "") -> TrainingRow:
+        """Check the weights, and return the interval's row with its metrics. Collective."""
+        trainer, world, row = self.trainer, self.trainer.world, self.base_row()
         world.progress.enter("checking")
-        if trainer.assignment.summed and (problem := disagreement(trainer)):
+        sums_gradients = trainer.assignment.sums_gradients
+        if sums_gradients and (problem := checks.find_unequal_weights(trainer)):
             return replace(row, status="wrong", note=f"after training, {problem}")
         intervals = self.intervals = world.allgather(interval)
-        fill_figures(row, intervals, is_pass=bool(self.settings.num_passes))
-        self.is_finite = all_finite(trainer)
+        fill_metrics(row, intervals, is_pass=bool(self.settings.num_passes))
+        self.is_finite = checks.weights_are_finite(trainer)
         if self.is_finite:
-            row.replica_distance = 0.0 if trainer.assignment.summed else replica_distance(trainer)
+            row.replica_distance = 0.0 if sums_gradients else checks.replica_distance(trainer)
         row.staleness = trainer.staleness()
-        warnings = slow_ranks(intervals, world.hosts)
-        loss = mean_loss(intervals, trainer.assignment.summed)
+        warnings = find_slow_ranks(intervals, world.hosts)
+        loss = mean_loss(intervals, sums_gradients)
         self._has_diverged = not math.isfinite(loss) or loss > _DIVERGED_LOSS
         if math.isfinite(loss):
             row.loss = loss
-        if row.loss is None or not self.is_finite:
-            parts = {"the loss is": row.loss is None, "the weights are": not self.is_finite}
-            what = " and ".join(f"{part} not finite" for part, is_not in parts.items() if is_not)
-            # On real passes, learning is what was asked for.
-            status: Status = "fail" if self.settings.num_passes else "warn"
-            message = f"{what}, so the model is not learning"
-            warnings.append(
-                Finding("learning", status, message, remedy=_LOWER_THE_RATE, subject=name_case(row))
-            )
-        elif loss > _DIVERGED_LOSS:
-            message = f"the loss is {loss:.3g}, so the model has diverged"
-            warnings.append(
-                Finding("learning", "warn", message, remedy=_LOWER_THE_RATE, subject=name_case(row))
-            )
+        if self._has_diverged or not self.is_finite:
+            warnings.append(self._divergence_finding(row))
         if not self.settings.num_warmup_batches and not self.rows:
             message = "with no warm-up, the first iteration includes compiling or first allocations"
             warnings.append(Finding("setup", "warn", message, subject="warm-up"))
         for warning in warnings:
             self.run.warn(warning)
         row.note = "; ".join(filter(None, [row.note, *map(str, warnings)])) or None
-        self.run.record_samples(
-            f"{row.model} {self.strategy} {row.backend} {part}".strip(),
-            interval.step_seconds,
-            world,
-        )
+        label = f"{row.model} {self.strategy} {row.backend} {part}".strip()
+        self.run.record_samples(label, interval.step_seconds, world)
         return row
 
+    def _divergence_finding(self, row: TrainingRow) -> Finding:
+        is_bad = {"the loss is": row.loss is None, "the weights are": not self.is_finite}
+        status: Status = "warn"
+        if not_finite := " and ".join(f"{part} not finite" for part in is_bad if is_bad[part]):
+            message = f"{not_finite}, so the model is not learning"
+            if self.settings.num_passes:  # Learning is the purpose of such a run.
+                status = "fail"
+        else:
+            message = f"the loss is {row.loss:.3g}, so the model has diverged"
+        return Finding("learning", status, message, remedy=_RATE_REMEDY, subject=name_case(row))
+
     def publish(self, row: TrainingRow) -> None:
+        """Record the row, report its verdict, and print its lines."""
         self.rows.append(row)
         self.run.record(row)
         if row.status == "wrong":
@@ -223,7 +219,8 @@ class Trial:
         for line in result_lines(row, self.device):
             self.run.say(line)
 
-    def blank_row(self) -> TrainingRow:
+    def base_row(self) -> TrainingRow:
+        """Return a row that describes this run but has no results yet."""
         settings, trainer, world = self.settings, self.trainer, self.trainer.world
         used, shape = trainer.configuration, trainer.configuration.input_shape
         notes = [used.note, settings.cprofile and "slowed by --cprofile"]
@@ -259,12 +256,13 @@ class Trial:
         )
 
     def _parameters(self) -> dict[str, object]:
+        """Return the row's `parameters`: the conditions that can change the speed."""
         settings, framework = self.settings, self.framework
         found = conditions(self.run.world, self.trainer.configuration.backend, framework.packages)
         found |= {"threads": framework.threads, **framework.parameters}
         found["cprofile"] = "on" if settings.cprofile else None
         if STRATEGIES[self.strategy].uses_backend:
-            # As asked: what is chosen without them follows from the row's other columns.
+            # These are the flags as given. Their defaults follow from the row's other columns.
             size = "all" if settings.fuse else settings.fusion_size
             found |= {"overlap": settings.overlap, "fusion_size": size}
         return found

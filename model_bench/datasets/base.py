@@ -1,4 +1,4 @@
-"""What every kind of dataset has: numbered samples, their classes, and a test part."""
+"""What every kind of dataset has: numbered samples, their classes, and a test split."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,47 +14,49 @@ from allreduce_bench.text import one_line
 Shape = tuple[int, ...]
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
-_PART_NAMES = {
+_SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainset", "trn"), TRAIN),
     **dict.fromkeys(("test", "testing", "testset", "tst"), TEST),
     **dict.fromkeys(("val", "valid", "validation", "valset", "dev", "eval"), VALIDATION),
 }
 _HELD_OUT_EVERY = 10
-_MOST_SHOWN = 20
+_MAX_NAMES_SHOWN = 20
 
 
-def words_of(name: str) -> list[str]:
-    """Of x_train, trainX, Xtrain or TRAIN alike."""
+def words_in(name: str) -> list[str]:
+    """Return the lower-case words of a name such as x_train, trainX, Xtrain or TRAIN."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\b[XY])(?=[A-Za-z])", " ", name)
     return re.findall(r"[a-z]+|\d+", spaced.lower())
 
 
-def part_named_in(name: str) -> str | None:
-    """The part that a name such as `Training`, `seg_test` or `x_val` stands for."""
-    return next((_PART_NAMES[word] for word in words_of(name) if word in _PART_NAMES), None)
+def split_named_in(name: str) -> str | None:
+    """Return the split that a name such as `Training`, `seg_test` or `x_val` means, if any."""
+    return next((_SPLIT_NAMES[word] for word in words_in(name) if word in _SPLIT_NAMES), None)
 
 
-def some(names: Sequence[object]) -> str:
-    shown = ", ".join(map(str, names[:_MOST_SHOWN]))
-    return f"{shown} and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else shown
+def list_names(names: Sequence[object]) -> str:
+    """Join names with commas, and shorten a long list."""
+    shown = ", ".join(map(str, names[:_MAX_NAMES_SHOWN]))
+    hidden = len(names) - _MAX_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 class Dataset:
-    """Samples are numbered; `train` and `test` hold the numbers of each part."""
+    """Numbered samples with their labels. `train` and `test` hold the numbers in each split."""
 
     shape: Shape | None = None
 
     def __init__(
         self, labels: Array, train_count: int, needs_test: bool, notes: list[str], content: bytes
     ) -> None:
-        """`content` is enough of the samples to tell them from others with the same labels."""
+        """Number the classes and split the samples. `content` is a sample of them, to digest."""
         self._names, numbered = np.unique(labels, return_inverse=True)
         self.classes, self.labels = len(self._names), numbered.astype(np.int32)
         self.digest = sha256(self.labels.tobytes() + content).hexdigest()[:16]
         self._notes = notes
         if unseen := np.setdiff1d(labels[train_count:], labels[:train_count]).tolist():
             raise BadInput(
-                f"the test samples have classes that no training sample has: {some(unseen)}. "
+                f"the test samples have classes that no training sample has: {list_names(unseen)}. "
                 "Name or number the classes alike in both parts"
             )
         self.train, self.test = np.split(np.arange(len(labels)), [train_count])
@@ -68,11 +70,11 @@ class Dataset:
             )
         if self.classes > max(_HELD_OUT_EVERY, len(labels) / 2):
             raise BadInput(
-                f"{len(labels)} samples have {self.classes} different labels, so those are not "
+                f"{len(labels)} samples have {self.classes} different labels, so they are not "
                 "classes. Give a class for each sample"
             )
 
-    def require_fit(self, shape: Shape) -> None:
+    def check_input_shape(self, shape: Shape) -> None:
         """Refuse a model's input that the samples cannot be resized or flattened to."""
         own, is_an_image = self.shape, len(shape) == 3
         if own is None and not (is_an_image and shape[2] in (1, 3)):
@@ -85,11 +87,11 @@ class Dataset:
             )
 
     def description(self) -> Iterator[str]:
-        """The classes and counts that were found, and whatever was not used."""
+        """Yield header lines: the classes and counts found, and whatever was not used."""
         train, test = (
             np.bincount(self.labels[part], minlength=self.classes)
             for part in (self.train, self.test)
         )
         counts = [f"{name} {a}+{b}" for name, a, b in zip(self._names, train, test, strict=True)]
-        yield one_line(f"{self.classes} classes, with training+test samples: {some(counts)}")
+        yield one_line(f"{self.classes} classes, with training+test samples: {list_names(counts)}")
         yield from map(one_line, self._notes)

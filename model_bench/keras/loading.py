@@ -1,4 +1,4 @@
-"""The way into this package. Importing it does not yet load TensorFlow."""
+"""The entry point of this package. Importing it does not load TensorFlow."""
 
 import os
 
@@ -15,7 +15,8 @@ def is_installed() -> bool:
     return not tensorflow_missing()
 
 
-def why_missing(settings: Settings) -> str | None:
+def missing_dependency(settings: Settings) -> str | None:
+    """Return a message about a package that this run needs and lacks, or None."""
     if settings.backend == "horovod":
         return horovod_missing()
     problem = tensorflow_missing()
@@ -23,18 +24,19 @@ def why_missing(settings: Settings) -> str | None:
 
 
 def before_joining(settings: Settings, launcher: Launcher) -> None:
+    """Under Horovod's own transport, make the settings that cannot be changed after joining."""
     if launcher.transport == "horovod":
-        if settings.fusion_size:  # Horovod reads it as it starts, which joining makes it do
+        if settings.fusion_size:  # Joining starts Horovod, which reads this variable.
             os.environ["HOROVOD_FUSION_THRESHOLD"] = str(settings.fusion_size)
-        # Joining runs TensorFlow, which fixes its threads before the ranks can compare notes.
-        from model_bench.keras.resources import set_threads
+        # Joining runs TensorFlow, which fixes its threads before the ranks have exchanged facts.
+        from model_bench.keras.runtime import set_threads
 
-        alike = [own_facts()] * launcher.local_size
-        set_threads(settings, cores_of(alike, 0), launcher.spans_hosts)
+        local_ranks = [own_facts()] * launcher.local_size
+        set_threads(settings, cores_of(local_ranks, 0), launcher.spans_hosts)
 
 
 def load(settings: Settings, world: World) -> Framework:
     world.run_or_fail_all(load_tensorflow)
-    from model_bench.keras.trainer import KerasFramework
+    from model_bench.keras.framework import KerasFramework
 
     return KerasFramework(settings, world)

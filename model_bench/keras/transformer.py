@@ -1,26 +1,28 @@
-"""GPT and BERT, as the torch package builds them."""
+"""GPT and BERT in Keras, with the same layers as those in the torch package."""
 
 from typing import Any
 
-from model_bench.catalog import Transformer
-from model_bench.keras.framework import Tensor, keras
+from model_bench.catalog import TransformerConfig
+from model_bench.keras.runtime import Tensor, keras
 
 layers = keras.layers
-_INITIAL_DEVIATION = 0.02
+_INITIAL_STDDEV = 0.02
 
 
-def _random() -> Any:
-    return keras.initializers.RandomNormal(stddev=_INITIAL_DEVIATION)
+def _initializer() -> Any:
+    return keras.initializers.RandomNormal(stddev=_INITIAL_STDDEV)
 
 
 class _Embeddings(layers.Layer):  # type: ignore[misc,name-defined]
-    """Of tokens and their positions. The same table then scores the outputs."""
+    """Token and position embeddings. With `scores`, the token table is the output projection."""
 
-    def __init__(self, shape: Transformer) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.tokens = self.add_weight((shape.vocabulary, shape.width), _random(), name="embeddings")
-        self.positions = self.add_weight((shape.positions, shape.width), _random())
-        self.bias = self.add_weight((shape.vocabulary,), "zeros") if shape.is_masked else None
+        self.tokens = self.add_weight(
+            (config.vocabulary, config.width), _initializer(), name="embeddings"
+        )
+        self.positions = self.add_weight((config.positions, config.width), _initializer())
+        self.bias = self.add_weight((config.vocabulary,), "zeros") if config.is_masked else None
 
     def call(self, values: Tensor, scores: bool = False) -> Tensor:
         ops = keras.ops
@@ -30,38 +32,41 @@ class _Embeddings(layers.Layer):  # type: ignore[misc,name-defined]
         return logits if self.bias is None else logits + self.bias
 
 
-def transformer(shape: Transformer, length: int) -> Any:
-    embeddings, inputs = _Embeddings(shape), [keras.Input((length,), dtype="int32")]
+def build_transformer(config: TransformerConfig, length: int) -> Any:
+    embeddings, inputs = _Embeddings(config), [keras.Input((length,), dtype="int32")]
     hidden = embeddings(inputs[0])
-    if shape.is_masked:
+    if config.is_masked:
         inputs.append(keras.Input((length,), dtype="int32"))
-        hidden = _normalized(hidden + layers.Embedding(2, shape.width, _random())(inputs[1]))
-    hidden = layers.Dropout(shape.dropout)(hidden)
-    for _ in range(shape.layers):
-        for part in (_attention, _feed_forward):
-            change = part(shape, hidden if shape.is_masked else _normalized(hidden))
-            hidden += layers.Dropout(shape.dropout)(change)
-            hidden = _normalized(hidden) if shape.is_masked else hidden
-    if shape.is_masked:
-        hidden = _dense(shape.width, "gelu")(hidden)
-    logits = embeddings(_normalized(hidden), scores=True)
-    return keras.Model(inputs if shape.is_masked else inputs[0], logits)
+        hidden = _layer_norm(hidden + layers.Embedding(2, config.width, _initializer())(inputs[1]))
+    hidden = layers.Dropout(config.dropout)(hidden)
+    for _ in range(config.layers):
+        for sublayer in (_attention, _feed_forward):
+            change = sublayer(config, hidden if config.is_masked else _layer_norm(hidden))
+            hidden += layers.Dropout(config.dropout)(change)
+            hidden = _layer_norm(hidden) if config.is_masked else hidden
+    if config.is_masked:
+        hidden = _dense(config.width, "gelu")(hidden)
+    logits = embeddings(_layer_norm(hidden), scores=True)
+    return keras.Model(inputs if config.is_masked else inputs[0], logits)
 
 
-def _attention(shape: Transformer, hidden: Tensor) -> Tensor:
+def _attention(config: TransformerConfig, hidden: Tensor) -> Tensor:
     attention = layers.MultiHeadAttention(
-        shape.heads, shape.width // shape.heads, dropout=shape.dropout, kernel_initializer=_random()
+        config.heads,
+        config.width // config.heads,
+        dropout=config.dropout,
+        kernel_initializer=_initializer(),
     )
-    return attention(hidden, hidden, use_causal_mask=not shape.is_masked)
+    return attention(hidden, hidden, use_causal_mask=not config.is_masked)
 
 
-def _feed_forward(shape: Transformer, hidden: Tensor) -> Tensor:
-    return _dense(shape.width)(_dense(4 * shape.width, "gelu")(hidden))
+def _feed_forward(config: TransformerConfig, hidden: Tensor) -> Tensor:
+    return _dense(config.width)(_dense(4 * config.width, "gelu")(hidden))
 
 
 def _dense(width: int, activation: str | None = None) -> Any:
-    return layers.Dense(width, activation, kernel_initializer=_random())
+    return layers.Dense(width, activation, kernel_initializer=_initializer())
 
 
-def _normalized(hidden: Tensor) -> Tensor:
+def _layer_norm(hidden: Tensor) -> Tensor:
     return layers.LayerNormalization(epsilon=1e-5)(hidden)

@@ -1,1 +1,1 @@
-"""Training with PyTorch. Only `loading` may be imported before torch is known to load."""
+"""Training with PyTorch. Every module but `loading` imports torch."""

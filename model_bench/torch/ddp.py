@@ -1,47 +1,44 @@
 """The `allreduce` strategy: DistributedDataParallel."""
 
 from dataclasses import replace
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import MIB
 from model_bench.settings import Settings
+from model_bench.torch.dry_run import call_after_gradient
 from model_bench.torch.synchronous import Synchronous
-from model_bench.trainer import Transfer
+from model_bench.trainer import StandaloneTransfer
 
-_USUAL_BUCKET_BYTES, _USUAL_FIRST_BUCKET_BYTES = 25 * MIB, MIB
+_DEFAULT_BUCKET_BYTES, _DEFAULT_FIRST_BUCKET_BYTES = 25 * MIB, MIB
 
 
 class Ddp(Synchronous):
     _last_gradient_at: SupportsFloat | None = None
 
-    def distribute(self) -> Any:
-        settings, order = self.settings, self.rehearsal.gradient_order
-        self._sizes = [
-            self.trainable[name].numel() for name in dict.fromkeys([*order, *self.trainable])
-        ]
-        self._limit = (
-            sum(self._sizes) * self.dtype.itemsize if settings.fuse else settings.fusion_size
-        )
-        fusion = (
-            Fusion("all")
-            if settings.fuse
-            else Fusion("buckets", self._limit or _USUAL_BUCKET_BYTES)
-        )
+    def distribute(self) -> nn.Module:
+        settings, order = self.settings, self.dry_run.gradient_order
+        names = dict.fromkeys([*order, *self.trainable])
+        self._counts = [self.trainable[name].numel() for name in names]
+        total_bytes = sum(self._counts) * self.dtype.itemsize
+        self._bucket_bytes = total_bytes if settings.fuse else settings.fusion_size
+        buckets = Fusion("buckets", self._bucket_bytes or _DEFAULT_BUCKET_BYTES)
+        fusion = Fusion("all") if settings.fuse else buckets
         self.configuration = replace(self.configuration, fusion=str(fusion))
         for module in self.model.modules():
-            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-                module.sparse = False  # as in Keras, so that every gradient has a size
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False  # as in Keras, so that every gradient has a fixed size
         ddp = DistributedDataParallel(
             super().distribute(),
             process_group=self.group,
-            init_sync=False,  # the broadcast is ours, to time and to check
-            bucket_cap_mb=self._limit and self._limit / MIB,
+            init_sync=False,  # `broadcast_state` does this, timed and checked.
+            bucket_cap_mb=self._bucket_bytes and self._bucket_bytes / MIB,
             find_unused_parameters=any(self.world.allgather(len(order) < len(self.trainable))),
             gradient_as_bucket_view=True,
         )
@@ -50,22 +47,20 @@ class Ddp(Synchronous):
             self.configuration = replace(
                 self.configuration, compression="fp16", gradient_itemsize=2
             )
-        self.model.get_parameter(order[-1]).register_post_accumulate_grad_hook(self._note_the_time)
+        call_after_gradient(self.model.get_parameter(order[-1]), self._record_last_gradient)
         return ddp
 
-    def _note_the_time(self, _: object) -> None:
+    def _record_last_gradient(self) -> None:
         self._last_gradient_at = self.device.now()
 
     def computed_at(self) -> SupportsFloat:
-        """The backward pass itself ends only once every rank's buckets have arrived."""
+        """Return when the last gradient appeared, as backward() also waits for other ranks."""
         found, self._last_gradient_at = self._last_gradient_at, None
         return found or self.device.now()
 
-    def transfers(self, settings: Settings, group: Any) -> list[Transfer]:
-        buckets = [
-            torch.zeros(count, dtype=self.dtype, device=self.device.place)
-            for count in self._bucket_counts()
-        ]
+    def transfers(self, settings: Settings, group: dist.ProcessGroup) -> list[StandaloneTransfer]:
+        device = self.device.torch_device
+        buckets = [torch.zeros(n, dtype=self.dtype, device=device) for n in self._bucket_counts()]
         dtype = torch.float16 if settings.fp16_allreduce else self.dtype
 
         def run() -> None:
@@ -79,14 +74,14 @@ class Ddp(Synchronous):
                     bucket.copy_(values)
             self.device.wait()
 
-        return [Transfer("reduce", sum(self._sizes) * dtype.itemsize, run)]
+        return [StandaloneTransfer("reduce", sum(self._counts) * dtype.itemsize, run)]
 
     def _bucket_counts(self) -> list[int]:
-        """As DDP fills them: each is closed by the gradient that takes it to its limit."""
-        counts, limit = [0], self._limit or _USUAL_FIRST_BUCKET_BYTES
-        for size in self._sizes:
+        """Return the elements of DDP's buckets. Each ends with the gradient that fills it."""
+        counts, limit = [0], self._bucket_bytes or _DEFAULT_FIRST_BUCKET_BYTES
+        for size in self._counts:
             if counts[-1] * self.dtype.itemsize >= limit:
                 counts.append(0)
-                limit = self._limit or _USUAL_BUCKET_BYTES
+                limit = self._bucket_bytes or _DEFAULT_BUCKET_BYTES
             counts[-1] += size
         return counts

@@ -1,154 +1,153 @@
-"""A model with what it is fed, and how it is scored."""
+"""A PyTorch model together with its inputs and its loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from allreduce_bench.errors import BadInput
 from model_bench.datasets import Shape
-from model_bench.examples import Field, Returned, count_samples, draw, tokens_in
+from model_bench.inputs import ArraySpec, BuiltModel, count_tokens, example_size, random_samples
 
-Tensor = Any
-Fields = Sequence[Field] | Mapping[str, Field]  # a model's arguments, in order or by name
+InputSpecs = Sequence[ArraySpec] | Mapping[str, ArraySpec]  # positional or keyword arguments
 
 
 class Batch(NamedTuple):
-    inputs: Any  # a tensor, a tuple of arguments, or a dict of them
-    targets: Any
-    weights: Tensor = None  # if there are any, the loss is the sum of each sample's times its own
+    inputs: object  # a tensor, a tuple of arguments, or a dict of them
+    targets: Any  # a tensor, or a list or dict of them
+    weights: Tensor | None = None  # if given, the loss is the weighted sum of the samples' losses
 
-    def on(self, place: Any, dtype: Any) -> "Batch":
-        """`dtype` is the model's, which its inputs need."""
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
+        """Return the batch on `device`, with its floating-point inputs in the model's `dtype`."""
         inputs = tree_map_only(
-            torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs
+            Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, self.inputs
         )
         parts = (inputs, self.targets, self.weights)
-        return Batch(*tree_map_only(torch.Tensor, lambda x: x.to(place, non_blocking=True), parts))
+        return Batch(*tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), parts))
 
 
 @dataclass(frozen=True)
 class Task:
-    model: Any
-    shape: Shape  # of one sample of the first input, or of the tokens; an image's has channels last
+    model: nn.Module
+    shape: Shape  # of one sample of the first input, or of its tokens; channels come last
     sequence_length: int | None
-    samples: Callable[[range], Batch]  # those with these numbers
-    loss: Callable[[Any, Batch], Tensor]  # from the outputs, the mean over samples
-    classes: int | None = None  # if it gives one input a score per class, as real data needs
+    samples: Callable[[range], Batch]  # sample numbers -> their batch
+    loss: Callable[[object, Batch], Tensor]  # outputs and batch -> the mean loss
+    classes: int | None = None  # set only for a plain classifier, which real data needs
 
 
-def call(model: Any, inputs: Any) -> Any:
+def call_model(model: nn.Module, inputs: object) -> object:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
 
-def first_weight(model: Any) -> Tensor:
-    """Its dtype and device are taken for the model's."""
+def first_trainable_weight(model: nn.Module) -> Tensor:
+    """Return the weight whose dtype and device stand for the whole model's."""
     return next(weight for weight in model.parameters() if weight.requires_grad)
 
 
-def synthetic_task(model: Any, fields: Fields, seed: int, loss: Any = None) -> Task:
-    """Random inputs, and a random class for each output."""
-    listed = list(fields.values() if isinstance(fields, Mapping) else fields)
+def synthetic_task(built: BuiltModel, specs: InputSpecs, seed: int) -> Task:
+    """Return a task with random inputs, and a random class for each output."""
+    model, loss = built.model, built.loss
+    in_order = list(specs.values() if isinstance(specs, Mapping) else specs)
 
-    def batch_of(numbers: range, labels: list[Field]) -> Batch:
-        tensors = [torch.from_numpy(array) for array in draw(listed + labels, seed, numbers)]
-        given, classes = tensors[: len(listed)], tensors[len(listed) :]
-        inputs = dict(zip(fields, given, strict=True)) if isinstance(fields, Mapping) else given
+    def batch_of(numbers: range, labels: list[ArraySpec]) -> Batch:
+        tensors = [*map(torch.from_numpy, random_samples(in_order + labels, seed, numbers))]
+        given, classes = tensors[: len(in_order)], tensors[len(in_order) :]
+        inputs = dict(zip(specs, given, strict=True)) if isinstance(specs, Mapping) else given
         return Batch(inputs, classes[0] if len(classes) == 1 else classes)
 
-    weight = first_weight(model)
+    weight = first_trainable_weight(model)
     with torch.no_grad():
-        one = batch_of(range(1), []).on(weight.device, weight.dtype)
-        scores = scores_in(call(model.eval(), one.inputs))
-    labels = [Field(tuple(one.shape[1:-1]), range(one.shape[-1])) for one in scores]
+        one = batch_of(range(1), []).to(weight.device, weight.dtype)
+        scores = find_logits(call_model(model.eval(), one.inputs))
+    labels = [ArraySpec(tuple(one.shape[1:-1]), range(one.shape[-1])) for one in scores]
     if any(one.ndim < 2 or one.shape[-1] < 2 for one in scores) and not loss:
         raise ValueError("its output is not a score for each of several classes")
-    tokens = next((field.shape[0] for field in listed if field.values), None)
-    is_plain = len(listed) == len(labels) == 1 and not (labels[0].shape or tokens or loss)
+    tokens = next((spec.shape[0] for spec in in_order if spec.values), None)
+    is_classifier = len(in_order) == len(labels) == 1 and not (labels[0].shape or tokens or loss)
     return Task(
         model.train(),
-        _as_shown(listed[0].shape),
+        _channels_last(in_order[0].shape),
         tokens,
         lambda numbers: batch_of(numbers, labels),
-        _with_targets(loss) if loss else _cross_entropy,
-        scores[0].shape[-1] if is_plain else None,
+        _user_loss(loss) if loss else _cross_entropy,
+        scores[0].shape[-1] if is_classifier else None,
     )
 
 
-def example_task(name: str, returned: Returned) -> Task:
-    """The user's batch, repeated or cut to the batch size."""
-    example = (returned.inputs, returned.targets)
-    tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
-    inputs = [leaf for leaf in tree_leaves(returned.inputs) if isinstance(leaf, torch.Tensor)]
+def example_task(name: str, built: BuiltModel) -> Task:
+    """Return a task that repeats or cuts the user's example batch to the batch size."""
+    example = (built.inputs, built.targets)
+    tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
+    inputs = [leaf for leaf in tree_leaves(built.inputs) if isinstance(leaf, Tensor)]
     if not inputs:
         raise BadInput(f"the example batch of {name} holds no torch tensors. Convert it")
-    count = count_samples(name, [tensor.shape for tensor in tensors])
+    count = example_size(name, [tensor.shape for tensor in tensors])
 
     def samples(numbers: range) -> Batch:
         rows = torch.tensor(numbers) % count
-        return Batch(
-            *tree_map_only(torch.Tensor, lambda x: x.detach()[rows] if x.ndim else x, example)
-        )
+        return Batch(*tree_map_only(Tensor, lambda x: x.detach()[rows] if x.ndim else x, example))
 
-    if any(map(torch.nn.parameter.is_lazy, returned.model.parameters())):
+    if any(map(nn.parameter.is_lazy, built.model.parameters())):
         with torch.no_grad():
-            call(returned.model.eval(), returned.inputs)
-    tokens = tokens_in(returned, [(x.shape, x.dtype in (torch.int32, torch.int64)) for x in inputs])
-    loss = _own_loss if returned.targets is None else _cross_entropy
+            call_model(built.model.eval(), built.inputs)
+    tokens = count_tokens(built, [(x.shape, x.dtype in (torch.int32, torch.int64)) for x in inputs])
+    loss = _models_own_loss if built.targets is None else _cross_entropy
     return Task(
-        returned.model.train(),
-        (tokens,) if tokens else _as_shown(tuple(inputs[0].shape[1:])),
+        built.model.train(),
+        (tokens,) if tokens else _channels_last(tuple(inputs[0].shape[1:])),
         tokens,
         samples,
-        _with_targets(returned.loss) if returned.loss else loss,
+        _user_loss(built.loss) if built.loss else loss,
     )
 
 
-def scores_in(outputs: Any) -> list[Tensor]:
-    """A transformers model names its logits, if it has a head. Else the first output counts."""
+def find_logits(outputs: object) -> list[Tensor]:
+    """Return the outputs named `...logits`, as in transformers, or else the first output."""
     if isinstance(outputs, Mapping) and (named := [k for k in outputs if k.endswith("logits")]):
-        return [_classes_last(outputs[k]) for k in named if isinstance(outputs[k], torch.Tensor)]
-    return [_classes_last(next(x for x in tree_leaves(outputs) if isinstance(x, torch.Tensor)))]
+        return [_classes_last(outputs[k]) for k in named if isinstance(outputs[k], Tensor)]
+    return [_classes_last(next(x for x in tree_leaves(outputs) if isinstance(x, Tensor)))]
 
 
 def _classes_last(scores: Tensor) -> Tensor:
-    """A score for each token has them last already, and one for each pixel has them first."""
+    """Move the class axis of per-pixel scores to the end, where per-token scores have it."""
     return scores.movedim(1, -1) if scores.ndim > 3 else scores
 
 
-def _as_shown(shape: Shape) -> Shape:
+def _channels_last(shape: Shape) -> Shape:
     return (*shape[1:], shape[0]) if len(shape) == 3 else shape
 
 
-def _cross_entropy(outputs: Any, batch: Batch) -> Tensor:
-    scores = scores_in(outputs)
+def _cross_entropy(outputs: object, batch: Batch) -> Tensor:
+    scores = find_logits(outputs)
     if batch.weights is not None:
         each = functional.cross_entropy(scores[0].float(), batch.targets, reduction="none")
         return each @ batch.weights
-    losses = [
-        functional.cross_entropy(
-            found.flatten(0, -2).float(),
-            _classes_last(right).flatten(0, -2) if right.is_floating_point() else right.flatten(),
-        )
-        for found, right in zip(scores, tree_leaves(batch.targets), strict=True)
-    ]
+    losses = []
+    for logits, target in zip(scores, tree_leaves(batch.targets), strict=True):
+        is_soft = target.is_floating_point()  # a probability for each class
+        flat = _classes_last(target).flatten(0, -2) if is_soft else target.flatten()
+        losses.append(functional.cross_entropy(logits.flatten(0, -2).float(), flat))
     return sum(losses[1:], losses[0])
 
 
-def _with_targets(loss: Callable[[Any, Any], Tensor]) -> Callable[[Any, Batch], Tensor]:
+def _user_loss(loss: Callable[..., Tensor]) -> Callable[[object, Batch], Tensor]:
+    """Adapt a user's loss of (outputs, targets). Without targets, it gets the inputs."""
     return lambda outputs, batch: loss(
         outputs, batch.inputs if batch.targets is None else batch.targets
     ).mean()
 
 
-def _own_loss(outputs: Any, batch: Batch) -> Tensor:
+def _models_own_loss(outputs: object, batch: Batch) -> Tensor:
+    """Return the scalar loss among the model's outputs."""
     found = tree_leaves(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
-    loss = next((x for x in found if isinstance(x, torch.Tensor) and not x.ndim), None)
+    loss = next((x for x in found if isinstance(x, Tensor) and not x.ndim), None)
     if loss is None:
         raise ValueError("its batch has no targets, and it gives no loss of its own")
     return loss

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
-import numpy as np
 import torch
+from torch import nn
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.frameworks.loading import quietly
@@ -18,13 +18,13 @@ from model_bench.datasets import Dataset
 from model_bench.sampling import Assignment
 from model_bench.settings import Settings
 from model_bench.torch import feeds
-from model_bench.torch.devices import Cpu
-from model_bench.torch.rehearsal import Rehearsal
-from model_bench.torch.state import State, as_array
-from model_bench.torch.tasks import Batch, Task, call, first_weight, scores_in
-from model_bench.trainer import Configuration, Received, Step, StepResult, Trainer
+from model_bench.torch.devices import CpuDevice
+from model_bench.torch.dry_run import DryRun
+from model_bench.torch.state import TrainingState, as_array
+from model_bench.torch.tasks import Batch, Task, call_model, find_logits, first_trainable_weight
+from model_bench.trainer import Configuration, ReceivedSum, Step, StepResult, Trainer
 
-_OTHER_WEIGHTS = {
+_PRECISION_BY_DTYPE = {
     torch.bfloat16: "bf16-weights",
     torch.float16: "fp16-weights",
     torch.float64: "fp64-weights",
@@ -33,11 +33,13 @@ _OTHER_WEIGHTS = {
 
 @dataclass(frozen=True)
 class Context:
+    """What a trainer is built from."""
+
     settings: Settings
     world: World
-    device: Cpu
+    device: CpuDevice
     data: Dataset | None
-    prepare: Callable[[], tuple[Task, Rehearsal]]
+    build_task: Callable[[], tuple[Task, DryRun]]
 
 
 class TorchTrainer(Trainer):
@@ -45,12 +47,13 @@ class TorchTrainer(Trainer):
 
     def __init__(self, context: Context) -> None:
         self.context, self.settings, self.device = context, context.settings, context.device
-        self.task, self.rehearsal = context.prepare()
+        self.world = context.world
+        self.task, self.dry_run = context.build_task()
         self.model = self.task.model
-        self.dtype = first_weight(self.model).dtype
+        self.dtype = first_trainable_weight(self.model).dtype
         self.trainable = {k: w.shape for k, w in self.model.named_parameters() if w.requires_grad}
-        self.state = State(self.model, self.settings)
-        unused = len(self.trainable) - len(self.rehearsal.gradient_order)
+        self.state = TrainingState(self.model, self.settings)
+        unused = len(self.trainable) - len(self.dry_run.gradient_order)
         self.configuration = Configuration(
             str(self.settings.backend) if self.sums_gradients else "none",
             self.task.shape,
@@ -58,19 +61,15 @@ class TorchTrainer(Trainer):
             gradient_itemsize=self.dtype.itemsize,
             note=f"no gradient for {counted(unused, 'tensor')}" if unused else None,
             sequence_length=self.task.sequence_length,
-            precision=_OTHER_WEIGHTS.get(self.dtype, self.settings.precision),
+            precision=_PRECISION_BY_DTYPE.get(self.dtype, self.settings.precision),
         )
         self._is_tracing = False
         self.module = self.distribute()
         self.state.make_optimizer()
 
-    def distribute(self) -> Any:
-        """Put the model on its device, and return what a step calls."""
-        return self.model.to(self.device.place)
-
-    @property
-    def world(self) -> World:
-        return self.context.world
+    def distribute(self) -> nn.Module:
+        """Put the model on its device, and return the module that a step calls."""
+        return self.model.to(self.device.torch_device)
 
     @property
     def assignment(self) -> Assignment:
@@ -79,15 +78,15 @@ class TorchTrainer(Trainer):
 
     def synthetic_steps(self) -> Iterator[Step]:
         numbers = self.assignment.synthetic_samples(self.world.rank)
-        return itertools.repeat(Step([self._placed(self.task.samples(numbers))], len(numbers)))
+        return itertools.repeat(Step([self._to_device(self.task.samples(numbers))], len(numbers)))
 
     def real_steps(self, samples: Array) -> Iterator[Step]:
         data = self.context.data
         assert data
-        return feeds.real_steps(data, samples, self.assignment, self.task.shape, self._placed)
+        return feeds.real_steps(data, samples, self.assignment, self.task.shape, self._to_device)
 
-    def _placed(self, batch: Batch) -> Batch:
-        return batch.on(self.device.place, self.dtype)
+    def _to_device(self, batch: Batch) -> Batch:
+        return batch.to(self.device.torch_device, self.dtype)
 
     def step(self, step: Step) -> StepResult:
         if not self._is_tracing:
@@ -99,25 +98,24 @@ class TorchTrainer(Trainer):
         if self.sums_gradients:
             self.world.arrive()
         self.begin_step()
-        with self._precision():
-            loss = self.task.loss(call(self.module, batch.inputs), batch)
-        loss.backward()
+        with self._autocast():
+            loss = self.task.loss(call_model(self.module, batch.inputs), batch)
+        torch.autograd.backward(loss)
         computed_at = self.computed_at()
         self.state.update()
-        return StepResult(
-            loss.detach() / (self.world.size if self.sums_gradients else 1), computed_at
-        )
+        share = loss.detach() / (self.world.size if self.sums_gradients else 1)
+        return StepResult(share, computed_at)
 
-    def _precision(self) -> Any:
+    def _autocast(self) -> AbstractContextManager[object]:
         if self.settings.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self.device.place.type, torch.bfloat16)
+        return torch.autocast(self.device.torch_device.type, torch.bfloat16)
 
     def begin_step(self) -> None:
         self.device.begin_step()
 
     def computed_at(self) -> SupportsFloat:
-        """Asked as the backward pass ends: when it would have, with no wait for other ranks."""
+        """Return when the backward pass that just ended would have, with no wait for others."""
         return self.device.now()
 
     def wait_for_devices(self) -> None:
@@ -125,12 +123,12 @@ class TorchTrainer(Trainer):
 
     def count_correct(self, step: Step) -> int:
         batch = step.batches[0]
-        with torch.no_grad(), self._precision():
-            (scores,) = scores_in(call(self.model.eval(), batch.inputs))
+        with torch.no_grad(), self._autocast():
+            (scores,) = find_logits(call_model(self.model.eval(), batch.inputs))
         self.model.train()
         return int(((scores.argmax(1) == batch.targets) & (batch.weights > 0)).sum())
 
-    def synchronise(self) -> None:
+    def broadcast_state(self) -> None:
         values = self.snapshot()
         for array in values:
             self.world.broadcast_array(array.reshape(-1))
@@ -140,16 +138,16 @@ class TorchTrainer(Trainer):
         return [[as_array(self.model.get_parameter(name)) for name in self.trainable]]
 
     def snapshot(self) -> list[Array]:
-        return self.state.read(lambda tensor: np.array(as_array(tensor), order="C"))
+        return self.state.read()
 
     def restore(self, values: Sequence[Array]) -> None:
-        self.state.write(values, lambda tensor, whole: tensor.copy_(whole))
+        self.state.write(values, torch.Tensor.copy_)
 
     @property
     def steps_taken(self) -> int:
         return self.state.steps
 
-    def send(self, values_of: Callable[[int], list[Array]]) -> Received | None:
+    def send_known_values(self, values_for: Callable[[int], list[Array]]) -> ReceivedSum | None:
         return None
 
     def without_communication(self) -> Trainer:

@@ -1,36 +1,35 @@
 """GPT and BERT, each with its language-model head tied to its embeddings."""
 
-from typing import Any
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from model_bench.catalog import Transformer
+from model_bench.catalog import TransformerConfig
 
-_INITIAL_DEVIATION = 0.02
+_INITIAL_STDDEV = 0.02
 
 
-class LanguageModel(nn.Module):  # type: ignore[misc]
-    def __init__(self, shape: Transformer) -> None:
+class LanguageModel(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        width, self.is_masked = shape.width, shape.is_masked
-        self.tokens = nn.Embedding(shape.vocabulary, width)
-        self.positions = nn.Embedding(shape.positions, width)
-        self.dropout = nn.Dropout(shape.dropout)
-        self.blocks = nn.ModuleList(_Block(shape) for _ in range(shape.layers))
-        self.last_norm, self.bias = nn.LayerNorm(width), None
-        if shape.is_masked:
+        width, self.is_masked = config.width, config.is_masked
+        self.tokens = nn.Embedding(config.vocabulary, width)
+        self.positions = nn.Embedding(config.positions, width)
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(_Block(config) for _ in range(config.layers))
+        self.last_norm = nn.LayerNorm(width)
+        self.bias: nn.Parameter | None = None
+        if config.is_masked:
             self.segments, self.first_norm = nn.Embedding(2, width), nn.LayerNorm(width)
             self.transform = nn.Linear(width, width)
-            self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+            self.bias = nn.Parameter(torch.zeros(config.vocabulary))
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=_INITIAL_DEVIATION)
+                nn.init.normal_(module.weight, std=_INITIAL_STDDEV)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
 
-    def forward(self, tokens: Any, segments: Any = None) -> Any:
+    def forward(self, tokens: Tensor, segments: Tensor | None = None) -> Tensor:
         hidden = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
         if self.is_masked:
             hidden = self.first_norm(hidden + self.segments(segments))
@@ -42,37 +41,38 @@ class LanguageModel(nn.Module):  # type: ignore[misc]
         return functional.linear(self.last_norm(hidden), self.tokens.weight, self.bias)
 
 
-class _Block(nn.Module):  # type: ignore[misc]
-    def __init__(self, shape: Transformer) -> None:
+class _Block(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        width, self.is_masked = shape.width, shape.is_masked
-        widening = (nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
-        self.parts = nn.ModuleList([_Attention(shape), nn.Sequential(*widening)])
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in self.parts)
-        self.dropout = nn.Dropout(shape.dropout)
+        width, self.is_masked = config.width, config.is_masked
+        feed_forward = (nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.sublayers = nn.ModuleList([_Attention(config), nn.Sequential(*feed_forward)])
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in self.sublayers)
+        self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Any) -> Any:
-        for part, norm in zip(self.parts, self.norms, strict=True):
+    def forward(self, hidden: Tensor) -> Tensor:
+        for sublayer, norm in zip(self.sublayers, self.norms, strict=True):
             if self.is_masked:
-                hidden = norm(hidden + self.dropout(part(hidden)))
+                hidden = norm(hidden + self.dropout(sublayer(hidden)))
             else:
-                hidden = hidden + self.dropout(part(norm(hidden)))
+                hidden = hidden + self.dropout(sublayer(norm(hidden)))
         return hidden
 
 
-class _Attention(nn.Module):  # type: ignore[misc]
-    def __init__(self, shape: Transformer) -> None:
+class _Attention(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.shape = shape
-        self.inward = nn.Linear(shape.width, 3 * shape.width)
-        self.outward = nn.Linear(shape.width, shape.width)
+        self.config = config
+        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.projection = nn.Linear(config.width, config.width)
 
-    def forward(self, hidden: Any) -> Any:
-        shape = self.shape
-        by_head = self.inward(hidden).unflatten(2, (3, shape.heads, -1))
+    def forward(self, hidden: Tensor) -> Tensor:
+        config = self.config
+        by_head = self.qkv(hidden).unflatten(2, (3, config.heads, -1))
         query, key, value = by_head.permute(2, 0, 3, 1, 4)
-        dropout = shape.dropout if self.training else 0
+        dropout = config.dropout if self.training else 0
         mixed = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=not shape.is_masked
+            query, key, value, dropout_p=dropout, is_causal=not config.is_masked
         )
-        return self.outward(mixed.transpose(1, 2).flatten(2))
+        output: Tensor = self.projection(mixed.transpose(1, 2).flatten(2))
+        return output

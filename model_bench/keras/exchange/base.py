@@ -1,23 +1,27 @@
-"""What an exchange must offer."""
+"""The interface that every way of summing gradients implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion, buckets
 from allreduce_bench.world import World
-from model_bench.keras.framework import Tensor, tf
 from model_bench.keras.replica import Offer, Replica, flatten, unflatten
+from model_bench.keras.runtime import Tensor, tf
 
-# Calls its second argument with a tensor per variable to be summed, and returns the step's result.
-Produce = Callable[[Any, Offer], Any]
-# Takes the sums, and that result.
-Consume = Callable[[list[Tensor], Any], None]
+A = TypeVar("A")  # a step's argument
+R = TypeVar("R")  # a step's result
+# The first half of a step: it offers a tensor per variable to be summed, and returns a result.
+Produce = Callable[[A, Offer], R]
+# The second half of a step: it takes the sums and that result.
+Consume = Callable[[list[Tensor], R], None]
 
 
 class GradientExchange(ABC):
+    """Sums a tensor per variable across ranks, in buckets of `counts` elements."""
+
     note: str | None = None
 
     def __init__(self, replica: Replica, dtype: str, fusion: Fusion) -> None:
@@ -37,21 +41,22 @@ class GradientExchange(ABC):
     def disconnect(self) -> None: ...
 
     @abstractmethod
-    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
-        """A compiled step: produce, sum across ranks, consume."""
+    def make_step(self, produce: Produce[A, R], consume: Consume[R]) -> Callable[[A], R]:
+        """Return a compiled step that calls `produce`, sums across ranks, and calls `consume`."""
 
-    def sum_of(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The sums that a step would be handed, through a step like any other."""
+    def sum_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Return these tensors' sums across ranks, by the same path as in a training step."""
         sums = [tf.Variable(tf.zeros_like(tensor)) for tensor in tensors]
 
-        def keep(totals: list[Tensor], _: object) -> None:
+        def store_sums(totals: list[Tensor], _: object) -> None:
             for variable, total in zip(sums, totals, strict=True):
                 variable.assign(total)
 
-        self.make_step(lambda given, offer: offer(given), keep)(tensors)
+        self.make_step(offer_unchanged, store_sums)(tensors)
         return sums
 
     def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return one flat tensor per bucket, from one tensor per variable."""
         return [flatten([tensors[i] for i in bucket], self.dtype.name) for bucket in self.buckets]
 
     def unpack(self, packed: Sequence[Tensor]) -> list[Tensor]:
@@ -62,37 +67,42 @@ class GradientExchange(ABC):
         return [tensors[index] for index in sorted(tensors)]
 
 
-class BetweenGraphs(GradientExchange):
-    """Sums outside TensorFlow, between one graph that packs and one that unpacks."""
+class TwoGraphExchange(GradientExchange):
+    """Sums outside TensorFlow, between one graph that packs buckets and one that unpacks them."""
 
-    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
-        def first_half(argument: Any) -> tuple[list[Tensor], Any]:
-            handed: list[Tensor] = []
-            rest = produce(argument, lambda parts: handed.extend(self.hand_over(self.pack(parts))))
-            return handed, rest
+    def make_step(self, produce: Produce[A, R], consume: Consume[R]) -> Callable[[A], R]:
+        def first_half(argument: A) -> tuple[list[Tensor], R]:
+            packed: list[Tensor] = []
+            result = produce(argument, lambda ts: packed.extend(self.start_sums(self.pack(ts))))
+            return packed, result
 
-        before = self.replica.compile(first_half)
-        after = self.replica.compile(lambda sums, rest: consume(self.unpack(sums), rest))
+        first_graph = self.replica.compile(first_half)
+        second_graph = self.replica.compile(lambda sums, result: consume(self.unpack(sums), result))
 
-        def step(argument: Any) -> Any:
-            packed, rest = before(argument)
-            after(self.sum(packed), rest)
-            return rest
+        def step(argument: A) -> R:
+            packed, result = first_graph(argument)
+            second_graph(self.sum(packed), result)
+            return result
 
         return step
 
-    def hand_over(self, packed: list[Tensor]) -> list[Tensor]:
-        """Runs inside the first graph, and gives what `sum` is called with."""
+    def start_sums(self, packed: list[Tensor]) -> list[Tensor]:
+        """Return the argument for `sum`. It runs in the first graph, and may start sending."""
         return packed
 
     @abstractmethod
-    def sum(self, packed: list[Tensor]) -> list[Tensor]: ...
+    def sum(self, packed: list[Tensor]) -> list[Tensor]:
+        """Return each bucket's sum across ranks."""
 
 
-def as_they_appear(packed: list[Tensor], send: Callable[[int, Tensor], None]) -> list[Tensor]:
-    """Graph ops that call `send` with each bucket's index and values, once it is computed."""
+def offer_unchanged(tensors: list[Tensor], offer: Offer) -> None:
+    offer(tensors)
 
-    def call(index: int, bucket: Tensor) -> bool:
+
+def send_when_ready(packed: list[Tensor], send: Callable[[int, Tensor], None]) -> list[Tensor]:
+    """Return graph ops that call `send` with each bucket's index and values once it is ready."""
+
+    def send_bucket(index: int, bucket: Tensor) -> bool:
         send(index, bucket)
         return True
 
@@ -100,5 +110,5 @@ def as_they_appear(packed: list[Tensor], send: Callable[[int, Tensor], None]) ->
     done: list[Tensor] = []
     for index, bucket in enumerate(packed):
         with tf.control_dependencies(done):
-            done = [tf.py_function(partial(call, index), [bucket], tf.bool)]
+            done = [tf.py_function(partial(send_bucket, index), [bucket], tf.bool)]
     return done

@@ -1,4 +1,4 @@
-"""Which exchange a run gets."""
+"""Choosing the gradient exchange and its bucket size for a backend."""
 
 import os
 
@@ -13,13 +13,12 @@ from model_bench.keras.exchange.device import (
     OverlappedDeviceExchange,
 )
 from model_bench.keras.exchange.horovod import HorovodExchange
-from model_bench.keras.exchange.host import HostExchange
-from model_bench.keras.exchange.overlapped import OverlappedExchange
+from model_bench.keras.exchange.host import HostExchange, OverlappedExchange
 from model_bench.keras.replica import Replica
 from model_bench.settings import Settings
 
 _BUCKET_BYTES = 64 * MIB
-_HOROVODS_BUCKET_BYTES = 128 * MIB
+_HOROVOD_BUCKET_BYTES = 128 * MIB
 _OVERLAPPED_BUCKET_BYTES = 4 * MIB
 
 
@@ -30,20 +29,20 @@ def make_exchange(
     assert name
     dtype = "float16" if settings.fp16_allreduce else "float32"
 
-    def fusion(usual_bytes: int) -> Fusion:
+    def choose_fusion(default_bytes: int) -> Fusion:
         if settings.fuse:
             return Fusion("all")
-        size = settings.fusion_size or usual_bytes
+        size = settings.fusion_size or default_bytes
         return Fusion("buckets", size) if size else Fusion()
 
     if name == "horovod":
         threshold = os.environ.get("HOROVOD_FUSION_THRESHOLD", "")
-        usual = int(threshold) if threshold.isdecimal() else _HOROVODS_BUCKET_BYTES
-        return HorovodExchange(replica, dtype, fusion(usual))
+        default = int(threshold) if threshold.isdecimal() else _HOROVOD_BUCKET_BYTES
+        return HorovodExchange(replica, dtype, choose_fusion(default))
     record = record_of(name)
     # NCCL's kernels would compete with the backward pass's, so it overlaps only when asked.
     overlaps = settings.overlaps(world.host_count > 1 and not record.count_gpus)
-    buckets = fusion(_OVERLAPPED_BUCKET_BYTES if overlaps else _BUCKET_BYTES)
+    buckets = choose_fusion(_OVERLAPPED_BUCKET_BYTES if overlaps else _BUCKET_BYTES)
     if name == "nccl+cpu" and device == "GPU":
         return HierarchicalExchange(replica, dtype, buckets)
     if name == "nccl" and device == "GPU":
@@ -51,5 +50,5 @@ def make_exchange(
     if overlaps:
         return OverlappedExchange(replica, dtype, buckets, make_backend(name))
     if record.uses_shared_memory and world.host_count == 1:
-        buckets = fusion(0)  # there a call costs less than copying a gradient into a bucket would
+        buckets = choose_fusion(0)  # Here a call costs less than copying a gradient into a bucket.
     return HostExchange(replica, dtype, buckets, make_backend(name))

@@ -7,16 +7,16 @@ from allreduce_bench.backends.nccl.hierarchy import Hierarchy, NcclCpuBackend
 from allreduce_bench.cases.case import Case
 from allreduce_bench.frameworks.loading import wait_for_local_devices
 from allreduce_bench.world import World
-from model_bench.keras.exchange.base import BetweenGraphs, as_they_appear
-from model_bench.keras.exchange.host import prepared
-from model_bench.keras.framework import Tensor, tf
+from model_bench.keras.exchange.base import TwoGraphExchange, send_when_ready
+from model_bench.keras.exchange.host import prepare_operation
+from model_bench.keras.runtime import Tensor, tf
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-class DeviceExchange(BetweenGraphs):
+class DeviceExchange(TwoGraphExchange):
     backend_type = NcclBackend
 
     def connect(self, world: World) -> None:
@@ -24,7 +24,7 @@ class DeviceExchange(BetweenGraphs):
         self._backend.start(world)
         # Not tf.zeros, which may hand out one cached buffer twice.
         self._sums = [tf.random.uniform([count], dtype=self.dtype.name) for count in self.counts]
-        self._targets = [_address(total) for total in self._sums]
+        self._targets = [_data_pointer(total) for total in self._sums]
 
     def disconnect(self) -> None:
         self._backend.stop()
@@ -32,14 +32,14 @@ class DeviceExchange(BetweenGraphs):
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
         wait_for_local_devices()  # TensorFlow computes on a stream of its own
         for index, bucket in enumerate(packed):
-            self._enqueue(index, bucket)
+            self._enqueue_allreduce(index, bucket)
         self._backend.gpu.wait()
         return self._sums
 
-    def _enqueue(self, index: int, bucket: Tensor) -> None:
-        gpu, how = self._backend.gpu, (DATATYPES[self.dtype.name], OPS["sum"])
-        buffers = (_address(bucket), self._targets[index], self.counts[index])
-        gpu.communicator.allReduce(*buffers, *how, gpu.stream)
+    def _enqueue_allreduce(self, index: int, bucket: Tensor) -> None:
+        gpu, datatype = self._backend.gpu, DATATYPES[self.dtype.name]
+        buffers = (_data_pointer(bucket), self._targets[index], self.counts[index])
+        gpu.communicator.allReduce(*buffers, datatype, OPS["sum"], gpu.stream)
 
 
 class OverlappedDeviceExchange(DeviceExchange):
@@ -49,16 +49,16 @@ class OverlappedDeviceExchange(DeviceExchange):
 
     def connect(self, world: World) -> None:
         super().connect(world)
-        self._in_flight: list[Tensor] = []  # or TensorFlow would use their memory again
+        self._in_flight: list[Tensor] = []  # kept, or TensorFlow would reuse their memory
 
-    def hand_over(self, packed: list[Tensor]) -> list[Tensor]:
-        return as_they_appear(packed, self._send)
+    def start_sums(self, packed: list[Tensor]) -> list[Tensor]:
+        return send_when_ready(packed, self._send)
 
     def _send(self, index: int, bucket: Tensor) -> None:
         self._backend.gpu.make_current()
         self._in_flight.append(tf.identity(bucket))  # on the GPU, wherever this op was placed
         wait_for_local_devices()
-        self._enqueue(index, self._in_flight[-1])
+        self._enqueue_allreduce(index, self._in_flight[-1])
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
         self._backend.gpu.wait()
@@ -67,14 +67,14 @@ class OverlappedDeviceExchange(DeviceExchange):
 
 
 class HierarchicalExchange(DeviceExchange):
-    """NCCL inside each host, and the CPU between hosts."""
+    """Sums with NCCL inside each host, and on the CPU between hosts."""
 
     backend_type = NcclCpuBackend
 
     def connect(self, world: World) -> None:
         super().connect(world)
         case = Case(tuple(self.counts), dtype=self.dtype, in_place=True)
-        self._operation = prepared(self._backend, case, world)
+        self._operation = prepare_operation(self._backend, case, world)
 
     def disconnect(self) -> None:
         self._operation.close()
@@ -83,12 +83,12 @@ class HierarchicalExchange(DeviceExchange):
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
         assert isinstance(self._operation, Hierarchy)
         wait_for_local_devices()
-        sources = map(_address, packed)
+        sources = map(_data_pointer, packed)
         self._operation.run_on([*zip(sources, self._targets, self.counts, strict=True)])
         return self._sums
 
 
-def _address(tensor: Tensor) -> int:
-    """A DLPack record starts with the address of the data."""
+def _data_pointer(tensor: Tensor) -> int:
+    """Return the address of a tensor's data, which is the first field of its DLPack record."""
     capsule = tf.experimental.dlpack.to_dlpack(tensor)
     return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0

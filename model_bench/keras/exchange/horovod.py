@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from allreduce_bench.backends.horovod import HorovodBackend
 from allreduce_bench.frameworks.loading import load_horovod
 from allreduce_bench.world import World
-from model_bench.keras.exchange.base import Consume, GradientExchange, Produce
-from model_bench.keras.framework import Tensor
+from model_bench.keras.exchange.base import A, Consume, GradientExchange, Produce, R
+from model_bench.keras.runtime import Tensor
 
 
 class HorovodExchange(GradientExchange):
@@ -21,20 +20,20 @@ class HorovodExchange(GradientExchange):
     def disconnect(self) -> None:
         self._backend.stop()
 
-    def make_step(self, produce: Produce, consume: Consume) -> Callable[[Any], Any]:
+    def make_step(self, produce: Produce[A, R], consume: Consume[R]) -> Callable[[A], R]:
         hvd = load_horovod()
         compression = hvd.Compression.fp16 if self.dtype.name == "float16" else hvd.Compression.none
 
-        def step(argument: Any) -> Any:
+        def step(argument: A) -> R:
             tensors: list[Tensor] = []
-            rest = produce(argument, tensors.extend)
+            result = produce(argument, tensors.extend)
             is_packed = self.fusion.kind == "all"
             # Horovod's DistributedGradientTape does this too, but fails on Keras 3 variables.
             sums = [
                 hvd.allreduce(tensor, op=hvd.Sum, compression=compression, name=f"gradient_{index}")
                 for index, tensor in enumerate(self.pack(tensors) if is_packed else tensors)
             ]
-            consume(self.unpack(sums) if is_packed else sums, rest)
-            return rest
+            consume(self.unpack(sums) if is_packed else sums, result)
+            return result
 
         return self.replica.compile(step)

@@ -1,1 +1,1 @@
-"""Ways of sharing updates: one module each."""
+"""The Trainers for Keras: one class for each way of sharing updates."""

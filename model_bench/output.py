@@ -17,7 +17,7 @@ def header_lines(
     yield f"Batch size: {row.batch_size}"
     yield f"Number of {str(row.device).upper()}s: {row.workers}"
     yield f"# {job}"
-    in_force = {
+    used = {
         "framework": row.framework,
         "strategy": row.strategy,
         "backend": row.backend,
@@ -25,7 +25,7 @@ def header_lines(
         "fusion": row.fusion,
         "compression": row.compression,
         "optimizer": row.optimizer,
-        "learning rate": settings.rate,
+        "learning rate": settings.effective_learning_rate,
         "execution": row.execution,
         "precision": row.precision,
         "input": "x".join(map(str, shape)) + (" tokens" if row.sequence_length else ""),
@@ -35,7 +35,7 @@ def header_lines(
         "test samples": data and data.test.size,
         "seed": settings.seed,
     }
-    shown = [f"{key} {value}" for key, value in in_force.items() if value is not None]
+    shown = [f"{key} {value}" for key, value in used.items() if value is not None]
     yield "# " + ", ".join(filter(None, [*shown, row.note]))
     for line in data.description() if data else ():
         yield f"# {line}"
@@ -45,17 +45,17 @@ def result_lines(row: TrainingRow, device: str) -> Iterator[str]:
     if row.img_sec is None or not row.workers:
         yield f"WRONG: {row.note}"
         return
-    yield f"Img/sec per {device}: {_with_spread(row.img_sec, row.img_sec_1p96sd, 1)}"
-    total = _with_spread(row.img_sec, row.img_sec_1p96sd, row.workers)
+    yield f"Img/sec per {device}: {_format_rate(row.img_sec, row.img_sec_1p96sd, 1)}"
+    total = _format_rate(row.img_sec, row.img_sec_1p96sd, row.workers)
     yield f"Total img/sec on {row.workers} {device}(s): {total}"
     if row.tokens_sec is not None:
         rate, spread = row.tokens_sec, row.tokens_sec_1p96sd
-        yield f"Tokens/sec per {device}: {_with_spread(rate, spread, 1)}"
-        total = _with_spread(rate, spread, row.workers)
+        yield f"Tokens/sec per {device}: {_format_rate(rate, spread, 1)}"
+        total = _format_rate(rate, spread, row.workers)
         yield f"Total tokens/sec on {row.workers} {device}(s): {total}"
     attributes = {"np": row.np, "bs": row.batch_size, "model": row.model, "strategy": row.strategy}
-    usual = {"framework": "keras", "precision": "fp32", "sequence_length": None}
-    attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) != usual[key]}
+    defaults = {"framework": "keras", "precision": "fp32", "sequence_length": None}
+    attributes |= {key: getattr(row, key) for key in defaults if getattr(row, key) != defaults[key]}
     yield result_line(row.img_sec, row.img_sec_1p96sd, attributes)
     is_asynchronous = STRATEGIES[row.strategy].is_asynchronous
     extras = {
@@ -73,12 +73,12 @@ def result_lines(row: TrainingRow, device: str) -> Iterator[str]:
     )
 
 
-def _with_spread(rate: float, spread: float | None, workers: int) -> str:
-    digits = decimals_for(rate)
+def _format_rate(rate: float, spread: float | None, workers: int) -> str:
+    digits = rate_decimals(rate)
     shown = f"{workers * rate:.{digits}f}"
     return shown if spread is None else f"{shown} +-{workers * spread:.{digits}f}"
 
 
-def decimals_for(rate: float) -> int:
-    """Horovod's one, unless that would hide the figure."""
+def rate_decimals(rate: float) -> int:
+    """Return the decimals to print: one as in Horovod, or three for a rate below 1."""
     return 1 if rate >= 1 else 3
