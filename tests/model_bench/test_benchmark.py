@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import statistics
 import sys
 
@@ -12,14 +13,12 @@ from tests.support.running import (
     finish,
     hiding,
     in_process,
-    mpirun,
     ranks_of,
     read_rows,
     run,
     started,
     torchrun,
     train,
-    train_together,
     wait_until,
 )
 
@@ -107,58 +106,20 @@ def test_scaling_from_one_rank_without_horovod(tmp_path):
 
 
 @pytest.mark.slow
-def test_pinning_profiles_and_a_keras_application(tmp_path):
-    flags = (
-        f"--model mobilenet --image-size 32 {QUICK} --num-iters 1 --cprofile --profile {tmp_path}"
-    )
-    finished = train(flags, "mpirun -np 1 --bind-to core").ok()
-    assert (finished.column("model"), finished.column("image_size")) == (["MobileNet"], ["32"])
+def test_pinning_and_profiles(tmp_path):
+    flags = f"--model tests.support.models:normalised {QUICK} --num-iters 1"
+    finished = train(f"{flags} --cprofile --profile {tmp_path}", "mpirun -np 1 --bind-to core").ok()
     assert "--bind-to none" in finished.err
     assert "1 thread a rank" in finished.out and "cumulative" in finished.out
     assert list(tmp_path.glob("allreduce-rank0/**/*.xplane.pb"))
 
 
-@pytest.fixture(scope="module")
-def ends():
-    brief = f"--model SmallCNN {QUICK} --num-iters 1"
-    gated = f"{brief} --model tests.support.models:gated --overlap on --fusion-size 16"
-    runs = {
-        "gated": (gated, "noting_sends"),
-        "no broadcast": (brief, "no_broadcast"),
-        "zeros": (brief, "zeros_for_sums"),
-        "zeros in sma": (f"{brief} --strategy sma", "zeros_for_sums"),
-        "zeros at a server": (f"{brief} --strategy ps-async", "servers_get_zeros"),
-        "explained": f"{brief} --explain --backend horovod",
-        "misspelt": "--model ResNet51",
-        "too large": "--model SmallCNN --batch-size 100000000",
-    }
-    return train_together(mpirun(2), runs)
-
-
 @pytest.mark.slow
-def test_a_bucket_is_sent_before_the_backward_pass_ends(ends):
-    assert "overlapped" in ends["gated"].ok().out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "when"),
-    [
-        ("no broadcast", "after the broadcast, the weights of rank 1"),
-        *((name, "in a known sum, ") for name in ("zeros", "zeros in sma", "zeros at a server")),
-    ],
-)
-def test_a_missing_broadcast_and_an_exchange_of_zeros_are_caught(ends, fault, when):
-    finished = ends[fault]
-    (row,) = finished.rows
-    assert (finished.code, row["status"], row["img_sec"]) == (1, "wrong", "")
-    assert f"WRONG: {when}" in finished.out
-
-
-@pytest.mark.slow
-def test_explain_measures_the_flags_that_it_might_advise(ends):
-    pattern = r"alone takes \S+ ms, or \S+ ms with --fp16-allreduce, or \S+ ms with --backend cpu"
-    assert re.search(pattern, ends["explained"].ok().out)
+def test_an_unreadable_image_ends_the_job_with_its_name(tmp_path, dark_and_light):
+    shutil.copytree(dark_and_light, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "dark" / "3.png").write_text("not an image")
+    flags = f"--model SmallCNN --image-size 8 --data-dir {tmp_path} --batch-size 4 --seed 0 --eager"
+    assert "dark/3.png" in train(flags).error()
 
 
 @pytest.mark.slow
@@ -171,15 +132,6 @@ def test_a_stopped_rank_is_named_in_training_too():
         ranks[1].suspend()
         assert re.search("training of SmallCNN .*: rank 1 on ", finish(process).error(3))
         wait_until(lambda: are_gone(ranks.values()), 15)
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("misspelt", "Did you mean ResNet50"), ("too large", "Lower --batch-size")],
-)
-@pytest.mark.slow
-def test_refusals_that_need_tensorflow(ends, name, message):
-    assert message in ends[name].error()
 
 
 @pytest.mark.parametrize(

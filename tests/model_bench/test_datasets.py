@@ -51,7 +51,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ("train/a train/b valid/a valid/b test/a test/b", "Not used: valid"),
         ("train/a train/b test", "Not used: test"),
         ("a b a/labels.txt", "1 file in"),
-        ("a b c/notes.txt", "holds no images, so it is no class"),
+        ("a b c/notes.txt", "holds no images, so it is not a class"),
     ],
 )
 def test_what_is_not_used_is_said(tmp_path, layout, said):
@@ -69,7 +69,7 @@ def test_what_is_not_used_is_said(tmp_path, layout, said):
         ("PetImages/Cat PetImages/Dog", "give .*PetImages"),
         ("cat dog test/cat test/dog", "cannot tell which"),
         ("train/cat train/dog test/cats test/dog", "no training sample has: cats"),
-        ("cat Cat dog", "two folders that spell cat"),
+        ("cat Cat dog", "two folders named cat"),
         ("cat dog cat/9.webp", "9.webp. Convert"),
         ("cat dog dog/9.TIF", "9.TIF. Convert"),
     ],

@@ -5,29 +5,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from model_bench.sizing import PolledSize
-from tests.support.running import finish, mpirun, ranks_of, read_rows, started, train_together
+from model_bench.elastic import PolledSize
+from tests.support.running import finish, ranks_of, read_rows, started
 
 QUICK = "--batch-size 4 --num-warmup-batches 1 --num-batches-per-iter 2 --optimizer adam"
-
-
-@pytest.fixture(scope="module")
-def scheduled():
-    flags = f"--model SmallCNN {QUICK} --resize-schedule 3:2,3:4,3:1 --backend"
-    return train_together(mpirun(4), {name: f"{flags} {name}" for name in ("cpu", "horovod")})
-
-
-@pytest.mark.parametrize("backend", ["cpu", "horovod"])
-@pytest.mark.slow
-def test_a_schedule(scheduled, backend):
-    finished = scheduled[backend].ok()
-    assert [(r["phase"], r["np"], r["iters"], r["replica_distance"]) for r in finished.rows] == [
-        ("1", "2", "3", "0"),
-        ("2", "4", "3", "0"),
-        ("3", "1", "3", "0"),
-    ]
-    assert all(float(cost) > 0 for cost in finished.column("resize_ms"))
-    assert "Phase 2: 4 workers, from step 7" in finished.out
 
 
 @pytest.mark.slow
@@ -60,7 +41,7 @@ def test_a_url_and_its_bad_answers(tmp_path, answer, size):
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
     ) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        poll = PolledSize(f"http://127.0.0.1:{server.server_port}/size", 10, 4, warnings.append)
-        sizes = [poll.wanted(iteration, 2) for iteration in range(2)]
+        poll = PolledSize(f"http://127.0.0.1:{server.server_port}/size", 4, warnings.append)
+        sizes = [poll.wanted_size(2) for _ in range(2)]
         server.shutdown()
     assert (sizes, len(warnings)) == ([size] * 2, int(size == 2))

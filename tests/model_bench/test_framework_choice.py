@@ -27,7 +27,9 @@ def chosen(monkeypatch, tmp_path):
         monkeypatch.setattr(framework_choice, "runs_under_torchrun", lambda: torchrun)
         args = make_parser().parse_args(flags.split())
         settings = settings_from(args)
-        return framework_choice.with_framework(settings, bool(args.framework), installed).framework
+        return framework_choice.choose_framework(
+            settings, bool(args.framework), installed
+        ).framework
 
     return choose
 

@@ -39,7 +39,7 @@ SEVENTY_BILLION |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
-    others = {"70b": SEVENTY_BILLION, "distilgpt2": {"model_type": "gpt2", "n_layer": 6}}
+    others = {"70b": SEVENTY_BILLION, "tied": {"model_type": "gpt2", "n_layer": 6, "n_embd": 12}}
     for name, config in (TRAINED | others | {k: v for k, (v, _) in REFUSED.items()}).items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
@@ -63,9 +63,9 @@ def ends(configs, no_hub):
     runs["too long"] = f"{runs['llama']} --sequence-length 25"
     runs["too long for roberta"] = f"{runs['roberta']} --sequence-length 23"
     runs["notepad"] = f"--model {configs}/notepad.json {QUICK}"
-    runs["distilgpt2"] = f"--model {configs}/distilgpt2/config.json {QUICK} --sequence-length 2"
-    runs["distilgpt2"] += " --num-iters 1"
-    runs["unreachable"] = "--model someone/something"
+    runs["tied"] = f"--model {configs}/tied/config.json {QUICK} --sequence-length 2"
+    runs["tied in bench"] = f"bench --model {configs}/tied --backend cpu --steps 1"
+    runs["unreachable"] = ("--model someone/something", "no_backoff")
     runs["no folder"] = f"--model {configs}/lama"
     return train_together(mpirun(2), runs, no_hub)
 
@@ -114,10 +114,18 @@ def test_refusals(ends, configs, name, message):
 
 
 @pytest.mark.slow
-def test_both_programs_count_tied_weights_once(ends, configs, no_hub):
-    (row,) = bench(f"--model {configs}/distilgpt2 --backend cpu --steps 1", env=no_hub).ok().rows
-    assert (row["workload"], row["tensors"], row["size_bytes"]) == ("distilgpt2", "76", "327650304")
-    assert ends["distilgpt2"].ok().column("gradient_bytes") == ["327650304"]
+def test_both_programs_count_tied_weights_once(ends):
+    def gpt2_bytes(width):
+        return 4 * ((50257 + 1024) * width + 6 * (12 * width**2 + 13 * width) + 2 * width)
+
+    assert gpt2_bytes(768) == 327_650_304  # distilgpt2's, of which this is a narrow copy
+    (row,) = ends["tied in bench"].ok().rows
+    assert (row["workload"], row["tensors"], int(row["size_bytes"])) == (
+        "tied",
+        "76",
+        gpt2_bytes(12),
+    )
+    assert ends["tied"].ok().column("gradient_bytes") == [str(gpt2_bytes(12))]
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from allreduce_bench.host import gpus
-from model_bench.lines import result_lines
+from model_bench.output import result_lines
 from model_bench.settings import Settings
-from model_bench.trainer import Transfer
+from model_bench.trainer import StandaloneTransfer
 from tests.support.results import training_row
 from tests.support.softmax import Numpy, Softmax, train_softmax
 
@@ -23,7 +23,7 @@ class SlowOnRank1(Softmax):
 
 
 class NoBroadcast(Softmax):
-    def synchronise(self):
+    def broadcast_state(self):
         pass
 
 
@@ -66,9 +66,9 @@ class SlowExchange(Softmax):
         time.sleep(0.02)
         return super().sum(values)
 
-    def bare_exchange(self, settings):
+    def standalone_transfers(self, settings):
         ms = self.fp16_ms if settings.fp16_allreduce else 20
-        return nullcontext([Transfer("reduce", 8, lambda: time.sleep(ms / 1e3))])
+        return nullcontext([StandaloneTransfer("reduce", 8, lambda: time.sleep(ms / 1e3))])
 
 
 class SlowNetwork(SlowExchange):
@@ -182,7 +182,7 @@ def test_the_explanations_figures_agree_and_name_the_slow_rank():
         (
             SlowExchange,
             1,
-            "One rank sends nothing, so this says nothing of scaling. Use -np 2 or more.",
+            "One rank sends nothing, so this says nothing about scaling. Use -np 2 or more.",
         ),
         (SlowExchange, 2, "Moving the gradients is the main loss: try a larger --batch-size."),
         (SlowNetwork, "ab", "--batch-size, or --fp16-allreduce, or a faster network."),
@@ -250,4 +250,5 @@ def test_the_loss_is_fetched_only_once_the_devices_are_done():
         def wait_for_devices(self):
             self.is_busy = False
 
-    assert train_softmax(trainer=Lazy).ok().column("loss") == train_softmax().column("loss")
+    (lazy,), (plain,) = (train_softmax(trainer=one).ok().column("loss") for one in (Lazy, Softmax))
+    assert float(lazy) == float(plain)

@@ -25,40 +25,45 @@ MINE = f"{QUICK} --model tests.support.torch_models"
 WAYS = [(how, backend) for how in ("allreduce", "fsdp") for backend in ("torch-gloo", "cpu")]
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, few_digits):
-    """By task and way, how the run ended and its final state."""
-    folder = tmp_path_factory.mktemp("trained")
+def equivalence_runs(folder, few_digits):
     tasks = {
         "tokens": f"--model TinyGPT {QUICK} --optimizer momentum --learning-rate 0.1",
         "digits": f"--model SmallCNN --data-dir {few_digits} --num-passes 2 --optimizer adam",
     }
 
-    def runs(way, flags):
+    def runs(way, flags, ranks=3):
         return {
-            f"{task} {way}": f"--framework torch {own} --seed 3 {flags} "
+            f"{task} {way}": f"-np {ranks} --framework torch {own} --seed 3 {flags} "
             f"--checkpoint-dir '{folder}/{task} {way}'"
             for task, own in tasks.items()
         }
 
-    alone = runs("alone", "--strategy independent --batch-size 12")
-    alone |= runs("unmoved", "--strategy independent --batch-size 12 --learning-rate 1e-30")
-    together = {"first pass": runs("resumed", "--batch-size 4 --num-passes 1")["digits resumed"]}
-    together["digits resumed"] = runs("resumed", "--batch-size 4 --strategy fsdp")["digits resumed"]
+    found = runs("alone", "--strategy independent --batch-size 12", ranks=1)
+    found |= runs(
+        "unmoved", "--strategy independent --batch-size 12 --learning-rate 1e-30", ranks=1
+    )
+    found["first pass"] = runs("resumed", "--batch-size 4 --num-passes 1")["digits resumed"]
+    found["digits resumed"] = runs("resumed", "--batch-size 4 --strategy fsdp")["digits resumed"]
     for how, backend in WAYS:
-        together |= runs(f"{how} {backend}", f"--strategy {how} --backend {backend} --batch-size 4")
-    for name in [*alone, *together]:
+        found |= runs(f"{how} {backend}", f"--strategy {how} --backend {backend} --batch-size 4")
+    for name in found:
         (folder / name).mkdir()
     forgetful = f"--framework torch --model SmallCNN --optimizer adam {QUICK}"
-    together["no data"] = f"{forgetful} --checkpoint-dir '{folder}/digits resumed'"
-    ends = train_together(torchrun(1), alone, WITHOUT_MPI)
-    ends |= train_together(torchrun(3), together, WITHOUT_MPI)
+    return found | {"no data": f"{forgetful} --checkpoint-dir '{folder}/digits resumed'"}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="module")
+def trained(ends, checkpoints):
+    """By task and way, how the run ended and its final state."""
 
     def outcome(name):
-        if name == "no data":
-            return ends[name]
         finished = ends[name].ok()
-        with np.load(folder / name / "checkpoint.npz") as saved:
+        with np.load(checkpoints / name / "checkpoint.npz") as saved:
             state = [saved[array].ravel() for array in saved.files if array != "bookmark"]
         return finished, np.concatenate(state)
 
@@ -74,6 +79,7 @@ def test_three_ranks_end_with_the_weights_of_one_process(trained, task, how, bac
     assert np.abs(wanted - trained(f"{task} unmoved")[1]).max() > 5e-3
     np.testing.assert_allclose(state, wanted, rtol=0, atol=5e-5)
     assert {(row["strategy"], row["backend"]) for row in finished.rows} == {(how, backend)}
+    assert all(finished.column("loss")) and all(finished.column("accuracy")) == (task == "digits")
     for column in ("loss", "accuracy"):
         found, right = ([float(c or 0) for c in f.column(column)] for f in (finished, alone))
         assert found == pytest.approx(right, rel=1e-4)
@@ -85,8 +91,8 @@ def test_fsdp_resumes_from_ddps_checkpoint(trained):
     np.testing.assert_allclose(state, trained("digits alone")[1], rtol=0, atol=5e-5)
 
 
-def test_a_forgotten_data_dir_is_refused(trained):
-    assert "Add --data-dir" in trained("no data").error()
+def test_a_forgotten_data_dir_is_refused(ends):
+    assert "Add --data-dir" in ends["no data"].error()
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +101,7 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ends(traces, digits):
+def ends(checkpoints, traces, digits, few_digits):
     tiny = f"--model TinyGPT {QUICK}"
     runs = {
         "ddp, no broadcast": (tiny, "no_torch_broadcast"),
@@ -126,7 +132,10 @@ def ends(traces, digits):
         "misspelt": "--framework torch --model TinyGTP",
         **{name: f"{MINE}:{name}" for name in REFUSED_FUNCTIONS},
     }
-    return train_together(torchrun(2), runs, WITHOUT_MPI)
+    pairs = {name: (run, None) if isinstance(run, str) else run for name, run in runs.items()}
+    on_two = {name: (f"-np 2 {line}", patch) for name, (line, patch) in pairs.items()}
+    on_three = equivalence_runs(checkpoints, few_digits)
+    return train_together(torchrun(3), on_three | on_two, WITHOUT_MPI)
 
 
 REFUSED_FUNCTIONS = {
@@ -200,13 +209,16 @@ def test_every_strategy_in_bf16_with_batch_normalization(ends):
 
 
 def test_a_functions_own_batch_and_loss(ends):
-    for row in ends["own"].ok().rows:
+    finished = ends["own"].ok()
+    assert finished.column("strategy") == ["allreduce", "fsdp"]
+    for row in finished.rows:
         assert (row["sequence_length"], row["loss"]) == ("11", "7")
         assert "no gradient for 2 tensors" in row["note"]
 
 
 def test_a_models_hooks_act_in_training_but_do_not_spoil_the_known_sum(ends):
-    assert ends["hooks"].ok().column("loss") == ends["hooks, fast"].ok().column("loss")
+    (slow,), (fast,) = (ends[name].ok().column("loss") for name in ("hooks", "hooks, fast"))
+    assert float(slow) == float(fast)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from model_bench.keras.exchange.device import (
     HierarchicalExchange,
     OverlappedDeviceExchange,
 )
-from model_bench.keras.framework import tf
 from model_bench.keras.replica import Replica
+from model_bench.keras.runtime import tf
 from model_bench.settings import Settings
 from tests.programs import joined
 from tests.support.models import normalised_task
@@ -28,7 +28,9 @@ def buckets_and_right_sums(kind, world):
     ]
     right = 0
     for scale in (1, 10):
-        totals = exchange.sum_of([tf.constant(scale * (world.rank + 1) * ramp) for ramp in ramps])
+        totals = exchange.sum_tensors(
+            [tf.constant(scale * (world.rank + 1) * ramp) for ramp in ramps]
+        )
         right += sum(map(np.array_equal, totals, (3 * scale * ramp for ramp in ramps)))
     exchange.disconnect()
     return len(exchange.buckets), right

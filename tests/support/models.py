@@ -3,8 +3,8 @@
 import os
 import time
 
-from model_bench.keras.framework import keras, tf
 from model_bench.keras.models import ModelMaker
+from model_bench.keras.runtime import keras, tf
 from model_bench.settings import Settings
 from tests.support.patches import SENT
 

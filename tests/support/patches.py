@@ -7,7 +7,7 @@ SENT = threading.Event()
 
 
 def no_broadcast():
-    return mock.patch("model_bench.keras.strategies.base.Strategy.synchronise")
+    return mock.patch("model_bench.keras.strategies.base.Strategy.broadcast_state")
 
 
 def zeros_for_sums():
@@ -26,14 +26,14 @@ def servers_get_zeros():
 
 
 def noting_sends():
-    from model_bench.keras.exchange import overlapped
+    from model_bench.keras.exchange import host
 
-    run_on = overlapped.run_on
-    return mock.patch.object(overlapped, "run_on", lambda *given: (SENT.set(), run_on(*given)))
+    send = host.run_on_tensors
+    return mock.patch.object(host, "run_on_tensors", lambda *given: (SENT.set(), send(*given)))
 
 
 def no_torch_broadcast():
-    return mock.patch("model_bench.torch.trainer.TorchTrainer.synchronise")
+    return mock.patch("model_bench.torch.trainer.TorchTrainer.broadcast_state")
 
 
 def ddp_sends_nothing():
@@ -50,3 +50,8 @@ def fsdp_reduces_to_zeros():
 
 def _zero(tensor):
     tensor.zero_()
+
+
+def no_backoff():
+    """The Hub's client would sleep for 23 seconds between its retries."""
+    return mock.patch("time.sleep")

@@ -7,16 +7,16 @@ import time
 import numpy as np
 
 from model_bench.command import Train
-from model_bench.sampling import Assignment, deal
+from model_bench.sampling import Assignment, worker_batches
 from model_bench.session import Session
 from model_bench.trainer import (
     Configuration,
     Framework,
-    Received,
+    ReceivedSum,
+    StandaloneTransfer,
     Step,
     StepResult,
     Trainer,
-    Transfer,
 )
 from tests.support.threads import job_on_threads
 
@@ -49,14 +49,16 @@ class Softmax(Trainer):
 
     def real_steps(self, samples):
         data = self._data
-        for own, weights in deal(samples, self.assignment, self._world.rank):
+        for own, weights in worker_batches(samples, self.assignment, self._world.rank):
             inputs = data.images[own].reshape(own.size, -1) / data.scale
             yield Step([(inputs, data.labels[own], weights)], int(np.count_nonzero(weights)))
 
     def step(self, step):
         loss, gradient = self.differentiate(*step.batches[0])
         computed_at = time.time()
-        self._weights -= self._settings.rate * (self.sum(gradient) if self._summed else gradient)
+        self._weights -= self._settings.effective_learning_rate * (
+            self.sum(gradient) if self._summed else gradient
+        )
         self._steps += 1
         return StepResult(loss, computed_at)
 
@@ -74,7 +76,7 @@ class Softmax(Trainer):
         inputs, labels, weights = step.batches[0]
         return int((((inputs @ self._weights).argmax(axis=1) == labels) & (weights > 0)).sum())
 
-    def synchronise(self):
+    def broadcast_state(self):
         self._weights, self._steps = self._world.broadcast((self._weights, self._steps))
 
     def weights(self):
@@ -88,15 +90,17 @@ class Softmax(Trainer):
 
     def regroup(self, world):
         self._world = world
-        self.synchronise()
+        self.broadcast_state()
 
-    def send(self, values_of):
+    def send_known_values(self, values_for):
         if not self._summed:
             return None
-        return Received([self.sum(values_of(self._world.rank)[0])], range(self._world.size))
+        return ReceivedSum([self.sum(values_for(self._world.rank)[0])], range(self._world.size))
 
-    def bare_exchange(self, settings):
-        return contextlib.nullcontext([Transfer("reduce", 8, lambda: self.sum(self._weights))])
+    def standalone_transfers(self, settings):
+        return contextlib.nullcontext(
+            [StandaloneTransfer("reduce", 8, lambda: self.sum(self._weights))]
+        )
 
     def without_communication(self):
         return type(self)("independent", self._settings, self._world, self._data)
@@ -114,7 +118,7 @@ class Numpy(Framework):
     def __init__(self, world, trainer):
         self._world, self._trainer = world, trainer
 
-    def find_model(self, settings, data):
+    def select_model(self, settings, data):
         self._settings, self._data = settings, data
         return "Softmax"
 
