@@ -1,5 +1,6 @@
 """Reading a user's text file, however it was saved."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from functools import partial
@@ -9,9 +10,8 @@ from typing import BinaryIO
 from allreduce_bench.errors import BadInput
 from allreduce_bench.units import GIB, MIB, format_bytes
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
-_NOT_ASCII = bytes(range(128, 256))
-_NOT_TEXT = {
+_ENCODINGS = ["ascii", "utf-8", "utf-16", "cp1252"]
+_BINARY_SIGNATURES = {
     b"PK\x03": "a spreadsheet or zip archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11": "an Excel workbook. Save it as CSV",
     b"\x1f\x8b\x08": "compressed. Unpack it with gunzip",
@@ -23,7 +23,7 @@ def read_text(path: Path, limit: int = GIB) -> str:
 
 
 def read_lines(path: Path, limit: int = GIB) -> Iterator[str]:
-    """The lines of a file of `limit` bytes at most, each but the last ending in `\\n`."""
+    """Yield a file's lines, each but the last ending in `\\n`. Refuse one over `limit` bytes."""
     try:
         with path.open("rb") as opened:
             # A pipe can be read only once.
@@ -35,40 +35,47 @@ def read_lines(path: Path, limit: int = GIB) -> Iterator[str]:
                     "Check the path, or split the file"
                 )
             file.seek(0)
-            if problem := _NOT_TEXT.get(file.read(3)):
+            if problem := _BINARY_SIGNATURES.get(file.read(3)):
                 raise BadInput(f"{path} is {problem}")
-            yield from _lines(file)
+            file.seek(0)
+            encoding = detect_encoding(file.read())
+            file.seek(0)  # Decode it line by line, so that the whole file does not stay in memory.
+            yield from _decode_lines(file, encoding)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}. Check the path") from None
 
 
 def decode(content: bytes) -> str:
-    return "".join(_lines(io.BytesIO(content)))
+    return "".join(_decode_lines(io.BytesIO(content), detect_encoding(content)))
 
 
-def _lines(file: BinaryIO) -> Iterator[str]:
-    with io.TextIOWrapper(file, encoding_of(file), errors="replace") as text:
+def _decode_lines(file: BinaryIO, encoding: str) -> Iterator[str]:
+    """Yield the lines, without byte order marks and without the NULs that a crash can leave."""
+    with io.TextIOWrapper(file, encoding, errors="replace") as text:
         for line in text:
             yield line.replace("\ufeff", "").replace("\0", "")
 
 
-def encoding_of(file: BinaryIO) -> str:
-    from charset_normalizer import from_bytes  # not at the top, where every rank would pay for it
+def detect_encoding(content: bytes) -> str:
+    """Return the codec for `content`. ASCII, and what chardet calls binary, is read as UTF-8."""
+    from chardet import detect  # not at the top, where every rank would pay for it
 
-    file.seek(0)
-    blocks = iter(partial(file.read, MIB), b"")
-    evidence = next((block for block in blocks if not block.isascii()), b"")
-    file.seek(0)
-    # The block's end, or a kill, may have cut the last character in two.
-    whole = evidence[: len(evidence) // 2 * 2].rstrip(_NOT_ASCII)
-    # Tables and logs are not prose, so no sample of them is judged for how well it reads.
-    match = from_bytes(whole, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=1e9).best()
-    assert match  # any bytes are Latin-1
-    return match.encoding
+    found = detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    return found if found and found != "ascii" else "utf-8"
+
+
+def is_utf8(file: BinaryIO) -> bool:
+    """Return whether the file is valid UTF-8 to its last byte, so that more can be appended."""
+    try:
+        for _ in codecs.iterdecode(iter(partial(file.read, MIB), b""), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def one_line(text: str) -> str:
-    """With a space for each line break or control character, so that it cannot forge a line."""
+    """Replace line breaks and control characters with spaces, so that no line can be forged."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else " " for character in text)

@@ -10,7 +10,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import LONGEST_LINE, append_text, check_writable, replace_file
 from allreduce_bench.results.header import column_name
 from allreduce_bench.results.rows import Row
-from allreduce_bench.text import decode, encoding_of, read_lines
+from allreduce_bench.text import decode, is_utf8, read_lines
 
 # A spreadsheet runs a cell that starts with one of these as a formula, unless it has the guard.
 TEXT_GUARD = "'"
@@ -102,7 +102,7 @@ class CsvFile:
         target = self.path.resolve()
         missing = [column for column in self._row_type.columns() if column not in self._columns]
         with target.open("rb") as file:
-            if not missing and encoding_of(file) == "utf_8":
+            if not missing and is_utf8(file):
                 return
         rows = csv.reader(read_lines(target))
         header = next(rows)

@@ -118,6 +118,13 @@ def test_appending_to_a_file_in_another_encoding_garbles_no_label(clean, encodin
     assert {row.label for row in rows_in(clean)} == {"é, and; more", "Zoë"}
 
 
+def test_appending_after_a_kill_inside_a_character_garbles_no_label(clean):
+    content = clean.read_bytes()
+    clean.write_bytes(content[: content.rindex("é".encode()) + 1])
+    save(clean, [collective_row(label="Zoë")])
+    assert [row.label for row in rows_in(clean)] == ["é, and; more"] * 24 + ["Zoë"]
+
+
 def test_the_other_benchmarks_file_is_refused(clean):
     with pytest.raises(BadInput, match="holds collective/1 rows, not training/1"):
         CsvFile(clean, TrainingRow)
