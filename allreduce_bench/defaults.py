@@ -2,4 +2,4 @@
 
 
 class Default(str):
-    """It prints and compares as any string does, and only `isinstance` sees the difference."""
+    """An option's default value. Only `isinstance` tells it from a string that the user gave."""

@@ -27,16 +27,17 @@ def choose(kind: str, name: str, choices: Iterable[str]) -> str:
 
 
 def choose_many(kind: str, names: str, choices: Iterable[str]) -> list[str]:
-    """`choose` for a comma-separated list, without repeats."""
+    """Apply `choose` to each name in a comma-separated list, and drop repeats."""
     valid = list(choices)
     return list(dict.fromkeys(choose(kind, name, valid) for name in names.split(",")))
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of the error's message, or its type's name if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def describe_error(error: BaseException) -> str:
-    """An unexpected error in one line, with where it was raised."""
+    """Describe an unexpected error in one line, with where it was raised."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})"

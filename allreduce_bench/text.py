@@ -37,20 +37,20 @@ def read_lines(path: Path, limit: int = GIB) -> Iterator[str]:
             file.seek(0)
             if problem := _BINARY_SIGNATURES.get(file.read(3)):
                 raise BadInput(f"{path} is {problem}")
-            file.seek(0)
-            encoding = detect_encoding(file.read())
-            file.seek(0)  # Decode it line by line, so that the whole file does not stay in memory.
-            yield from _decode_lines(file, encoding)
+            yield from _decode_lines(file)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}. Check the path") from None
 
 
 def decode(content: bytes) -> str:
-    return "".join(_decode_lines(io.BytesIO(content), detect_encoding(content)))
+    return "".join(_decode_lines(io.BytesIO(content)))
 
 
-def _decode_lines(file: BinaryIO, encoding: str) -> Iterator[str]:
+def _decode_lines(file: BinaryIO) -> Iterator[str]:
     """Yield the lines, without byte order marks and without the NULs that a crash can leave."""
+    file.seek(0)
+    encoding = detect_encoding(file.read())
+    file.seek(0)  # Decode it line by line, so that the whole file does not stay in memory.
     with io.TextIOWrapper(file, encoding, errors="replace") as text:
         for line in text:
             yield line.replace("\ufeff", "").replace("\0", "")

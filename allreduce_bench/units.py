@@ -1,4 +1,4 @@
-"""Byte counts, times and other counts, to and from text."""
+"""Parsing and formatting byte counts, rates, times and other counts."""
 
 import re
 from decimal import Decimal
@@ -37,7 +37,7 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_link_rate(text: str) -> float:
-    """`100gbit`, `100 Gb/s`, `100Gbps` or `12.5GB/s`, in GB/s. Every prefix is a power of 1000."""
+    """Convert `100gbit`, `100 Gb/s`, `100Gbps` or `12.5GB/s` to GB/s. Prefixes are decimal."""
     match = _RATE.fullmatch(text.strip())
     if not match or not float(match["number"]):
         raise BadInput(
@@ -49,7 +49,7 @@ def parse_link_rate(text: str) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """`90s`, `10m` or `1h30m`, in seconds."""
+    """Convert `90s`, `10m` or `1h30m` to seconds."""
     match = _DURATION.fullmatch(text.strip().lower())
     parts = zip(match.groups(), (3600, 60, 1), strict=True) if match else ()
     if seconds := sum(float(part or 0) * scale for part, scale in parts):
@@ -67,6 +67,7 @@ def format_bytes(size: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Return a count with its noun, as in `1 rank` or `2 ranks`."""
     return f"{count:g} {noun}" if count == 1 else f"{count:.12g} {noun}s"
 
 
@@ -78,11 +79,12 @@ def format_time(microseconds: float) -> str:
 
 
 def format_clock(seconds: float) -> str:
+    """Format a duration as minutes:seconds."""
     return "{}:{:02}".format(*divmod(round(seconds), 60))
 
 
 def time_left(seconds_so_far: float, fraction_done: float) -> str:
-    """Empty until some is done."""
+    """Return `(about 1:30 left)`, or an empty string while nothing is done yet."""
     if not fraction_done:
         return ""
     return f"(about {format_clock(seconds_so_far * (1 / fraction_done - 1))} left)"

@@ -2,13 +2,12 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.commands.saved import warn
 from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
-from allreduce_bench.importers.common import Given, ImportedRun
+from allreduce_bench.importers.common import GivenFacts, ImportedRun
 from allreduce_bench.importers.known_runs import KnownRuns
 from allreduce_bench.importers.logs import read_log
 from allreduce_bench.results.files import STANDARD_OUTPUT
@@ -17,13 +16,15 @@ from allreduce_bench.results.recording import open_csv
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.writing import CsvFile
 from allreduce_bench.text import read_lines
+from allreduce_bench.units import counted
 
-_MOST_CAUSES = 5
+_MAX_CAUSES_SHOWN = 5
 
 
 def run(args: Namespace) -> int:
-    given = Given(args.np, args.collective and choose("collective", args.collective, COLLECTIVES))
-
+    """Append the logs' new runs to the CSV, and return 1 if any run could not be imported."""
+    collective = args.collective and choose("collective", args.collective, COLLECTIVES)
+    given = GivenFacts(args.np, collective)
     logs: list[list[ImportedRun]] = []
     failures: list[str] = []
     warnings: dict[str, None] = {}  # in order, and each once
@@ -36,12 +37,15 @@ def run(args: Namespace) -> int:
             elif run.rows:
                 logs[-1].append(run)
     if not any(logs):
-        raise BadInput(f"nothing was imported. {_first_few([*dict.fromkeys(failures), *warnings])}")
+        causes = [*dict.fromkeys(failures), *warnings]
+        if (more := len(causes) - _MAX_CAUSES_SHOWN) > 0:
+            causes[_MAX_CAUSES_SHOWN:] = [f"and {more} more"]
+        raise BadInput(f"nothing was imported. {'; '.join(causes)}")
     found = [row for runs in logs for run in runs for row in run.rows]
     kinds = {type(row) for row in found}
     if len(kinds) > 1:
         names = " and ".join(sorted(kind.SCHEMA for kind in kinds))
-        raise BadInput(f"the logs hold {names} rows, and a CSV takes one kind. Import them apart")
+        raise BadInput(f"the logs hold {names} rows, but a CSV takes one kind. Use two CSVs")
     kind = kinds.pop()
     output = open_csv(args.csv, kind, sys.stdout.write)
 
@@ -53,18 +57,18 @@ def run(args: Namespace) -> int:
     rows = [known.revised.pop(row.run_id, row) for of_run in added for row in of_run]
     output.append(rows)
     if known.revised and isinstance(output, CsvFile):
-        output.revise(known.revised)
+        output.replace_rows(known.revised)
     for warning in warnings:
         warn(warning)
     for failure in failures:
         warn(f"not imported: {failure}")
-    already = f"; {added.count([])} runs were there already" if [] in added else ""
-    already += f", of which {len(known.revised)} got a later mean" if known.revised else ""
-    run_ids = {row.run_id for row in rows}
-    print(
-        f"Imported {len(rows)} rows of {len(run_ids)} runs into {args.csv}{already}",
-        file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout,
-    )
+    runs_added = counted(len({row.run_id for row in rows}), "run")
+    summary = f"Imported {counted(len(rows), 'row')} of {runs_added} into {args.csv}"
+    if [] in added:
+        summary += f"; it already had {counted(added.count([]), 'run')}"
+    if known.revised:
+        summary += f"; updated the mean of {counted(len(known.revised), 'run')}"
+    print(summary, file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout)
     return EXIT_FAULT_FOUND if failures else EXIT_OK
 
 
@@ -73,8 +77,3 @@ def _saved_rows(path: Path) -> list[Row]:
     if path == STANDARD_OUTPUT or not path.exists() or not path.stat().st_size:
         return []
     return read_rows(path, read_lines(path), [])
-
-
-def _first_few(causes: Sequence[str]) -> str:
-    more = len(causes) - _MOST_CAUSES
-    return "; ".join(causes[:_MOST_CAUSES]) + (f"; and {more} more" if more > 0 else "")

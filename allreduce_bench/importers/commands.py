@@ -1,34 +1,34 @@
-"""The command line that a log may show above a run."""
+"""Parsing the command line that a log may show above a run."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from allreduce_bench.importers.common import is_whole
+from allreduce_bench.importers.lines import is_whole
 
 _LAUNCHER = re.compile(
     r"(?:mpirun|mpiexec)(?:[._]\w+)?|srun|orterun|prterun|aprun|horovodrun|kungfu-run"
 )
-_PROCESSES = ("-np", "--np", "-n", "--n", "--ntasks", "--num-proc")
+_NP_FLAGS = ("-np", "--np", "-n", "--n", "--ntasks", "--num-proc")
 # Programs that a launcher starts in its turn, and whose -n counts something else.
 _WRAPPERS = ("nice", "ionice", "nsys", "ncu", "perf", "strace", "valgrind", "gdb")
-# What comes before the name of a job or an output file, which may be the program's own.
-_NAMING = (">", ">>", "&>", "tee", "-a", "-o", "--output", "-J", "--job-name")
+# Words that precede the name of a job or an output file, which may equal the program's name.
+_BEFORE_A_NAME = (">", ">>", "&>", "tee", "-a", "-o", "--output", "-J", "--job-name")
 
 
 @dataclass(frozen=True)
-class Command:
+class LoggedCommand:
     program: str
-    processes: int | None
-    arguments: Sequence[str]
+    processes: int | None  # how many its launcher started
+    arguments: Sequence[str]  # the program's own
 
     def option(self, *names: str) -> str | None:
         return option(self.arguments, *names)
 
 
 def option(words: Sequence[str], *names: str) -> str | None:
-    """The last value of `-n 4`, `-n4` or `--name=4`."""
+    """Return the last value given to one of these flags, as `-n 4`, `-n4` or `--name=4`."""
     value = None
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, equals, attached = word.partition("=")
@@ -39,8 +39,8 @@ def option(words: Sequence[str], *names: str) -> str | None:
     return value
 
 
-def joined(lines: Iterable[str]) -> Iterator[str]:
-    """With the lines of a command that backslashes continue made one."""
+def join_continued(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the lines, with those that a backslash continues joined into one."""
     parts: list[str] = []
     for line in lines:
         if line.endswith(" \\") or (parts and line == "\\"):
@@ -53,32 +53,33 @@ def joined(lines: Iterable[str]) -> Iterator[str]:
     yield from parts
 
 
-def parse_command(line: str, program: re.Pattern[str]) -> Command | None:
-    """A line that runs `program`, and does not merely mention it."""
+def parse_command(line: str, program: re.Pattern[str]) -> LoggedCommand | None:
+    """Return the command if the line runs `program`, and None if it at most mentions it."""
     if not program.search(line):
         return None
     words = line.split()
     names = [word.rpartition("/")[2] for word in words]
     found = [index for index, name in enumerate(names) if program.fullmatch(name)]
-    at = next((i for i in reversed(found) if not i or words[i - 1] not in _NAMING), None)
+    at = next((i for i in reversed(found) if not i or words[i - 1] not in _BEFORE_A_NAME), None)
     if at is None:
         return None
     arguments = words[at + 1 :]
     launcher = next((i for i in reversed(range(at)) if _LAUNCHER.fullmatch(names[i])), None)
     if launcher is not None:
-        own = list(takewhile(lambda name: name not in _WRAPPERS, names[launcher:at]))
-        processes = None if ":" in words else _processes(names[launcher], own)
-        return Command(names[at], processes, arguments)
+        launcher_words = list(takewhile(lambda name: name not in _WRAPPERS, names[launcher:at]))
+        processes = None if ":" in words else _process_count(names[launcher], launcher_words)
+        return LoggedCommand(names[at], processes, arguments)
     has_flag = bool(arguments and re.match(r"--?[A-Za-z]", arguments[0]))
     if has_flag or words[at].startswith("./"):
-        return Command(names[at], None, arguments)
+        return LoggedCommand(names[at], None, arguments)
     return None
 
 
-def _processes(launcher: str, words: Sequence[str]) -> int | None:
-    counts = {option(words[at : at + 2], *_PROCESSES) for at in range(len(words))} - {None, ""}
+def _process_count(launcher: str, words: Sequence[str]) -> int | None:
+    """Return how many processes a launcher's arguments ask for, or None if that is unclear."""
+    counts = {option(words[at : at + 2], *_NP_FLAGS) for at in range(len(words))} - {None, ""}
     if len(counts) > 1:
-        return None  # one is of a wrapper that we do not know
+        return None  # One of them belongs to a wrapper that we do not know.
     if is_whole(count := next(iter(counts), None) or ""):
         return int(count) or None
     nodes, each = option(words, "-N", "--nodes") or "", option(words, "--ntasks-per-node") or ""

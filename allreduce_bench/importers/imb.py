@@ -1,4 +1,4 @@
-"""The blocking collectives of the Intel MPI Benchmarks, IMB-MPI1."""
+"""Importing the blocking collectives of the Intel MPI Benchmarks, IMB-MPI1."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,24 +7,17 @@ from itertools import takewhile
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.importers.commands import option
-from allreduce_bench.importers.common import (
+from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
+from allreduce_bench.importers.lines import (
+    START_OF_OUTPUT,
     WHOLE,
-    Given,
-    ImportedRun,
-    Unusable,
-    cut_short,
+    first_match,
     is_number,
-    not_ours,
-    refuse_if_failed,
-    set_mean_time,
-    settle,
-    settled_ranks,
-    with_rows,
+    normalize,
+    split_before,
 )
-from allreduce_bench.importers.lines import OPENING, first_match, plain, split_before
-from allreduce_bench.importers.mpi_table import DTYPES, Table
-from allreduce_bench.results.parameters import format_parameters
-from allreduce_bench.results.rows import CollectiveRow, Row
+from allreduce_bench.importers.mpi_table import COLLECTIVE_OF_CALL, DTYPES, MpiTable, mpi_row
+from allreduce_bench.results.rows import CollectiveRow, Row, format_parameters
 
 _BANNER = re.compile(r"MPI Benchmarks? (?:Suite )?V?(?P<year>\d{1,4})(?P<rest>.{0,60}) part(.*)")
 _TITLE = re.compile(r"(?:^|# ?)Benchmarking (?:Multi-)?(\w+)$")
@@ -32,63 +25,51 @@ _RANKS = re.compile(rf"processes = (?P<ranks>{WHOLE})|(?P<groups>{WHOLE}) groups
 _HEADER = re.compile(r"(?:Group )?(?:#?bytes )?#?repetitions ")
 _COLUMNS = {"bytes": "size", "repetitions": "steps", "t_avg[usec]": "time"}
 _FAILURE = re.compile(r"MPI_ABORT|BAD TERMINATION|exited on signal|Fatal error in")
-_TESTS = {
-    "Allreduce": "allreduce",
-    "Reduce": "reduce",
-    "Bcast": "broadcast",
-    "Allgather": "allgather",
-    "Reduce_scatter": "reduce_scatter",
-    "Reduce_scatter_block": "reduce_scatter",
-    "Alltoall": "alltoall",
-    "Sendrecv": "sendrecv",
-    "Gather": "gather",
-    "Scatter": "scatter",
-}
 
 
 @dataclass(frozen=True)
-class _Launch:
-    """What IMB prints above its tables, and below them."""
+class _ImbLaunch:
+    """The facts that all tables of one IMB launch share."""
 
     banner: re.Match[str] | None
     arguments: Sequence[str]
     datatypes: dict[bool, str]  # by whether the collective reduces
-    has_own_sizes: bool
+    sizes_rise: bool  # They need not if the user listed them.
     has_passed: bool
+    partial_line: str  # what follows the log's last line end
 
 
-def read(lines: Sequence[str], given: Given) -> Iterator[ImportedRun]:
-    for output in split_before(lines, lambda line: _BANNER.search(plain(line))):
-        yield from _read_launch(output, given, unended=lines[-1])
+def read(lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
+    """Yield the runs of every IMB launch in the log."""
+    for output in split_before(lines, lambda line: _BANNER.search(normalize(line))):
+        yield from _read_launch(output, given, partial_line=lines[-1])
 
 
-def _read_launch(output: list[str], given: Given, unended: str) -> Iterator[ImportedRun]:
-    """One run for each number of ranks. `unended` is what follows the log's last line end."""
-    lines = [plain(line) for line in output]
+def _read_launch(output: list[str], given: GivenFacts, partial_line: str) -> Iterator[ImportedRun]:
+    """Yield a run for each number of ranks in one launch, and then the launch's problems."""
+    lines = [normalize(line) for line in output]
     if not (first_match(_BANNER, lines) or first_match(_HEADER, lines)):
         return
-    launch = _launch(lines)
+    launch = _parse_launch(lines, partial_line)
     by_ranks: dict[int, list[Row]] = {}
-    others = []
-    sections = list(_sections(output))
+    problems = []
+    sections = list(_split_tests(output))
     for section in sections:
-        try:
-            run = _read_test(section, launch, given, unended)
-        except Unusable as error:
-            run = ImportedRun([], str(error))
+        run = ImportedRun.attempt(_read_test, section, launch, given)
         for row in run.rows:
             assert isinstance(row, CollectiveRow)
             by_ranks.setdefault(row.np, []).append(row)
-        others.append(ImportedRun([], run.failure, warnings=run.warnings))
+        problems.append(ImportedRun([], run.failure, warnings=run.warnings))
     yield from map(ImportedRun, by_ranks.values())
-    yield from others
+    yield from problems
     if not sections:
-        yield with_rows([], [])
+        yield ImportedRun.from_rows([], [])
     elif not first_match("entering MPI_Finalize", lines):
-        yield ImportedRun([], warnings=[cut_short("IMB", "`All processes entering MPI_Finalize`")])
+        warning = cut_short_warning("IMB", "`All processes entering MPI_Finalize`")
+        yield ImportedRun([], warnings=[warning])
 
 
-def _launch(lines: Sequence[str]) -> _Launch:
+def _parse_launch(lines: Sequence[str], partial_line: str) -> _ImbLaunch:
     above = list(takewhile(lambda line: not _TITLE.search(line), lines))
     start = next((at for at, line in enumerate(above) if "Calling sequence" in line), len(above))
     call = takewhile(lambda line: not re.search("[Mm]essage length", line), above[start + 1 :])
@@ -96,25 +77,26 @@ def _launch(lines: Sequence[str]) -> _Launch:
     for line in above:
         if match := re.search(r"MPI_Datatype (for reductions )?: (\w+)", line):
             datatypes[bool(match[1])] = DTYPES.get(match[2], match[2].lower())
-    return _Launch(
+    return _ImbLaunch(
         first_match(_BANNER, above),
         [word for line in call for word in line.split() if word != "#"],
         datatypes,
-        has_own_sizes=bool(first_match("lengths were user defined", above)),
+        sizes_rise=not first_match("lengths were user defined", above),
         has_passed=bool(first_match("ALL BENCHMARKS SUCCESSFUL", lines)),
+        partial_line=partial_line,
     )
 
 
-def _sections(output: Sequence[str]) -> Iterator[list[str]]:
-    """The lines of each table. One that lost its title does not pass for more of the last."""
+def _split_tests(output: Sequence[str]) -> Iterator[list[str]]:
+    """Yield the lines of each table. One that lost its title is not joined to the one above."""
     section: list[str] = []
     has_rows = False
     for raw in output:
-        line = plain(raw)
+        line = normalize(raw)
         is_heading = _RANKS.search(line) or _HEADER.search(line)
-        if section and line == plain(section[-1]) and not has_rows:
+        if section and line == normalize(section[-1]) and not has_rows:
             continue
-        if section and (OPENING.search(line) or (has_rows and is_heading)):
+        if section and (START_OF_OUTPUT.search(line) or (has_rows and is_heading)):
             yield section
             section, has_rows = [], False
         if section or is_heading or _TITLE.search(line):
@@ -124,48 +106,50 @@ def _sections(output: Sequence[str]) -> Iterator[list[str]]:
         yield section
 
 
-def _table(section: Sequence[str], launch: _Launch, unended: str) -> Table:
-    table = Table([])
+def _read_table(section: Sequence[str], launch: _ImbLaunch) -> MpiTable:
+    table = MpiTable([])
     for raw in section:
-        if header := _HEADER.search(line := plain(raw)):
+        if header := _HEADER.search(line := normalize(raw)):
             names = line[header.start() :].replace("#", "").lower().split()
             columns = [_COLUMNS.get(name, name) for name in names]
-            table = Table(columns, line[: header.start()].strip("# "), not launch.has_own_sizes)
+            table = MpiTable(columns, line[: header.start()].strip("# "), launch.sizes_rise)
         else:
-            table.take(raw, is_ended=raw != unended)
+            table.add_line(raw, has_line_end=raw != launch.partial_line)
     return table
 
 
-def _read_test(section: list[str], launch: _Launch, given: Given, unended: str) -> ImportedRun:
-    lines = [plain(line) for line in section]
+def _read_test(section: list[str], launch: _ImbLaunch, given: GivenFacts) -> ImportedRun:
+    """Convert one titled table, such as Allreduce on 4 processes, to rows."""
+    lines = [normalize(line) for line in section]
     title, stated = _TITLE.search(lines[0]), first_match(_RANKS, lines)
     if not title:
-        raise Unusable("a table has lost its title, `# Benchmarking ...`. Restore it")
+        raise UnusableRun("a table has lost its title, `# Benchmarking ...`. Restore it")
     test = title[1]
     if test == "Barrier":
         return ImportedRun([], warnings=["IMB's Barrier was left out, as it has no sizes"])
-    if test not in _TESTS:
-        return not_ours(f"IMB's {test}")
-    refuse_if_failed(lines, _FAILURE)
-    table = _table(section, launch, unended)
+    if test.lower() not in COLLECTIVE_OF_CALL:
+        return ImportedRun.unsupported(f"IMB's {test}")
+    UnusableRun.raise_on_match(lines, _FAILURE)
+    table = _read_table(section, launch)
     if not table.rows:
-        return with_rows([], table.warnings)
+        return ImportedRun.from_rows([], table.warnings)
     if "size" not in table.columns:
-        raise Unusable(f"the table of {test} has no #bytes. Restore its header")
-    settle("the collective", "--collective", _TESTS[test], given.collective)
+        raise UnusableRun(f"the table of {test} has no #bytes. Restore its header")
+    given.resolve_collective(COLLECTIVE_OF_CALL[test.lower()])
     ranks = int(stated["ranks"] or stated[3]) if stated else None
     # One launch steps through rank counts up to its own, so -np may be above a table's.
-    ranks = ranks if ranks and ranks <= (given.ranks or 0) else settled_ranks(ranks, given)
+    ranks = ranks if ranks and ranks <= (given.ranks or 0) else given.resolve_ranks(ranks)
     groups = int(stated["groups"]) if stated and stated["groups"] else None
-    rows = [_row(test, ranks, groups, cells, launch) for cells in table.rows]
-    return with_rows(rows, table.warnings)
+    rows = [_to_row(test, ranks, groups, cells, launch) for cells in table.rows]
+    return ImportedRun.from_rows(rows, table.warnings)
 
 
-def _size_is_a_chunk(test: str, banner: re.Match[str] | None) -> bool:
+def _prints_size_per_rank(test: str, banner: re.Match[str] | None) -> bool:
+    """Return whether the test's #bytes is one rank's chunk, and not the whole buffer."""
     if test != "Reduce_scatter":
-        return COLLECTIVES[_TESTS[test]].has_chunks
+        return COLLECTIVES[COLLECTIVE_OF_CALL[test.lower()]].has_chunks
     if not banner:
-        raise Unusable(
+        raise UnusableRun(
             "the size of Reduce_scatter depends on IMB's version. Include the banner that names it"
         )
     # It was the whole vector until 2019 Update 1.
@@ -173,49 +157,34 @@ def _size_is_a_chunk(test: str, banner: re.Match[str] | None) -> bool:
     return year > 2019 or (year == 2019 and bool(re.match(r" Update|\.[1-9]", banner["rest"])))
 
 
-def _is_on(value: str) -> bool:
+def _is_enabled(value: str) -> bool:
     return value.lower() not in ("0", "off", "no", "disable")
 
 
-def _row(
-    test: str, ranks: int, groups: int | None, cells: dict[str, str], launch: _Launch
+def _to_row(
+    test: str, ranks: int, groups: int | None, cells: dict[str, str], launch: _ImbLaunch
 ) -> CollectiveRow:
-    collective, arguments = COLLECTIVES[_TESTS[test]], launch.arguments
+    collective, arguments = COLLECTIVES[COLLECTIVE_OF_CALL[test.lower()]], launch.arguments
     # Only a build with -DCHECK prints defects, and with too few digits for 0 alone to be a pass.
     defects, status = cells.get("defects"), "unchecked"
     if defects and (not is_number(defects) or float(defects)):
         status = "wrong"
     elif defects and launch.has_passed:
         status = "ok"
-    is_synced = _is_on(option(arguments, "-sync") or "on")
-    shifts_root = collective.has_root and _is_on(option(arguments, "-root_shift") or "off")
+    is_size_per_rank = _prints_size_per_rank(test, launch.banner)
+    row = mpi_row("imb", collective.name, ranks, status, cells, is_size_per_rank)
     is_for_gpus = launch.banner and "GPU" in launch.banner[3]
-    row = CollectiveRow(
-        run_id="",
-        source="imb",
-        backend="mpi",
-        device="gpu" if is_for_gpus and option(arguments, "-mem_alloc_type") != "cpu" else "cpu",
-        np=ranks,
-        fusion="none",
-        status=status,
-        collective=collective.name,
-        tensors=1,
-        size_bytes=int(cells["size"]) * (ranks if _size_is_a_chunk(test, launch.banner) else 1),
-        dtype=launch.datatypes.get(collective.reduces),
-        op="sum" if collective.reduces else None,
-        timing="isolated" if is_synced and test != "Sendrecv" else "pipelined",
-        loop="native",
-        steps=int(cells["steps"]) or None,
-        parameters=format_parameters(
-            {
-                "call": f"MPI_{test}" if test == "Reduce_scatter_block" else None,
-                "check": "on" if defects else None,
-                "off_cache": option(arguments, "-off_cache"),
-                "root_shift": "on" if shifts_root else None,
-            }
-        ),
-        group=int(cells["group"]) if "group" in cells else None,
-        groups=groups,
-    )
-    set_mean_time(row, float(cells["time"]))
+    row.device = "gpu" if is_for_gpus and option(arguments, "-mem_alloc_type") != "cpu" else "cpu"
+    row.dtype = launch.datatypes.get(collective.reduces)
+    row.group, row.groups = int(cells["group"]) if "group" in cells else None, groups
+    if test == "Sendrecv" or not _is_enabled(option(arguments, "-sync") or "on"):
+        row.timing = "pipelined"
+    shifts_root = collective.has_root and _is_enabled(option(arguments, "-root_shift") or "off")
+    parameters = {
+        "call": f"MPI_{test}" if test == "Reduce_scatter_block" else None,
+        "check": "on" if defects else None,
+        "off_cache": option(arguments, "-off_cache"),
+        "root_shift": "on" if shifts_root else None,
+    }
+    row.parameters = format_parameters(parameters)
     return row

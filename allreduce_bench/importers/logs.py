@@ -5,24 +5,17 @@ from hashlib import sha256
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers import (
-    imb,
-    kungfu,
-    nccl_json,
-    nccl_tests,
-    osu,
-    pairwise,
-    training_logs,
-)
-from allreduce_bench.importers.common import Given, ImportedRun
-from allreduce_bench.importers.lines import lines_of, unmarked
+from allreduce_bench.importers import imb, kungfu, nccl_json, nccl_tests, osu, pairwise, training
+from allreduce_bench.importers.common import GivenFacts, ImportedRun
+from allreduce_bench.importers.lines import split_lines, strip_prefixes
 from allreduce_bench.text import read_text
 
 
-def read_log(path: Path, given: Given) -> list[ImportedRun]:
+def read_log(path: Path, given: GivenFacts) -> list[ImportedRun]:
+    """Return the runs that any importer finds in a file, with their run ids set."""
     text = read_text(path)
     try:
-        runs = _runs(text, given)
+        runs = _run_importers(text, given)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if not runs:
@@ -42,10 +35,10 @@ def read_log(path: Path, given: Given) -> list[ImportedRun]:
     return runs
 
 
-def _runs(text: str, given: Given) -> list[ImportedRun]:
+def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     runs, text = nccl_json.read(text, given)
-    marked = lines_of(text)
-    lines = list(map(unmarked, marked))
+    raw_lines = split_lines(text)
+    lines = list(map(strip_prefixes, raw_lines))
     for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
         runs += read(lines, given)
-    return [*runs, *training_logs.read(marked, given), *pairwise.read("\n".join(lines), given)]
+    return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

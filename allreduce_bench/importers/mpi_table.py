@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.importers.common import (
-    NO_BYTES,
-    NUMBER,
-    is_number,
-    is_whole,
-    unreadable,
-)
-from allreduce_bench.importers.lines import plain
+from allreduce_bench.cases.collectives import COLLECTIVES
+from allreduce_bench.importers.common import NO_BYTES, bad_row_warning
+from allreduce_bench.importers.lines import NUMBER, is_number, is_whole, normalize
+from allreduce_bench.results.formulas import set_mean_time
+from allreduce_bench.results.rows import CollectiveRow
 
+# Our collective for each MPI call, by its name in lower case without `MPI_`.
+_SAME_NAME = "allreduce reduce allgather reduce_scatter alltoall sendrecv gather scatter barrier"
+COLLECTIVE_OF_CALL = {name: name for name in _SAME_NAME.split()}
+COLLECTIVE_OF_CALL |= {"bcast": "broadcast", "reduce_scatter_block": "reduce_scatter"}
 DTYPES = {
     "MPI_BYTE": "uint8",
     "MPI_CHAR": "int8",
@@ -26,42 +27,44 @@ _LOOKS_LIKE_A_ROW = re.compile(
     rf"^{NUMBER}(?: [\d.-]| nan| inf|$)|^\d+ (?:\d+ )?(?:time-out|out-of-mem|int-overflow)"
     r"|(?<!\S)\d+ \d+\.\d\d(?: [\d.]+| Pass| Fail)*$"
 )
-_TWO_DECIMALS = re.compile(r"\d+\.\d\d+")
 
 
 @dataclass
-class Table:
-    """Takes the lines under a header. `size` and `time` are the columns that every row needs."""
+class MpiTable:
+    """The rows under one header, as cells by column. Every row needs a `time`."""
 
     columns: Sequence[str]
     prefix: str = ""  # what a launcher that we do not know put before each line
     sizes_rise: bool = True
     rows: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    _largest: int = -1
+    _largest_size: int = -1
     _has_restarted: bool = False
 
-    def take(self, raw: str, is_ended: bool) -> None:
-        line = plain(raw).removeprefix(self.prefix).strip()
+    def add_line(self, raw: str, has_line_end: bool) -> None:
+        """Add the line if it is a valid row, and warn if it only looks like one."""
+        line = normalize(raw).removeprefix(self.prefix).strip()
         if not _LOOKS_LIKE_A_ROW.search(line):
             return
-        # A spreadsheet or a typist drops last zeros. In padded columns, fewer digits mean a cut.
+        # A spreadsheet drops trailing zeros. In padded columns, fewer digits mean a cut line.
         is_padded = re.search("^ |  ", raw) and not re.search(r"\d\"?[,;\t]", raw)
-        may_be_short = is_ended and not is_padded and not line.endswith(".")
+        may_lack_zeros = has_line_end and not is_padded and not line.endswith(".")
         row = dict(zip(self.columns, line.split(), strict=False))
-        if problem := self._problem(line.split(), row, may_be_short) or self._out_of_order(row):
-            self.warnings.append(unreadable(line, problem))
+        if problem := self._row_problem(line, row, may_lack_zeros) or self._order_problem(row):
+            self.warnings.append(bad_row_warning(line, problem))
         elif row.get("size") == "0":
             self.warnings.append(NO_BYTES)
         elif not float(row["time"]):
-            self.warnings.append(unreadable(line, "its time is printed as 0"))
+            self.warnings.append(bad_row_warning(line, "its time is printed as 0"))
         else:
-            if not is_ended and self.columns[-1] == "steps":
+            if not has_line_end and self.columns[-1] == "steps":
                 del row["steps"]  # it may have lost digits
             self.rows.append(row)
 
-    def _problem(self, cells: Sequence[str], row: dict[str, str], may_be_short: bool) -> str | None:
-        if re.search("time-out|out-of-mem|int-overflow", " ".join(cells)):
+    def _row_problem(self, line: str, row: dict[str, str], may_lack_zeros: bool) -> str | None:
+        """Return why the row cannot be read, or None if it can."""
+        cells = line.split()
+        if re.search("time-out|out-of-mem|int-overflow", line):
             return "the tool gave up on that size"
         if "time" not in self.columns:
             return "the table's header is missing or unknown"
@@ -70,19 +73,43 @@ class Table:
         whole = (row.get(name, "1") for name in ("size", "steps", "group"))
         if not (is_number(row["time"]) and all(map(is_whole, whole))):
             return "its size, time or count is not a number"
-        if self.columns[-1] == "time" and not (may_be_short or _TWO_DECIMALS.fullmatch(cells[-1])):
+        has_all_digits = may_lack_zeros or re.fullmatch(r"\d+\.\d\d+", cells[-1])
+        if self.columns[-1] == "time" and not has_all_digits:
             return "its time is cut short"
         if row.get("validation", "Pass") not in ("Pass", "Fail"):
             return "its validation is neither Pass nor Fail"
         return None
 
-    def _out_of_order(self, row: dict[str, str]) -> str | None:
-        """Rows that follow a lost title must not pass for more of this test."""
+    def _order_problem(self, row: dict[str, str]) -> str | None:
+        """Return a problem if the sizes stop rising, as in a later test that lost its title."""
         if not self.sizes_rise:
             return None
         size = int(row.get("size", 0))
-        self._has_restarted = self._has_restarted or size < self._largest
-        if self._has_restarted or (size == self._largest and "group" not in row):
+        self._has_restarted = self._has_restarted or size < self._largest_size
+        if self._has_restarted or (size == self._largest_size and "group" not in row):
             return "its size repeats or starts again, with no title above it"
-        self._largest = size
+        self._largest_size = size
         return None
+
+
+def mpi_row(
+    source: str, name: str, ranks: int, status: str, cells: dict[str, str], is_size_per_rank: bool
+) -> CollectiveRow:
+    """Convert a table's row for the collective `name`, with the columns that both tools share."""
+    row = CollectiveRow(
+        run_id="",
+        source=source,
+        backend="mpi",
+        np=ranks,
+        fusion="none",
+        status=status,
+        collective=name,
+        tensors=1 if COLLECTIVES[name].moves_data else None,
+        size_bytes=int(cells.get("size", 0)) * (ranks if is_size_per_rank else 1),
+        op="sum" if COLLECTIVES[name].reduces else None,
+        timing="isolated",
+        loop="native",
+        steps=int(cells.get("steps", 0)) or None,
+    )
+    set_mean_time(row, float(cells["time"]))
+    return row

@@ -1,4 +1,4 @@
-"""An nccl-tests run as our rows, whether it was read from a table or from JSON."""
+"""Converting an nccl-tests run to our rows, whether it was read from a table or from JSON."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,22 +7,13 @@ from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES, Collective
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.commands import Command
-from allreduce_bench.importers.common import (
-    Given,
-    ImportedRun,
-    Unusable,
-    cut_short,
-    is_number,
-    is_whole,
-    set_mean_time,
-    settle,
-    with_rows,
-)
-from allreduce_bench.importers.nccl_ranks import RankList, Ranks
-from allreduce_bench.importers.nccl_table import DTYPES, Table, Timing
-from allreduce_bench.results.parameters import format_parameters
-from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.importers.commands import LoggedCommand
+from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
+from allreduce_bench.importers.lines import is_number, is_whole
+from allreduce_bench.importers.nccl_ranks import RankCounts, RankList
+from allreduce_bench.importers.nccl_table import DTYPES, NcclTable, Timing
+from allreduce_bench.results.formulas import set_mean_time
+from allreduce_bench.results.rows import CollectiveRow, format_parameters
 
 _BY_PROGRAM = {name.replace("_", ""): name for name, c in COLLECTIVES.items() if c.moves_data}
 # Until 2022 the check was the largest error, of which this much was allowed for each other rank.
@@ -35,7 +26,7 @@ _BLOCKING_NOTES = {
 }
 _AVERAGES = {"0": "rank 0's", "2": "the quickest rank's", "3": "the slowest rank's"}
 # Flags that change the speed and that no header prints, each with its default.
-_UNPRINTED = {
+_UNPRINTED_FLAGS = {
     ("-R", "--local_register"): "0",
     ("-D", "--device_implementation"): "0",
     ("-V", "--device_cta_count"): "16",
@@ -49,11 +40,11 @@ _RCCL = re.compile(
 
 
 @dataclass(frozen=True)
-class Run:
-    table: Table
+class NcclRun:
+    table: NcclTable
     ranks: RankList
     collective: str | None  # as the log states it
-    command: Command | None
+    command: LoggedCommand | None
     settings: Mapping[str, str]  # iters, agg iters, validation, graph, unalign and blocking
     has_footer: bool
     library: str
@@ -61,32 +52,37 @@ class Run:
 
 
 def collective_of(program: str) -> str | None:
+    """Return the collective that a program such as `all_reduce_perf` runs, if we have it."""
     stem = program.partition("_perf")[0].partition("_test")[0]
     return _BY_PROGRAM.get(stem.replace("_", ""))
 
 
 def library_of(lines: Iterable[str]) -> str:
+    """Return `rccl` if the lines show rccl-tests or AMD GPUs, and otherwise `nccl`."""
     return "rccl" if any(map(_RCCL.search, lines)) else "nccl"
 
 
-def to_rows(run: Run, given: Given) -> ImportedRun:
+def to_rows(run: NcclRun, given: GivenFacts) -> ImportedRun:
+    """Work out the run's collective, ranks and time unit, and convert its timings to rows."""
     warnings = list(run.table.warnings)
     if not run.table.timings:
-        return with_rows([], warnings)
+        return ImportedRun.from_rows([], warnings)
     names = _possible_collectives(run, given)
-    ranks = run.ranks.settle(given, lambda count: bool(_fitting(run.table, names, count)))
-    reading = _reading(run, names, ranks.count)
+    ranks = run.ranks.resolve(given, lambda n: bool(_fitting_hypotheses(run.table, names, n)))
+    hypothesis = _choose_hypothesis(run, names, ranks.count)
     if not run.has_footer:
-        warnings.append(cut_short(f"the {reading.collective.name} run", "its footer"))
-    return with_rows((_row(run, timing, reading, ranks) for timing in run.table.timings), warnings)
+        warnings.append(cut_short_warning(f"the {hypothesis.collective.name} run", "its footer"))
+    rows = (_to_row(run, timing, hypothesis, ranks) for timing in run.table.timings)
+    return ImportedRun.from_rows(rows, warnings)
 
 
-def _half_unit(printed: str) -> float:
+def _rounding_error(printed: str) -> float:
+    """Return half a unit of the number's last printed digit."""
     digits, _, exponent = printed.lower().partition("e")
     return 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
 
 
-class _Reading(NamedTuple):
+class _Hypothesis(NamedTuple):
     """One way to read a table. The printed bus bandwidth tells whether it is the right one."""
 
     collective: Collective
@@ -94,13 +90,14 @@ class _Reading(NamedTuple):
     unit_us: float
     size_is_chunk: bool  # as it was before 2019
 
-    def size(self, timing: Timing) -> int:
+    def total_size(self, timing: Timing) -> int:
         return timing.size * (self.ranks if self.size_is_chunk else 1)
 
     def fits(self, timing: Timing) -> bool:
+        """Return whether the timing's size, op, root and busbw agree with this hypothesis."""
         collective = self.collective
         chunks = self.ranks if collective.has_chunks else 1
-        if self.size(timing) != timing.elements * DTYPES[timing.dtype][1] * chunks:
+        if self.total_size(timing) != timing.elements * DTYPES[timing.dtype][1] * chunks:
             return False
         has_op = timing.op not in (None, "none", "N/A")
         # These two have printed `sum` in some generations, and nothing in others.
@@ -108,77 +105,81 @@ class _Reading(NamedTuple):
             return False
         if collective.has_root != (timing.root is not None and timing.root >= 0):
             return False
-        work = self.size(timing) * collective.bus_factor(self.ranks) / self.unit_us / 1e3
-        time, slack = float(timing.time), _half_unit(timing.time)
-        printed, margin = float(timing.busbw), _half_unit(timing.busbw) * 1.001
+        work = self.total_size(timing) * collective.bus_factor(self.ranks) / self.unit_us / 1e3
+        time, slack = float(timing.time), _rounding_error(timing.time)
+        printed, margin = float(timing.busbw), _rounding_error(timing.busbw) * 1.001
         return work / (time + slack) - margin <= printed <= work / (time - slack) + margin
 
 
-def _possible_collectives(run: Run, given: Given) -> list[str]:
+def _possible_collectives(run: NcclRun, given: GivenFacts) -> list[str]:
     if run.collective:
-        settle("the collective", "--collective", run.collective, given.collective)
-    if name := run.collective or given.collective or run.mentioned:
+        return [given.resolve_collective(run.collective)]
+    if name := given.collective or run.mentioned:
         return [name]
     checked = {timing.in_place for timing in run.table.timings if timing.check != "N/A"}
     if checked == {False} and any(timing.in_place for timing in run.table.timings):
-        return ["alltoall", "sendrecv"]  # only these skip their check in place
+        return ["alltoall", "sendrecv"]  # Only these skip their in-place check.
     return list(_BY_PROGRAM.values())
 
 
-def _fitting(table: Table, names: Sequence[str], ranks: int) -> list[_Reading]:
-    readings = [
-        _Reading(collective, ranks, unit, is_chunk)
+def _fitting_hypotheses(table: NcclTable, names: Sequence[str], ranks: int) -> list[_Hypothesis]:
+    hypotheses = [
+        _Hypothesis(collective, ranks, unit, is_chunk)
         for collective in (COLLECTIVES[name] for name in names)
         for unit in table.units_us
         for is_chunk in {False, collective.has_chunks and ranks > 1}
         if collective.moves_data
     ]
-    return [reading for reading in readings if all(map(reading.fits, table.timings))]
+    return [one for one in hypotheses if all(map(one.fits, table.timings))]
 
 
-def _reading(run: Run, names: Sequence[str], ranks: int) -> _Reading:
-    fitting = _fitting(run.table, names, ranks)
+def _choose_hypothesis(run: NcclRun, names: Sequence[str], ranks: int) -> _Hypothesis:
+    """Return the one hypothesis that fits the table. Refuse if none does, or several do."""
+    fitting = _fitting_hypotheses(run.table, names, ranks)
     if not fitting:
-        raise Unusable(
+        raise UnusableRun(
             "the printed busbw does not follow from size and time for "
             f"{names[0] if len(names) == 1 else 'any of our collectives'} on {ranks} ranks. "
-            + _remedy(run, names, ranks)
+            + _mismatch_remedy(run, names, ranks)
         )
-    possible = list(dict.fromkeys(reading.collective.name for reading in fitting))
+    possible = list(dict.fromkeys(hypothesis.collective.name for hypothesis in fitting))
     if len(possible) > 1:
         raise BadInput(f"this log could be of {' or '.join(possible)}. Say which with --collective")
     if len(fitting) > 1:
-        raise Unusable("the log does not show the unit of its times. Include the table's header")
+        raise UnusableRun("the log does not show the unit of its times. Include the table's header")
     return fitting[0]
 
 
-def _remedy(run: Run, names: Sequence[str], ranks: int) -> str:
-    if others := _fitting(run.table, list(_BY_PROGRAM.values()), ranks):
+def _mismatch_remedy(run: NcclRun, names: Sequence[str], ranks: int) -> str:
+    """Return what to tell the user when no hypothesis fits the table."""
+    if others := _fitting_hypotheses(run.table, list(_BY_PROGRAM.values()), ranks):
         return f"It does for {others[0].collective.name}: check --collective and the log's title"
     if len(run.table.timings) > 2:
         largest = max(run.table.timings, key=lambda timing: timing.size).size
-        alone = (Table([timing], units_us=run.table.units_us) for timing in run.table.timings)
-        odd = {one.timings[0].size for one in alone if not _fitting(one, names, ranks)}
+        alone = (NcclTable([timing], units_us=run.table.units_us) for timing in run.table.timings)
+        odd = {one.timings[0].size for one in alone if not _fitting_hypotheses(one, names, ranks)}
         if len(odd) == 1 and largest not in odd:
             return f"Fix or delete the row of {odd.pop()} bytes"
     return "Give the true number with -np, and check that the log is whole"
 
 
-def _status(run: Run, timing: Timing, ranks: int) -> str:
+def _row_status(run: NcclRun, timing: Timing, ranks: int) -> str:
     if timing.check == "N/A":
         return "unchecked"
     value, allowed = float(timing.check.rstrip("*")), 0.0
     if not timing.counts_wrong:
         allowed = _TOLERANCES.get(DTYPES[timing.dtype][0], 0.0) * (ranks - 1) * 1.001
         if allowed and run.has_footer and is_number(timing.check):
-            allowed += _half_unit(timing.check)  # the tool passed it, before rounding it up
+            allowed += _rounding_error(timing.check)  # the tool passed it, before rounding it up
     # rccl-tests marks an error past its limit with an asterisk.
     if timing.check.endswith("*") or not 0 <= value <= allowed:
         return "wrong"
     return "unchecked" if run.settings.get("validation") == "0" else "ok"
 
 
-def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> CollectiveRow:
+def _to_row(
+    run: NcclRun, timing: Timing, hypothesis: _Hypothesis, ranks: RankCounts
+) -> CollectiveRow:
     settings = run.settings
     blocking = settings.get("blocking")
     average = run.command and run.command.option("-a", "--average")
@@ -187,15 +188,15 @@ def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> Collectiv
         notes.append(f"{ranks.groups} groups ran at once, and the time is their mean")
     if average in _AVERAGES:
         notes.append(f"with -a {average}, the time is {_AVERAGES[average]} mean")
-    usual = {"agg iters": "1", "graph": "0", "unalign": "0", "blocking": None}
+    defaults = {"agg iters": "1", "graph": "0", "unalign": "0", "blocking": None}
     parameters = {
         name.replace(" ", "_"): settings.get(name)
-        for name, default in usual.items()
+        for name, default in defaults.items()
         if settings.get(name) != default
     }
     parameters["average"] = average if average in _AVERAGES else None
     parameters["root"] = str(timing.root) if (timing.root or 0) > 0 else None
-    for (short, long), default in _UNPRINTED.items():
+    for (short, long), default in _UNPRINTED_FLAGS.items():
         value = run.command and run.command.option(short, long)
         if value and is_whole(value) and value != default:
             parameters[long.removeprefix("--")] = value
@@ -208,14 +209,14 @@ def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> Collectiv
         np=ranks.count,
         hosts=ranks.hosts,
         fusion="none",
-        status=_status(run, timing, ranks.count),
+        status=_row_status(run, timing, ranks.count),
         note="; ".join(notes) or None,
-        collective=reading.collective.name,
+        collective=hypothesis.collective.name,
         algorithm=None if algorithm == "N/A" else algorithm,
         tensors=1,
-        size_bytes=reading.size(timing),
+        size_bytes=hypothesis.total_size(timing),
         dtype=DTYPES[timing.dtype][0],
-        op=timing.op if reading.collective.reduces else None,
+        op=timing.op if hypothesis.collective.reduces else None,
         in_place=timing.in_place,
         timing="isolated" if blocking else "pipelined",
         loop="native",
@@ -223,14 +224,16 @@ def _row(run: Run, timing: Timing, reading: _Reading, ranks: Ranks) -> Collectiv
         parameters=format_parameters(parameters),
         groups=ranks.groups,
     )
-    set_mean_time(row, float(timing.time) * reading.unit_us)
+    set_mean_time(row, float(timing.time) * hypothesis.unit_us)
     if average in _AVERAGES:
         row.time_mean_us = None
     if row.time_us:
-        row.time_min_us, row.time_p99_us = _figure(timing, "i_min"), _figure(timing, "i_p99")
+        row.time_min_us = _optional_figure(timing, "i_min")
+        row.time_p99_us = _optional_figure(timing, "i_p99")
     return row
 
 
-def _figure(timing: Timing, column: str) -> float | None:
+def _optional_figure(timing: Timing, column: str) -> float | None:
+    """Return the number in a column that few tables have, or None if it is missing or 0."""
     cell = timing.others.get(column, "")
     return float(cell) or None if is_number(cell) else None

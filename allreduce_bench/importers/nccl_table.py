@@ -1,20 +1,12 @@
-"""The rows of an nccl-tests table, read by its header."""
+"""Parsing the rows of an nccl-tests table by its header."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from allreduce_bench.importers.common import (
-    NO_BYTES,
-    NUMBER,
-    WHOLE,
-    Unusable,
-    is_number,
-    is_whole,
-    unreadable,
-)
-from allreduce_bench.importers.lines import OPENING
+from allreduce_bench.importers.common import NO_BYTES, UnusableRun, bad_row_warning
+from allreduce_bench.importers.lines import NUMBER, START_OF_OUTPUT, WHOLE, is_number, is_whole
 
 DTYPES = {
     "char": ("int8", 1),
@@ -37,11 +29,11 @@ _FIGURES = re.compile(rf"(?<!\S)(?:{NUMBER} ){{2}}{NUMBER}(?!\S)")
 _TIMESTAMP = re.compile(r" ?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 _CHECK = re.compile(r"N/A|-?(?:nan|inf)\*?|[0-9.]{1,30}(?:e[+-][0-9]{2,3})?\*?", re.IGNORECASE)
 _SYNONYMS = {"bytes": "size", "n": "count", "op": "redop", "res": "error", "wrong": "#wrong"}
-_USUAL_FIGURES = ["time", "algbw", "busbw", "check"] * 2
+_DEFAULT_FIGURES = ["time", "algbw", "busbw", "check"] * 2
 
 
 class Timing(NamedTuple):
-    """One placement of one row. Figures stay as printed, since their digits bound their error."""
+    """The in-place or out-of-place half of a row. Figures stay text, to keep their precision."""
 
     size: int
     elements: int
@@ -52,45 +44,49 @@ class Timing(NamedTuple):
     time: str
     busbw: str
     check: str  # N/A, a count of wrong elements, or the largest error
-    counts_wrong: bool
-    others: Mapping[str, str]
+    counts_wrong: bool  # whether `check` is a count
+    others: Mapping[str, str]  # the figures by column name
 
 
 @dataclass
-class Table:
+class NcclTable:
     timings: list[Timing] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    units_us: Sequence[float] = (1.0,)  # what a unit of its times may be
+    units_us: Sequence[float] = (1.0,)  # the units that its times may be in, in µs
 
     def add(self, timing: Timing, line: str) -> None:
+        """Add a timing, or a warning that quotes `line` if its size or time is 0."""
         if not timing.size:
             self.warnings.append(NO_BYTES)
         elif not float(timing.time):
-            self.warnings.append(unreadable(line, "a time is printed as 0"))
+            self.warn_of_bad_row(line, "a time is printed as 0")
         else:
             self.timings.append(timing)
 
+    def warn_of_bad_row(self, line: str, cause: str) -> None:
+        self.warnings.append(bad_row_warning(line, cause))
 
-class _Header(NamedTuple):
+
+class _TableHeader(NamedTuple):
     prefix: str  # what a launcher that we do not know put before each line
-    settings: list[str]
-    figures: list[str]
-    placements: Sequence[bool | None]
+    settings: list[str]  # the columns before the first time
+    figures: list[str]  # the columns from the first time on
+    placements: Sequence[bool | None]  # for each time, whether it is in place
 
 
-def read_table(lines: Sequence[str]) -> Table:
-    header = _header(lines)
-    table = Table(units_us=_units_us(lines))
+def read_table(lines: Sequence[str]) -> NcclTable:
+    header = _find_header(lines)
+    table = NcclTable(units_us=_possible_time_units(lines))
     for line in _row_lines(lines, header):
         try:
-            for timing in _timings(line, header):
+            for timing in _parse_row(line, header):
                 table.add(timing, line)
         except ValueError as error:
-            table.warnings.append(unreadable(line, str(error)))
+            table.warn_of_bad_row(line, str(error))
     return table
 
 
-def _units_us(lines: Sequence[str]) -> Sequence[float]:
+def _possible_time_units(lines: Sequence[str]) -> Sequence[float]:
     # Before 2019 the header said `bytes`, and times were milliseconds.
     for mark, unit in (("(us)", 1.0), ("(ms)", 1e3), ("bytes N type", 1e3), ("size count", 1.0)):
         if any(mark in line for line in lines):
@@ -98,14 +94,14 @@ def _units_us(lines: Sequence[str]) -> Sequence[float]:
     return (1.0, 1e3)
 
 
-def _header(lines: Sequence[str]) -> _Header | None:
+def _find_header(lines: Sequence[str]) -> _TableHeader | None:
     for line in lines:
         if not (start := HEADER.search(line)):
             continue
         words = line[start.start() :].lower().split()
         names = [_SYNONYMS.get(word, word) for word in words if word != "timestamp"]
         if "cputime" in names:
-            raise Unusable(CPU_TIME)
+            raise UnusableRun(CPU_TIME)
         if "time" not in names or names.count("time") != names.count("busbw"):
             continue
         placements: Sequence[bool | None] = (False, True)
@@ -113,17 +109,17 @@ def _header(lines: Sequence[str]) -> _Header | None:
             titles = [line for line in lines if "-place" in line]
             placements = ("out-of-place" not in titles[-1],) if titles else (None,)
         first = names.index("time")
-        prefix = _bare(line[: start.start()].replace("timestamp", ""))
-        return _Header(prefix, names[:first], names[first:], placements)
+        prefix = _strip_hashes(line[: start.start()].replace("timestamp", ""))
+        return _TableHeader(prefix, names[:first], names[first:], placements)
     return None
 
 
-def _bare(prefix: str) -> str:
+def _strip_hashes(prefix: str) -> str:
     return prefix.strip("# ")
 
 
-def _row_lines(lines: Sequence[str], header: _Header | None) -> list[str]:
-    """All that looks like a row. One that other output broke in two is joined again."""
+def _row_lines(lines: Sequence[str], header: _TableHeader | None) -> list[str]:
+    """Return the lines that look like rows. One that other output broke in two is rejoined."""
     rows: list[str] = []
     is_in_table = False
     for line in lines:
@@ -134,30 +130,32 @@ def _row_lines(lines: Sequence[str], header: _Header | None) -> list[str]:
         if ROW.search(line):
             is_in_table = True
             rows.append(line)
-        elif FOOTER.search(line) or OPENING.search(line) or HEADER.search(line):
+        elif FOOTER.search(line) or START_OF_OUTPUT.search(line) or HEADER.search(line):
             is_in_table = bool(HEADER.search(line))
         elif is_in_table and (is_number(first) or _FIGURES.search(line)):
-            if rows and _continues(rows[-1], line, header):
+            if rows and _continues_row(rows[-1], line, header):
                 rows[-1] += f" {line}"
             else:
                 rows.append(line)
     return rows
 
 
-def _continues(row: str, line: str, header: _Header | None) -> bool:
+def _continues_row(row: str, line: str, header: _TableHeader | None) -> bool:
+    """Return whether `line` can be the rest of `row`."""
     if not ROW.search(row) or _ROW_START.search(line):
         return False
-    width = len(header.settings + header.figures) if header else 5 + len(_USUAL_FIGURES)
-    return len(f"{_bare(row)} {line}".split()) <= width
+    width = len(header.settings + header.figures) if header else 5 + len(_DEFAULT_FIGURES)
+    return len(f"{_strip_hashes(row)} {line}".split()) <= width
 
 
-def _timings(line: str, header: _Header | None) -> Iterator[Timing]:
+def _parse_row(line: str, header: _TableHeader | None) -> Iterator[Timing]:
+    """Yield a row's timing for each placement. Raise ValueError if it cannot be read."""
     if not (start := _ROW_START.search(line)):
         raise ValueError("it does not start with a size, a count and a type")
-    if _bare(line[: start.start()]):
+    if _strip_hashes(line[: start.start()]):
         raise ValueError("it has a prefix that the table's header lacks")
     cells = line[start.start() :].split()
-    header = header or _usual_header(cells)
+    header = header or _assume_header(cells)
     names = list(header.settings)
     # Some generations leave the redop blank for a collective that has none.
     if "redop" in names and not re.match("[A-Za-z]", "".join(cells[names.index("redop") :])):
@@ -171,15 +169,15 @@ def _timings(line: str, header: _Header | None) -> Iterator[Timing]:
     if root and not is_whole(root.removeprefix("-")):
         raise ValueError("its root is not a rank")
 
-    halves: list[dict[str, str]] = []
+    by_placement: list[dict[str, str]] = []
     for name, cell in zip(header.figures, cells[len(names) :], strict=True):
         if name == "time":
-            halves.append({})
-        halves[-1][name] = cell
-    if len(halves) != len(header.placements):
+            by_placement.append({})
+        by_placement[-1][name] = cell
+    if len(by_placement) != len(header.placements):
         raise ValueError("the header has more than two times")
-    checks = [_check(half) for half in halves]
-    for half, in_place, check in zip(halves, header.placements, checks, strict=True):
+    checks = [_validated_check(figures) for figures in by_placement]
+    for figures, in_place, check in zip(by_placement, header.placements, checks, strict=True):
         yield Timing(
             int(settings["size"]),
             int(settings["count"]),
@@ -187,30 +185,31 @@ def _timings(line: str, header: _Header | None) -> Iterator[Timing]:
             settings.get("redop"),
             int(root) if root else None,
             in_place,
-            half["time"],
-            half["busbw"],
+            figures["time"],
+            figures["busbw"],
             check,
-            counts_wrong="#wrong" in half or ("error" not in half and is_whole(check)),
-            others=halves[-1] | half,  # columns at the end, such as algo, are of both halves
+            counts_wrong="#wrong" in figures or ("error" not in figures and is_whole(check)),
+            others=by_placement[-1] | figures,  # Final columns, such as algo, apply to both.
         )
 
 
-def _usual_header(cells: Sequence[str]) -> _Header:
-    if len(cells) < 3 + len(_USUAL_FIGURES):
+def _assume_header(cells: Sequence[str]) -> _TableHeader:
+    """Return the usual header for a row of these cells, in a table that lost its own."""
+    if len(cells) < 3 + len(_DEFAULT_FIGURES):
         raise ValueError("it is cut short, or needs the table's header")
     settings = ["size", "count", "type", "redop"]
     has_op = not cells[3][-1].isdigit()
-    if len(cells) > 3 + has_op + len(_USUAL_FIGURES):
+    if len(cells) > 3 + has_op + len(_DEFAULT_FIGURES):
         settings.append("root")
-    return _Header("", settings, _USUAL_FIGURES, (False, True))
+    return _TableHeader("", settings, _DEFAULT_FIGURES, (False, True))
 
 
-def _check(half: Mapping[str, str]) -> str:
-    """The verdict of one placement, if its figures can be read."""
-    if not all(is_number(half.get(name, "")) for name in ("time", "busbw")):
+def _validated_check(figures: Mapping[str, str]) -> str:
+    """Return one placement's error cell. Raise ValueError if it or a figure is damaged."""
+    if not all(is_number(figures.get(name, "")) for name in ("time", "busbw")):
         raise ValueError("its time or busbw is not a number")
-    check = next((half[name] for name in ("#wrong", "error", "check") if name in half), "N/A")
-    is_cut = "error" in half and is_whole(check) and int(check)  # an error has an exponent
+    check = next((figures[name] for name in ("#wrong", "error", "check") if name in figures), "N/A")
+    is_cut = "error" in figures and is_whole(check) and int(check)  # an error has an exponent
     if is_cut or not _CHECK.fullmatch(check) or check.count(".") > 1 or check[0] == ".":
         raise ValueError(f"its check, {check}, is cut short or not a number")
     return check.upper()

@@ -1,4 +1,4 @@
-"""The blocking collective tests of the OSU micro-benchmarks, on MPI, NCCL or RCCL."""
+"""Importing the blocking collectives of the OSU micro-benchmarks, on MPI, NCCL or RCCL."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,10 @@ from itertools import pairwise
 
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.commands import Command, joined, parse_command
-from allreduce_bench.importers.common import (
-    Given,
-    ImportedRun,
-    Unusable,
-    cut_short,
-    is_whole,
-    not_ours,
-    refuse_if_failed,
-    set_mean_time,
-    settle,
-    settled_ranks,
-    with_rows,
-)
-from allreduce_bench.importers.lines import OPENING, plain
-from allreduce_bench.importers.mpi_table import DTYPES, Table
+from allreduce_bench.importers.commands import LoggedCommand, join_continued, parse_command
+from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
+from allreduce_bench.importers.lines import START_OF_OUTPUT, is_whole, normalize
+from allreduce_bench.importers.mpi_table import COLLECTIVE_OF_CALL, DTYPES, MpiTable, mpi_row
 from allreduce_bench.results.rows import CollectiveRow
 
 _PROGRAM = re.compile(r"osu_\w+")
@@ -33,45 +21,36 @@ _COLUMNS = {"avglatency(us)": "time", "latency(us)": "time", "iterations": "step
 _DATATYPE = re.compile(r"\bDatatype: (MPI\w+)")
 _ALL_DATATYPES = ("MPI_CHAR", "MPI_INT", "MPI_FLOAT")  # in the order that `-T all` runs them
 _FAILURE = re.compile(r"MPI_ABORT|BAD TERMINATION|exited on signal|VALIDATION ERROR")
-# By title: the end of the program's name, and our collective.
-_TESTS = {
-    "Allreduce Latency": ("allreduce", "allreduce"),
-    "Broadcast Latency": ("bcast", "broadcast"),
-    "Reduce Latency": ("reduce", "reduce"),
-    "Allgather Latency": ("allgather", "allgather"),
-    "Reduce_scatter Latency": ("reduce_scatter", "reduce_scatter"),
-    "Reduce_scatter_block Latency": ("reduce_scatter_block", "reduce_scatter"),
-    "All-to-All Personalized Exchange Latency": ("alltoall", "alltoall"),
-    "Gather Latency": ("gather", "gather"),
-    "Scatter Latency": ("scatter", "scatter"),
-    "Barrier Latency": ("barrier", "barrier"),
-}
-_BY_PROGRAM = dict(_TESTS.values())
+_CALL_OF_TITLE = {f"{call.capitalize()} Latency": call for call in COLLECTIVE_OF_CALL}
+_CALL_OF_TITLE["Broadcast Latency"] = "bcast"
+_CALL_OF_TITLE["All-to-All Personalized Exchange Latency"] = "alltoall"
 
 
 @dataclass
-class _Run:
-    command: Command | None = None
+class _OsuRun:
+    """The output of one OSU program, collected line by line."""
+
+    command: LoggedCommand | None = None
     title: re.Match[str] | None = None
     lines: list[str] = field(default_factory=list)
-    tables: dict[str | None, Table] = field(default_factory=dict)  # by datatype
+    tables: dict[str | None, MpiTable] = field(default_factory=dict)  # by datatype
     datatype: str | None = None
     header: re.Match[str] | None = None
 
-    def take(self, raw: str, is_ended: bool) -> None:
-        line = plain(raw)
+    def add_line(self, raw: str, has_line_end: bool) -> None:
+        line = normalize(raw)
         self.lines.append(line)
         if match := _DATATYPE.search(line):
             self.datatype = match[1]
         elif header := _HEADER.search(line):
-            self.tables[self.datatype], self.header = _table(header), header
+            self.tables[self.datatype], self.header = _empty_table(header), header
         elif self.title or self.command or self.datatype or self.header:
             if self.datatype not in self.tables:  # some versions print the header above the type
-                self.tables[self.datatype] = _table(self.header)
-            self.tables[self.datatype].take(raw, is_ended)
+                self.tables[self.datatype] = _empty_table(self.header)
+            self.tables[self.datatype].add_line(raw, has_line_end)
 
-    def ends_before(self, line: str) -> bool:
-        """Whether the line opens another test, whose title is missing."""
+    def is_next_test(self, line: str) -> bool:
+        """Return whether the line starts another test, whose title is missing."""
         if not self.has_rows(self.datatype):
             return False
         if datatype := _DATATYPE.search(line):
@@ -83,123 +62,112 @@ class _Run:
     def has_rows(self, datatype: str | None) -> bool:
         return datatype in self.tables and bool(self.tables[datatype].rows)
 
-    def has_begun(self) -> bool:
+    def has_output(self) -> bool:
+        """Return whether the program printed a title, a header, a row or a failure."""
         has_failed = self.command and any(map(_FAILURE.search, self.lines))
         has_rows = any(map(self.has_rows, self.tables))
         return bool(self.title or self.header or has_rows or has_failed)
 
 
-def read(lines: Sequence[str], given: Given) -> Iterator[ImportedRun]:
-    runs = _runs(list(joined(lines)))
+def read(lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
+    """Yield the run of every OSU program in the log."""
+    runs = _split_runs(list(join_continued(lines)))
     has_titles = any(run.title for run in runs)
     for run in runs:
-        try:
-            if has_titles and not (run.title or run.command):
-                raise Unusable("a table has lost its title, `# OSU ... Test`. Restore it")
-            yield _read_run(run, given)
-        except Unusable as error:
-            yield ImportedRun([], str(error))
-
-
-def _runs(lines: Sequence[str]) -> list[_Run]:
-    runs = [_Run()]
-    for number, raw in enumerate(lines, 1):
-        line, run = plain(raw), runs[-1]
-        if title := _TITLE.search(line):
-            if run.lines != [line]:  # else it is only doubled
-                command = None if run.has_begun() else run.command
-                runs.append(_Run(command, title, [line]))
-        elif command := parse_command(line, _PROGRAM):
-            runs.append(_Run(command))
-        elif OPENING.search(line):
-            runs.append(_Run())
+        if has_titles and not (run.title or run.command):
+            yield ImportedRun([], "a table has lost its title, `# OSU ... Test`. Restore it")
         else:
-            if run.ends_before(line):
-                runs.append(_Run())
-            runs[-1].take(raw, is_ended=number < len(lines))
-    return [run for run in runs if run.has_begun()]
+            yield ImportedRun.attempt(_read_run, run, given)
 
 
-def _table(header: re.Match[str] | None) -> Table:
+def _split_runs(lines: Sequence[str]) -> list[_OsuRun]:
+    runs = [_OsuRun()]
+    for number, raw in enumerate(lines, 1):
+        line, run = normalize(raw), runs[-1]
+        if title := _TITLE.search(line):
+            if run.lines != [line]:  # Otherwise the same title was printed twice.
+                command = None if run.has_output() else run.command
+                runs.append(_OsuRun(command, title, [line]))
+        elif command := parse_command(line, _PROGRAM):
+            runs.append(_OsuRun(command))
+        elif START_OF_OUTPUT.search(line):
+            runs.append(_OsuRun())
+        else:
+            if run.is_next_test(line):
+                runs.append(_OsuRun())
+            runs[-1].add_line(raw, has_line_end=number < len(lines))
+    return [run for run in runs if run.has_output()]
+
+
+def _empty_table(header: re.Match[str] | None) -> MpiTable:
+    """Return a table with the header's columns, or with size and time if there is no header."""
     if not header:
-        return Table(("size", "time"))
+        return MpiTable(("size", "time"))
     line, start = header.string, header.start()
     names = (name.replace(" ", "").lower() for name in _COLUMN.findall(line[start:]))
-    return Table([_COLUMNS.get(name, name) for name in names], line[:start].strip("# "))
+    return MpiTable([_COLUMNS.get(name, name) for name in names], line[:start].strip("# "))
 
 
-def _program_of(command: Command) -> str:
+def _test_name(command: LoggedCommand) -> str:
+    """Return the program's name without its prefix, such as `bcast` for `osu_nccl_bcast`."""
     return re.sub(r"^osu_(?:[nrx]ccl_)?", "", command.program)
 
 
-def _read_run(run: _Run, given: Given) -> ImportedRun:
+def _read_run(run: _OsuRun, given: GivenFacts) -> ImportedRun:
+    """Work out the run's collective and ranks, and convert its tables to rows."""
     title, command = run.title, run.command
     if title:
-        if title["test"] not in _TESTS or title["library"] not in ("MPI", "NCCL", "RCCL"):
-            return not_ours(f"{title[0]} ({command.program})" if command else title[0])
-        program: str | None = _TESTS[title["test"]][0]
-        if command and _program_of(command) != program:
-            command = None  # it is of a test that printed nothing
+        program = _CALL_OF_TITLE.get(title["test"])
+        if not program or title["library"] not in ("MPI", "NCCL", "RCCL"):
+            return ImportedRun.unsupported(title[0] + (f" ({command.program})" if command else ""))
+        if command and _test_name(command) != program:
+            command = None  # It belongs to a test that printed nothing.
     else:
-        program = _program_of(command) if command else None
-        if command and program not in _BY_PROGRAM:
-            return not_ours(command.program)
-    refuse_if_failed(run.lines, _FAILURE)
+        program = _test_name(command) if command else None
+        if command and program not in COLLECTIVE_OF_CALL:
+            return ImportedRun.unsupported(command.program)
+    UnusableRun.raise_on_match(run.lines, _FAILURE)
     warnings = [warning for table in run.tables.values() for warning in table.warnings]
     found = [(datatype, row) for datatype, table in run.tables.items() for row in table.rows]
     if not found:
-        return with_rows([], warnings)
+        return ImportedRun.from_rows([], warnings)
     if warnings and not run.header:
-        raise Unusable("its table has more than sizes and times, and no header. Restore it")
+        raise UnusableRun("its table has more than sizes and times, and no header. Restore it")
     if "transmitsize" in found[0][1]:
-        raise Unusable("it sends a derived datatype (-D), so Size is not what moved. Drop -D")
-    named = _BY_PROGRAM[program] if program else None
-    settle("the collective", "--collective", named, given.collective)
-    name = named or given.collective or ""
+        raise UnusableRun("it sends a derived datatype (-D), so Size is not what moved. Drop -D")
+    named = COLLECTIVE_OF_CALL[program] if program else None
+    name = given.resolve_collective(named)
     if any((name == BARRIER.name) == ("size" in row) for _, row in found):
         if not named:
             raise BadInput("only a barrier's table has no sizes. Check --collective")
-        raise Unusable(f"its table is not that of {name}. Restore the table's header")
-    ranks = settled_ranks(command.processes if command else None, given)
+        raise UnusableRun(f"its table is not that of {name}. Restore the table's header")
+    ranks = given.resolve_ranks(command.processes if command else None)
     largest = (command.option("-m", "--message-size") or "").rpartition(":")[2] if command else ""
     if is_whole(largest) and 0 < 2 * int(found[-1][1].get("size", 0)) <= int(largest):
-        warnings.append(cut_short(f"osu_{program}", f"its last size, {largest}"))
-    rows = [_row(name, ranks, datatype, cells) for datatype, cells in found]
+        warnings.append(cut_short_warning(f"osu_{program}", f"its last size, {largest}"))
+    rows = [_to_row(name, ranks, datatype, cells) for datatype, cells in found]
     for row in rows:
-        _set_library(row, title, command)
+        _set_backend_and_device(row, title, command)
         if program == "reduce_scatter_block":
             row.parameters = "call=MPI_Reduce_scatter_block"
         if command and {"-l", "--in-place"} & set(command.arguments):
             row.in_place = True
-    return with_rows(rows, warnings)
+    return ImportedRun.from_rows(rows, warnings)
 
 
-def _row(name: str, ranks: int, datatype: str | None, cells: dict[str, str]) -> CollectiveRow:
-    collective = COLLECTIVES[name]
-    # OSU's size for these is what one rank sends to one other.
-    chunks = ranks if collective.has_chunks and not collective.reduces else 1
+def _to_row(name: str, ranks: int, datatype: str | None, cells: dict[str, str]) -> CollectiveRow:
+    # Where chunks are not reduced, OSU's size is what one rank sends to one other.
+    is_size_per_rank = COLLECTIVES[name].has_chunks and not COLLECTIVES[name].reduces
     check = cells.get("validation") or cells.get("errors")
-    row = CollectiveRow(
-        run_id="",
-        source="osu",
-        backend="mpi",
-        np=ranks,
-        fusion="none",
-        status="unchecked" if check is None else "ok" if check in ("Pass", "0") else "wrong",
-        collective=name,
-        tensors=1 if collective.moves_data else None,
-        size_bytes=int(cells.get("size", 0)) * chunks,
-        dtype=DTYPES.get(datatype, datatype.lower()) if datatype and "size" in cells else None,
-        op="sum" if collective.reduces else None,
-        timing="isolated",
-        loop="native",
-        steps=int(cells.get("steps", 0)) or None,
-    )
-    set_mean_time(row, float(cells["time"]))
+    status = "unchecked" if check is None else "ok" if check in ("Pass", "0") else "wrong"
+    row = mpi_row("osu", name, ranks, status, cells, is_size_per_rank)
+    row.dtype = DTYPES.get(datatype, datatype.lower()) if datatype and "size" in cells else None
     return row
 
 
-def _set_library(row: CollectiveRow, title: re.Match[str] | None, command: Command | None) -> None:
+def _set_backend_and_device(
+    row: CollectiveRow, title: re.Match[str] | None, command: LoggedCommand | None
+) -> None:
     if title:
         row.backend, on_gpu = title["library"].lower(), bool(title["device"])
     else:
@@ -207,5 +175,5 @@ def _set_library(row: CollectiveRow, title: re.Match[str] | None, command: Comma
         if command and "ccl_" in command.program:
             row.backend = "rccl" if command.option("-d", "--accelerator") == "rocm" else "nccl"
     row.device = "gpu" if on_gpu or row.backend != "mpi" else "cpu"
-    if row.backend != "mpi" and not row.dtype:  # these tests print none, and have one each
+    if row.backend != "mpi" and not row.dtype:  # These tests print no dtype, as it is fixed.
         row.dtype = "float32" if row.op else "int8"

@@ -1,4 +1,4 @@
-"""Tables of nccl-tests runs between pairs of nodes, as the nccl-tests-cluster scripts write."""
+"""Importing the nccl-tests-cluster scripts' tables of nccl-tests runs between pairs of nodes."""
 
 import csv
 import re
@@ -8,18 +8,17 @@ from itertools import islice
 from ClusterShell.NodeSet import NodeSet, NodeSetException
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.common import Given, ImportedRun
-from allreduce_bench.results.cells import parse_float
-from allreduce_bench.results.cut_short import forget_if_low
-from allreduce_bench.results.header import column_name, find_header
+from allreduce_bench.importers.common import GivenFacts, ImportedRun
+from allreduce_bench.results.cells import column_name, find_header, parse_float
+from allreduce_bench.results.reading import rate_unless_truncated
 from allreduce_bench.results.rows import LinkRow, Row
 
 _RATE = "avg_bus_bw_gbs"
 _COLUMNS = {"test", "g", "nodes", _RATE}
 
 
-def read(text: str, given: Given) -> Iterator[ImportedRun]:
-    """One run per test, number of GPUs and range of sizes. An empty cell is no result."""
+def read(text: str, given: GivenFacts) -> Iterator[ImportedRun]:
+    """Yield a run for each test, number of GPUs and range of sizes. An empty rate is no result."""
     header = find_header(text, _COLUMNS)
     if not header:
         return
@@ -30,8 +29,8 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
     table.fieldnames = [column_name(cell) for cell in table.fieldnames or ()]
     for line in table:
         cells = {name: cell.strip() for name, cell in line.items() if isinstance(cell, str)}
-        is_unended = start + table.line_num == len(lines)
-        if not any(cells.values()) or (is_unended and not cells.keys() >= _COLUMNS):
+        lacks_line_end = start + table.line_num == len(lines)
+        if not any(cells.values()) or (lacks_line_end and not cells.keys() >= _COLUMNS):
             continue
         test, cell = cells.get("test", "").removesuffix("_perf"), cells.get(_RATE, "")
         if given.collective not in (None, test):
@@ -39,7 +38,7 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
         try:
             mark = "," if "," in cell and delimiter != "," else "."
             rate = parse_float(cell, mark) if cell else None
-            a, b = _two_nodes(cells.get("nodes") or _nodes_in_name(cells.get("file", "")))
+            a, b = _expand_nodes(cells.get("nodes") or _nodes_in_file_name(cells.get("file", "")))
         except (ValueError, NodeSetException):
             raise BadInput(
                 f"line {start + table.line_num} needs two nodes and a number. Fix or delete it"
@@ -47,8 +46,8 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
         sizes = f"{cells.get('minbytes')}to{cells.get('maxbytes')}" if cells.get("maxbytes") else ""
         by_sizes = runs.setdefault(f"{test}-G{cells.get('g')}", {})
         rows = by_sizes.setdefault(sizes, [])
-        if is_unended and list(cells)[-1] == _RATE:
-            rate = forget_if_low(rate, rows)
+        if lacks_line_end and list(cells)[-1] == _RATE:
+            rate = rate_unless_truncated(rate, rows)
         rows += (
             LinkRow(run_id="", src=src, dst=dst, gb_s=rate, backend="nccl")
             for src, dst in ((a, b), (b, a))
@@ -64,14 +63,15 @@ def read(text: str, given: Given) -> Iterator[ImportedRun]:
             yield ImportedRun(rows, name=f"{name}-{sizes}" if len(by_sizes) > 1 else name)
 
 
-def _two_nodes(text: str) -> list[str]:
-    # Ranges are measured first, since expanding a slip such as [1-999999999] exhausts memory.
+def _expand_nodes(text: str) -> list[str]:
+    """Return the nodes of an expression such as `n[1,4]`, up to one more than a pair has."""
+    # Ranges are checked first, since expanding a typo such as [1-999999999] exhausts memory.
     ranges = " ".join(re.findall(r"\[[^\[\]]*\]", text))
     if any(int(last) - int(first) > 1 for first, last in re.findall(r"(\d+) *- *(\d+)", ranges)):
         raise ValueError
     return list(islice(NodeSet(text), 3))
 
 
-def _nodes_in_name(file: str) -> str:
+def _nodes_in_file_name(file: str) -> str:
     match = re.search(r"_G\d+_([^_]+)_([^_]+)\.log$", file)
     return ",".join(match.groups()) if match else ""

@@ -1,1 +1,1 @@
-"""Row types, result files, console output and importers."""
+"""Rows and findings, the files that hold them, and their console output."""

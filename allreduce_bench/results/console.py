@@ -1,24 +1,39 @@
-"""Results as lines of text."""
+"""Formatting results for the console: numbers, host lists, tables and RESULT lines."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from allreduce_bench.results.parameters import parse_parameters
-from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.results.rows import CollectiveRow, parse_parameters
 from allreduce_bench.units import format_bytes
+
+_FOLDABLE = re.compile(r"[A-Za-z][\w.-]*|[\d.]+", re.ASCII)
+
+
+def fold_hosts(names: Iterable[str]) -> str:
+    """Fold names into Slurm's `node[1-3,7]`. One that would be read as an expression is kept."""
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+    unique = dict.fromkeys(names)
+    plain = [name for name in unique if _FOLDABLE.fullmatch(name)]
+    # Only the last number is folded, since older Slurm releases take no more.
+    folded = NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP)
+    folded.fold_axis = [-1]
+    others = [name for name in unique if not _FOLDABLE.fullmatch(name)]
+    return ",".join(filter(None, [str(folded), *others]))
 
 
 def number(value: float | None) -> str:
-    """Four significant digits and never an exponent, so that a column reads at a glance."""
+    """Format a number with four significant digits and no exponent, or None as `-`."""
     if value is None:
         return "-"
     magnitude = int(f"{value:.3e}".partition("e")[2] or 0)
     return f"{value:.{min(max(0, 3 - magnitude), 6)}f}"
 
 
-def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """A finished table. Columns that start with a digit in every row are set right."""
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a table's lines. Columns that start with a digit in every row are aligned right."""
     from tabulate import tabulate  # not at the top, where every rank would pay for it
 
     sides = [
@@ -32,7 +47,7 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 def result_line(
     value: float, spread: float | None, attributes: Mapping[str, object], unit: str = ""
 ) -> str:
-    """KungFu's greppable line. An unknown spread is left out."""
+    """Format a `RESULT:` line as KungFu does. An unknown spread is left out."""
     parts = [f"{value:f}", "" if spread is None else f"+-{spread:f}", unit]
     return " ".join(
         ["RESULT:", *filter(None, parts), json.dumps(attributes, separators=(",", ":"))]
@@ -40,6 +55,7 @@ def result_line(
 
 
 def collective_result_line(row: CollectiveRow) -> str | None:
+    """Return the row's `RESULT:` line, or None if it has no equivalent data rate."""
     if row.equivalent_mean_gib_s is None:
         return None
     attributes: dict[str, object] = {
@@ -48,7 +64,7 @@ def collective_result_line(row: CollectiveRow) -> str | None:
         "model": row.workload,
         "fuse": row.fusion != "none",
     }
-    usual = {
+    defaults = {
         "buffers": (None, "private"),
         "algorithm_requested": (None, "auto"),
         "fusion": ("none", "all"),
@@ -59,7 +75,7 @@ def collective_result_line(row: CollectiveRow) -> str | None:
         "group": (None,),
         "groups": (None,),
     }
-    attributes |= {key: getattr(row, key) for key in usual if getattr(row, key) not in usual[key]}
+    attributes |= {k: getattr(row, k) for k in defaults if getattr(row, k) not in defaults[k]}
     if "rotate" in parse_parameters(row.parameters):
         attributes["rotate"] = True
     return result_line(
@@ -69,12 +85,12 @@ def collective_result_line(row: CollectiveRow) -> str | None:
 
 class _Column(NamedTuple):
     title: str
-    width: int  # negative sets the column left
+    width: int  # A negative width aligns the column left.
     text: Callable[[CollectiveRow], str | None]
 
 
 class CollectiveTable:
-    """Printed row by row, so the widths are fixed beforehand."""
+    """The benchmark's console table. It is printed row by row, so its widths are fixed."""
 
     def __init__(
         self, backends: Sequence[str], varying: Sequence[str], algorithms: Sequence[str]
@@ -104,12 +120,12 @@ class CollectiveTable:
         ]
 
     def header(self) -> str:
-        return self._line([column.title for column in self._columns])
+        return self._align([column.title for column in self._columns])
 
     def line(self, row: CollectiveRow) -> str:
-        return self._line([column.text(row) or "-" for column in self._columns])
+        return self._align([column.text(row) or "-" for column in self._columns])
 
-    def _line(self, cells: Sequence[str]) -> str:
+    def _align(self, cells: Sequence[str]) -> str:
         return "  ".join(
             cell.rjust(column.width) if column.width > 0 else cell.ljust(-column.width)
             for cell, column in zip(cells, self._columns, strict=True)

@@ -1,4 +1,4 @@
-"""Where a command's findings go: --json, --junit and --prometheus."""
+"""Writing a command's findings to the files that --json, --junit and --prometheus name."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +12,15 @@ from allreduce_bench.results.files import STANDARD_OUTPUT, check_writable, repla
 from allreduce_bench.results.findings import Finding
 
 FORMATS = ("json", "junit", "prometheus")
-IN_A_FOLDER = "findings.json"  # that --out names
+FINDINGS_FILE_NAME = "findings.json"  # in the folder that --out names
 
 
-def unfinished(why: str) -> Finding:
-    return Finding("run", "unknown", f"the command did not finish: {why}")
+def unfinished_finding(reason: str) -> Finding:
+    return Finding("run", "unknown", f"the command did not finish: {reason}")
 
 
 class FindingFiles:
-    """Making one refuses a file that could not be written, or that holds something else."""
+    """A command's findings, and the files that they go to, by format."""
 
     def __init__(
         self, command: str, paths: Mapping[str, Path], write_stdout: Callable[[str], object]
@@ -28,28 +28,33 @@ class FindingFiles:
         self.findings: list[Finding] = []
         self._command, self._write_stdout = command, write_stdout
         self._files: list[tuple[str, Path]] = []
-        for name, path in paths.items():
-            self.add_file(name, path)
+        for kind, path in paths.items():
+            self.add_file(kind, path)
 
-    def add_file(self, name: str, path: Path) -> None:
+    def add_file(self, kind: str, path: Path) -> None:
+        """Add a file of a format. Refuse it if it is not writable or holds something else."""
         if path != STANDARD_OUTPUT:
-            _check(name, path)
-        self._files.append((name, path))
+            check_writable(path)
+            if path.exists() and not _is_empty_or_ours(kind, path):
+                raise BadInput(
+                    f"{path} was not written by --{kind}, and was left as it is. "
+                    "Write to another file"
+                )
+        self._files.append((kind, path))
 
     def begin(self) -> None:
-        """If the command is killed, its files must not go on saying that the last one passed."""
-        so_far = [
-            *self.findings,
-            unfinished("it is still running, or was ended before it could judge"),
-        ]
-        for name, path in self._files:
+        """Write `unknown` to the files, so that a killed command leaves no earlier pass there."""
+        running = unfinished_finding("it is still running, or was ended before it could judge")
+        findings = [*self.findings, running]
+        for kind, path in self._files:
             if path != STANDARD_OUTPUT:
-                replace_file(path, _exporter(name).render(self._command, so_far).encode())
+                replace_file(path, _exporter(kind).render(self._command, findings).encode())
 
     def end(self) -> None:
-        findings = self.findings or [unfinished("it judged nothing")]
-        for name, path in self._files:
-            text = _exporter(name).render(self._command, findings)
+        """Write the final findings to the files."""
+        findings = self.findings or [unfinished_finding("it judged nothing")]
+        for kind, path in self._files:
+            text = _exporter(kind).render(self._command, findings)
             if path == STANDARD_OUTPUT:
                 self._write_stdout(text)
             else:
@@ -57,58 +62,59 @@ class FindingFiles:
 
     @contextmanager
     def collecting(self) -> Iterator[list[Finding]]:
-        """Write the findings that the block adds, however it ends."""
+        """Yield the list of findings, and write it however the block ends."""
         self.begin()
         try:
             yield self.findings
         except BaseException as error:
-            self.findings.append(unfinished(first_line(error)))
+            self.findings.append(unfinished_finding(first_line(error)))
             raise
         finally:
             self.end()
 
 
 @contextmanager
-def no_stale_verdict(command: str, argv: Sequence[str]) -> Iterator[None]:
-    """If the block fails before it has written a file of findings, take the last verdict out of it.
+def reset_verdict_on_error(command: str, argv: Sequence[str]) -> Iterator[None]:
+    """If the block fails, set the verdict to `unknown` in each findings file it has not written.
 
     Only the flags that name such files are parsed here, since any other may be at fault.
     """
-    files = [(name, path, _version(path)) for name, path in _named_files(command, argv)]
+    before = {file: _inode_and_mtime(file[1]) for file in _finding_files_in(command, argv)}
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        for name, path, version in files:
-            if version and version == _version(path):
+        for (kind, path), identity in before.items():
+            if identity and identity == _inode_and_mtime(path):
                 with suppress(BadInput, OSError):
-                    _withdraw(command, name, path, first_line(error))
+                    _reset_verdict(command, kind, path, first_line(error))
         raise
 
 
-def _named_files(command: str, argv: Sequence[str]) -> list[tuple[str, Path]]:
+def _finding_files_in(command: str, argv: Sequence[str]) -> list[tuple[str, Path]]:
+    """Return the format and path of each findings file that the command line names."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in (*FORMATS, "out"):
-        parser.add_argument(f"--{name}", type=Path, nargs="?")
+    for kind in (*FORMATS, "out"):
+        parser.add_argument(f"--{kind}", type=Path, nargs="?")
     paths = vars(parser.parse_known_args(argv)[0])
-    files = [(name, paths[name]) for name in FORMATS if paths[name]]
+    files = [(kind, paths[kind]) for kind in FORMATS if paths[kind]]
     # The findings of `tune` describe its env.sh, which a refused command leaves as it was.
     if paths["out"] and command == "accept":
-        files.append(("json", paths["out"] / IN_A_FOLDER))
+        files.append(("json", paths["out"] / FINDINGS_FILE_NAME))
     return files
 
 
-def _version(path: Path) -> tuple[int, int] | None:
+def _inode_and_mtime(path: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         if path.is_file():
             return path.stat().st_ino, path.stat().st_mtime_ns
     return None
 
 
-def _withdraw(command: str, name: str, path: Path, why: str) -> None:
+def _reset_verdict(command: str, kind: str, path: Path, reason: str) -> None:
     """Make a file of ours say `unknown`. If even that cannot be written, leave it empty."""
-    if not _is_ours(name, path):
+    if not _is_empty_or_ours(kind, path):
         return
-    content = _exporter(name).render(command, [unfinished(why)]).encode()
+    content = _exporter(kind).render(command, [unfinished_finding(reason)]).encode()
     try:
         replace_file(path, content)
     except BadInput:
@@ -116,19 +122,12 @@ def _withdraw(command: str, name: str, path: Path, why: str) -> None:
         path.write_bytes(content)
 
 
-def _exporter(name: str) -> ModuleType:
-    return import_module(f"allreduce_bench.results.exporters.{name}")
+def _exporter(kind: str) -> ModuleType:
+    """Import the module that renders a format."""
+    return import_module(f"allreduce_bench.results.exporters.{kind}")
 
 
-def _is_ours(name: str, path: Path) -> bool:
+def _is_empty_or_ours(kind: str, path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(200)
-    return not start.strip() or _exporter(name).MARK.encode() in start
-
-
-def _check(name: str, path: Path) -> None:
-    check_writable(path)
-    if path.exists() and not _is_ours(name, path):
-        raise BadInput(
-            f"{path} was not written by --{name}, and was left as it is. Write to another file"
-        )
+    return not start.strip() or _exporter(kind).SIGNATURE.encode() in start

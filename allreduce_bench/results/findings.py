@@ -19,7 +19,7 @@ Kind = Literal[
 
 
 class Strictness(Enum):
-    """Which of its `unknown` findings make a command exit with 1."""
+    """Which `unknown` findings make a command exit with 1."""
 
     LENIENT = "none"
     NORMAL = "those that are not optional"
@@ -43,7 +43,7 @@ class Finding:
     subject: str | None = None  # what was checked, such as a backend or a case
     hosts: tuple[str, ...] = ()  # where the fault is
     drains: bool = False  # Its hosts are at fault themselves, and should be taken out of service.
-    tolerated: bool = False  # As an `unknown` it is no pass, but it does not fail the command.
+    tolerated: bool = False  # If its status is `unknown`, the command can still exit with 0.
     headline: str | None = None  # a sentence for the report, which similar findings may share
     value: float | None = None
     limit: float | None = None
@@ -64,10 +64,10 @@ class Finding:
         on_miss: Status = "fail",
         **fields: Any,
     ) -> "Finding":
-        """Return a pass if `value` keeps to `limit`, and otherwise a finding of `on_miss`."""
-        keeps_to_it = value <= limit if limit_is_maximum else value >= limit
+        """Return a pass if `value` is within `limit`, and otherwise a finding of `on_miss`."""
+        is_within = value <= limit if limit_is_maximum else value >= limit
         fields |= {"value": value, "limit": limit, "limit_is_maximum": limit_is_maximum}
-        return cls(check, "pass" if keeps_to_it else on_miss, detail, unit=unit, **fields)
+        return cls(check, "pass" if is_within else on_miss, detail, unit=unit, **fields)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hosts", tuple(map(one_line, self.hosts)))
@@ -85,16 +85,13 @@ class Finding:
 
     @property
     def fails(self) -> bool:
+        """Whether this finding makes the command exit with 1."""
         return self.status == "fail" or (self.status == "unknown" and not self.tolerated)
 
 
-def worst(statuses: Iterable[Status]) -> Status:
-    """Return the worst status, or `unknown` if there is none."""
-    return max(statuses, key=STATUSES.index, default="unknown")
-
-
 def verdict_of(findings: Iterable[Finding]) -> Status:
-    return worst(finding.status for finding in findings)
+    """Return the worst status, or `unknown` if there are no findings."""
+    return max((finding.status for finding in findings), key=STATUSES.index, default="unknown")
 
 
 def exit_code_of(findings: Iterable[Finding]) -> int:

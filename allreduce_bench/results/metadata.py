@@ -12,13 +12,13 @@ from allreduce_bench.results.files import append_text
 from allreduce_bench.text import read_lines
 from allreduce_bench.units import GIB
 
-# Marks the record of a launch that has saved no row. Its value is the schema of the rows it lacks.
+# The key that marks a launch with no saved row. Its value is the schema of the rows that it lacks.
 NO_ROWS = "no_rows_of"
 _LABEL_FLAG = re.compile(r" --label[ =](?:'[^']*'|\S)+| '--label=[^']*'")
 
 
 def command_without_label(command: object) -> str:
-    """Return a saved command line less its label, which a nightly job may change every night."""
+    """Return a saved command line without --label, which a nightly job may change each night."""
     return _LABEL_FLAG.sub("", str(command))
 
 
@@ -27,7 +27,7 @@ def has_run_before(csv_path: Path, command: str) -> bool:
     wanted = command_without_label(command)
     return any(
         not facts.get(NO_ROWS) and command_without_label(facts.get("command")) == wanted
-        for _, facts in metadata_records(csv_path, [], GIB)
+        for _, facts in read_records(metadata_path(csv_path), [])
     )
 
 
@@ -40,25 +40,21 @@ def started_path(csv_path: Path, run_id: str) -> Path:
     return csv_path.with_name(f"{csv_path.name}.started-{run_id}")
 
 
-def append_metadata(csv_path: Path, run_id: str, facts: Mapping[str, Any]) -> None:
+def append_metadata(csv_path: Path, run_id: str, facts: Mapping[str, object]) -> None:
     append_text(metadata_path(csv_path), json.dumps({"run_id": run_id, **facts}) + "\n")
 
 
 def read_metadata(csv_path: Path, warnings: list[str]) -> dict[str, dict[str, Any]]:
-    """The environments by run id. Results are usable without them, so faults only warn."""
+    """Return the environments by run id. Rows are usable without them, so errors only warn."""
     pattern = started_path(Path(glob.escape(csv_path.name)), "*").name
     paths = [*sorted(csv_path.parent.glob(pattern)), metadata_path(csv_path)]
-    return dict(record for path in paths for record in _records(path, warnings, GIB))
+    return dict(record for path in paths for record in read_records(path, warnings))
 
 
-def metadata_records(
-    csv_path: Path, warnings: list[str], limit: int
+def read_records(
+    path: Path, warnings: list[str], limit: int = GIB
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each run id with its environment, from a file of at most `limit` bytes."""
-    return _records(metadata_path(csv_path), warnings, limit)
-
-
-def _records(path: Path, warnings: list[str], limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the run id and environment on each line of a metadata file. Errors only warn."""
     try:
         for number, line in enumerate(read_lines(path, limit) if path.is_file() else (), 1):
             try:

@@ -1,15 +1,13 @@
-"""Rows saved before there were `parameters`, `framework` and `precision` columns."""
+"""Upgrading rows saved before there were `parameters`, `framework` and `precision` columns."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import THIS_TOOL, CollectiveRow, TrainingRow
+from allreduce_bench.results.rows import THIS_TOOL, CollectiveRow, TrainingRow, format_parameters
 
 
 def recover_parameters(results: Results) -> None:
-    """Fill in what their other columns and their metadata tell, so that these part them too."""
+    """Fill in those columns from the others and the metadata, so unlike runs are not pooled."""
     recovered: dict[tuple[object, ...], str | None] = {}
     for row in results.rows:
         if not isinstance(row, CollectiveRow | TrainingRow):
@@ -18,20 +16,20 @@ def recover_parameters(results: Results) -> None:
             row.framework, row.precision = "keras", "fp32"
         if row.parameters or row.source != THIS_TOOL:
             continue
-        own: dict[str, object] = {}
+        from_columns: dict[str, object] = {}
         if isinstance(row, CollectiveRow):
-            own["loop"] = row.loop
+            from_columns["loop"] = row.loop
         elif row.hosts == 1 and "overlapped" in (row.note or ""):
-            own["overlap"] = "on"
-        key = (row.run_id, *own.values())
+            from_columns["overlap"] = "on"
+        key = (row.run_id, *from_columns.values())
         if key not in recovered:
-            recovered[key] = format_parameters(
-                _saved(results.environments.get(row.run_id, {})) | own
-            )
+            environment = results.environments.get(row.run_id, {})
+            recovered[key] = format_parameters(_parameters_in(environment) | from_columns)
         row.parameters = recovered[key]
 
 
-def _saved(environment: Mapping[str, Any]) -> dict[str, object]:
+def _parameters_in(environment: Mapping[str, object]) -> dict[str, object]:
+    """Return the parameters that a run's saved environment records."""
     settings, versions = environment.get("settings"), environment.get("versions")
     found = dict(settings) if isinstance(settings, dict) else {}
     found["mpi"] = versions.get("mpi") if isinstance(versions, dict) else None

@@ -1,37 +1,26 @@
 """The rows of result files. A field is a CSV column, and None is an empty cell."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime, timezone
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import ClassVar
 from uuid import uuid4
+
+from allreduce_bench.text import one_line
 
 THIS_TOOL = "allreduce-bench"
 MEASURED_STATUSES = ("ok", "unchecked")
 STATUSES = (*MEASURED_STATUSES, "wrong", "unsupported", "skipped")
-ALL_COLLECTIVES = "all"
+ALL_COLLECTIVES = "all"  # the `collective` of the row that totals a replay
 TOO_SMALL = "the smallest size here is"  # starts the note of a size that holds no element
-
-
-def new_run_id() -> str:
-    # The letter keeps a spreadsheet from reading an id such as 12e34 as a number.
-    return "r" + uuid4().hex[:12]
-
-
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
-class _LikeAPlainObject:
-    """Rows have slots, so that a million fit in memory. Users' `vars(row)` must still work."""
-
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        names = (field.name for field in fields(self))  # type: ignore[arg-type]
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+SESSION_SECONDS = 6 * 3600  # Runs that are further apart are not part of the same nightly job.
 
 
 @dataclass(kw_only=True, slots=True)
-class Row(_LikeAPlainObject):
+class Row:
+    """The base of all rows. They have slots, so that a million of them fit in memory."""
+
     SCHEMA: ClassVar[str]
 
     run_id: str
@@ -42,12 +31,15 @@ class Row(_LikeAPlainObject):
         return ["schema", *(field.name.rstrip("_") for field in fields(cls))]
 
     def cells(self) -> dict[str, object]:
+        """Return the row's values by column name."""
         values = [self.SCHEMA, *(getattr(self, field.name) for field in fields(self))]
         return dict(zip(self.columns(), values, strict=True))
 
 
 @dataclass(kw_only=True, slots=True)
 class BenchmarkRow(Row):
+    """The columns that the collective benchmark, the training benchmark and `replay` share."""
+
     timestamp: str | None = None
     label: str | None = None
     source: str = THIS_TOOL
@@ -183,3 +175,41 @@ ROW_TYPES: dict[str, type[Row]] = {
     row_type.SCHEMA: row_type
     for row_type in (CollectiveRow, TrainingRow, ReplayRow, LinkRow, SampleRow)
 }
+
+
+def new_run_id() -> str:
+    # The letter keeps a spreadsheet from reading an id such as 12e34 as a number.
+    return "r" + uuid4().hex[:12]
+
+
+def now() -> str:
+    """Return the current time, as the `timestamp` column holds it."""
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def parse_timestamp(timestamp: str | None) -> datetime | None:
+    """Return the time in UTC, or None if the cell is empty or a spreadsheet has rewritten it."""
+    try:
+        found = datetime.fromisoformat(str(timestamp).replace("Z", "+00:00"))
+    except ValueError:
+        return None
+    return found.replace(tzinfo=found.tzinfo or timezone.utc).astimezone(timezone.utc)
+
+
+def unix_time(row: Row) -> float:
+    """Return when the row was measured, or 0 if that is unknown, as in older releases' rows."""
+    found = parse_timestamp(getattr(row, "timestamp", None))
+    return found.timestamp() if found else 0.0
+
+
+def format_parameters(parameters: Mapping[str, object]) -> str | None:
+    """Format a `parameters` cell: other settings that affect speed, as sorted `name=value;...`."""
+    pairs = sorted((name, str(value)) for name, value in parameters.items() if value is not None)
+    escaped = (f"{name}={one_line(value).replace(';', '%3B')}" for name, value in pairs)
+    return ";".join(escaped) or None
+
+
+@lru_cache(4096)
+def parse_parameters(text: str | None) -> Mapping[str, str]:
+    pairs = (pair.partition("=") for pair in (text or "").split(";") if pair.strip())
+    return {name.strip(): value.strip() for name, _, value in pairs}

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.common import Given
+from allreduce_bench.importers.common import GivenFacts
 from allreduce_bench.importers.logs import read_log
 from tests.importers.test_importers import HOROVOD, KUNGFU, NCCL, NCCL_2017
 from tests.importers.test_mpi_logs import BARRIER, VALIDATED
@@ -45,7 +45,7 @@ def read(tmp_path):
     def read_(content, ranks=None):
         (tmp_path / "log").write_bytes(content.encode() if isinstance(content, str) else content)
         try:
-            runs = read_log(tmp_path / "log", Given(ranks))
+            runs = read_log(tmp_path / "log", GivenFacts(ranks))
         except BadInput as error:
             return [], [str(error)]
         said = [words for run in runs for words in (run.failure, *run.warnings) if words]

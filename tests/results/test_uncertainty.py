@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from allreduce_bench.results.uncertainty import mean_interval, median_interval, spread
+from allreduce_bench.results.formulas import mean_interval, median_interval, spread
 
 
 @pytest.mark.parametrize("count", [*range(1, 60), 1000, 20_000])

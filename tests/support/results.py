@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import numpy as np
 
-from allreduce_bench.results.rates import fill_rates
+from allreduce_bench.results.formulas import fill_rates
 from allreduce_bench.results.rows import CollectiveRow, LinkRow, TrainingRow
 from allreduce_bench.results.writing import CsvFile
 

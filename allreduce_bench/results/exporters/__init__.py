@@ -1,1 +1,1 @@
-"""Findings for other programs: one module per format, each with `MARK` and `render`."""
+"""One module per format of findings, each with `render` and a `SIGNATURE` that marks our files."""

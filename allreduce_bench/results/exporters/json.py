@@ -1,11 +1,11 @@
-"""findings/1."""
+"""Findings as JSON, in the schema `findings/1`."""
 
 import json
 from collections.abc import Sequence
 
 from allreduce_bench.results.findings import Finding, hosts_to_drain, verdict_of
 
-MARK = '"schema": "findings/'
+SIGNATURE = '"schema": "findings/'
 _KEYS = ("check", "status", "subject", "hosts", "value", "limit", "unit", "message", "remedy")
 
 

@@ -7,7 +7,7 @@ from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from allreduce_bench.results.findings import Finding
 
-MARK = '<testsuites name="allreduce-bench"'
+SIGNATURE = '<testsuites name="allreduce-bench"'
 
 
 def render(command: str, findings: Sequence[Finding]) -> str:

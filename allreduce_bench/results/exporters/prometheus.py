@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from allreduce_bench.results.findings import STATUSES, Finding, verdict_of
 
-MARK = "# HELP allreduce_bench_"
+SIGNATURE = "# HELP allreduce_bench_"
 _CODES = ", ".join(f"{code} {status}" for code, status in enumerate(STATUSES))
 _LABELS = ("command", "check", "subject", "hosts")
 
@@ -26,7 +26,7 @@ def render(command: str, findings: Sequence[Finding]) -> str:
         name: gauge(name, f"A finding's {name}", *_LABELS, "unit") for name in ("value", "limit")
     }
     drain = gauge("drain", "1 for a host to take out of service", "command", "host")
-    # Worst last, so that it is what stays where launches repeat a check.
+    # The worst comes last, so that it overwrites the others where launches repeat a check.
     for finding in sorted(findings, key=lambda finding: STATUSES.index(finding.status)):
         labels = (command, finding.check, finding.subject or "", ",".join(finding.hosts))
         status.labels(*labels).set(STATUSES.index(finding.status))

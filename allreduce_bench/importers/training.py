@@ -1,27 +1,21 @@
-"""Horovod's synthetic benchmark, and KungFu's, which prints the same lines and a RESULT."""
+"""Importing Horovod's synthetic benchmark, and KungFu's, which adds a RESULT line to it."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.importers.commands import Command, joined, option, parse_command
-from allreduce_bench.importers.common import (
-    WHOLE,
-    Given,
-    ImportedRun,
-    Unusable,
-    settled_ranks,
-)
-from allreduce_bench.importers.lines import unmarked
-from allreduce_bench.importers.result_line import RESULT, Result, parse_result
+from allreduce_bench.importers.commands import LoggedCommand, join_continued, option, parse_command
+from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun
+from allreduce_bench.importers.kungfu import RESULT, ResultLine, parse_result
+from allreduce_bench.importers.lines import WHOLE, strip_prefixes
+from allreduce_bench.results.formulas import mean_interval
 from allreduce_bench.results.rows import TrainingRow
-from allreduce_bench.results.uncertainty import mean_interval
 
 # A rate is printed with a decimal, so one without it was cut short.
 _RATE = rf"{WHOLE}\.[0-9]{{1,20}}"
 # The lines of a run, in the order that they are printed.
-_LINES = {
+_LINE_PATTERNS = {
     "model": re.compile(r"\bModel: ([^\s\",;]+)"),
     "batch": re.compile(rf"\bBatch size: ({WHOLE})"),
     "ranks": re.compile(rf"Number of [CG]PUs: ({WHOLE})"),
@@ -30,7 +24,7 @@ _LINES = {
     "total": re.compile(rf"Total img/sec on ({WHOLE}) \S+: ({_RATE})"),
     "result": RESULT,
 }
-_ORDER = list(_LINES)
+_ORDER = list(_LINE_PATTERNS)
 _PROGRAM = re.compile(r"[\w.-]{1,80}\.py")
 _KUNGFU_TAG = re.compile(r"::std(?:out|err)\]")
 _KUNGFU_WARMUP = re.compile(r"Warmup Step #\d")
@@ -47,14 +41,16 @@ _IN_COLUMNS = ("framework", "np", "bs", "model", "xla", "kf-opt", "fuse", "data"
 
 
 @dataclass
-class _Run:
+class _TrainingRun:
+    """The lines of one run, by their kind in `_LINE_PATTERNS`."""
+
     command_line: str = ""
     lines: dict[str, re.Match[str]] = field(default_factory=dict)
     rates: dict[int, float] = field(default_factory=dict)  # by iteration
     has_kungfu_marks: bool = False
 
-    def takes(self, kind: str, match: re.Match[str]) -> bool:
-        """Whether the line can be of this run."""
+    def can_include(self, kind: str, match: re.Match[str]) -> bool:
+        """Return whether this line can belong to the run, given the lines that it already has."""
         if not self.lines:
             return True
         last = list(self.lines)[-1]
@@ -66,83 +62,81 @@ class _Run:
             return abs(float(match["mean"]) - float(self.lines["summary"][2])) < 0.051
         return _ORDER.index(kind) > _ORDER.index(last)
 
-    def has_begun(self) -> bool:
-        """Other programs print a model's name, a batch size or a number of GPUs too."""
+    def is_benchmark_output(self) -> bool:
+        """Return False if it has only lines that other programs print too, such as `Model:`."""
         kinds = self.lines.keys()
         return kinds >= {"model", "batch"} or not kinds <= {"model", "batch", "ranks"}
 
-    def stated(self, kind: str) -> str | None:
+    def value(self, kind: str) -> str | None:
+        """Return the first value on the line of this kind, if the run has that line."""
         return self.lines[kind][1] if kind in self.lines else None
 
 
-def read(marked_lines: Sequence[str], given: Given) -> Iterator[ImportedRun]:
-    """Takes lines with their launcher's tags, which may be all that tells the two tools apart."""
-    for run in _runs(marked_lines):
-        try:
-            yield _read_run(run, given)
-        except Unusable as error:
-            yield ImportedRun([], str(error))
+def read(raw_lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
+    """Yield every run. The lines keep their launcher's tags, which can tell the tools apart."""
+    return (ImportedRun.attempt(_read_run, run, given) for run in _split_runs(raw_lines))
 
 
-def _runs(marked_lines: Sequence[str]) -> list[_Run]:
-    runs, command_line = [_Run()], ""
-    for marked in joined(marked_lines):
-        line = unmarked(marked)
+def _split_runs(raw_lines: Sequence[str]) -> list[_TrainingRun]:
+    runs, command_line = [_TrainingRun()], ""
+    for raw in join_continued(raw_lines):
+        line = strip_prefixes(raw)
         if argument := _KUNGFU_ARGUMENT.search(line):
             command_line = argument[2] if argument[1] == "0" else f"{command_line} {argument[2]}"
-        elif re.search(r"python|horovodrun|kungfu-run", line) and _command(line):
+        elif re.search(r"python|horovodrun|kungfu-run", line) and _parse_script_command(line):
             command_line = line
         elif _KUNGFU_WARMUP.search(line):
             runs[-1].has_kungfu_marks = True
-        for kind, pattern in _LINES.items():
+        for kind, pattern in _LINE_PATTERNS.items():
             match = pattern.search(line)
             if not match or (kind == "result" and not _is_img_sec(match)):
                 continue
-            if (command_line and runs[-1].lines) or not runs[-1].takes(kind, match):
-                runs.append(_Run())
+            if (command_line and runs[-1].lines) or not runs[-1].can_include(kind, match):
+                runs.append(_TrainingRun())
             run = runs[-1]
             run.command_line, command_line = run.command_line or command_line, ""
             run.lines[kind] = match
-            run.has_kungfu_marks = run.has_kungfu_marks or bool(_KUNGFU_TAG.search(marked))
+            run.has_kungfu_marks = run.has_kungfu_marks or bool(_KUNGFU_TAG.search(raw))
             if kind == "iteration":
                 run.rates[int(match[1])] = float(match[2])
-    return [run for run in runs if run.has_begun()]
+    return [run for run in runs if run.is_benchmark_output()]
 
 
 def _is_img_sec(result: re.Match[str]) -> bool:
-    """Other results have a unit, or words after their number."""
+    """Return whether a RESULT is in img/sec. Others have a unit, or words after their number."""
     rest = result.string[result.end("mean") :]
     return not (result["unit"] or re.match(r" ?[A-Za-z%/]", rest))
 
 
-def _command(line: str) -> Command | None:
-    # The flag marks a script that has no arguments as run, and not merely named.
+def _parse_script_command(line: str) -> LoggedCommand | None:
+    # Without a flag after it, a script with no arguments would count as merely mentioned.
     return parse_command(f"{line} --end", _PROGRAM)
 
 
-def _read_run(run: _Run, given: Given) -> ImportedRun:
+def _read_run(run: _TrainingRun, given: GivenFacts) -> ImportedRun:
+    """Convert a run to its one row, and check that its figures agree."""
     summary, total = run.lines.get("summary"), run.lines.get("total")
     if "result" in run.lines:
         result = parse_result(run.lines["result"])
     elif not summary:
-        raise Unusable("the run ended before its Img/sec line")
+        raise UnusableRun("the run ended before its Img/sec line")
     elif not run.lines.keys() >= {"model", "batch"}:
-        raise Unusable("the log lacks its `Model:` and `Batch size:` lines. Include them")
+        raise UnusableRun("the log lacks its `Model:` and `Batch size:` lines. Include them")
     else:
-        result = Result(float(summary[2]), float(summary[3]) if summary[3] else None, {})
+        result = ResultLine(float(summary[2]), float(summary[3]) if summary[3] else None, {})
     if not result.mean:
-        raise Unusable("its img/sec is printed as 0")
-    row = _row(run, result, given)
+        raise UnusableRun("its img/sec is printed as 0")
+    row = _to_row(run, result, given)
     row.device = ("gpu" if "gpu" in summary[1].lower() else "cpu") if summary else None
     row.img_sec, row.img_sec_1p96sd = result.mean, result.spread
     row.total_img_sec = float(total[2]) if total else result.mean * row.np
     if not math.isclose(row.total_img_sec / row.np, result.mean, abs_tol=0.11):
-        raise Unusable("its total is not its img/sec times its ranks. Check that the log is whole")
+        raise UnusableRun("its total is not img/sec times ranks. Check that the log is whole")
     row.step_ms = row.batch_size and row.batch_size / result.mean * 1e3
     warnings = []
     if row.strategy == "unknown":
         warnings = ["KungFu's log shows neither RESULT nor its command, so its strategy is unknown"]
-    command = _command(run.command_line)
+    command = _parse_script_command(run.command_line)
     if command and row.np == 1 < (command.processes or 0):
         warnings.append(
             f"its command started {command.processes} processes, but the run had one rank, so each "
@@ -151,14 +145,16 @@ def _read_run(run: _Run, given: Given) -> ImportedRun:
     return ImportedRun([row], warnings=warnings)
 
 
-def _agreed(what: str, *values: object) -> str | None:
+def _only_value(what: str, *values: object) -> str | None:
+    """Return the value that the log states, if any. Raise UnusableRun if it states several."""
     stated = list(dict.fromkeys(str(value) for value in values if value is not None))
     if len(stated) > 1:
-        raise Unusable(f"it gives {what} as {' and '.join(stated)}. Check that the log is whole")
+        raise UnusableRun(f"it gives {what} as {' and '.join(stated)}. Check that the log is whole")
     return stated[0] if stated else None
 
 
-def _tool(run: _Run, result: Result, command: Command | None) -> str:
+def _identify_tool(run: _TrainingRun, result: ResultLine, command: LoggedCommand | None) -> str:
+    """Return the name of the tool that printed the run, such as `horovod` or `kungfu`."""
     if framework := result.attributes.get("framework"):
         return str(framework).lower()
     if "kf-opt" in result.attributes:
@@ -168,18 +164,19 @@ def _tool(run: _Run, result: Result, command: Command | None) -> str:
     if re.search(r"kungfu-run|--kf-optimizer|kungfu\w*\.py", run.command_line):
         return "kungfu"
     # Only KungFu's scripts name the device so, or print a RESULT with no framework.
-    is_kungfu = run.has_kungfu_marks or run.stated("summary") == "/gpu:0" or result.attributes
+    is_kungfu = run.has_kungfu_marks or run.value("summary") == "/gpu:0" or result.attributes
     return "kungfu" if is_kungfu else "horovod"
 
 
-def _row(run: _Run, result: Result, given: Given) -> TrainingRow:
-    attributes, command = result.attributes, _command(run.command_line)
+def _to_row(run: _TrainingRun, result: ResultLine, given: GivenFacts) -> TrainingRow:
+    """Return a row with the run's settings and confidence interval, and no rates yet."""
+    attributes, command = result.attributes, _parse_script_command(run.command_line)
     flags = command.arguments if command else ()
-    ranks = _agreed("its ranks", run.stated("ranks"), run.stated("total"), attributes.get("np"))
+    ranks = _only_value("its ranks", run.value("ranks"), run.value("total"), attributes.get("np"))
     launched = command.processes if command else None
-    workers = settled_ranks(int(ranks) if ranks else launched, given)
-    batch_size = _agreed("its batch size", run.stated("batch"), attributes.get("bs"))
-    tool = _tool(run, result, command)
+    workers = given.resolve_ranks(int(ranks) if ranks else launched)
+    batch_size = _only_value("its batch size", run.value("batch"), attributes.get("bs"))
+    tool = _identify_tool(run, result, command)
     strategy, backend = "allreduce", tool
     if tool == "kungfu":
         asked = command and (command.option("--kf-optimizer") or "sync-sgd")
@@ -196,7 +193,7 @@ def _row(run: _Run, result: Result, given: Given) -> TrainingRow:
         np=workers,
         fusion=None if fuse is None else "all" if fuse else "none",
         status="unchecked",
-        model=_agreed("its model", run.stated("model"), attributes.get("model")) or "unknown",
+        model=_only_value("its model", run.value("model"), attributes.get("model")) or "unknown",
         strategy=strategy,
         optimizer=option(flags, "--optimizer"),
         workers=workers,
