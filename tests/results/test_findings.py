@@ -153,7 +153,9 @@ def test_nor_does_a_full_disk(tmp_path, launcher):
 @pytest.mark.parametrize(("launcher", "verdict"), [("", "fail"), (mpirun(2), "unknown")])
 def test_nor_does_a_rank_that_fails(tmp_path, launcher, verdict):
     path = tmp_path / "f.json"
-    clean = run(f"{launcher} python -m allreduce_bench --backend mpi --sizes 4 --json -").ok()
+    clean = run(
+        f"{launcher} python -m allreduce_bench --backend mpi --sizes 4 --steps 2 --json -"
+    ).ok()
     assert json.loads(clean.out)["verdict"] == "pass" and "time(us)" in clean.err
     path.write_text(clean.out)
     bench(
