@@ -1,94 +1,82 @@
-"""Launches that ended before they had measured all their cases."""
+"""Finding the launches that ended before they had measured all their cases."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
 
-from allreduce_bench.analysis.gates import name_case
+from allreduce_bench.analysis import group_by
+from allreduce_bench.analysis.naming import name_case
 from allreduce_bench.analysis.series import CASE_FIELDS
 from allreduce_bench.results.metadata import NO_ROWS, command_without_label
+from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.timestamps import SESSION_SECONDS, by_time, when
 
-
-class ShortLaunch(NamedTuple):
-    run_id: str
-    message: str
-    is_certain: bool
+_CASE_OF = {row_type: attrgetter("label", *names) for row_type, names in CASE_FIELDS.items()}
 
 
-def short_launches(
-    rows: Sequence[Row], environments: Mapping[str, Mapping[str, Any]], latest: Sequence[Row]
-) -> Iterator[ShortLaunch]:
-    """Yield the launches among `latest` that have too few of `rows`.
+def incomplete_launches(results: Results, latest: Sequence[Row]) -> Iterator[tuple[str, bool]]:
+    """Yield a message for each launch in `latest` with too few rows, and whether that is certain.
 
-    A launch's metadata says how many rows it planned. Without that, the others are a hint.
+    It is certain if the launch's metadata planned more rows. Without metadata, a launch is
+    suspect if another has the same cases in the same order, and then more.
     """
-    judged = {row.run_id for row in latest}
-    numbers: dict[object, int] = {}
-    cases: dict[str, list[int]] = {}
-    last: dict[str, BenchmarkRow] = {}
-    getters = {kind: attrgetter("label", *names) for kind, names in CASE_FIELDS.items()}
-    for row in rows:
-        if isinstance(row, BenchmarkRow):
-            number = numbers.setdefault(getters[type(row)](row), len(numbers))
-            cases.setdefault(row.run_id, []).append(number)
-            last[row.run_id] = row
-    sequences = {run_id: tuple(dict.fromkeys(found)) for run_id, found in cases.items()}
-    # In sorted order, a sequence that begins another comes just before one that it begins.
-    longer = {a: b for a, b in pairwise(sorted(set(sequences.values()))) if b[: len(a)] == a}
-    made_up_for = _replaced_launches(environments)
-    for run_id, sequence in sequences.items():
-        if run_id not in judged or run_id in made_up_for or last[run_id].status == "wrong":
+    judged = {row.run_id for row in latest} - _resumed_run_ids(results)
+    benchmarks = (row for row in results.rows if isinstance(row, BenchmarkRow))
+    launches = group_by(benchmarks, lambda row: row.run_id)
+    case_ids: dict[object, int] = {}
+    sequences = {}
+    for run_id, rows in launches.items():
+        ids = (case_ids.setdefault(_CASE_OF[type(row)](row), len(case_ids)) for row in rows)
+        sequences[run_id] = tuple(dict.fromkeys(ids))
+    # In sorted order, a prefix of other sequences comes just before one of them.
+    prefixes = {a for a, b in pairwise(sorted(set(sequences.values()))) if b[: len(a)] == a}
+    for run_id, rows in launches.items():
+        if run_id not in judged or rows[-1].status == "wrong":
             continue
-        planned = environments.get(run_id, {}).get("planned_rows")
-        ending = f"launch {run_id} ends at {name_case(last[run_id])}"
-        if isinstance(planned, int) and len(cases[run_id]) < planned:
-            yield ShortLaunch(run_id, f"{ending}, with {len(sequence)} of its {planned} rows", True)
-        elif planned is None and sequence in longer:
-            yield ShortLaunch(run_id, f"{ending}, where others go on: it may have crashed", False)
+        planned = results.environments.get(run_id, {}).get("planned_rows")
+        ending = f"launch {run_id} ends at {name_case(rows[-1])}"
+        if isinstance(planned, int) and len(rows) < planned:
+            yield f"{ending}, with {len(sequences[run_id])} of its {planned} rows", True
+        elif planned is None and sequences[run_id] in prefixes:
+            yield f"{ending}, where others go on: it may have crashed", False
 
 
-def launches_without_rows(
-    rows: Sequence[Row], environments: Mapping[str, Mapping[str, Any]], latest: Sequence[Row]
-) -> Iterator[str]:
-    """Yield a message for each launch that failed before its first row and is not made up for."""
-    launches = {row.run_id: row for row in rows}
-    judged = [(launches[i], environments.get(i, {})) for i in {row.run_id for row in latest}]
+def launches_without_rows(results: Results, latest: Sequence[Row]) -> Iterator[str]:
+    """Yield a message for each launch that failed before its first row and was not run again."""
+    last_rows, environments = {row.run_id: row for row in results.rows}, results.environments
+    judged = [(last_rows[i], environments.get(i, {})) for i in {row.run_id for row in latest}]
     campaigns = {str(facts["campaign"]) for _, facts in judged if facts.get("campaign")}
-    made_up_for = _replaced_launches(environments)
+    resumed = _resumed_run_ids(results)
     for run_id, failed in environments.items():
         began = when(failed.get("timestamp")) if failed.get(NO_ROWS) else None
-        if not began or run_id in launches or run_id in made_up_for:
+        if not began or run_id in last_rows or run_id in resumed:
             continue
-        # A command may have been corrected since, so the most similar one stands in for it.
-        distances = [_words_apart(facts, failed) for _, facts in judged]
-        least = min(distances, default=0)
-        is_made_up_for = any(
-            distance == least and _comes_after(row, failed, began.timestamp())
-            for (row, _), distance in zip(judged, distances, strict=True)
-        )
-        if not is_made_up_for or str(failed.get("campaign")) in campaigns:
+        # The command may have been corrected since, so the most similar ones count as retries.
+        distances = [(_command_distance(facts, failed), row) for row, facts in judged]
+        shortest = min((distance for distance, _ in distances), default=0)
+        nearest = (row for distance, row in distances if distance == shortest)
+        was_retried = any(_is_from_retry(row, failed, began.timestamp()) for row in nearest)
+        if not was_retried or str(failed.get("campaign")) in campaigns:
             yield (
                 f"launch {run_id} began at {began:%Y-%m-%d %H:%M} UTC and saved no row. "
                 f"Run it again: {failed.get('command')}"
             )
 
 
-def _replaced_launches(environments: Mapping[str, Mapping[str, Any]]) -> set[str]:
-    """Return the ids of the interrupted launches that a resumed command has made up for."""
-    return {str(environment.get("replaces")) for environment in environments.values()}
+def _resumed_run_ids(results: Results) -> set[str]:
+    """Return the ids of the interrupted launches that a resumed command has run again."""
+    return {str(facts.get("replaces")) for facts in results.environments.values()}
 
 
-def _words_apart(a: Mapping[str, Any], b: Mapping[str, Any]) -> int:
+def _command_distance(a: Mapping[str, object], b: Mapping[str, object]) -> int:
     """Count the words that are in only one of two launches' commands."""
     first, second = (set(command_without_label(facts.get("command")).split()) for facts in (a, b))
     return len(first ^ second)
 
 
-def _comes_after(row: Row, failed: Mapping[str, Any], began: float) -> bool:
-    """Return whether a row is from a later try. Within one session it needs the same label."""
-    has_its_label = (getattr(row, "label", None) or "") == (failed.get("label") or "")
-    is_later = by_time(row) > began + (0 if has_its_label else SESSION_SECONDS)
+def _is_from_retry(row: Row, failed: Mapping[str, object], began: float) -> bool:
+    """Return whether a row is later than a failed launch, and within a session has its label."""
+    has_same_label = (getattr(row, "label", None) or "") == (failed.get("label") or "")
+    is_later = by_time(row) > began + (0 if has_same_label else SESSION_SECONDS)
     return is_later and failed[NO_ROWS] == row.SCHEMA

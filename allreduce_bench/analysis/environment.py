@@ -1,53 +1,36 @@
-"""Saved environments as flat facts, and the differences between two sets of them."""
+"""Summarizing the metadata saved with launches, and listing what differs between two sets."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from allreduce_bench.results.parameters import parse_parameters
+from allreduce_bench.analysis.series import parameters_of
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow
 
-# The parameters that the metadata lacks.
-_ASKED_BY_FLAGS = ("rotate", "split", "overlap", "fusion_size", "cprofile")
-_OF_ONE_LAUNCH = (
-    "timestamp",
-    "hosts.ranks",
-    "planned_rows",
-    "replaces",
-    "campaign",
-    "command",
-    "memory_gb_s",
-    "link_",
-    "found_faults",
+# These come from flags, so the rows have them and the metadata does not.
+_FLAG_PARAMETERS = ("rotate", "split", "overlap", "fusion_size", "cprofile")
+# Keys that start with one of these describe a launch, not its environment.
+_PER_LAUNCH_KEYS = (
+    *("timestamp", "hosts.ranks", "planned_rows", "replaces", "campaign", "command"),
+    *("memory_gb_s", "link_", "found_faults"),
 )
 
 
-def facts_of(results: Results) -> dict[str, str]:
-    """Each fact with every value that it took in these runs."""
+def environment_summary(results: Results) -> dict[str, str]:
+    """Return each fact about the environment, with every value that it had in these launches."""
     values: dict[str, set[str]] = {}
-    run_ids = {row.run_id for row in results.rows}
-    for run_id, environment in results.environments.items():
-        for name, value in _flatten("", environment) if run_id in run_ids else ():
-            if not name.startswith(_OF_ONE_LAUNCH):
-                values.setdefault(name, set()).add(value)
-    for row in results.rows:
-        if isinstance(row, BenchmarkRow):
-            values.setdefault("source", set()).add(row.source)
-            for name, value in parse_parameters(getattr(row, "parameters", None)).items():
-                if name in _ASKED_BY_FLAGS:
-                    values.setdefault(name, set()).add(value)
-            if row.oversubscribed is not None:
-                values.setdefault("oversubscribed", set()).add(str(row.oversubscribed).lower())
+    for name, value in _environment_facts(results):
+        values.setdefault(name, set()).add(value)
     return {name: ", ".join(sorted(seen)) for name, seen in sorted(values.items())}
 
 
-def differences(old: Results, new: Results) -> list[str]:
-    before, after = facts_of(old), facts_of(new)
+def environment_differences(old: Results, new: Results) -> list[str]:
+    """Return a line of the form "name: old -> new" for each fact that changed."""
+    before, after = environment_summary(old), environment_summary(new)
     names = before.keys() | after.keys()
     lines = []
     if not (old.environments and new.environments):
-        lines.append("not all is known: a side has no .meta.jsonl file beside its CSV")
-        names &= (before.keys() & after.keys()) | set(_ASKED_BY_FLAGS)
+        lines.append("not all is known: one side has no .meta.jsonl file beside its CSV")
+        names &= (before.keys() & after.keys()) | set(_FLAG_PARAMETERS)
     return lines + [
         f"{name}: {before.get(name, 'unset')} -> {after.get(name, 'unset')}"
         for name in sorted(names)
@@ -55,7 +38,21 @@ def differences(old: Results, new: Results) -> list[str]:
     ]
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
+def _environment_facts(results: Results) -> Iterator[tuple[str, str]]:
+    """Yield names and values, from the rows and from the metadata of their launches."""
+    for run_id in {row.run_id for row in results.rows}:
+        facts = _flatten("", results.environments.get(run_id))
+        yield from (fact for fact in facts if not fact[0].startswith(_PER_LAUNCH_KEYS))
+    for row in results.rows:
+        if isinstance(row, BenchmarkRow):
+            yield "source", row.source
+            yield from (fact for fact in parameters_of(row).items() if fact[0] in _FLAG_PARAMETERS)
+            if row.oversubscribed is not None:
+                yield "oversubscribed", str(row.oversubscribed).lower()
+
+
+def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield the dotted path and the text of each scalar in a JSON value."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _flatten(f"{name}.{key}" if name else key, inner)

@@ -1,54 +1,51 @@
-"""Short names for cases, which say how each differs from the others."""
+"""Names for cases. A case's settings are the values of its row's columns, by column name."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
+from allreduce_bench.analysis import group_by
 from allreduce_bench.results.parameters import parse_parameters
-from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow, CollectiveRow, TrainingRow
+from allreduce_bench.results.rows import (
+    THIS_TOOL,
+    BenchmarkRow,
+    CollectiveRow,
+    ReplayRow,
+    TrainingRow,
+)
 from allreduce_bench.text import one_line
 from allreduce_bench.units import counted, format_bytes
 
-Settings = Mapping[str, Any]
+CaseSettings = Mapping[str, object]
 
-_ALWAYS_NAMED = ("backend", "buffers", "strategy", "label", "source", "group")
-_NAMED_WITH_KEY = {
-    "np": "np",
-    "hosts": "hosts",
-    "fusion": "fusion",
-    "tensors": "tensors",
-    "groups": "groups",
-    "group": "group",
-    "workers": "workers",
+_ALWAYS_SHOWN = ("backend", "buffers", "strategy", "label", "source", "group")
+# The value of one of these means nothing alone, so it is shown as key=value.
+_KEYS = {
+    **{name: name for name in ("np", "hosts", "fusion", "tensors", "groups", "group", "workers")},
+    **{name: name for name in ("compression", "phase", "calls", "group_size")},
     "num_ps": "servers",
     "batch_size": "batch",
     "image_size": "image",
     "sequence_length": "sequence",
-    "compression": "compression",
-    "phase": "phase",
     "pass_": "pass",
     "size_bytes": "bytes",
-    "calls": "calls",
-    "group_size": "group_size",
     "trace_group_size": "traced_group_size",
 }
 
 
-def distinct_names(cases: Sequence[Settings], always: Iterable[str] = _ALWAYS_NAMED) -> list[str]:
-    """For each case its backend, and whichever settings tell it from the others."""
-    shown = _varying(cases) | set(always)
-    names = [describe(case, shown) for case in cases]
-    namesakes: dict[str, list[int]] = {}
-    for index, name in enumerate(names):
-        namesakes.setdefault(name, []).append(index)
-    for indices in namesakes.values():
-        parameters = [parse_parameters(cases[index].get("parameters")) for index in indices]
-        for index, words in zip(indices, telling_apart(parameters), strict=True):
-            names[index] = f"{names[index]} {words}".strip()
-    return names
+def name_case(row: BenchmarkRow) -> str:
+    """Return a short name for a row's case, such as "mpi allreduce 1 KiB float32 np=2"."""
+    parts: list[str | None] = []
+    if isinstance(row, CollectiveRow):
+        size = f"{format_bytes(row.size_bytes)} {row.dtype}" if row.size_bytes else None
+        parts = [row.collective, size, None if row.group is None else f"group {row.group}"]
+    elif isinstance(row, TrainingRow):
+        parts = [row.model, row.strategy]
+    elif isinstance(row, ReplayRow):
+        parts = [row.trace, row.collective, row.dtype]
+    return " ".join(filter(None, [row.backend, *parts, f"np={row.np}"]))
 
 
-def plain_name(row: BenchmarkRow) -> str:
-    """What a row is of, in words for a sentence."""
+def case_in_words(row: BenchmarkRow) -> str:
+    """Describe a collective or training case, as in "allreduce of 1 KiB on 2 ranks over mpi"."""
     if isinstance(row, TrainingRow):
         workers = counted(row.workers or row.np, "worker")
         return one_line(f"{row.model} on {workers} over {row.backend}")
@@ -58,44 +55,8 @@ def plain_name(row: BenchmarkRow) -> str:
     return one_line(f"{row.collective} of {what} on {ranks} over {row.backend}")
 
 
-def qualifiers(cases: Sequence[Settings], said: Iterable[str]) -> list[str]:
-    """For each, in brackets, what tells it from the others for which the same is `said`."""
-    names = tuple(said)
-    alike: dict[tuple[object, ...], list[int]] = {}
-    for index, case in enumerate(cases):
-        alike.setdefault(tuple(map(case.get, names)), []).append(index)
-    found = [""] * len(cases)
-    for indices in alike.values():
-        rest = [{**cases[index], **dict.fromkeys(names)} for index in indices]
-        for index, name in zip(indices, distinct_names(rest, ("label", "source")), strict=True):
-            found[index] = f" ({name})" if name else ""
-    return found
-
-
-def telling_apart(parameters: Sequence[Mapping[str, str]]) -> list[str]:
-    """For each, the few parameters that show how it differs from the others."""
-    every = sorted({name for one in parameters for name in one})
-    varying = _varying(parameters)
-    shown: list[str] = []
-
-    def kinds(names: list[str]) -> int:
-        return len({tuple(map(one.get, names)) for one in parameters})
-
-    for name in sorted(every, key=lambda name: name not in varying):
-        if name in varying or kinds([*shown, name]) > kinds(shown):
-            shown.append(name)
-    return [" ".join(f"{name}={one.get(name, 'unset')}" for name in shown) for one in parameters]
-
-
-def _varying(cases: Sequence[Mapping[str, Any]]) -> set[str]:
-    values: dict[str, set[Any]] = {}
-    for case in cases:
-        for name, value in case.items():
-            values.setdefault(name, set()).add(value)
-    return {name for name, seen in values.items() if len(seen - {None}) > 1}
-
-
-def describe(settings: Settings, names: Iterable[str] | None = None) -> str:
+def format_settings(settings: CaseSettings, names: Iterable[str] | None = None) -> str:
+    """Return the settings in `names`, or all of them, on one line. `parameters` is never shown."""
     wanted = set(settings if names is None else names) - {"parameters"}
     words = []
     for name, value in settings.items():
@@ -106,7 +67,48 @@ def describe(settings: Settings, names: Iterable[str] | None = None) -> str:
         elif name in ("source", "label"):
             words.append(f"[{value}]")
         else:
-            words.append(
-                f"{_NAMED_WITH_KEY[name]}={value}" if name in _NAMED_WITH_KEY else str(value)
-            )
+            words.append(f"{_KEYS[name]}={value}" if name in _KEYS else str(value))
     return one_line(" ".join(words))
+
+
+def distinct_names(
+    cases: Sequence[CaseSettings], always_shown: Iterable[str] = _ALWAYS_SHOWN
+) -> list[str]:
+    """Name each case by the settings, and if need be the parameters, in which the cases differ."""
+    shown = _varying_keys(cases) | set(always_shown)
+    names = [format_settings(case, shown) for case in cases]
+    for indices in group_by(range(len(names)), names.__getitem__).values():
+        parameters = [parse_parameters(cases[index].get("parameters")) for index in indices]
+        for index, suffix in zip(indices, _distinguishing_parameters(parameters), strict=True):
+            names[index] = f"{names[index]} {suffix}".strip()
+    return names
+
+
+def distinguishing_suffixes(cases: Sequence[CaseSettings], stated: Sequence[str]) -> list[str]:
+    """Return for each case what, in brackets, sets it apart from those alike in `stated`."""
+    suffixes = [""] * len(cases)
+    for indices in group_by(range(len(cases)), lambda i: tuple(map(cases[i].get, stated))).values():
+        unstated = [{**cases[index], **dict.fromkeys(stated)} for index in indices]
+        for index, name in zip(indices, distinct_names(unstated, ("label", "source")), strict=True):
+            suffixes[index] = f" ({name})" if name else ""
+    return suffixes
+
+
+def _distinguishing_parameters(parameters: Sequence[Mapping[str, str]]) -> list[str]:
+    """Format those of each case's parameters that are needed to tell the cases apart."""
+
+    def count_distinct(names: list[str]) -> int:
+        return len({tuple(map(one.get, names)) for one in parameters})
+
+    varying = _varying_keys(parameters)
+    shown = sorted(varying)
+    for name in sorted({name for one in parameters for name in one} - varying):
+        if count_distinct([*shown, name]) > count_distinct(shown):
+            shown.append(name)
+    return [" ".join(f"{name}={one.get(name, 'unset')}" for name in shown) for one in parameters]
+
+
+def _varying_keys(cases: Sequence[CaseSettings]) -> set[str]:
+    """Return the keys that have several values, not counting None."""
+    keys = {key for case in cases for key in case}
+    return {key for key in keys if len({case.get(key) for case in cases} - {None}) > 1}

@@ -1,14 +1,15 @@
-"""Grouping rows: launches of one case make a point, and points along a size axis a series."""
+"""Grouping rows. The launches of one case make a point, and the points along an axis a series."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from allreduce_bench.analysis.naming import Settings, describe, distinct_names
+from allreduce_bench.analysis import group_by
+from allreduce_bench.analysis.naming import CaseSettings, distinct_names, format_settings
 from allreduce_bench.results.parameters import format_parameters, parse_parameters
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
@@ -18,40 +19,40 @@ from allreduce_bench.results.rows import (
     Row,
     TrainingRow,
 )
-from allreduce_bench.results.uncertainty import median_interval
-from allreduce_bench.units import counted
+from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 
 R = TypeVar("R", bound=BenchmarkRow)
 
-_SHARED = ("backend", "device", "np", "hosts", "fusion")
-# What was asked for. Rows that differ in any of these, or in `parameters`, are never pooled.
+_COMMON_FIELDS = ("backend", "device", "np", "hosts", "fusion")
+# The columns that define a case. Rows that differ in these or in `parameters` are never pooled.
 CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     CollectiveRow: (
-        *_SHARED,
+        *_COMMON_FIELDS,
         *("algorithm_requested", "buffers", "collective", "workload", "tensors", "dtype", "op"),
         *("in_place", "timing", "groups", "group", "size_bytes"),
     ),
     TrainingRow: (
-        *_SHARED,
+        *_COMMON_FIELDS,
         *("model", "strategy", "optimizer", "workers", "num_ps", "batch_size", "image_size"),
         *("compression", "execution", "data", "phase", "pass_"),
         *("framework", "sequence_length", "precision"),
     ),
     ReplayRow: (
-        *_SHARED,
+        *_COMMON_FIELDS,
         *("trace", "collective", "dtype", "group_size", "trace_group_size", "calls", "size_bytes"),
     ),
 }
-# What a training run chooses for itself from its ranks and hosts. A fusion size that was asked for
-# is among the parameters.
-_FOLLOW_THE_RANKS = (
-    *("workers", "hosts", "fusion", "threads", "cores", "OMP_NUM_THREADS"),
+# The columns and parameters that a run derives from its ranks and hosts.
+_DERIVED_FROM_RANKS = (
+    *("workers", "hosts", "threads", "cores", "OMP_NUM_THREADS"),
     *("OMPI_MCA_mpi_yield_when_idle", "MPIR_CVAR_ENABLE_HEAVY_YIELD"),
     *("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_btl_tcp_if_include", "NCCL_SOCKET_IFNAME"),
 )
 
 
 class Estimate(NamedTuple):
+    """A median over launches, and its 95% confidence interval if there are enough launches."""
+
     median: float
     low: float | None
     high: float | None
@@ -59,17 +60,26 @@ class Estimate(NamedTuple):
 
 
 @dataclass
-class Series:
-    """Rows that differ only along the axis, and in their launch."""
+class Series(Generic[R]):
+    """Rows that differ only in their launch and along one axis, which is size or rank count."""
 
-    settings: Settings
-    points: dict[Any, list[Any]]
+    settings: CaseSettings
+    points: dict[int, list[R]]  # in rising order along the axis
     name: str = ""
-    alone: list[Any] | None = None  # in training, the point of one worker
+    single_worker: list[R] | None = None  # in training, the point that scaling is measured from
 
+    @property
+    def first(self) -> R:
+        """The first row, from which the shared settings can be read with their types."""
+        return next(iter(self.points.values()))[0]
 
-def measured(rows: Iterable[Row], kind: type[R]) -> list[R]:
-    return [row for row in rows if isinstance(row, kind) and is_measured(row)]
+    def rows(self) -> list[R]:
+        return [row for point in self.points.values() for row in point]
+
+    def has_too_few_launches(self) -> bool:
+        """Return whether any point has too few launches for a confidence interval."""
+        fewest = min(len({row.run_id for row in point}) for point in self.points.values())
+        return fewest < MIN_VALUES_FOR_MEDIAN_INTERVAL
 
 
 def is_measured(row: BenchmarkRow) -> bool:
@@ -77,168 +87,143 @@ def is_measured(row: BenchmarkRow) -> bool:
     return row.status in (("ok",) if isinstance(row, ReplayRow) else MEASURED_STATUSES)
 
 
-def log_time(row: Any, prefers_mean: bool = False) -> float:
-    """Return the logarithm of a measured row's time. In training that is the time of a sample."""
+def measured_rows(rows: Iterable[Row], row_type: type[R]) -> list[R]:
+    return [row for row in rows if isinstance(row, row_type) and is_measured(row)]
+
+
+def wrong_rows(rows: Iterable[Row], row_type: type[R]) -> list[R]:
+    return [row for row in rows if isinstance(row, row_type) and row.status == "wrong"]
+
+
+def parameters_of(row: Row) -> Mapping[str, str]:
+    return parse_parameters(getattr(row, "parameters", None))
+
+
+def log_time(row: BenchmarkRow, prefers_mean: bool = False) -> float:
+    """Return the logarithm of a measured row's time. In training that is the time per sample."""
     if isinstance(row, TrainingRow):
         return -math.log(row.total_img_sec or math.nan)
-    return math.log((prefers_mean and getattr(row, "time_mean_us", None)) or row.time_us)
+    mean_us = getattr(row, "time_mean_us", None) if prefers_mean else None
+    return math.log(mean_us or getattr(row, "time_us", math.nan))
 
 
-def by_launch(rows: Iterable[R], figure: Callable[[R], float | None]) -> dict[str, float]:
-    """One figure per launch, however often a launch's row is repeated."""
-    figures: dict[str, list[float]] = {}
+def value_by_launch(rows: Iterable[R], value_of: Callable[[R], float | None]) -> dict[str, float]:
+    """Return one value for each run id: the median, if a launch has several rows."""
+    values: dict[str, list[float]] = {}
     for row in rows:
-        if (value := figure(row)) is not None:
-            figures.setdefault(row.run_id, []).append(value)
-    return {run_id: statistics.median(values) for run_id, values in figures.items()}
+        if (value := value_of(row)) is not None:
+            values.setdefault(row.run_id, []).append(value)
+    return {run_id: statistics.median(repeats) for run_id, repeats in values.items()}
 
 
-def estimate(rows: Iterable[Any], column: str) -> Estimate | None:
-    """The median over launches, with the order statistics that hold it with 95% confidence."""
-    values = list(by_launch(rows, attrgetter(column)).values())
+def estimate(rows: Iterable[BenchmarkRow], column: str) -> Estimate | None:
+    """Return a column's median over launches with its interval, or None if no row has a value."""
+    values = list(value_by_launch(rows, attrgetter(column)).values())
     if not values:
         return None
     low, high = median_interval(values) or (None, None)
     return Estimate(statistics.median(values), low, high, len(values))
 
 
-def median_of(rows: Iterable[Any], column: str) -> float:
-    """For a column that every measured row has."""
-    return statistics.median(by_launch(rows, attrgetter(column)).values())
+def median_of(rows: Iterable[BenchmarkRow], column: str) -> float:
+    """Return the median over launches of a column that every measured row has."""
+    return statistics.median(value_by_launch(rows, attrgetter(column)).values())
 
 
-def group(rows: Sequence[R], axis: str, along: Sequence[str] = ()) -> list[Series]:
-    """Series over `axis`. The columns and parameters in `along` change with it, so part nothing."""
+def series_along(rows: Sequence[R], axis: str, ignored: Sequence[str] = ()) -> list[Series[R]]:
+    """Group rows into series. The columns and parameters in `ignored` may vary within one."""
     if not rows:
         return []
-    every = ("source", "label", *CASE_FIELDS[type(rows[0])], "parameters")
-    names = [name for name in every if name != axis and name not in along]
-    key_of = attrgetter(*names)
-    found: dict[tuple[Any, ...], Series] = {}
-    for row in rows:
-        *columns, parameters = key_of(row)
-        key = (*columns, _without(parameters, along))
-        if key not in found:
-            found[key] = Series(dict(zip(names, key, strict=True)), {})
-        found[key].points.setdefault(getattr(row, axis) or 0, []).append(row)
-    series = list(found.values())
-    for one in series:
-        one.points = dict(sorted(one.points.items()))
-    return _named(series)
+    fields = ("source", "label", *CASE_FIELDS[type(rows[0])], "parameters")
+    names = [name for name in fields if name != axis and name not in ignored]
+    values_of = attrgetter(*names)
+
+    def settings_of(row: R) -> tuple[object, ...]:
+        *columns, parameters = values_of(row)
+        return (*columns, _drop_parameters(parameters, ignored))
+
+    found = []
+    for values, members in group_by(rows, settings_of).items():
+        points = group_by(members, lambda row: getattr(row, axis) or 0)
+        found.append(Series(dict(zip(names, values, strict=True)), dict(sorted(points.items()))))
+    return _assign_names(found)
 
 
 @lru_cache(4096)
-def _without(parameters: str | None, names: Sequence[str]) -> str | None:
+def _drop_parameters(parameters: str | None, names: Sequence[str]) -> str | None:
     kept = {name: v for name, v in parse_parameters(parameters).items() if name not in names}
     return format_parameters(kept)
 
 
-def _named(series: list[Series]) -> list[Series]:
+def _assign_names(series: list[Series[R]]) -> list[Series[R]]:
     for one, name in zip(series, distinct_names([one.settings for one in series]), strict=True):
         one.name = name
     return series
 
 
-def shared_description(series: Sequence[Series]) -> str:
-    """The main settings that all of the series have in common."""
+def format_shared_settings(series: Sequence[Series[R]]) -> str:
+    """Return the main settings that all of the series have in common, for a title."""
     names = (
-        "collective",
-        "model",
-        "trace",
-        "np",
-        "hosts",
-        "size_bytes",
-        "dtype",
-        "op",
-        "batch_size",
-        "sequence_length",
-        "timing",
+        *("collective", "model", "trace", "np", "hosts", "size_bytes", "dtype", "op"),
+        *("batch_size", "sequence_length", "timing"),
     )
-    first = series[0].settings
-    shared = [
-        name for name in names if all(s.settings.get(name) == first.get(name) for s in series)
-    ]
-    return describe({name: first.get(name) for name in shared})
+    values = {name: {one.settings.get(name) for one in series} for name in names}
+    return format_settings({name: seen.pop() for name, seen in values.items() if len(seen) == 1})
 
 
-def sweeps(rows: Iterable[Row]) -> list[Series]:
-    sized = (row for row in measured(rows, CollectiveRow) if row.size_bytes)
-    return group([row for row in sized if row.workload == "sweep"], "size_bytes")
+def sweep_series(rows: Iterable[Row]) -> list[Series[CollectiveRow]]:
+    """Return the series of collectives that were measured over a range of sizes."""
+    sized = (row for row in measured_rows(rows, CollectiveRow) if row.size_bytes)
+    return series_along([row for row in sized if row.workload == "sweep"], "size_bytes")
 
 
-def barriers(rows: Iterable[Row]) -> list[Series]:
-    return group([row for row in measured(rows, CollectiveRow) if not row.size_bytes], "size_bytes")
+def barrier_series(rows: Iterable[Row]) -> list[Series[CollectiveRow]]:
+    barriers = [row for row in measured_rows(rows, CollectiveRow) if not row.size_bytes]
+    return series_along(barriers, "size_bytes")
 
 
-def by_ranks(rows: Iterable[Row]) -> list[Series]:
-    """Series along rank counts. Of a sweep, the largest size that the most counts have."""
-    along = tuple(name for name in _FOLLOW_THE_RANKS if name != "fusion")
-    chosen: dict[tuple[object, ...], Series] = {}
-    every = group(measured(rows, CollectiveRow), "np", along)
-    for series in sorted(every, key=lambda s: (len(s.points), s.settings["size_bytes"] or 0)):
-        chosen[tuple(value for name, value in series.settings.items() if name != "size_bytes")] = (
-            series
-        )
+def model_series(rows: Iterable[Row]) -> list[Series[CollectiveRow]]:
+    """Return the series of collectives on a model's tensors."""
+    of_models = [row for row in measured_rows(rows, CollectiveRow) if row.workload != "sweep"]
+    return series_along(of_models, "size_bytes")
+
+
+def rank_count_series(rows: Iterable[Row]) -> list[Series[CollectiveRow]]:
+    """Return collectives along rank counts, each at the largest size that the most counts have."""
+    every = series_along(measured_rows(rows, CollectiveRow), "np", _DERIVED_FROM_RANKS)
+    every.sort(key=lambda series: (len(series.points), series.first.size_bytes or 0))
+    chosen = {tuple({**series.settings, "size_bytes": None}.values()): series for series in every}
+    return _assign_names([part for series in chosen.values() for part in _split_if_mixed(series)])
+
+
+def training_series(rows: Iterable[Row]) -> list[Series[TrainingRow]]:
+    """Return training runs along rank counts, each series with its single-worker point if any."""
     found = []
-    for series in chosen.values():
-        members = [row for point in series.points.values() for row in point]
-        is_plain = all(
-            len({(r.hosts, r.parameters) for r in p}) == 1 for p in series.points.values()
-        )
-        found += [series] if is_plain else group(members, "np")
-    return _named(found)
+    # Training derives its fusion too. A fusion size that was asked for is among the parameters.
+    ignored = (*_DERIVED_FROM_RANKS, "fusion")
+    for series in series_along(measured_rows(rows, TrainingRow), "np", ignored):
+        shared = _single_worker_point(series)
+        fallback = shared if shared and not _mixes_cases(shared) else None
+        for part in _split_if_mixed(series):
+            part.single_worker = _single_worker_point(part) or fallback
+            found.append(part)
+    return _assign_names(found)
 
 
-def model_runs(rows: Iterable[Row]) -> list[Series]:
-    return group(
-        [row for row in measured(rows, CollectiveRow) if row.workload != "sweep"], "size_bytes"
-    )
+def _split_if_mixed(series: Series[R]) -> list[Series[R]]:
+    """Split a series in which one rank count was run in several ways, such as on 1 and 2 hosts."""
+    is_mixed = any(map(_mixes_cases, series.points.values()))
+    return series_along(series.rows(), "np") if is_mixed else [series]
 
 
-def scaling(rows: Iterable[Row]) -> list[Series]:
-    """Training series whose points are rank counts, in rising order of workers."""
-    found = []
-    for series in group(measured(rows, TrainingRow), "np", _FOLLOW_THE_RANKS):
-        points = list(series.points.values())
-        alone = next((point for point in points if workers_of(point) == 1), None)
-        parts = [series]
-        if not all(map(_is_one_experiment, points)):
-            # Such as one number of ranks spread over hosts in two ways.
-            parts = group([row for point in points for row in point], "np")
-        for part in parts:
-            own = (point for point in part.points.values() if workers_of(point) == 1)
-            part.alone = next(own, alone if alone and _is_one_experiment(alone) else None)
-        found += parts
-    return _named(found)
+def _mixes_cases(point: Sequence[BenchmarkRow]) -> bool:
+    """Return whether a point's rows differ in a setting that their series ignored."""
+    return len(set(map(attrgetter("parameters", *CASE_FIELDS[type(point[0])]), point))) > 1
 
 
-def _is_one_experiment(point: Sequence[TrainingRow]) -> bool:
-    return len({(row.hosts, row.workers, row.fusion, row.parameters) for row in point}) == 1
+def _single_worker_point(series: Series[TrainingRow]) -> list[TrainingRow] | None:
+    return next((point for point in series.points.values() if worker_count(point) == 1), None)
 
 
-def workers_of(point: Sequence[TrainingRow]) -> int:
+def worker_count(point: Sequence[TrainingRow]) -> int:
     return point[0].workers or point[0].np
-
-
-def efficiency(series: Series, point: Sequence[TrainingRow]) -> float | None:
-    """The total rate as a fraction of one worker's times the workers."""
-    if series.alone is None:
-        return None
-    ideal = workers_of(point) * median_of(series.alone, "total_img_sec")
-    return median_of(point, "total_img_sec") / ideal
-
-
-def fewer_threads(series: Series, point: Sequence[TrainingRow]) -> str | None:
-    """Ranks of one host divide its cores, and `efficiency` counts that as a loss."""
-    if series.alone is None:
-        return None
-    here, alone = (
-        parse_parameters(p[0].parameters).get("threads", "") for p in (point, series.alone)
-    )
-    if not (here.isdecimal() and alone.isdecimal() and int(here) < int(alone)):
-        return None
-    return (
-        f"each of {workers_of(point)} workers had {counted(int(here), 'thread')}, and the single "
-        f"worker had {alone}. That alone can cut the efficiency to {int(here) / int(alone):.0%}; "
-        "--explain measures what communication costs"
-    )

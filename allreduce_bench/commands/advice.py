@@ -3,29 +3,28 @@
 import sys
 from argparse import Namespace
 
-from allreduce_bench.analysis.advice import Advice, Question
+from allreduce_bench.analysis.advice import Advice, TrainingScenario
 from allreduce_bench.analysis.cost_model import MIN_SIZES
-from allreduce_bench.analysis.report.findings import findings_of
+from allreduce_bench.analysis.report.findings import report_findings
 from allreduce_bench.cases.dtypes import choose_dtype
-from allreduce_bench.commands.saved import latest_campaigns, load
+from allreduce_bench.commands.saved import latest_campaigns, load_results
 from allreduce_bench.commands.workload import tensors_of
 from allreduce_bench.errors import EXIT_OK, BadInput
 from allreduce_bench.results.files import check_writable, replace_file
 
 
 def report(args: Namespace) -> int:
+    """Write the HTML report. The exit code is 0 whatever its verdict."""
     from allreduce_bench.analysis.report.page import ReportPage  # This loads matplotlib.
 
     if args.output.suffix.lower() not in (".html", ".htm"):
-        raise BadInput(
-            f"the report is HTML, and would overwrite {args.output}. End the name in .html"
-        )
+        raise BadInput(f"the HTML report would overwrite {args.output}. End the name in .html")
     check_writable(args.output)
-    question = _question_from(args)
-    results, sources = load(args.csv), [path.name for path in args.csv]
-    findings = findings_of(results, args.link_rate)
+    scenario = _scenario_from(args)
+    results, sources = load_results(args.csv), [path.name for path in args.csv]
+    findings = report_findings(results, args.link_rate)
     latest = latest_campaigns(results)
-    advice = Advice(latest.rows, question).tables()
+    advice = Advice(latest.rows, scenario).tables()
     page = ReportPage(latest, findings, results.rows, sources, advice, args.link_rate)
     replace_file(args.output, page.html(args.title).encode(errors="replace"))
     print(f"Wrote {args.output}")
@@ -33,8 +32,9 @@ def report(args: Namespace) -> int:
 
 
 def fit(args: Namespace) -> int:
-    question = _question_from(args)
-    tables = Advice(latest_campaigns(load(args.csv)).rows, question).tables()
+    """Print the cost model's tables."""
+    scenario = _scenario_from(args)
+    tables = Advice(latest_campaigns(load_results(args.csv)).rows, scenario).tables()
     if not tables:
         raise BadInput(
             f"a fit needs a sweep of {MIN_SIZES} sizes or more on 2 ranks or more. Measure one "
@@ -44,7 +44,7 @@ def fit(args: Namespace) -> int:
     return EXIT_OK
 
 
-def _question_from(args: Namespace) -> Question:
+def _scenario_from(args: Namespace) -> TrainingScenario:
     dtype = choose_dtype(args.dtype)
     model = tensors_of(args.model, lambda note: print(f"# {note}", file=sys.stderr))
-    return Question(*model, dtype, args.link_gb_s, args.latency_us, args.compute_ms)
+    return TrainingScenario(*model, dtype, args.link_gb_s, args.latency_us, args.compute_ms)

@@ -4,12 +4,11 @@ import re
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
 from allreduce_bench.analysis.compare import MORE_LAUNCHES, Change, Comparison, compare
-from allreduce_bench.analysis.environment import differences
+from allreduce_bench.analysis.environment import environment_differences
 from allreduce_bench.analysis.series import is_measured
-from allreduce_bench.commands.saved import judging, load
+from allreduce_bench.commands.saved import collecting_findings, load_results
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.console import aligned
 from allreduce_bench.results.findings import exit_code_of
@@ -17,8 +16,10 @@ from allreduce_bench.results.metadata import NO_ROWS
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
 from allreduce_bench.text import one_line
+from allreduce_bench.units import counted
 
 _HEADER = ["case", "at", "launches", "time new/old", "95% interval", "verdict"]
+# The heading under which the findings of each check are listed.
 _TITLES = {
     "result": "Wrong results",
     "links": "Links, against their old rates",
@@ -31,25 +32,18 @@ _TITLES = {
 
 
 class Threshold(float):
-    """Remembers how a number with no % was typed, since that can be read two ways."""
+    """The fraction that --threshold gives. `typed` keeps a value with no %, which is ambiguous."""
 
     typed: str | None = None
 
 
-class _Page(NamedTuple):
-    conclusion: str
-    table: list[list[str]]
-    lists: dict[str, list[str]]
-
-
 def run(args: Namespace) -> int:
-    with judging("compare", args) as (findings, say):
-        old, new = _load(args.old, args.old_label), _load(args.new, args.new_label)
+    """Compare two result files, print the outcome, and return the exit code."""
+    with collecting_findings("compare", args) as (findings, say):
+        old, new = _load_side(args.old, args.old_label), _load_side(args.new, args.new_label)
         comparison = compare(old, new, args.threshold, args.strict)
-        if not any(map(_is_measured, old.rows)):
-            raise BadInput(
-                f"{args.old} holds no measured case to compare with. Give another baseline"
-            )
+        if not any(map(_has_measurement, old.rows)):
+            raise BadInput(f"{args.old} holds no measured case. Give another baseline")
         findings += comparison.findings
         lists = {
             title: [found.message for found in findings if found.check == check]
@@ -58,20 +52,19 @@ def run(args: Namespace) -> int:
         lists["Earlier launches"] = comparison.notes
         if typed := getattr(args.threshold, "typed", None):
             lists["Threshold"] = [f"{typed} was read as {_percent(args.threshold)}"]
-        lists["Environment"] = differences(comparison.old, comparison.new) or [
-            "no differences recorded"
-        ]
-        page = _Page(
-            _conclusion(comparison),
-            [_cells(change, comparison) for change in comparison.changes],
-            {title: [*map(one_line, items)] for title, items in lists.items() if items},
-        )
-        say("\n".join(_markdown(page) if args.markdown else _plain(page)))
+        differences = environment_differences(comparison.old, comparison.new)
+        lists["Environment"] = differences or ["no differences recorded"]
+        lists = {title: [*map(one_line, items)] for title, items in lists.items() if items}
+        table = [_table_row(change, comparison) for change in comparison.changes]
+        conclusion = _failure_summary(comparison) or _success_summary(comparison)
+        format_lines = _markdown_lines if args.markdown else _text_lines
+        say("\n".join(format_lines(conclusion, table, lists)))
     return exit_code_of(findings)
 
 
-def _load(path: Path, label: str | None) -> Results:
-    results = load([path])
+def _load_side(path: Path, label: str | None) -> Results:
+    """Read one side of the comparison, and keep only the launches with `label` if it is given."""
+    results = load_results([path])
     rows = [row for row in results.rows if isinstance(row, BenchmarkRow | LinkRow)]
     if label is not None:
         results.rows = [row for row in rows if (row.label or "") == label]
@@ -87,7 +80,7 @@ def _load(path: Path, label: str | None) -> Results:
     return results
 
 
-def _is_measured(row: Row) -> bool:
+def _has_measurement(row: Row) -> bool:
     return is_measured(row) if isinstance(row, BenchmarkRow) else bool(getattr(row, "gb_s", None))
 
 
@@ -95,11 +88,11 @@ def _percent(fraction: float) -> str:
     return f"{fraction * 100:g}%"
 
 
-def _cells(change: Change, comparison: Comparison) -> list[str]:
+def _table_row(change: Change, comparison: Comparison) -> list[str]:
     is_regression = comparison.status_of(change) == "fail"
     return [
         change.case,
-        change.size,
+        change.at,
         f"{len(change.old)} v {len(change.new)}",
         f"{change.ratio:.3f}",
         "{:.3g} to {:.3g}".format(*change.interval) if change.interval else "-",
@@ -107,60 +100,66 @@ def _cells(change: Change, comparison: Comparison) -> list[str]:
     ]
 
 
-def _conclusion(comparison: Comparison) -> str:
-    findings, limit = comparison.findings, _percent(comparison.threshold)
-    faults = {"speed": f"slower by more than {limit}", "result": "wrong", "crash": "ended early"}
-    faults["links"] = "slower among the links"
-    failures = Counter(
-        faults.get(found.check, found.check) if found.status == "fail" else "not judged"
-        for found in findings
-        if found.fails
-    )
-    if failures:
-        conclusion = "FAILED: " + ", ".join(f"{count} {kind}" for kind, count in failures.items())
-        if slower := sum(map(comparison.looks_slower, comparison.changes)):
-            conclusion += f". {slower} could not be judged, and seemed over {limit} slower"
-            return f"{conclusion}. {MORE_LAUNCHES}"
-        return conclusion
+def _failure_summary(comparison: Comparison) -> str | None:
+    """Return a sentence that counts the findings that fail the command, if any do."""
+    limit, failing = _percent(comparison.threshold), [f for f in comparison.findings if f.fails]
+    phrases = {
+        "speed": ("result", f"slowed by more than {limit}"),
+        "result": ("case", "gave a wrong result"),
+        "links": ("link check", "failed"),
+        "missing": ("result", "went missing"),
+        "crash": ("run", "ended early"),
+    }
+    faults = Counter(phrases[found.check] for found in failing if found.status == "fail")
+    clauses = [f"{counted(count, noun)} {what}" for (noun, what), count in faults.items()]
+    if unjudged := len(failing) - faults.total():
+        clauses.append(f"{counted(unjudged, 'result')} could not be judged")
+    if slower := sum(map(comparison.looks_slower, comparison.changes)):
+        which = "" if slower == unjudged else f"{slower} of them "
+        clauses[-1] += f", and {which}seemed over {limit} slower. {MORE_LAUNCHES}"
+    return f"FAILED: {'; '.join(clauses)}" if clauses else None
+
+
+def _success_summary(comparison: Comparison) -> str:
+    """Return the conclusion of a comparison that exits with 0, with any doubts that remain."""
+    findings = comparison.findings
     speeds = Counter(found.status for found in findings if found.check == "speed")
     if not speeds:
         links = {found.status for found in findings if found.check == "links"}
-        return (
-            "No link is plainly slower"
-            if links == {"pass"}
-            else "Not all was judged"
-            if links
-            else "Nothing was judged"
-        )
+        if links == {"pass"}:
+            return "No link is clearly slower"
+        return "Some links could not be judged" if links else "Nothing was judged"
     if speeds["unknown"] == speeds.total():
         has_intervals = all(change.interval for change in comparison.changes)
         reason = "Too noisy" if has_intervals else "Too few launches"
         return f"{reason} to say, so nothing was judged. {MORE_LAUNCHES}"
     doubts = []
-    if speeds["warn"]:
-        doubts.append(f"{speeds['warn']} seemed that much slower, within the noise")
+    if slower := speeds["warn"]:
+        doubts.append(f"{counted(slower, 'result')} seemed that much slower, within the noise")
     if unjudged := sum(found.status == "unknown" for found in findings):
-        doubts.append(f"{unjudged} could not be judged")
-    conclusion = f"No regression beyond {limit}"
+        doubts.append(f"{counted(unjudged, 'result')} could not be judged")
+    conclusion = f"No regression beyond {_percent(comparison.threshold)}"
     if doubts:
         conclusion += f", but {', and '.join(doubts)}"
     return f"{conclusion}. {MORE_LAUNCHES}" if speeds["unknown"] else conclusion
 
 
-def _plain(page: _Page) -> list[str]:
-    lines = aligned(_HEADER, page.table) if page.table else []
-    for title, items in page.lists.items():
+def _text_lines(conclusion: str, table: list[list[str]], lists: dict[str, list[str]]) -> list[str]:
+    lines = aligned(_HEADER, table) if table else []
+    for title, items in lists.items():
         lines += ["", f"{title}:", *(f"  {item}" for item in items)]
-    return [*lines, "", page.conclusion]
+    return [*lines, "", conclusion]
 
 
-def _markdown(page: _Page) -> list[str]:
-    def text(cell: str) -> str:
+def _markdown_lines(
+    conclusion: str, table: list[list[str]], lists: dict[str, list[str]]
+) -> list[str]:
+    def escape(cell: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&@$~#])", r"\\\1", cell)
 
-    lines = [f"**{page.conclusion}**", ""]
-    for cells in [_HEADER, ["---"] * len(_HEADER), *page.table] if page.table else []:
-        lines.append(f"| {' | '.join(map(text, cells))} |")
-    for title, items in page.lists.items():
-        lines += ["", f"{title}:", *(f"- {text(item)}" for item in items)]
+    lines = [f"**{conclusion}**", ""]
+    for cells in [_HEADER, ["---"] * len(_HEADER), *table] if table else []:
+        lines.append(f"| {' | '.join(map(escape, cells))} |")
+    for title, items in lists.items():
+        lines += ["", f"{title}:", *(f"- {escape(item)}" for item in items)]
     return lines

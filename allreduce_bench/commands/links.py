@@ -1,14 +1,11 @@
-"""The `links` command."""
+"""The `links` command, which measures every pair of hosts or judges a saved file."""
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from allreduce_bench.analysis.links.current import CurrentLinks
-from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import LinkVerdict
+from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.backends import registry
-from allreduce_bench.commands.saved import judging, load
+from allreduce_bench.commands.saved import collecting_findings, load_results
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.link_survey import LinkSurvey
@@ -19,6 +16,8 @@ from allreduce_bench.units import GIB, counted, format_bytes, parse_bytes
 
 
 class Links(Job):
+    """The job that surveys the links between hosts."""
+
     command = ("allreduce_bench", "links")
     row_type = LinkRow
 
@@ -46,53 +45,44 @@ class Links(Job):
             run.facts["link_gb_s"] = self._link_gb_s
             run.record(*survey.rows(run.id))
             run.report(*findings)
-            _show(survey.matrix, findings, run.say)
+            for line in (*survey.matrix.lines(), *map(str, findings)):
+                run.say(line)
 
     @classmethod
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
+        """Judge the file given by --from, with no ranks. Return None if there is no such flag."""
         if not args.saved:
             return None
-        with judging("links", args) as (findings, say):
+        with collecting_findings("links", args) as (findings, say):
             job = cls(args)
             if args.csv or args.backend:
-                raise BadInput(
-                    "--from measures nothing, so --csv and --backend cannot apply. Drop them"
-                )
+                raise BadInput("--from measures nothing. Drop --csv and --backend")
             if args.plot:
                 check_picture(args.plot)
-            rows = load([args.saved]).rows
-            current = CurrentLinks(rows)
-            if not current.runs:
-                raise BadInput(
-                    f"{args.saved} holds no links rows. Give a file written by `links --csv`"
-                )
-            findings += job.judge_saved(current, say)
+            rows = load_results([args.saved]).rows
+            runs = SavedLinkRuns(rows, job._tolerance, job._link_gb_s)
+            if not runs.current:
+                raise BadInput(f"{args.saved} holds no links rows. Give a file from `links --csv`")
+            findings += _print_verdicts(runs, say)
             if args.plot:
                 from allreduce_bench.analysis.report.plots import save_plot
 
                 save_plot(rows, args.plot)
         return exit_code_of(findings)
 
-    def judge_saved(self, current: CurrentLinks, say: Callable[[str], None]) -> list[Finding]:
-        left_out = list(current.left_out(self._tolerance, self._link_gb_s))
-        if current.earlier:
-            say(f"# Later runs replace {counted(current.earlier, 'earlier run')}")
-        findings: list[Finding] = []
-        failed = []
-        for run in current.runs:
-            say(f"# Run {run.run_id}")
-            matrix = run.matrix()
-            found = LinkVerdict(matrix, self._tolerance, self._link_gb_s).findings()
-            _show(matrix, found, say)
-            findings += [replace(finding, subject=run.run_id) for finding in found]
-            failed += [run.run_id] if exit_code_of(found) else []
-        for finding in sorted(left_out, key=lambda finding: finding.fails):  # the worst last
-            say(str(finding))
-        if failed and len(current.runs) > 1:
-            say(f"FAILED: {len(failed)} of {len(current.runs)} runs ({', '.join(failed)})")
-        return [*findings, *left_out]
 
-
-def _show(matrix: LinkMatrix, findings: Sequence[Finding], say: Callable[[str], None]) -> None:
-    for line in (*matrix.lines(), *map(str, findings)):
-        say(line)
+def _print_verdicts(runs: SavedLinkRuns, say: Callable[[str], None]) -> list[Finding]:
+    """Print the matrix and findings of each current run, then those of earlier runs. Return all."""
+    of_earlier = list(runs.judge_earlier())
+    if runs.replaced_count:
+        say(f"# Later runs replace {counted(runs.replaced_count, 'earlier run')}")
+    of_current, failed = [], []
+    for run, matrix, findings in runs.judge_current():
+        say("\n".join([f"# Run {run.run_id}", *matrix.lines(), *map(str, findings)]))
+        of_current += findings
+        failed += [run.run_id] if exit_code_of(findings) else []
+    for finding in sorted(of_earlier, key=lambda finding: finding.fails):  # the worst last
+        say(str(finding))
+    if failed and len(runs.current) > 1:
+        say(f"FAILED: {len(failed)} of {len(runs.current)} runs ({', '.join(failed)})")
+    return of_current + of_earlier

@@ -1,4 +1,4 @@
-"""Latency and bandwidth between pairs of ranks, many disjoint pairs at a time."""
+"""Measuring latency and bandwidth between pairs of ranks, many disjoint pairs at a time."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,30 +14,30 @@ from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.world import SharedRefusal, World
 
 Pair = tuple[int, int]
-Reading = tuple[int, int, float, float]  # source, destination, latency in us, GB/s
+PairReading = tuple[int, int, float, float]  # source, destination, latency in us, GB/s
 
 _PINGS = 50
 _TRANSFERS = 3
 
 
 def count_rounds(members: int) -> int:
+    """Return how many rounds `all_pairs_in_rounds` yields."""
     return members - 1 + members % 2
 
 
 def all_pairs_in_rounds(members: int) -> Iterator[list[Pair]]:
-    """A round-robin tournament: every pair once, in `members` rounds at most."""
+    """Yield every pair once, as the disjoint pairs of each round of a round-robin tournament."""
     circle = count_rounds(members)
     for turn in range(circle):
-        pairs = [
-            ((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1)
-        ]
+        steps = range(1, circle // 2 + 1)
+        pairs = [((turn + step) % circle, (turn - step) % circle) for step in steps]
         if members % 2 == 0:
             pairs.append((turn, circle))
         yield pairs
 
 
-def in_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
-    """Any pairs, in rounds in which no member appears twice."""
+def disjoint_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    """Divide the pairs into rounds in which no member appears twice."""
     rounds: list[list[Pair]] = []
     busy: dict[int, int] = {}  # each member's rounds, as bits
     for a, b in pairs:
@@ -51,27 +51,28 @@ def in_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
 
 
 class LinkMeter(ABC):
-    """`ranks[i]` is the rank that stands for member i. Its methods are collective."""
+    """Measures pairs of members, where `ranks[i]` acts for member i. Every rank must call it."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
         self._world, self._ranks, self._size_bytes = world, ranks, size_bytes
         self._member = ranks.index(world.rank) if world.rank in ranks else None
-        self.findings: list[Finding] = []  # this rank's
+        self.findings: list[Finding] = []  # the problems that this rank saw
 
     @abstractmethod
-    def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
-        """Both directions of each pair. Returns those that this rank knows."""
+    def measure_round(self, pairs: Sequence[Pair]) -> list[PairReading]:
+        """Measure both directions of disjoint pairs, and return the readings this rank took."""
 
-    def measure_load(self, pairs: Sequence[Pair]) -> list[Reading]:
-        """What each pair's first member can keep up to its second, while all the others do too."""
+    def measure_under_load(self, pairs: Sequence[Pair]) -> list[PairReading]:
+        """Measure the sustained rate from each pair's first member, with all sending at once."""
         return self.measure_round(pairs)
 
     def _own_pair(self, pairs: Sequence[Pair]) -> Pair | None:
+        """Return the pair that this rank belongs to, if there is one."""
         return next((pair for pair in pairs if self._member in pair), None)
 
 
 class PointToPointMeter(LinkMeter):
-    """The World's own sends, one direction at a time."""
+    """A meter that uses the World's point-to-point messages, one direction at a time."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int) -> None:
         super().__init__(world, ranks, size_bytes)
@@ -80,29 +81,31 @@ class PointToPointMeter(LinkMeter):
         self._payload[:] = 1
         self._token = np.zeros(8, np.uint8)
 
-    def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
+    def measure_round(self, pairs: Sequence[Pair]) -> list[PairReading]:
         readings, pair = [], self._own_pair(pairs)
         for source, destination in (pair, pair[::-1]) if pair else ():
             messages = [self._token] * _PINGS + [self._payload] * _TRANSFERS
-            if seconds := self._time(source, destination, messages):
+            if seconds := self._time_messages(source, destination, messages):
                 latency_us = float(np.median(seconds[:_PINGS])) / 2 * 1e6
-                # The best transfer: noise only ever slows one, and a slow link slows them all.
+                # Take the fastest: noise only slows a transfer, and a slow link slows them all.
                 gb_s = self._size_bytes / min(seconds[_PINGS:]) / 1e9
                 readings.append((source, destination, latency_us, gb_s))
         self._world.sleeping_barrier()
         return readings
 
-    def measure_load(self, pairs: Sequence[Pair]) -> list[Reading]:
+    def measure_under_load(self, pairs: Sequence[Pair]) -> list[PairReading]:
         self._world.barrier()
         pair = self._own_pair(pairs)
-        seconds = self._time(*pair, [self._payload] * _TRANSFERS) if pair else []
+        seconds = self._time_messages(*pair, [self._payload] * _TRANSFERS) if pair else []
         self._world.sleeping_barrier()
         if not (pair and seconds):
             return []
         return [(*pair, np.nan, self._size_bytes / float(np.mean(seconds)) / 1e9)]
 
-    def _time(self, source: int, destination: int, messages: Sequence[Array]) -> list[float]:
-        """On the source, each message's seconds until its receipt came back."""
+    def _time_messages(
+        self, source: int, destination: int, messages: Sequence[Array]
+    ) -> list[float]:
+        """Send each message. On the source, return the seconds until each was acknowledged."""
         seconds = []
         for message in messages:
             if self._member == source:
@@ -118,24 +121,25 @@ class PointToPointMeter(LinkMeter):
 
 
 class BackendMeter(LinkMeter):
-    """A checked all-reduce in each pair. Its bus bandwidth is what each direction carries."""
+    """A meter that runs a checked all-reduce in each pair. Both directions get its busbw."""
 
     def __init__(self, world: World, ranks: Sequence[int], size_bytes: int, backend: str) -> None:
         super().__init__(world, ranks, size_bytes)
         self._backend = backend
 
-    def measure_round(self, pairs: Sequence[Pair]) -> list[Reading]:
+    def measure_round(self, pairs: Sequence[Pair]) -> list[PairReading]:
         pair, readings = self._own_pair(pairs), []
         active = self._world.split(0 if pair else None)
         if pair and active:
             both = active.group(pair[0])
-            readings = self._measure(pair, both)
+            readings = self._measure_pair(pair, both)
             both.close()
             active.close()
         self._world.sleeping_barrier()
         return readings
 
-    def _measure(self, pair: Pair, both: World) -> list[Reading]:
+    def _measure_pair(self, pair: Pair, both: World) -> list[PairReading]:
+        """Time an all-reduce of 8 bytes for latency, and one of the full size for bandwidth."""
         cases = (Case().sized([size], 2) for size in (8, self._size_bytes))
         try:
             with running(self._backend, both) as backend:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from allreduce_bench.analysis.compare import compare
-from allreduce_bench.analysis.report.findings import findings_of
+from allreduce_bench.analysis.report.findings import report_findings
 from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.metadata import metadata_path
 from allreduce_bench.results.reading import Results
@@ -151,14 +151,14 @@ def test_a_wrong_result_or_a_crash_fails_only_in_the_latest_campaign(random):
     old, new = noisy_launches(random), dated(bad, 0) + dated(noisy_launches(random), 1)
     found = compare(Results(old), Results(new, planned), strict=True).findings
     assert [(f.check, f.status) for f in found if f.status != "pass"] == [("result", "warn")]
-    assert "fail" not in {found.status for found in findings_of(Results(new, planned), None)}
+    assert "fail" not in {found.status for found in report_findings(Results(new, planned), None)}
     # A change of speed is no reason to forget a wrong result.
     assert judged(old, [wrong, *noisy_launches(random, 7, 5), *noisy_launches(random)])[1]
 
 
 def verdicts(old, new, environments=None):
     """Return whether `compare --strict` fails, and whether a report has a failure."""
-    found = findings_of(Results(new, environments or {}), None)
+    found = report_findings(Results(new, environments or {}), None)
     return judged(old, new, environments)[1], verdict_of(found) == "fail"
 
 
@@ -193,7 +193,7 @@ def test_another_command_does_not_make_up_for_a_launch_with_no_row(random, extra
     environments = {row.run_id: {"command": "x --label 'day 0' --backend nccl"} for row in nccl}
     environments |= {row.run_id: {"command": "x --backend mpi"} for row in rows[len(nccl) :]}
     environments |= failed_launch(0.99, command=f"x --label 'day 1' --backend nccl{extra}")
-    assert verdict_of(findings_of(Results(rows, environments), None)) == "fail"
+    assert verdict_of(report_findings(Results(rows, environments), None)) == "fail"
 
 
 def test_a_launch_with_no_row_counts_under_its_own_label(random, tmp_path):
@@ -263,7 +263,7 @@ def test_fit_report_and_plot_show_the_latest_campaign(slow_tonight, tmp_path, mo
 def test_the_last_day_of_a_report_is_its_latest_campaign(random):
     rows = [row for day in range(4) for row in dated(noisy_launches(random), day)]
     rows += dated(noisy_launches(random, 3, 5), 3.5)
-    assert verdict_of(findings_of(Results(rows), None)) == "fail"
+    assert verdict_of(report_findings(Results(rows), None)) == "fail"
 
 
 def test_a_wrong_result_under_a_setting_that_was_given_up_is_still_told():

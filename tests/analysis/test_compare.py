@@ -66,7 +66,8 @@ def test_with_few_on_both_sides_less_than_three_times_is_not_judged(command):
     assert "nothing was judged" in unjudged.err
     assert json.loads(unjudged.out)["verdict"] == "unknown"
     strict = command(sweep(), sweep(factor=1.09, run_id="r2"), "--strict")
-    assert (strict.code, strict.out.splitlines()[-1]) == (1, "FAILED: 26 not judged")
+    assert strict.code == 1
+    assert strict.out.splitlines()[-1] == "FAILED: 26 results could not be judged"
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,21 @@ def test_what_looks_slower_and_cannot_be_judged_is_no_pass(command, old, new, co
     finished = command(old, [replace(row, run_id="r2") for row in new], "--json", "-")
     assert (finished.code, json.loads(finished.out)["verdict"]) == (code, "unknown")
     assert ("seemed over 10% slower" in finished.err) == bool(code)
+
+
+def test_the_conclusion_counts_each_kind_of_failure(command):
+    def conclusion(old, new, *flags):
+        return command(old, new, *flags).out.splitlines()[-1].split(". Measure more")[0]
+
+    old, slower = training_row(2, 90), training_row(2, 60, run_id="r2")
+    assert conclusion([old], [slower]) == (
+        "FAILED: 1 result could not be judged, and seemed over 10% slower"
+    )
+    old, new = [old, training_row(1), training_row(4)], [slower, training_row(1, run_id="r2")]
+    assert conclusion(old, new, "--strict") == (
+        "FAILED: 1 result went missing; "
+        "2 results could not be judged, and 1 of them seemed over 10% slower"
+    )
 
 
 def test_a_case_that_was_judged_does_not_cover_for_one_that_was_not(command, random):
@@ -196,10 +212,10 @@ def test_a_launch_that_crashed_part_way_is_named(command, random, tmp_path):
     crashed = new[-1].run_id
     hinted = command(old, new).ok().out
     assert f"launch {crashed} ends at mpi allreduce 64 KiB" in hinted
-    assert "1 could not be judged" in hinted
+    assert "1 result could not be judged" in hinted
     append_metadata(tmp_path / "new.csv", crashed, {"planned_rows": 25})
     known = command(old, new)
-    assert (known.code, known.out.splitlines()[-1]) == (1, "FAILED: 1 ended early")
+    assert (known.code, known.out.splitlines()[-1]) == (1, "FAILED: 1 run ended early")
     append_metadata(tmp_path / "new.csv", new[0].run_id, {"replaces": crashed})
     assert crashed not in command(old, new).ok().out
 

@@ -3,14 +3,14 @@ import re
 import pytest
 
 from allreduce_bench.analysis.cost_model import CostModel, Projection
-from allreduce_bench.analysis.series import sweeps
+from allreduce_bench.analysis.series import sweep_series
 from allreduce_bench.cases.fusion import Fusion
 from tests.support.results import collective_row, save, sweep, training_row
 from tests.support.running import in_process
 
 
 def models(rows):
-    return [CostModel(series) for series in sweeps(rows)]
+    return [CostModel(series) for series in sweep_series(rows)]
 
 
 def test_a_fit_finds_latency_bandwidth_and_the_half_peak():

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from allreduce_bench.analysis.history import Trend, bad_days
-from allreduce_bench.analysis.report.findings import findings_of
-from allreduce_bench.analysis.report.plots import View, panels
+from allreduce_bench.analysis.history import Trend, slow_day_findings
+from allreduce_bench.analysis.report.findings import report_findings
+from allreduce_bench.analysis.report.plots import PlotOptions, result_panels
 from allreduce_bench.results.findings import verdict_of
 from allreduce_bench.results.metadata import append_metadata
 from allreduce_bench.results.reading import Results
@@ -91,12 +91,12 @@ def test_the_report_in_a_browser(files, tmp_path, width):
 def test_plot_draws_every_kind_of_result(files, tmp_path, kind, start):
     finished = in_process("plot", *files, "-o", tmp_path / f"p.{kind}").ok()
     assert (tmp_path / f"p.{kind}").read_bytes().startswith(start)
-    assert "1 rows with a wrong result are not drawn" in finished.err
+    assert "leaves out 1 row with a wrong result" in finished.err
 
 
 def drawn(rows, **view):
     place = Figure().subfigures()
-    next(panels(rows, View(**view))).draw(place)
+    next(result_panels(rows, PlotOptions(**view))).draw(place)
     return place.axes
 
 
@@ -207,14 +207,14 @@ def test_the_verdict_is_of_the_last_links_run(runs, verdict):
         for day, hosts, rate in runs
         for row in link_rows(hosts)
     ]
-    assert verdict_of(findings_of(Results(rows), None)) == verdict
+    assert verdict_of(report_findings(Results(rows), None)) == verdict
 
 
 def test_a_fault_that_lasts_does_not_become_the_usual():
     days = [(datetime(2026, 3, day), 12.0 if day < 4 else 3.0) for day in range(1, 9)]
-    assert [found.status for found in bad_days([Trend("it", "GB/s", days)])] == ["fail"] + [
-        "warn"
-    ] * 4
+    assert [found.status for found in slow_day_findings([Trend("it", "GB/s", days)])] == [
+        "fail"
+    ] + ["warn"] * 4
 
 
 @pytest.mark.parametrize(
@@ -229,4 +229,6 @@ def test_a_fault_that_lasts_does_not_become_the_usual():
 def test_a_few_lucky_days_do_not_become_the_usual(speeds, fails):
     rates = [10.0 if speed == "F" else 6.0 for speed in speeds]
     days = [(datetime(2026, 3, day), rate) for day, rate in enumerate(rates, 1)]
-    assert ("fail" in {found.status for found in bad_days([Trend("it", "GB/s", days)])}) == fails
+    assert (
+        "fail" in {found.status for found in slow_day_findings([Trend("it", "GB/s", days)])}
+    ) == fails

@@ -5,8 +5,13 @@ import pytest
 from ClusterShell.NodeSet import NodeSet
 
 from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import LinkVerdict
+from allreduce_bench.analysis.links.verdict import (
+    LinkVerdict,
+    bisection_finding,
+    bypassed_rdma_findings,
+)
 from allreduce_bench.errors import BadInput
+from allreduce_bench.results.findings import Strictness
 from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import parse_link_rate
 from tests.support.results import link_rows, save
@@ -110,11 +115,31 @@ def test_several_faults_at_once():
 
 
 def test_a_link_rate_judges_two_hosts_and_a_fabric_that_is_slow_everywhere():
-    assert accused(matrix(2)) == ["One pair has none to be judged against. Give --link-rate"]
+    assert accused(matrix(2)) == [
+        "A single pair has no other to be compared with. Give --link-rate"
+    ]
     assert accused(matrix(2), link_gb_s=10) == accused(matrix(6), link_gb_s=10) == []
     for hosts in (2, 6):
         (found,) = LinkVerdict(matrix(hosts), link_gb_s=20).findings()
         assert found.message.startswith("SLOW EVERYWHERE") and found.fails and not found.drains
+
+
+def test_a_bisection_warns_only_beyond_the_tolerance():
+    pairs = [("h0", "h2"), ("h1", "h3")]
+    assert bisection_finding(1.4, pairs, 0.3).status == "pass"
+    found = bisection_finding(1.5, pairs, 0.3)
+    assert found.status == "warn"
+    assert found.message == "OVERSUBSCRIBED: 1.5 to 1, when h[0-1] send to h[2-3]"
+
+
+def test_gloo_between_hosts_with_rdma_ports_fails_only_a_strict_survey():
+    def fails(*survey):
+        return [found.fails for found in bypassed_rdma_findings(*survey)]
+
+    assert fails("torch-gloo", 2, True, Strictness.STRICT) == [True]
+    assert fails("torch-gloo", 2, True, Strictness.NORMAL) == [False]
+    for survey in (("mpi", 2, True), ("torch-gloo", 1, True), ("torch-gloo", 2, False)):
+        assert fails(*survey, Strictness.STRICT) == []
 
 
 @pytest.mark.parametrize("text", ["100gbit", "100 Gb/s", "100Gbps", "12.5GB/s", "100000Mbit/s"])

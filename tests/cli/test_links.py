@@ -4,7 +4,7 @@ from itertools import combinations
 import pytest
 
 from allreduce_bench.commands.links import Links
-from allreduce_bench.measure.links import all_pairs_in_rounds, in_rounds
+from allreduce_bench.measure.links import all_pairs_in_rounds, disjoint_rounds
 from tests.support.running import bench
 from tests.support.threads import job_on_threads
 
@@ -88,4 +88,4 @@ def test_every_pair_meets_once_in_at_most_n_rounds(members):
 
 
 def test_suspects_are_measured_in_disjoint_rounds():
-    assert in_rounds([(0, 1), (0, 2), (2, 3), (1, 3)]) == [[(0, 1), (2, 3)], [(0, 2), (1, 3)]]
+    assert disjoint_rounds([(0, 1), (0, 2), (2, 3), (1, 3)]) == [[(0, 1), (2, 3)], [(0, 2), (1, 3)]]

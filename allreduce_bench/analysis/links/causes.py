@@ -1,4 +1,4 @@
-"""The fewest causes that account for the bad pairs of a cluster: nodes, cuts, and single links."""
+"""Finding the fewest nodes, cuts and single links that explain a cluster's bad pairs."""
 
 from dataclasses import dataclass, field
 
@@ -7,72 +7,75 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 
 _REFINEMENTS = 3
-_NEARLY_ALL = 0.8
-_LEAST_LINKS_OF_ONE_HOST = 8  # that are told as one cut
+_MIN_BAD_SHARE = 0.8  # of the far side of a cut, for a host to count as on its near side
+_MIN_LINKS_FOR_CUT = 8  # This many bad links of one host are reported as one cut.
 
 
 @dataclass
-class Explanation:
+class Causes:
+    """What is at fault, by host index. A cut is a list of groups with bad pairs between them."""
+
     nodes: list[int] = field(default_factory=list)
-    cuts: list[list[Array]] = field(default_factory=list)  # each is groups, bad between each other
+    cuts: list[list[Array]] = field(default_factory=list)
     links: list[tuple[int, int]] = field(default_factory=list)
 
-    def sides(self) -> list[list[Array]]:
-        """The cuts, and each link as a cut between two hosts."""
+    def cuts_and_links(self) -> list[list[Array]]:
+        """Return the cuts, and each link as a cut between two hosts."""
         return [*self.cuts, *([*np.reshape(link, (2, 1))] for link in self.links)]
 
 
-def explain(bad: Array, good: Array) -> Explanation:
-    """Both are symmetric boolean matrices. A pair that is neither is unknown."""
-    found, left = Explanation(), bad.copy()
-    groups = _groups(bad, good)
-    is_grouped = np.zeros(len(bad), bool)
+def find_causes(bad: Array, good: Array) -> Causes:
+    """Explain the bad pairs. Both masks are symmetric, and a pair in neither is unknown."""
+    causes, unexplained, groups = Causes(), bad.copy(), _healthy_groups(bad, good)
+    is_grouped, inside = np.zeros(len(bad), bool), np.zeros_like(bad)
     for group in groups:
-        is_grouped[group] = True
-    # Without any good pair to go by, one bad pair cannot say which end is at fault.
-    found.nodes = np.flatnonzero(~is_grouped & (bad.sum(axis=1) >= 2)).tolist()
-    left[found.nodes, :] = left[:, found.nodes] = False
-    inside = np.zeros_like(bad)
-    for group in groups:
-        inside[np.ix_(group, group)] = True
-    across = left & ~inside & np.outer(is_grouped, is_grouped)
+        is_grouped[group] = inside[np.ix_(group, group)] = True
+    # A host in no group needs two bad pairs, since one cannot show which end is at fault.
+    causes.nodes = np.flatnonzero(~is_grouped & (bad.sum(axis=1) >= 2)).tolist()
+    unexplained[causes.nodes, :] = unexplained[:, causes.nodes] = False
+    across = unexplained & ~inside & np.outer(is_grouped, is_grouped)
     if across.any():
-        found.cuts.append(sorted((group for group in groups if across[group].any()), key=min))
-        left &= ~across
-    found.cuts += _take_partial_cuts(left)
-    found.links = [(a, b) for a, b in np.argwhere(np.triu(left)).tolist()]
-    return found
+        causes.cuts.append(sorted((group for group in groups if across[group].any()), key=min))
+        unexplained &= ~across
+    causes.cuts += _take_partial_cuts(unexplained)
+    causes.links = pairs_in(unexplained)
+    return causes
 
 
-def _groups(bad: Array, good: Array) -> list[Array]:
-    """Sets of hosts, in each of which a member is good with half of the others or more."""
-    groups, free, friends = [], np.ones(len(bad), bool), good.sum(axis=1)
-    while (friends * free).any():
-        pivot = int((friends * free).argmax())
-        members = good[pivot] & free
+def pairs_in(mask: Array) -> list[tuple[int, int]]:
+    """Return each pair of a symmetric mask once."""
+    return [(a, b) for a, b in np.argwhere(np.triu(mask)).tolist()]
+
+
+def _healthy_groups(bad: Array, good: Array) -> list[Array]:
+    """Return disjoint groups of hosts, in which at least half of each member's pairs are good."""
+    groups, ungrouped, good_pairs = [], np.ones(len(bad), bool), good.sum(axis=1)
+    while (good_pairs * ungrouped).any():
+        pivot = int((good_pairs * ungrouped).argmax())
+        members = good[pivot] & ungrouped
         members[pivot] = True
         for _ in range(_REFINEMENTS):
             goods, bads = good[members].sum(axis=0), bad[members].sum(axis=0)
-            members = free & (goods > 0) & (goods >= bads)
+            members = ungrouped & (goods > 0) & (goods >= bads)
         if members.sum() >= 2:
             groups.append(np.flatnonzero(members))
         else:
             members = np.arange(len(bad)) == pivot
-        free &= ~members
-        friends = friends - good[members].sum(axis=0)
+        ungrouped &= ~members
+        good_pairs = good_pairs - good[members].sum(axis=0)
     return groups
 
 
-def _take_partial_cuts(left: Array) -> list[list[Array]]:
-    """Two sets that are bad with each other, though both are good with the rest."""
+def _take_partial_cuts(unexplained: Array) -> list[list[Array]]:
+    """Find sets that are bad with each other but good with the rest, and clear their pairs."""
     cuts = []
-    for host in np.argsort(-left.sum(axis=1), kind="stable"):
-        far = np.flatnonzero(left[host])
+    for host in np.argsort(-unexplained.sum(axis=1), kind="stable"):
+        far = np.flatnonzero(unexplained[host])
         if far.size < 2:
             continue
-        near = np.flatnonzero(left[far].sum(axis=0) >= _NEARLY_ALL * far.size)
+        near = np.flatnonzero(unexplained[far].sum(axis=0) >= _MIN_BAD_SHARE * far.size)
         near = np.setdiff1d(near, far)
-        if near.size >= 2 or far.size >= _LEAST_LINKS_OF_ONE_HOST:
+        if near.size >= 2 or far.size >= _MIN_LINKS_FOR_CUT:
             cuts.append(sorted([near, far], key=min))
-            left[np.ix_(near, far)] = left[np.ix_(far, near)] = False
+            unexplained[np.ix_(near, far)] = unexplained[np.ix_(far, near)] = False
     return cuts

@@ -1,4 +1,4 @@
-"""Judging a matrix of links against what its healthy pairs show, or against a given rate."""
+"""Judging one survey of links: each pair of hosts, the bisection, and the network that it used."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from allreduce_bench.analysis.links.causes import explain
+from allreduce_bench.analysis.links.causes import find_causes, pairs_in
 from allreduce_bench.analysis.links.matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import number
@@ -16,12 +16,18 @@ from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3
 _SLOW_LATENCY_FACTOR = 10
-_MOST_LINKS_NAMED = 100
+_MAX_LINKS_NAMED = 100
+_MatrixIndex = Array | int | tuple[int, int]  # a mask of pairs, one host's pairs, or one pair
 
 
-def healthy_level(values: Array, tolerance: float) -> float:
-    """The middle of the highest cluster. A median would sink once half of the values are slow."""
-    ordered = np.sort(values[~np.isnan(values)])
+def max_slowdown(tolerance: float) -> float:
+    """Return the factor by which time may grow if a rate may fall by the fraction `tolerance`."""
+    return 1 / (1 - tolerance)
+
+
+def healthy_level(rates: Array, tolerance: float) -> float:
+    """Return the median of the highest cluster of rates, which stays high even if most are slow."""
+    ordered = np.sort(rates[~np.isnan(rates)])
     if not ordered.size:
         return np.nan
     level = float(ordered[-1])
@@ -32,14 +38,14 @@ def healthy_level(values: Array, tolerance: float) -> float:
         level = middle
 
 
-def healthy_latency(values: Array) -> float:
-    """Not the very lowest: two hosts on one machine or one switch can be far quicker than most."""
-    known = values[values > 0]
+def healthy_latency(latencies: Array) -> float:
+    """Return the 10th percentile, as a few pairs on one machine or switch may be far below it."""
+    known = latencies[latencies > 0]
     return float(np.quantile(known, 0.1, method="lower")) if known.size else np.nan
 
 
 class LinkVerdict:
-    """A pair is slow if either direction is."""
+    """Judges pairs by `link_gb_s` or the healthy pairs. A pair is slow if either direction is."""
 
     def __init__(
         self,
@@ -50,162 +56,181 @@ class LinkVerdict:
         healthy_us: float | None = None,
     ) -> None:
         self._names, self._tolerance, self._unit = matrix.names, tolerance, unit
-        self._link_gb_s, self._gb_s = link_gb_s, matrix.both_ways()
+        self._link_gb_s, self._gb_s = link_gb_s, matrix.slower_direction_gb_s()
         self.healthy_gb_s = healthy_level(self._gb_s, tolerance)
-        # If even the best pairs miss the rate, that is one finding, and the rest are held to those.
+        # If even the best pairs miss the rate, that is one finding, and they set the standard.
         self._is_slow_everywhere = self.healthy_gb_s < (1 - tolerance) * (link_gb_s or 0)
-        is_by_rate = link_gb_s and not self._is_slow_everywhere
-        self._expected = float(link_gb_s or 0) if is_by_rate else self.healthy_gb_s
-        self._starved = self._gb_s < (1 - tolerance) * self._expected
+        self._given_gb_s = None if self._is_slow_everywhere else link_gb_s
+        self._expected_gb_s = float(self._given_gb_s or self.healthy_gb_s)
+        self._low_rate = self._gb_s < (1 - tolerance) * self._expected_gb_s
         self._latency_us = np.fmax(matrix.latency_us, matrix.latency_us.T)
         self._healthy_us = healthy_us or healthy_latency(self._latency_us)
-        self.slow = self._starved | (self._latency_us > _SLOW_LATENCY_FACTOR * self._healthy_us)
+        self._slow = self._low_rate | (self._latency_us > _SLOW_LATENCY_FACTOR * self._healthy_us)
         self._pairs = ~np.eye(len(self._names), dtype=bool)
-        self._missing = np.isnan(matrix.gb_s + matrix.gb_s.T) & self._pairs & ~self.slow
+        self._missing = np.isnan(matrix.gb_s + matrix.gb_s.T) & self._pairs & ~self._slow
 
     def slow_pairs(self) -> list[tuple[int, int]]:
-        return [(a, b) for a, b in np.argwhere(np.triu(self.slow)).tolist()]
+        return pairs_in(self._slow)
 
     def findings(self, strictness: Strictness = Strictness.NORMAL) -> list[Finding]:
-        faults = [*self._against_the_rate(), *self._slow(), *self._unmeasured(strictness)]
+        """Return what is slow or was not measured, or else a pass."""
+        faults = [*self._check_link_rate(), *self._report_slow(), *self._report_missing(strictness)]
         if any(finding.status != "warn" for finding in faults):
             return faults
         if len(self._names) <= 2 and not self._link_gb_s:
-            message = "One pair has none to be judged against"
+            message = "A single pair has no other to be compared with"
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
         slowest = float(np.nanmin(self._gb_s))
-        limit = (1 - self._tolerance) * self._expected
         headline = (
             f"No link is slow: the slowest of {counted(self._pairs.sum() // 2, 'pair')} of hosts "
             f"gives {number(slowest)} {self._unit}"
         )
-        passed = Finding.against_limit(
-            "links",
-            "No slow node or link",
-            value=slowest,
-            limit=limit,
-            unit=self._unit,
-            expected=self._expected,
-            headline=headline,
-        )
-        return [*faults, passed]
+        passed = self._judge_rate("No slow node or link", slowest, self._expected_gb_s)
+        return [*faults, replace(passed, headline=headline)]
 
-    def _against_the_rate(self) -> Iterator[Finding]:
+    def _judge_rate(self, detail: str, rate: float, expected: float) -> Finding:
+        """Return a pass, or a failure if the rate is more than the tolerance below `expected`."""
+        limit = (1 - self._tolerance) * expected
+        return Finding.against_limit(
+            "links", detail, value=rate, limit=limit, unit=self._unit, expected=expected
+        )
+
+    def _check_link_rate(self) -> Iterator[Finding]:
+        """Fail if the best pairs miss the given link rate, and warn if they far exceed it."""
         rate, best, unit = self._link_gb_s, self.healthy_gb_s, self._unit
         if not rate:
             return
         figures = f"the best pairs give {number(best)} {unit}, {best / rate:.0%} of {number(rate)}"
         if self._is_slow_everywhere:
-            yield Finding.against_limit(
-                "links",
-                figures,
-                kind="SLOW EVERYWHERE",
-                value=best,
-                limit=(1 - self._tolerance) * rate,
-                unit=unit,
-                expected=rate,
-                headline=f"Every link is slow: {figures}",
-            )
+            fault = self._judge_rate(figures, best, rate)
+            yield replace(fault, kind="SLOW EVERYWHERE", headline=f"Every link is slow: {figures}")
         elif best > rate / (1 - self._tolerance):
-            remedy = "Check that rate, and that the traffic takes the network that it is of"
+            remedy = "Check that rate, and that the traffic uses the intended network"
             yield Finding("links", "warn", f"{figures} expected", remedy=remedy)
 
-    def _slow(self) -> Iterator[Finding]:
-        found = explain(self.slow, ~self.slow & ~np.isnan(self._gb_s))
-        if found.nodes:
-            rows = np.zeros_like(self.slow)
-            rows[found.nodes] = True
-            hosts, verb = self._fold(found.nodes), "are" if found.nodes[1:] else "is"
-            headline = f"{hosts} {verb} slow with most other hosts: {self._figures(rows)[0]}"
-        for node in found.nodes:
-            bad, known = self.slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
-            opening = f"{self._names[node]} ({bad} of {known} pairs slow: "
-            yield replace(self._fault("SLOW NODE", opening, [node], node, headline), drains=True)
-        if len(found.nodes) > len(self._names) / 2 and not self._link_gb_s:
-            others = self._fold(set(range(len(self._names))) - set(found.nodes))
-            message = f"Most hosts are slow only against {others}"
-            yield Finding(
-                "links", "warn", message, remedy="If those are just faster, give --link-rate"
+    def _report_slow(self) -> Iterator[Finding]:
+        """Yield a failure for each slow node, cut and link that explains the slow pairs."""
+        causes = find_causes(self._slow, ~self._slow & ~np.isnan(self._gb_s))
+        if nodes := causes.nodes:
+            of_nodes = np.zeros_like(self._slow)
+            of_nodes[nodes] = True
+            summary = (
+                f"{self._fold(nodes)} {'are' if nodes[1:] else 'is'} slow with most other hosts"
             )
-        for groups in found.cuts:
-            across = np.zeros_like(self.slow)
+            headline = f"{summary}: {self._shortfall(of_nodes).detail}"
+        for node in nodes:
+            slow, measured = self._slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
+            opening = f"{self._names[node]} ({slow} of {measured} pairs slow: "
+            yield replace(self._fault("SLOW NODE", opening, [node], node, headline), drains=True)
+        if len(nodes) > len(self._names) / 2 and not self._link_gb_s:
+            others = self._fold(set(range(len(self._names))) - set(nodes))
+            message = f"Most hosts are slow only in comparison with {others}"
+            remedy = "If those are just faster, give --link-rate"
+            yield Finding("links", "warn", message, remedy=remedy)
+        for groups in causes.cuts:
+            across = np.zeros_like(self._slow)
             for a, b in combinations(groups, 2):
                 across[np.ix_(a, b)] = True
             sides = [self._fold(group) for group in groups]
             between = " and ".join(sides) if len(sides) <= 3 else f"{len(sides)} groups of hosts"
-            headline = f"The network is slow between {between}: {self._figures(across)[0]}"
+            headline = f"The network is slow between {between}: {self._shortfall(across).detail}"
             members = np.concatenate(groups)
             yield self._fault("SLOW BETWEEN", f"{' '.join(sides)} (", members, across, headline)
-        if found.links:
-            ends = " and ".join(self._names[end] for end in found.links[0])
-            which = f"{len(found.links)} links are slow, such as the one"
-            which = which if found.links[1:] else "One link is slow, the one"
-            headline = f"{which} between {ends}: {self._figures(found.links[0])[0]}"
-        for link in found.links[:_MOST_LINKS_NAMED]:
+        if links := causes.links:
+            ends = " and ".join(self._names[end] for end in links[0])
+            summary = f"{len(links)} links are slow, such as" if links[1:] else "One link is slow,"
+            headline = f"{summary} the one between {ends}: {self._shortfall(links[0]).detail}"
+        for link in links[:_MAX_LINKS_NAMED]:
             opening = f"{self._names[link[0]]} {self._names[link[1]]} ("
             yield self._fault("SLOW LINK", opening, link, link, headline)
-        if (more := len(found.links) - _MOST_LINKS_NAMED) > 0:
-            yield Finding("links", "fail", f"{more} more links are slow", headline=headline)
+        if (more := len(links) - _MAX_LINKS_NAMED) > 0:
+            message = f"And {counted(more, 'more slow link')}"
+            yield Finding("links", "fail", message, headline=headline)
 
-    def _unmeasured(self, strictness: Strictness) -> Iterator[Finding]:
-        found = explain(self._missing, self._pairs & ~self._missing)
-        pairs = counted(self._missing.sum() // 2, "pair")
-        headline = f"There is no result for {pairs} of hosts"
-        if found.nodes:
-            headline += f", which leaves {self._fold(found.nodes)} unjudged"
-        causes: list[Sequence[Iterable[int]]] = [
-            *([[node]] for node in found.nodes),
-            *found.sides()[:_MOST_LINKS_NAMED],
-        ]
-        for sides in causes:
-            what = "between them" if sides[1:] else "for most of its pairs"
-            message = f"{' '.join(map(self._fold, sides))} (no result {what})"
-            hosts = tuple(self._names[member] for side in sides for member in side)
+    def _report_missing(self, strictness: Strictness) -> Iterator[Finding]:
+        """Yield a NOT MEASURED finding for each node, cut and link that has no result."""
+        causes = find_causes(self._missing, self._pairs & ~self._missing)
+        headline = f"There is no result for {counted(self._missing.sum() // 2, 'pair')} of hosts"
+        if causes.nodes:
+            headline += f", which leaves {self._fold(causes.nodes)} unjudged"
+        nodes: list[Sequence[Iterable[int]]] = [[[node]] for node in causes.nodes]
+        for sides in (*nodes, *causes.cuts_and_links()[:_MAX_LINKS_NAMED]):
+            where = "between them" if sides[1:] else "for most of its pairs"
             yield Finding(
                 "links",
                 "unknown",
-                message,
+                f"{' '.join(map(self._fold, sides))} (no result {where})",
                 kind="NOT MEASURED",
-                hosts=hosts,
+                hosts=tuple(self._names[member] for side in sides for member in side),
                 headline=headline,
                 tolerated=strictness.tolerates(optional=False),
             )
 
     def _fold(self, members: Iterable[int]) -> str:
+        """Return the names of these hosts in Slurm's range form."""
         return fold_hosts(self._names[member] for member in members)
 
-    def _figures(self, where: Array | int | tuple[int, int]) -> tuple[str, float, float, str]:
-        """Of the slow pairs at this index: a phrase, and the value, limit and unit in it."""
-        is_slow = np.asarray(self.slow[where])
-        if np.any(self._starved[where]):
-            found, usual, unit = self._gb_s, self._expected, self._unit
-            is_slow, limit = np.asarray(self._starved[where]), (1 - self._tolerance) * usual
-        else:
-            found, usual, unit = self._latency_us, self._healthy_us, "us"
-            limit = _SLOW_LATENCY_FACTOR * usual
-        value = float(np.median(np.asarray(found[where])[is_slow]))
-        standard = "expected" if usual == self._link_gb_s else "healthy"
-        return f"{number(value)} {unit} against the {standard} {number(usual)}", value, limit, unit
-
-    def _fault(
-        self,
-        kind: Kind,
-        opening: str,
-        members: Iterable[int],
-        where: Array | int | tuple[int, int],
-        headline: str,
-    ) -> Finding:
-        phrase, value, limit, unit = self._figures(where)
+    def _shortfall(self, where: _MatrixIndex) -> Finding:
+        """Judge the median rate of the slow pairs here, or their latency if no rate is low."""
+        if (rates := np.extract(self._low_rate[where], self._gb_s[where])).size:
+            rate, expected = float(np.median(rates)), self._expected_gb_s
+            standard = "expected" if self._given_gb_s else "healthy"
+            detail = f"{number(rate)} {self._unit} against the {standard} {number(expected)}"
+            return self._judge_rate(detail, rate, expected)
+        latency = float(np.median(np.extract(self._slow[where], self._latency_us[where])))
         return Finding.against_limit(
             "links",
-            f"{opening}{phrase})",
-            kind=kind,
-            limit_is_maximum=unit != self._unit,
-            hosts=tuple(self._names[member] for member in members),
-            value=value,
-            limit=limit,
-            unit=unit,
-            expected=self._expected if unit == self._unit else self._healthy_us,
-            headline=headline,
+            f"{number(latency)} us against the healthy {number(self._healthy_us)}",
+            value=latency,
+            limit=_SLOW_LATENCY_FACTOR * self._healthy_us,
+            limit_is_maximum=True,
+            unit="us",
+            expected=self._healthy_us,
+        )
+
+    def _fault(
+        self, kind: Kind, opening: str, members: Iterable[int], where: _MatrixIndex, headline: str
+    ) -> Finding:
+        """Return the failure for one cause. Its figures close the bracket that `opening` opens."""
+        found, hosts = self._shortfall(where), tuple(self._names[member] for member in members)
+        detail = f"{opening}{found.detail})"
+        return replace(found, kind=kind, detail=detail, hosts=hosts, headline=headline)
+
+
+def bisection_finding(
+    slowdown: float, pairs: Sequence[tuple[str, str]], tolerance: float
+) -> Finding:
+    """Warn if the (sender, receiver) pairs were much slower all at once than they were apart."""
+    found = Finding.against_limit(
+        "bisection",
+        f"With half of the hosts sending at once, a pair is {slowdown:.1f} times as slow",
+        value=slowdown,
+        limit=max_slowdown(tolerance),
+        unit="ratio",
+        limit_is_maximum=True,
+        on_miss="warn",
+    )
+    if found.status == "pass":
+        return found
+    senders, receivers = map(fold_hosts, zip(*pairs, strict=True))
+    return replace(
+        found,
+        kind="OVERSUBSCRIBED",
+        detail=f"{slowdown:.1f} to 1, when {senders} send to {receivers}",
+        remedy="Many fabrics are built that way",
+        headline=f"The network is oversubscribed {slowdown:.1f} to 1, as many are by design",
+    )
+
+
+def bypassed_rdma_findings(
+    backend: str, hosts: int, has_rdma_ports: bool, strictness: Strictness
+) -> Iterator[Finding]:
+    """Yield an `unknown` if the hosts have RDMA ports that the survey's backend cannot use."""
+    if has_rdma_ports and backend == "torch-gloo" and hosts > 1:
+        message = "Gloo measured the links over TCP, not over the hosts' RDMA ports"
+        remedy = "Use --backend torch-nccl, or start it with mpirun"
+        tolerated = strictness.tolerates(optional=True)
+        yield Finding(
+            "links", "unknown", message, remedy=remedy, subject="RDMA", tolerated=tolerated
         )

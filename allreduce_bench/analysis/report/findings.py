@@ -1,77 +1,77 @@
-"""What saved rows say of a cluster, for a report that no command has judged them for."""
+"""Judging saved results for the `report` command."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from allreduce_bench.analysis.campaigns import SavedCampaigns
-from allreduce_bench.analysis.completeness import launches_without_rows, short_launches
-from allreduce_bench.analysis.gates import left_out, wrong_results
-from allreduce_bench.analysis.history import bad_days, trends
-from allreduce_bench.analysis.links.current import CurrentLinks
-from allreduce_bench.analysis.links.share import link_share
-from allreduce_bench.analysis.links.verdict import LinkVerdict
-from allreduce_bench.analysis.series import measured, median_of, scaling, workers_of
+from allreduce_bench.analysis.completeness import incomplete_launches, launches_without_rows
+from allreduce_bench.analysis.history import find_trends, slow_day_findings
+from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
+from allreduce_bench.analysis.links.share import link_share_finding
+from allreduce_bench.analysis.row_findings import saved_coverage_findings, saved_wrong_results
+from allreduce_bench.analysis.series import measured_rows, median_of, training_series, worker_count
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import CollectiveRow, Row
 from allreduce_bench.results.timestamps import by_time
-from allreduce_bench.units import counted
 
 
-def findings_of(results: Results, link_gb_s: float | None) -> list[Finding]:
+def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
+    """Judge the latest campaign of each case, and the trend of each over the days."""
     campaigns = SavedCampaigns(results, drops_old_labels=True)
     rows, earlier = campaigns.latest().rows, campaigns.earlier_rows()
-    found = [
-        replace(finding, headline=f"Wrong result: {finding.message}")
-        for finding in wrong_results(rows, earlier)
-    ]
-    for launch in short_launches(results.rows, results.environments, rows):
-        if launch.is_certain:
-            found.append(Finding("crash", "fail", f"Ended early: {launch.message}"))
-    for message in launches_without_rows(results.rows, results.environments, rows):
-        found.append(Finding("crash", "fail", f"Ended early: {message}"))
-    found += [*_links(rows, link_gb_s), *_shares(rows, link_gb_s), *_lost_scaling(rows)]
-    found += [*bad_days(trends(results.rows, earlier)), *left_out(rows)]
-    if not any(finding.status in ("pass", "fail") for finding in found):
-        message = "These results hold no standard to judge their speed against"
+    wrong = saved_wrong_results(rows, earlier)
+    findings = [replace(found, headline=f"Wrong result: {found.message}") for found in wrong]
+    crashes = [message for message, is_certain in incomplete_launches(results, rows) if is_certain]
+    crashes += launches_without_rows(results, rows)
+    findings += [Finding("crash", "fail", f"Ended early: {message}") for message in crashes]
+    findings += _link_findings(rows, link_gb_s)
+    findings += _link_share_findings(rows, link_gb_s) if link_gb_s else ()
+    findings += _negative_scaling_warnings(rows)
+    findings += slow_day_findings(find_trends(results.rows, earlier))
+    findings += saved_coverage_findings(rows)
+    if not any(finding.status in ("pass", "fail") for finding in findings):
+        message = "There is nothing to judge the speed of these results by"
         remedy = "Across hosts, give --link-rate, or run `accept`"
-        found.append(Finding("speed", "unknown", message, remedy=remedy))
-    return found
+        findings.append(Finding("speed", "unknown", message, remedy=remedy))
+    return findings
 
 
-def _links(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
-    current = CurrentLinks(rows)
-    yield from current.left_out(link_gb_s=link_gb_s)
-    for run in current.runs:
-        for found in LinkVerdict(run.matrix(), link_gb_s=link_gb_s).findings():
-            where = f" (in {run.kind})" if len(current.runs) > 1 else ""
-            headline = f"{found.headline or found.message}{where}"
-            yield replace(found, subject=run.kind, headline=headline)
+def _link_findings(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
+    """Yield the findings on saved links. Headlines name their run's kind if there are several."""
+    runs = SavedLinkRuns(rows, link_gb_s=link_gb_s)
+    yield from runs.judge_earlier()
+    for run, _, findings in runs.judge_current():
+        where = f" (in {run.kind})" if len(runs.current) > 1 else ""
+        for found in findings:
+            yield replace(found, headline=f"{found.headline or found.message}{where}")
 
 
-def _shares(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
-    """By the last launch on each number of ranks and hosts."""
+def _link_share_findings(rows: Sequence[Row], link_gb_s: float) -> Iterator[Finding]:
+    """Compare the last all-reduce launch on each number of ranks and hosts with the link rate."""
     launches: dict[tuple[int, int], list[CollectiveRow]] = {}
-    for row in sorted(measured(rows, CollectiveRow), key=by_time):
+    for row in sorted(measured_rows(rows, CollectiveRow), key=by_time):
         if row.collective == "allreduce" and (row.hosts or 0) > 1 and not row.groups:
             last = launches.setdefault((row.np, row.hosts or 0), [])
             if last and last[0].run_id != row.run_id:
                 last.clear()
             last.append(row)
-    for last in launches.values() if link_gb_s else ():
-        yield link_share(last, link_gb_s or 0, f"{number(link_gb_s)} GB/s")
+    for last in launches.values():
+        yield link_share_finding(last, link_gb_s, f"{number(link_gb_s)} GB/s")
 
 
-def _lost_scaling(rows: Sequence[Row]) -> Iterator[Finding]:
-    for series in scaling(rows):
-        points = [p for p in (series.alone, *series.points.values()) if p]
-        rates = {workers_of(point): median_of(point, "total_img_sec") for point in points}
+def _negative_scaling_warnings(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Warn where training on the most workers is slower in total than on fewer."""
+    for series in training_series(rows):
+        points = [p for p in (series.single_worker, *series.points.values()) if p]
+        rates = {worker_count(point): median_of(point, "total_img_sec") for point in points}
         most, best = max(rates), max(rates, key=rates.__getitem__)
         if best < most:
-            message = (
-                f"{counted(most, 'worker')} are slower than {best} on {series.settings['model']} "
-                f"over {series.settings['backend']}: {number(rates[most])} img/sec in all, against "
-                f"{number(rates[best])}"
+            yield Finding(
+                "scaling",
+                "warn",
+                f"{most} workers are slower than {best} on {series.first.model} over "
+                f"{series.first.backend}: {number(rates[most])} img/sec in all, against "
+                f"{number(rates[best])}",
             )
-            yield Finding("scaling", "warn", message)

@@ -1,115 +1,99 @@
-"""What a reader should know first, in plain sentences."""
+"""The report's summary of the measurements, in plain sentences."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from allreduce_bench.analysis.naming import describe, distinct_names, qualifiers
+from allreduce_bench.analysis import group_by
+from allreduce_bench.analysis.fastest import drop_wrong_series, rank_by_size
+from allreduce_bench.analysis.naming import distinct_names, distinguishing_suffixes, format_settings
 from allreduce_bench.analysis.series import (
-    Series,
-    barriers,
-    efficiency,
+    barrier_series,
     estimate,
-    fewer_threads,
     median_of,
-    model_runs,
-    scaling,
-    sweeps,
-    workers_of,
+    model_series,
+    sweep_series,
+    training_series,
+    worker_count,
 )
-from allreduce_bench.analysis.winners import contests, without_wrong
+from allreduce_bench.analysis.summary import fewer_threads_note, scaling_efficiency
 from allreduce_bench.results.console import number
 from allreduce_bench.results.rows import BenchmarkRow, Row
 from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
 
-_MOST_OF_A_KIND = 12
+_MAX_SENTENCES_PER_TOPIC = 12
 _SAME_TASK = (
     *("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion", "groups", "group"),
 )
 
 
-def highlights(rows: Sequence[Row]) -> list[str]:
-    kinds = (_sweeps, _barriers, _models, _training, _caveats)
-    return [line for kind in kinds for line in _some(list(kind(rows)))]
+def highlights(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield sentences on the sweeps, barriers, models and training runs, and then caveats."""
+    topics = (_describe_sweeps, _describe_barriers, _describe_models, _describe_training, _caveats)
+    for sentences in (list(topic(rows)) for topic in topics):
+        yield from sentences[:_MAX_SENTENCES_PER_TOPIC]
+        if (more := len(sentences) - _MAX_SENTENCES_PER_TOPIC) > 0:
+            yield f"And {more} more like these."
 
 
-def _some(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_OF_A_KIND
-    if more > 0:
-        return [*lines[:_MOST_OF_A_KIND], f"And {more} more like these."]
-    return lines
-
-
-def _sweeps(rows: Sequence[Row]) -> Iterator[str]:
-    every = sweeps(rows)
-    for series, brackets in zip(every, _qualifiers(every, "collective", "np"), strict=True):
-        rates = {
-            size: e.median for size, p in series.points.items() if (e := estimate(p, "busbw_gb_s"))
-        }
-        if rates:
-            smallest, best, said = min(rates), max(rates, key=rates.__getitem__), series.settings
+def _describe_sweeps(rows: Sequence[Row]) -> Iterator[str]:
+    sweeps = sweep_series(rows)
+    stated = ("backend", "collective", "np")
+    suffixes = distinguishing_suffixes([series.settings for series in sweeps], stated)
+    for series, suffix in zip(sweeps, suffixes, strict=True):
+        estimates = {size: estimate(point, "busbw_gb_s") for size, point in series.points.items()}
+        if rates := {size: rate.median for size, rate in estimates.items() if rate}:
+            smallest, best, row = min(rates), max(rates, key=rates.__getitem__), series.first
             yield (
-                f"On {said['np']} ranks, {said['collective']} over {said['backend']}{brackets} "
+                f"On {row.np} ranks, {row.collective} over {row.backend}{suffix} "
                 f"takes {format_time(median_of(series.points[smallest], 'time_us'))} for "
                 f"{format_bytes(smallest)}. Its bus bandwidth peaks at {number(rates[best])} GB/s, "
                 f"at {format_bytes(best)}."
             )
 
 
-def _qualifiers(every: Sequence[Series], *said: str) -> list[str]:
-    return qualifiers([series.settings for series in every], ("backend", *said))
-
-
-def _barriers(rows: Sequence[Row]) -> Iterator[str]:
-    for series in barriers(rows):
+def _describe_barriers(rows: Sequence[Row]) -> Iterator[str]:
+    for series in barrier_series(rows):
         time = format_time(median_of(series.points[0], "time_us"))
-        yield f"{series.name} takes {time} for a barrier on {series.settings['np']} ranks."
+        yield f"{series.name} takes {time} for a barrier on {counted(series.first.np, 'rank')}."
 
 
-def _models(rows: Sequence[Row]) -> Iterator[str]:
-    rivals: dict[str, list[Series]] = {}
-    for series in without_wrong(model_runs(rows), rows):
-        task = describe(series.settings, _SAME_TASK)
-        rivals.setdefault(task, []).append(series)
-    for entrants in rivals.values():
-        by_size = contests(entrants)
-        short = distinct_names([series.settings for series in entrants], ("backend", "group"))
-        names = dict(zip(map(id, entrants), short, strict=True))
-        for size in sorted({size for series in entrants for size in series.points}):
-            contest = by_size.get(size)
-            best, *others = (
-                contest.ranking if contest else [s for s in entrants if size in s.points]
-            )
-            time, lead = median_of(best.points[size], "time_us"), ""
-            if contest and contest.winner:
+def _describe_models(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield the fastest backend for each model's tensors, and its lead over the next."""
+    correct = drop_wrong_series(model_series(rows), rows)
+    for candidates in group_by(correct, lambda s: format_settings(s.settings, _SAME_TASK)).values():
+        short = distinct_names([series.settings for series in candidates], ("backend", "group"))
+        names = dict(zip(map(id, candidates), short, strict=True))
+        for size, ranking in rank_by_size(candidates).items():
+            best, *others = ranking.series
+            row, time, lead = best.first, median_of(best.points[size], "time_us"), ""
+            if others and ranking.has_clear_winner:
                 ratio = median_of(others[0].points[size], "time_us") / time
                 lead = f", {ratio:.2f} times as fast as {names[id(others[0])]}"
-            elif contest:
+            elif others:
                 lead = f", too close to {names[id(others[0])]} to call"
-            said = best.settings
-            packing = "unfused" if said["fusion"] == "none" else f"fused as {said['fusion']}"
+            packing = "unfused" if row.fusion == "none" else f"fused as {row.fusion}"
             yield (
-                f"On {said['np']} ranks, {said['collective']} of {said['workload']}'s "
-                f"{said['dtype']} tensors, {packing}, takes {format_time(time)} over "
-                f"{names[id(best)]}{lead}."
+                f"On {counted(row.np, 'rank')}, {row.collective} of {row.workload}'s {row.dtype} "
+                f"tensors, {packing}, takes {format_time(time)} over {names[id(best)]}{lead}."
             )
 
 
-def _training(rows: Sequence[Row]) -> Iterator[str]:
-    every = scaling(rows)
-    for series, brackets in zip(every, _qualifiers(every, "model"), strict=True):
-        widest, said = max(series.points.values(), key=workers_of), series.settings
-        fraction, workers = efficiency(series, widest), workers_of(widest)
+def _describe_training(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield each training series' rate on its most workers, and what limits it if known."""
+    runs = training_series(rows)
+    suffixes = distinguishing_suffixes([series.settings for series in runs], ("backend", "model"))
+    for series, suffix in zip(runs, suffixes, strict=True):
+        widest, row = max(series.points.values(), key=worker_count), series.first
+        fraction, workers = scaling_efficiency(series, widest), worker_count(widest)
         scaled = f", {fraction:.0%} of ideal scaling from one" if fraction and workers > 1 else ""
         total = median_of(widest, "total_img_sec")
         rate = f"{number(total)} img/sec"
-        if length := said["sequence_length"]:
+        if length := row.sequence_length:
             rate = f"{number(total)} samples/sec, or {number(total * length)} tokens/sec,"
-        yield (
-            f"{said['model']} trains at {rate} on {counted(workers, 'worker')} over "
-            f"{said['backend']}{brackets}{scaled}."
-        )
-        if caveat := fewer_threads(series, widest):
+        where = f"{counted(workers, 'worker')} over {row.backend}{suffix}"
+        yield f"{row.model} trains at {rate} on {where}{scaled}."
+        if caveat := fewer_threads_note(series, widest):
             yield f"In that run, {caveat}."
         if explained := [row for row in widest if row.compute_ms and row.step_ms]:
             step, compute = (median_of(explained, name) for name in ("step_ms", "compute_ms"))
@@ -121,17 +105,16 @@ def _training(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:
-    benchmark = [row for row in rows if isinstance(row, BenchmarkRow)]
-    statuses = Counter(row.status for row in benchmark)
+    """Yield sentences on rows that are unchecked, unmeasured, oversubscribed or too few."""
+    benchmarks = [row for row in rows if isinstance(row, BenchmarkRow)]
+    statuses, total = Counter(row.status for row in benchmarks), counted(len(benchmarks), "row")
     for status in ("unchecked", "skipped", "unsupported"):
-        if statuses[status]:
-            yield f"{statuses[status]} of {len(benchmark)} rows are {status}."
-    if crowded := sum(bool(row.oversubscribed) for row in benchmark):
-        yield f"{crowded} rows had more ranks than cores, so their times include waiting for one."
-    points = [
-        p for s in (*sweeps(rows), *model_runs(rows), *scaling(rows)) for p in s.points.values()
-    ]
-    if any(len({row.run_id for row in point}) < MIN_VALUES_FOR_MEDIAN_INTERVAL for point in points):
+        if count := statuses[status]:
+            yield f"{count} of {total} {'is' if count == 1 else 'are'} {status}."
+    if count := sum(bool(row.oversubscribed) for row in benchmarks):
+        yield f"In {count} of {total}, ranks outnumbered cores, so times include waiting for one."
+    lacking = [one.has_too_few_launches() for one in sweep_series(rows) + model_series(rows)]
+    if any(lacking) or any(one.has_too_few_launches() for one in training_series(rows)):
         yield (
             f"Some cases have fewer than {MIN_VALUES_FOR_MEDIAN_INTERVAL} launches, so no "
             "interval. Launches can differ by 2 times: use --repeats 7 before trusting a small "

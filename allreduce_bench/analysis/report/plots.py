@@ -1,4 +1,4 @@
-"""Which pictures a set of results gets, and their files."""
+"""Choosing the plots for a set of results, and rendering them to a file."""
 
 import io
 import textwrap
@@ -7,131 +7,130 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.figure import Figure, SubFigure
 
-from allreduce_bench.analysis.history import trends
-from allreduce_bench.analysis.links.current import CurrentLinks
-from allreduce_bench.analysis.links.matrix import LinkRun
+from allreduce_bench.analysis import group_by, series
+from allreduce_bench.analysis.history import find_trends
+from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.analysis.report import drawing
-from allreduce_bench.analysis.series import (
-    Series,
-    barriers,
-    by_ranks,
-    model_runs,
-    scaling,
-    shared_description,
-    sweeps,
-)
+from allreduce_bench.analysis.series import R, Series
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
-from allreduce_bench.results.rows import ReplayRow, Row
+from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row
 
-_MOST_SERIES = 30
-_MOST_TRENDS = 10
-_MOST_HEAT_MAPS = 8
-_STYLE: Any = {
+_MAX_SERIES = 30
+_MAX_TRENDS = 10
+_MAX_HEAT_MAPS = 8
+_STYLE: dict[Any, object] = {  # The type of the keys depends on the release of matplotlib.
     # Labels and host names are text: a dollar sign in one must not start a formula.
     "text.parse_math": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "axes.grid": True,
     "grid.alpha": 0.3,
     "axes.axisbelow": True,
+    "lines.markersize": 4,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
 }
 
 
 @dataclass(frozen=True)
-class View:
+class PlotOptions:
     metrics: Sequence[str] = ()  # by default the time, and each rate that is usual for the rows
-    x: str = "size"
+    x: str = "size"  # or "ranks"
     title: str | None = None
     width_inches: float = 12
     height_inches: float | None = None
     link_gb_s: float | None = None
-    is_one_metric_each: bool = False  # for narrow pictures
+    one_metric_per_panel: bool = False  # for narrow plots
 
 
 class Panel(NamedTuple):
+    """One titled plot, which is drawn when a subfigure is passed to `draw`."""
+
     title: str
-    inches: float
+    height_inches: float
     draw: Callable[[SubFigure], None]
 
 
-def panels(rows: Sequence[Row], view: View) -> Iterator[Panel]:
-    by_collective: dict[str, list[Series]] = {}
-    for series in sweeps(rows) if view.x == "size" else by_ranks(rows):
-        by_collective.setdefault(series.settings["collective"], []).append(series)
-    for collective, every in by_collective.items():
-        yield from _line_panels(collective, every, view)
-    for every in (model_runs(rows), barriers(rows)) if view.x == "size" else ():
-        for metric in view.metrics or ["time"] if every else ():
-            shown = every[:_MOST_SERIES]
-            draw = partial(drawing.draw_models, shown, metric=metric)
-            yield Panel(_title(every), 1.6 + 0.4 * len(shown), draw)
-    if every := scaling(rows):
-        shown = every[:_MOST_SERIES]
-        yield Panel(_title(every), 4 + 0.2 * len(shown), partial(drawing.draw_scaling, shown))
-    for run in CurrentLinks(rows).runs[-_MOST_HEAT_MAPS:]:
-        yield Panel(f"Pair by pair: {run.kind}", 5, partial(_draw_run, run))
+def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
+    """Yield the panels for the sweeps, models, barriers, training runs and links among the rows."""
+    is_by_size = options.x == "size"
+    curves = series.sweep_series(rows) if is_by_size else series.rank_count_series(rows)
+    for collective, found in group_by(curves, lambda one: one.first.collective).items():
+        yield from _line_panels(collective, found, options)
+    for found in (series.model_series(rows), series.barrier_series(rows)) if is_by_size else ():
+        if shown := found[:_MAX_SERIES]:
+            for metric in options.metrics or ["time"]:
+                draw = partial(drawing.draw_bars, shown, metric=metric)
+                yield Panel(_panel_title(found), 1.6 + 0.4 * len(shown), draw)
+    if training := series.training_series(rows):
+        first = training[:_MAX_SERIES]
+        height = 4 + 0.2 * len(first)
+        yield Panel(_panel_title(training), height, partial(drawing.draw_scaling, first))
+    for run in SavedLinkRuns(rows).current[-_MAX_HEAT_MAPS:]:
+        yield Panel(f"Pair by pair: {run.kind}", 5, partial(drawing.draw_heat_map, run))
 
 
-def _draw_run(run: LinkRun, place: SubFigure) -> None:
-    drawing.draw_links(run.matrix(), place)
-
-
-def _line_panels(collective: str, every: list[Series], view: View) -> Iterator[Panel]:
-    usual = {"allreduce": ["time", "busbw", "equivalent"], "barrier": ["time"]}
-    metrics, shown = usual.get(collective, ["time", "busbw"]), every[:_MOST_SERIES]
-    if view.metrics:
+def _line_panels(
+    collective: str, curves: list[Series[CollectiveRow]], options: PlotOptions
+) -> Iterator[Panel]:
+    """Yield one collective's panels, with those of the requested metrics that apply to it."""
+    defaults = {"allreduce": ["time", "busbw", "equivalent"], "barrier": ["time"]}
+    metrics, shown = defaults.get(collective, ["time", "busbw"]), curves[:_MAX_SERIES]
+    if options.metrics:
         possible = metrics if collective == "barrier" else [*metrics, "algbw"]
-        metrics = [metric for metric in view.metrics if metric in possible]
-    for some in [[one] for one in metrics] if view.is_one_metric_each else filter(None, [metrics]):
-        draw = partial(drawing.draw_lines, shown, metrics=some, x=view.x, link_gb_s=view.link_gb_s)
-        yield Panel(_title(every), 3.9 + 0.2 * len(shown), draw)
+        metrics = [metric for metric in options.metrics if metric in possible]
+    draw = partial(drawing.draw_lines, shown, x=options.x, link_gb_s=options.link_gb_s)
+    by_panel = [[metric] for metric in metrics] if options.one_metric_per_panel else [metrics]
+    for own in filter(None, by_panel):
+        yield Panel(_panel_title(curves), 3.9 + 0.2 * len(shown), partial(draw, metrics=own))
 
 
 def history_panels(rows: Sequence[Row]) -> Iterator[Panel]:
-    if found := trends(rows)[:_MOST_TRENDS]:
-        yield Panel("Day by day", 3.6 + 0.35 * len(found), partial(drawing.draw_history, found))
+    """Yield the panel of rates over time, if the rows span several days."""
+    if trends := find_trends(rows)[:_MAX_TRENDS]:
+        yield Panel("Day by day", 3.6 + 0.35 * len(trends), partial(drawing.draw_history, trends))
 
 
-def _title(every: Sequence[Series]) -> str:
-    title = shared_description(every[:_MOST_SERIES])
-    if len(every) > _MOST_SERIES:
-        title += f" (the first {_MOST_SERIES} of {len(every)} cases)"
+def _panel_title(found: Sequence[Series[R]]) -> str:
+    title = series.format_shared_settings(found[:_MAX_SERIES])
+    if len(found) > _MAX_SERIES:
+        title += f" (the first {_MAX_SERIES} of {len(found)} cases)"
     return title
 
 
 def save_plot(
-    rows: Sequence[Row], path: Path, view: View | None = None, history: Sequence[Row] = ()
+    rows: Sequence[Row], path: Path, options: PlotOptions | None = None, history: Sequence[Row] = ()
 ) -> None:
-    """Draw `rows`. The time axis is of `history`, if that is given."""
-    view = view or View()
-    found = list(panels(rows, view))
-    if not found:
+    """Plot `rows` into a file. The panel of rates over time uses `history`, if that is given."""
+    options = options or PlotOptions()
+    panels = list(result_panels(rows, options))
+    if not panels:
         if any(isinstance(row, ReplayRow) for row in rows):
             raise BadInput("a replay has no curve to draw. For its tables, use report or compare")
-        remedy = "Choose another --metric" if view.metrics else "Give a file written by --csv"
+        remedy = "Choose another --metric" if options.metrics else "Give a file written by --csv"
         raise BadInput(f"there are no measured rows to draw. {remedy}")
-    picture = io.BytesIO()
-    render([*found, *history_panels(history or rows)], picture, path.suffix[1:].lower(), view)
-    replace_file(path, picture.getvalue())
+    panels += history_panels(history or rows)
+    replace_file(path, render(panels, path.suffix[1:].lower(), options))
 
 
-def render(found: Sequence[Panel], target: IO[bytes], kind: str, view: View) -> None:
-    heights = [panel.inches for panel in found]
+def render(panels: Sequence[Panel], file_format: str, options: PlotOptions) -> bytes:
+    """Return an image of the panels, one above the other."""
+    heights, image = [panel.height_inches for panel in panels], io.BytesIO()
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # glyphs that the font lacks
-        figure = Figure(
-            (view.width_inches, view.height_inches or sum(heights)), layout="constrained"
-        )
-        places = figure.subfigures(len(found), height_ratios=heights, squeeze=False)
-        for panel, place in zip(found, places[:, 0], strict=True):
-            title = view.title if view.title and len(found) == 1 else panel.title
-            place.suptitle(textwrap.fill(title, drawing.characters_across(place)), fontsize=11)
-            panel.draw(place)
-        if view.title and len(found) > 1:
-            figure.suptitle(view.title, fontsize=14)
-        figure.savefig(target, format=kind, dpi=130)
+        warnings.simplefilter("ignore", UserWarning)  # The font may lack some glyphs.
+        size = (options.width_inches, options.height_inches or sum(heights))
+        figure = Figure(size, layout="constrained")
+        parts = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)
+        for panel, part in zip(panels, parts[:, 0], strict=True):
+            title = options.title if options.title and len(panels) == 1 else panel.title
+            part.suptitle(textwrap.fill(title, drawing.width_in_characters(part)), fontsize=11)
+            panel.draw(part)
+        if options.title and len(panels) > 1:
+            figure.suptitle(options.title, fontsize=14)
+        figure.savefig(image, format=file_format, dpi=130)
+    return image.getvalue()
