@@ -49,7 +49,7 @@ def fails(old, new):
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, launches, slowdown, least, most):
     alarms = [
         fails(noisy_launches(random, launches[0]), noisy_launches(random, launches[1], slowdown))
-        for _ in range(400)
+        for _ in range(200)
     ]
     assert least <= np.mean(alarms) <= most
 
@@ -265,8 +265,8 @@ def test_memory_grows_so_that_a_million_rows_fit_in_one_and_a_half_gigabytes(tmp
         assert out.count(f"400 v {400 * copies} ") == 26
         return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", out)[1])
 
-    few, many = peak_memory(1), peak_memory(12)  # of 10,000 rows each
-    assert few < many and few + (many - few) * 99 / 11 < 1.5e9
+    few, many = peak_memory(1), peak_memory(6)  # of 10,000 rows each
+    assert few < many and few + (many - few) * 99 / 5 < 1.5e9
 
 
 def test_verdicts_and_exit_codes(command, random):

@@ -30,7 +30,7 @@ from tests.support.running import in_process
 MARKUP = "<script>alert(1)</script> $x_{ & y"
 PROBE = """<iframe src="report.html" width="WIDTH" height="800" onload="
     const page = this.contentDocument, all = [...page.querySelectorAll('*')];
-    document.body.textContent = JSON.stringify({
+    this.nextSibling.textContent = JSON.stringify({
         headings: [...page.querySelectorAll('h2')].map(h => h.textContent),
         widths: [...page.images].map(image => image.naturalWidth),
         sources: [...page.querySelectorAll('[src],[href]')].map(e => (e.src || e.href).slice(0, 5)),
@@ -39,7 +39,7 @@ PROBE = """<iframe src="report.html" width="WIDTH" height="800" onload="
         firstEndsAt: page.querySelector('header').getBoundingClientRect().bottom,
         headlines: page.querySelectorAll('header li').length,
         widest: Math.max(...all.map(e => e.getBoundingClientRect().right)),
-    })"></iframe>"""
+    })"></iframe><output></output>"""
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +60,10 @@ def files(tmp_path_factory):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is missing")
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [1200, 400])
-def test_the_report_in_a_browser(files, tmp_path, width):
+def test_the_report_in_a_browser(files, tmp_path):
+    widths = (1200, 400)
     in_process("report", *files, "-o", tmp_path / "report.html").ok()
-    (tmp_path / "probe.html").write_text(PROBE.replace("WIDTH", str(width)))
+    (tmp_path / "probe.html").write_text("".join(PROBE.replace("WIDTH", str(w)) for w in widths))
     flags = (
         "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
         "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom "
@@ -72,7 +72,11 @@ def test_the_report_in_a_browser(files, tmp_path, width):
     offline = "--host-resolver-rules=MAP * ~NOTFOUND"
     command = ["chromium", *flags.split(), offline, (tmp_path / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    page = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    for width, seen in zip(widths, re.findall(r"<output>(.*?)</output>", dom, re.S), strict=True):
+        check_page(json.loads(unescape(seen)), width)
+
+
+def check_page(page, width):
     assert page["headings"] == [
         "Plots",
         "All findings",

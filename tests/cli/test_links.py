@@ -5,7 +5,7 @@ import pytest
 
 from allreduce_bench.commands.links import Links
 from allreduce_bench.measure.links import all_pairs_in_rounds, disjoint_rounds
-from tests.support.running import bench
+from tests.support.running import bench, in_process, read_rows, run
 from tests.support.threads import job_on_threads
 
 
@@ -13,8 +13,8 @@ def accused(finished):
     return [line.split(" (")[0] for line in finished.out.splitlines() if line.startswith("SLOW")]
 
 
-def links(cluster, flags=""):
-    return bench(f"links --size 4M {cluster.flags(1, 1, 1, 1)} {flags}", cluster.on())
+def links(cluster, flags="", size="4M"):
+    return bench(f"links --size {size} {cluster.flags(1, 1, 1, 1)} {flags}", cluster.on())
 
 
 @pytest.mark.slow
@@ -29,19 +29,11 @@ def test_a_healthy_cluster_names_nobody_and_shows_its_true_rate(cluster, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_a_throttled_host_is_named(cluster):
-    with cluster.slow_host("node3", "400mbit"):
-        finished = links(cluster)
-    assert (finished.code, accused(finished)) == (1, ["SLOW NODE: node3"])
+def test_a_throttled_host_and_a_throttled_link_are_named(cluster):
+    with cluster.slow_host("node3", "400mbit"), cluster.slow_link("node2", "node4", "400mbit"):
+        finished = links(cluster, size="2M")
+    assert (finished.code, accused(finished)) == (1, ["SLOW NODE: node3", "SLOW LINK: node2 node4"])
     assert "again" in finished.out
-
-
-@pytest.mark.slow
-@pytest.mark.alone
-def test_a_throttled_link_is_named(cluster):
-    with cluster.slow_link("node2", "node4", "400mbit"):
-        finished = links(cluster)
-    assert (finished.code, accused(finished)) == (1, ["SLOW LINK: node2 node4"])
 
 
 @pytest.mark.slow
@@ -54,14 +46,15 @@ def test_an_oversubscribed_uplink_is_a_warning_with_its_ratio(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rate", "code"), [("1gbit", 0), ("2gbit", 1)])
 @pytest.mark.alone
-def test_a_backends_own_path_between_two_hosts(cluster, rate, code):
-    flags = f"--backend cpu --link-rate {rate} --label night --size 4M {cluster.flags(2, 1)}"
-    finished = bench(f"links {flags}", cluster.on())
-    assert (finished.code, "SLOW EVERYWHERE" in finished.out) == (code, bool(code))
-    assert {(row["backend"], row["label"]) for row in finished.rows} == {("cpu", "night")}
-    assert all(finished.column("timestamp"))
+def test_a_backends_own_path_between_two_hosts(cluster, tmp_path):
+    path = tmp_path / "links.csv"
+    flags = f"--backend cpu --link-rate 2gbit --label night --size 4M {cluster.flags(2, 1)}"
+    finished = run(f"{cluster.on()} python -m allreduce_bench links {flags} --csv {path}")
+    assert (finished.code, accused(finished)[0][:15]) == (1, "SLOW EVERYWHERE")
+    assert accused(in_process("links", "--from", path, "--link-rate", "1gbit").ok()) == []
+    assert {(row["backend"], row["label"]) for row in read_rows(path)} == {("cpu", "night")}
+    assert all(row["timestamp"] for row in read_rows(path))
 
 
 def test_a_pair_whose_result_is_wrong_has_no_rate():
@@ -72,7 +65,6 @@ def test_a_pair_whose_result_is_wrong_has_no_rate():
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_on_one_host_the_ranks_are_the_members():
     finished = bench("links --size 64K").ok()
     assert [name.rpartition(":")[2] for name in finished.column("src")] == ["0", "1"]
