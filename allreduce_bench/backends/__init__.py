@@ -1,1 +1,1 @@
-"""How bytes move: one module or package per backend."""
+"""Adapters that run a case on a collective library, with one module or package for each."""

@@ -1,4 +1,4 @@
-"""What a backend must offer."""
+"""The interface that every backend implements."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from allreduce_bench.backends.buffers import block_bytes, lay_out
-from allreduce_bench.backends.pool import Pool
+from allreduce_bench.backends.buffers import Pool, block_bytes, split_block
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import allocate
 from allreduce_bench.world import World
 
-PIPELINED_CALLS = 20  # as nccl-tests
+PIPELINED_CALLS = 20  # as in nccl-tests
 
 
-class NoRoom(Exception):
+class InsufficientMemory(Exception):
     """Raised by `prepare`, on every rank, when the case does not fit. The row is `skipped`."""
 
 
@@ -27,11 +26,11 @@ class Operation(ABC):
     lives elsewhere copies from them in `write`, and back in `read`.
     """
 
-    loop = "python"
+    loop = "python"  # this and the next three go into the CSV columns of the same names
     algorithm: str | None = None
     buffers: str | None = None
     note: str | None = None
-    settling_steps = 0  # that it takes to reach its lasting speed
+    settling_steps = 0  # the warm-up steps that it needs to reach its steady speed
     # Switches between two alignments of the library's queues, which may differ in speed.
     switch_alignment: Callable[[], None] | None = None
 
@@ -39,20 +38,20 @@ class Operation(ABC):
         self.case = case
         self.world = world
         self.block = allocate(block_bytes(case, world.size)) if block is None else block
-        self.inputs, self.outputs = lay_out(case, world.rank, world.size, self.block)
+        self.inputs, self.outputs = split_block(case, world.rank, world.size, self.block)
 
     def write(self) -> None:  # noqa: B027
-        """Take up what is now in `inputs` and `outputs`."""
+        """Copy `inputs` and `outputs` to wherever the backend keeps its data."""
 
     @abstractmethod
     def run(self) -> None:
         """Run one step, and return only when it is complete on this rank."""
 
     def read(self) -> None:  # noqa: B027
-        """Bring the last step's results into `outputs`."""
+        """Copy the last step's results into `outputs`."""
 
     def use_inputs(self, arrays: Sequence[Array]) -> None:
-        """Make `arrays` the inputs, without copying if the backend can. Out of place only."""
+        """Make `arrays` the inputs of an out-of-place case, without copying if the backend can."""
         for own, array in zip(self.inputs, arrays, strict=True):
             if own is not array:
                 own[:] = array
@@ -62,11 +61,11 @@ class Operation(ABC):
             self.run()
 
     def make_pool(self, slots: int) -> Pool:
-        """For a backend that `can_rotate`. May raise NoRoom, on every rank."""
+        """Allocate the pool for --rotate, or raise InsufficientMemory on every rank."""
         raise NotImplementedError
 
     def line_up(self) -> None:
-        """Have every rank of the job start the next step together."""
+        """Wait at a barrier, so that every rank of the job starts the next step together."""
         self.world.job.barrier()
 
     @property
@@ -74,11 +73,11 @@ class Operation(ABC):
         return PIPELINED_CALLS if self.case.timing == "pipelined" else 1
 
     def time(self, steps: int) -> Array:
-        """This rank's seconds for each of `steps` steps. An untimed barrier comes before each."""
+        """Run `steps` steps, each after an untimed barrier, and return this rank's seconds."""
         return self.time_calls(self.calls_per_step, steps)
 
     def time_calls(self, calls: int, steps: int) -> Array:
-        """Seconds per call, for `steps` steps of `calls` calls."""
+        """Run `steps` steps of `calls` calls each, and return the seconds per call of each step."""
         seconds, clock = np.empty(steps), time.perf_counter
         run = self.run if calls == 1 else lambda: self.run_back_to_back(calls)
         for step in range(steps):
@@ -93,30 +92,33 @@ class Operation(ABC):
 
 
 class Backend(ABC):
+    """A collective library, which turns each case into an `Operation`."""
+
     device = "cpu"
-    # Host memory used, as a multiple of the input and output.
+    # The host memory that it uses, as a multiple of the input and output.
     memory_factor = 1.0
-    can_rotate = False
-    # Set by `start`: what will make its figures mislead, with the remedy.
+    can_rotate = False  # its operations implement `make_pool`
+    # `start` may set this to why the figures will be misleading, with the remedy.
     caveat: str | None = None
 
     def missing(self, world: World) -> str | None:
-        """What keeps this backend from running at all, with the remedy. Called on every rank."""
+        """Return why this backend cannot run at all, and the remedy. Called on every rank."""
         return None
 
     def library_facts(self, world: World) -> dict[str, str]:
-        """What it runs on that no package's version tells. The same keys on every rank."""
+        """Return the libraries and devices in use, under the same keys on every rank."""
         return {}
 
     def start(self, world: World) -> None:  # noqa: B027
-        """Called on every rank before this backend's first case."""
+        """Set up the library. Called on every rank before this backend's first case."""
 
     def unsupported(self, case: Case, world: World) -> str | None:
-        """Why this backend lacks this case, if it does."""
+        """Return why this backend cannot run this case, or None if it can."""
         return None
 
     @abstractmethod
-    def prepare(self, case: Case, world: World) -> Operation: ...
+    def prepare(self, case: Case, world: World) -> Operation:
+        """Allocate the buffers of a case, and return its operation. Called on every rank."""
 
     def stop(self) -> None:  # noqa: B027
-        """Called on every rank after this backend's last case."""
+        """Shut down the library. Called on every rank after this backend's last case."""

@@ -1,57 +1,91 @@
-"""Laying a case's inputs and outputs out in memory."""
+"""The block of memory that holds a case's inputs and outputs, and pools of such blocks."""
 
 import mmap
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, DType
-from allreduce_bench.comm.memory import address, round_up
+from allreduce_bench.comm.memory import address, allocate, round_up
 
+Step = Callable[[], None]
 _TENSOR_ALIGNMENT = 64
 
 
-def moved(views: Sequence[Array], block: Array, other: Array) -> list[Array]:
-    """Views of `block`, as the same views of another block."""
-    starts = [address(view) - address(block) for view in views]
-    return [
-        other[start : start + view.nbytes].view(view.dtype)
-        for start, view in zip(starts, views, strict=True)
-    ]
-
-
 def block_bytes(case: Case, ranks: int) -> int:
-    """The size of the one block that `lay_out` divides up."""
-    if case.in_place:
-        return _span(case.counts, case.dtype)
-    return _span(case.input_counts(ranks), case.dtype) + _span(
-        case.output_counts(ranks), case.dtype
+    """Return the size of the block that `split_block` divides into inputs and outputs."""
+    sides = (
+        [case.counts] if case.in_place else [case.input_counts(ranks), case.output_counts(ranks)]
     )
+    return sum(_padded_bytes(counts, case.dtype) for counts in sides)
 
 
-def lay_out(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array], list[Array]]:
-    """The inputs and the outputs, as views of `block`. In place, a chunk is the rank's own."""
+def split_block(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[Array], list[Array]]:
+    """Return the inputs and outputs as views of `block`. In place, a rank uses its own chunk."""
     if not case.in_place:
-        counts = case.input_counts(ranks)
-        rest = block[_span(counts, case.dtype) :]
-        return _carve(block, counts, case.dtype), _carve(
-            rest, case.output_counts(ranks), case.dtype
-        )
-    wholes = _carve(block, case.counts, case.dtype)
+        inputs = _aligned_views(block, case.input_counts(ranks), case.dtype)
+        rest = block[_padded_bytes(case.input_counts(ranks), case.dtype) :]
+        return inputs, _aligned_views(rest, case.output_counts(ranks), case.dtype)
+    wholes = _aligned_views(block, case.counts, case.dtype)
     chunks = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
-    return (
-        chunks if case.collective.input_is_chunk else wholes,
-        chunks if case.collective.output_is_chunk else list(wholes),
-    )
+    inputs = chunks if case.collective.input_is_chunk else wholes
+    return inputs, chunks if case.collective.output_is_chunk else list(wholes)
 
 
-def _span(counts: Sequence[int], dtype: DType) -> int:
+def rebase_views(views: Sequence[Array], block: Array, other: Array) -> list[Array]:
+    """Return views of `other` at the offsets that `views` have in `block`."""
+    return [other[address(v) - address(block) :][: v.nbytes].view(v.dtype) for v in views]
+
+
+def _padded_bytes(counts: Sequence[int], dtype: DType) -> int:
     padded = sum(round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT) for count in counts)
     return round_up(padded, mmap.PAGESIZE)
 
 
-def _carve(block: Array, counts: Sequence[int], dtype: DType) -> list[Array]:
+def _aligned_views(block: Array, counts: Sequence[int], dtype: DType) -> list[Array]:
+    """Cut `block` into consecutive tensors of `counts` elements, each at an aligned offset."""
     views, start = [], 0
     for count in counts:
         views.append(block[start : start + count * dtype.itemsize].view(dtype))
         start += round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT)
     return views
+
+
+class Pool(ABC):
+    """Slots for --rotate, each laid out like the operation's block. Together they exceed caches."""
+
+    @abstractmethod
+    def copy_to_slot(self, slot: int, block: Array) -> None: ...
+
+    @abstractmethod
+    def copy_from_slot(self, slot: int, block: Array) -> None: ...
+
+    @abstractmethod
+    def make_step(self, slots: Sequence[int]) -> Step:
+        """Return a function that runs the collective on each slot in turn, and waits for all."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the garbage collector cannot."""
+
+
+class HostPool(Pool):
+    def __init__(self, slots: int, slot_bytes: int, make_step_on: Callable[[Array], Step]) -> None:
+        self.blocks = allocate(slots * slot_bytes).reshape(slots, slot_bytes)
+        self._make_step_on = make_step_on
+
+    def copy_to_slot(self, slot: int, block: Array) -> None:
+        self.blocks[slot] = block
+
+    def copy_from_slot(self, slot: int, block: Array) -> None:
+        block[:] = self.blocks[slot]
+
+    def make_step(self, slots: Sequence[int]) -> Step:
+        return chain_calls([self._make_step_on(self.blocks[slot]) for slot in slots])
+
+
+def chain_calls(calls: Sequence[Callable[[], object]]) -> Step:
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run

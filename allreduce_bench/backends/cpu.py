@@ -1,14 +1,14 @@
-"""The cpu backend: allreduce_bench.comm's own calls, in a plan that can be timed from C."""
+"""The cpu backend, which records the calls of allreduce_bench.comm in a plan that C can time."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from allreduce_bench import native
-from allreduce_bench.backends.base import Backend, NoRoom, Operation
-from allreduce_bench.backends.buffers import block_bytes, lay_out
+from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
+from allreduce_bench.backends.buffers import block_bytes, split_block
 from allreduce_bench.backends.planned import PlannedOperation
-from allreduce_bench.cases.algorithms import AUTO, parse_rule, pick
+from allreduce_bench.cases.algorithms import AUTO, algorithm_for_size, parse_rule
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, ROOT
 from allreduce_bench.cases.dtypes import is_fp8
@@ -24,17 +24,21 @@ from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.world import SharedRefusal, World
 from allreduce_bench.world.torch import new_store
 
-_NOTHING = np.empty(0, np.uint8)
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+T = TypeVar("T")
+_EMPTY = np.empty(0, np.uint8)
 
 
 class _WorldPeers(Peers):
-    """With no timeout: the watchdog ends a job that hangs."""
+    """A World's ranks as the library's peers. It has no timeout, as the watchdog ends a hang."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size)
         self._world = world
 
-    def allgather(self, value: Any) -> list[Any]:
+    def allgather(self, value: T) -> list[T]:
         return self._world.allgather(value)
 
     def connect(self, spans_hosts: bool) -> Transport:
@@ -44,7 +48,7 @@ class _WorldPeers(Peers):
         except BadInput as error:
             raise SharedRefusal(f"the cpu backend cannot run: {error}") from None
 
-    def new_store(self, spans_hosts: bool) -> Any:
+    def new_store(self, spans_hosts: bool) -> "Store":
         return new_store(self._world)
 
 
@@ -58,9 +62,8 @@ class CpuBackend(Backend):
 
     def start(self, world: World) -> None:
         hosts = [facts.host_id for facts in world.facts]
-        self._router = Router(
-            _WorldPeers(world), Placement(world.rank, hosts, world.oversubscribed)
-        )
+        placement = Placement(world.rank, hosts, world.oversubscribed)
+        self._router = Router(_WorldPeers(world), placement)
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.collective.name not in COLLECTIVES:
@@ -69,12 +72,13 @@ class CpuBackend(Backend):
             return "cpu has no fp8"
         if case.rotates and case.buffers == "resident":
             return "resident buffers stay in one place, so they cannot rotate"
-        asked = set(_asked_algorithms(case))
-        if SHM in asked and world.host_count > 1:
+        requested = set(_requested_algorithms(case))
+        if SHM in requested and world.host_count > 1:
             return "shm works inside one host; use hierarchical"
-        if case.collective is not ALLREDUCE and asked - {AUTO, SHM if native.AVAILABLE else AUTO}:
+        for_any_collective = {AUTO, SHM} if native.AVAILABLE else {AUTO}
+        if case.collective is not ALLREDUCE and requested - for_any_collective:
             return f"{case.algorithm} is an algorithm for allreduce"
-        return world.why_no_mpi("the mpi algorithm") if "mpi" in asked else None
+        return world.why_no_mpi("the mpi algorithm") if "mpi" in requested else None
 
     def prepare(self, case: Case, world: World) -> Operation:
         return CpuOperation(case, world, self._router)
@@ -87,12 +91,13 @@ class CpuOperation(PlannedOperation):
     settling_steps = native.extension.TRIAL_CALLS if native.AVAILABLE else 0
 
     def __init__(self, case: Case, world: World, router: Router) -> None:
-        self._router, self._asked, notes = router, _asked_algorithms(case), []
-        if router.why_no_window and set(self._asked) & {SHM, HIERARCHICAL}:
-            raise NoRoom(router.why_no_window)
-        if router.why_no_window and AUTO in self._asked:
+        self._router, self._requested, notes = router, _requested_algorithms(case), []
+        if router.why_no_window and set(self._requested) & {SHM, HIERARCHICAL}:
+            raise InsufficientMemory(router.why_no_window)
+        if router.why_no_window and AUTO in self._requested:
             notes.append(f"not in shared memory: {router.why_no_window}")
-        self._sends = router.needs_messages or bool(set(self._asked) - {AUTO, SHM, HIERARCHICAL})
+        message_algorithms = set(self._requested) - {AUTO, SHM, HIERARCHICAL}
+        self._sends = router.needs_messages or bool(message_algorithms)
         if self._sends:
             router.connect()
         router.wait_in_background(case.in_background)
@@ -108,17 +113,18 @@ class CpuOperation(PlannedOperation):
             self.outputs = self.inputs
         if case.collective is BROADCAST and not case.in_place:
             notes.append("broadcast has one buffer, so the root copies nothing")
-        self._calls = [self._call_on(count) for count in case.counts] or [Call()]
-        if AUTO in self._asked and router.always_widens(self._calls[0]):
+        op = case.op if case.collective.reduces else "sum"
+        name, dtype = case.collective.name, case.dtype
+        calls = [Call(name, dtype.name, count * dtype.itemsize, op) for count in case.counts]
+        self._calls = calls or [Call()]  # a barrier has no tensors
+        if AUTO in self._requested and router.always_widens(self._calls[0]):
             notes.append("avg sends wider integers, so that their sum cannot overflow")
         self._algorithms = [
             router.choose(call) if name == AUTO else name
-            for call, name in zip(self._calls, self._asked, strict=True)
+            for call, name in zip(self._calls, self._requested, strict=True)
         ]
-        self.algorithm, self.note = (
-            "+".join(sorted(set(self._algorithms))),
-            "; ".join(notes) or None,
-        )
+        self.algorithm = "+".join(sorted(set(self._algorithms)))
+        self.note = "; ".join(notes) or None
         self.buffers = "resident" if self._resident else "private"
         self.can_move_inputs = not self._resident
         # Without MPI, the only barrier that C can call is this group's own.
@@ -126,31 +132,27 @@ class CpuOperation(PlannedOperation):
             self.loop = "python"
         self.make_plan()
 
-    def _call_on(self, count: int) -> Call:
-        case = self.case
-        op = case.op if case.collective.reduces else "sum"
-        return Call(case.collective.name, case.dtype.name, count * case.dtype.itemsize, op)
+    def empty_plan(self) -> Plan:
+        return self._router.new_plan() if self._sends else super().empty_plan()
 
-    def new_plan(self) -> Plan:
-        return self._router.new_plan() if self._sends else super().new_plan()
-
-    def add_barrier(self, plan: Plan, together: World) -> None:
-        if together.comm:
-            super().add_barrier(plan, together)
+    def add_barrier(self, plan: Plan, world: World) -> None:
+        if world.comm:
+            super().add_barrier(plan, world)
         else:
-            self._router.add(plan, Call(), _NOTHING, _NOTHING)
+            self._router.add(plan, Call(), _EMPTY, _EMPTY)
 
     def build(self, plan: Plan) -> None:
         router, world = self._router, self.world
         parts = self._resident.parts if self._resident and self.case.collective is ALLREDUCE else ()
-        neighbours = [lay_out(self.case, 0, world.size, part) for part in parts]
-        arrays = zip(self.inputs or [_NOTHING], self.outputs or [_NOTHING], strict=True)
+        local_views = [split_block(self.case, 0, world.size, part) for part in parts]
+        arrays = zip(self.inputs or [_EMPTY], self.outputs or [_EMPTY], strict=True)
         for index, (source, result) in enumerate(arrays):
             call, algorithm = self._calls[index], self._algorithms[index]
-            if algorithm == SHM and neighbours and router.team:
-                sources, results = ([views[side][index] for views in neighbours] for side in (0, 1))
+            if algorithm == SHM and local_views and router.team:
+                sources = [inputs[index] for inputs, _ in local_views]
+                results = [outputs[index] for _, outputs in local_views]
                 router.team.add_resident(plan, call, sources, results)
-            elif self._asked[index] == AUTO:
+            elif self._requested[index] == AUTO:
                 router.add(plan, call, source, result)
             elif algorithm == "mpi":
                 from allreduce_bench.backends.mpi import add_allreduce
@@ -164,6 +166,7 @@ class CpuOperation(PlannedOperation):
             self._resident.leave()
 
 
-def _asked_algorithms(case: Case) -> list[str]:
+def _requested_algorithms(case: Case) -> list[str]:
+    """Return the algorithm that the case's rule gives each tensor, or gives a barrier."""
     rule = parse_rule(case.algorithm)
-    return [pick(rule, count * case.dtype.itemsize) for count in case.counts or [0]]
+    return [algorithm_for_size(rule, count * case.dtype.itemsize) for count in case.counts or [0]]

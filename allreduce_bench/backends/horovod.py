@@ -1,10 +1,9 @@
-"""Horovod's collectives on TensorFlow tensors."""
+"""The horovod backend, which runs Horovod's collectives on TensorFlow tensors."""
 
 from functools import partial
-from typing import Any
 
 from allreduce_bench.backends.base import Operation
-from allreduce_bench.backends.graph import GraphBackend, GraphOperation
+from allreduce_bench.backends.tensorflow import GraphBackend, GraphOperation, TensorFunction
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import REDUCE_SCATTER, ROOT
 from allreduce_bench.cases.dtypes import is_integer
@@ -40,19 +39,15 @@ class HorovodBackend(GraphBackend):
         if collective.reduces and case.op == "avg" and is_integer(dtype):
             return "Horovod averages by a floating-point factor, which is not exact for integers"
         over_mpi = self.device == "cpu" and self._is_over_mpi
-        if (
-            collective.reduces
-            and dtype.name == "float16"
-            and over_mpi
-            and case.op in ("min", "max", "prod")
-        ):
+        is_not_a_sum = collective.reduces and case.op in ("min", "max", "prod")
+        if over_mpi and is_not_a_sum and dtype.name == "float16":
             return "over MPI, Horovod can only sum float16"
         return super().unsupported(case, world)
 
     def prepare(self, case: Case, world: World) -> Operation:
         hvd = self._hvd
         op = getattr(hvd, _OPS[case.op])
-        collectives: dict[str, Any] = {
+        collectives: dict[str, TensorFunction] = {
             "allreduce": partial(hvd.allreduce, op=op),
             "reduce_scatter": partial(hvd.reducescatter, op=op),
             "broadcast": partial(hvd.broadcast, root_rank=ROOT),
@@ -63,6 +58,6 @@ class HorovodBackend(GraphBackend):
         return GraphOperation(case, world, device, collectives[case.collective.name])
 
     def stop(self) -> None:
-        # Left running, its polling thread would slow everything that follows.
+        # If it were left running, its polling thread would slow everything that follows.
         if self._is_over_mpi:
             self._hvd.shutdown()

@@ -1,1 +1,1 @@
-"""What is measured: collectives, dtypes, sizes and model tensor lists. No MPI here."""
+"""What is measured: collectives, dtypes, sizes and models' tensors. Nothing here imports MPI."""

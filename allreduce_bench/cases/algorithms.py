@@ -3,30 +3,20 @@
 import math
 
 from allreduce_bench.errors import BadInput, choose
-from allreduce_bench.units import parse_bytes
+from allreduce_bench.units import GIB, KIB, MIB, parse_bytes
 
 AUTO = "auto"
-ALGORITHMS = (
-    AUTO,
-    "shm",
-    "ring",
-    "halving-doubling",
-    "tree",
-    "star",
-    "sharded-star",
-    "hierarchical",
-    "mpi",
-)
+_POINT_TO_POINT = ("ring", "halving-doubling", "tree", "star", "sharded-star")
+ALGORITHMS = (AUTO, "shm", *_POINT_TO_POINT, "hierarchical", "mpi")
 
 
 def parse_rule(text: str) -> list[tuple[str, float]]:
-    """Each algorithm of `tree:32K/ring` with the largest tensor, in bytes, that it takes."""
+    """Parse a rule such as `tree:32K/ring` into pairs of an algorithm and its largest size."""
     rule: list[tuple[str, float]] = []
     for part in text.split("/"):
         name, colon, limit = part.partition(":")
-        rule.append(
-            (choose("algorithm", name, ALGORITHMS), parse_bytes(limit) if colon else math.inf)
-        )
+        algorithm = choose("algorithm", name, ALGORITHMS)
+        rule.append((algorithm, parse_bytes(limit) if colon else math.inf))
     limits = [limit for _, limit in rule]
     if limits != sorted(set(limits)) or limits[-1] != math.inf:
         raise BadInput(
@@ -37,22 +27,18 @@ def parse_rule(text: str) -> list[tuple[str, float]]:
 
 
 def parse_algorithms(text: str) -> list[str]:
-    """A comma-separated list of names and rules, each in one spelling, so equal cases match."""
-    rules = [
-        "/".join(
-            name if limit == math.inf else f"{name}:{_short(int(limit))}" for name, limit in rule
-        )
-        for rule in map(parse_rule, text.split(","))
-    ]
-    return list(dict.fromkeys(rules))
+    """Parse comma-separated names and rules into canonical spellings, so equal cases match."""
+    rules = map(parse_rule, text.split(","))
+    return list(dict.fromkeys("/".join(_format_part(*part) for part in rule) for rule in rules))
 
 
-def pick(rule: list[tuple[str, float]], size_bytes: int) -> str:
+def algorithm_for_size(rule: list[tuple[str, float]], size_bytes: int) -> str:
     return next(name for name, limit in rule if size_bytes <= limit)
 
 
-def _short(size: int) -> str:
-    for shift, prefix in ((30, "G"), (20, "M"), (10, "K")):
-        if size % (1 << shift) == 0:
-            return f"{size >> shift}{prefix}"
-    return str(size)
+def _format_part(name: str, limit: float) -> str:
+    """Format one part of a rule, such as `tree:32K`, with the largest unit that is exact."""
+    if limit == math.inf:
+        return name
+    units = ((GIB, "G"), (MIB, "M"), (KIB, "K"), (1, ""))
+    return next(f"{name}:{limit // size}{unit}" for size, unit in units if limit % size == 0)

@@ -1,9 +1,11 @@
-"""One thing to measure."""
+"""A case, which is one thing to measure, and a workload, which lists a command's cases."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
-from allreduce_bench.cases.collectives import ALLREDUCE, Collective
+from allreduce_bench.cases.algorithms import AUTO
+from allreduce_bench.cases.collectives import ALLREDUCE, COLLECTIVES, Collective
 from allreduce_bench.cases.dtypes import DType, dtype_named, name_of
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import format_bytes
@@ -13,25 +15,25 @@ SWEEP = "sweep"
 
 @dataclass(frozen=True)
 class Case:
-    """One step runs `collective` once on each buffer in `counts`, in order."""
+    """The settings of one measurement. A step runs `collective` once per buffer in `counts`."""
 
     counts: tuple[int, ...] = ()
     collective: Collective = ALLREDUCE
     dtype: DType = field(default=dtype_named("float32"))
     op: str = "sum"
     in_place: bool = False
-    algorithm: str = "auto"
+    algorithm: str = AUTO
     buffers: str = "private"
     timing: str = "isolated"
-    workload: str = SWEEP
-    tensors: int = 1
+    workload: str = SWEEP  # or the name of a model
+    tensors: int = 1  # before fusion
     fusion: Fusion = field(default_factory=Fusion)
-    asked_bytes: int | None = None
+    asked_bytes: int | None = None  # before rounding down
     in_background: bool = False  # it runs beside other work, so its waits should sleep
     rotates: bool = False  # each call is on buffers that have left the cache
 
     def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
-        """This case on buffers of `sizes` bytes, each rounded down. It may be left with none."""
+        """Return this case on buffers of `sizes` bytes, rounded down. Any too small are dropped."""
         itemsize = self.dtype.itemsize
         unit = self.collective.size_unit(itemsize, ranks)
         counts = tuple((size - size % unit) // itemsize for size in sizes if size >= unit)
@@ -46,17 +48,17 @@ class Case:
         return max(self.counts, default=0)
 
     def divisor(self, ranks: int) -> int:
-        """What turns a sum over these ranks into the result."""
+        """Return what a sum over `ranks` ranks is divided by to give the result."""
         return ranks if self.op == "avg" else 1
 
     def input_counts(self, ranks: int) -> list[int]:
-        return [self.collective.input_count(count, ranks) for count in self.counts]
+        return [n // ranks if self.collective.input_is_chunk else n for n in self.counts]
 
     def output_counts(self, ranks: int) -> list[int]:
-        return [self.collective.output_count(count, ranks) for count in self.counts]
+        return [n // ranks if self.collective.output_is_chunk else n for n in self.counts]
 
     def buffer_bytes(self, ranks: int) -> int:
-        """What one rank's input and output take together."""
+        """Return the bytes of one rank's inputs and outputs together."""
         if self.in_place:
             return self.size_bytes
         elements = sum(self.input_counts(ranks)) + sum(self.output_counts(ranks))
@@ -68,3 +70,42 @@ class Case:
         what = format_bytes(self.size_bytes) if self.workload == SWEEP else self.workload
         op = f" {self.op}" if self.collective.reduces else ""
         return f"{self.collective.name} {what} {name_of(self.dtype)}{op}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A sweep over `sizes`, or a model's `tensors`. `base` has the settings that all share."""
+
+    base: Case
+    sizes: Sequence[int] = ()  # bytes
+    tensors: Sequence[int] = ()  # elements
+    collectives: Sequence[str] = ("allreduce",)
+    dtypes: Sequence[str] = ("float32",)
+    ops: Sequence[str] = ("sum",)
+    algorithms: Sequence[str] = (AUTO,)  # this and `buffers` are for a backend with algorithms
+    buffers: str = "private"
+
+    def cases(self, ranks: int, has_algorithms: bool) -> list[Case]:
+        """List the cases. Sizes that round alike, and ops that a collective ignores, run once."""
+        unique = {
+            (replace(case, asked_bytes=None) if case.counts else case): case
+            for case in self._cases_with_duplicates(ranks, has_algorithms)
+        }
+        return list(unique.values())
+
+    def _cases_with_duplicates(self, ranks: int, has_algorithms: bool) -> Iterator[Case]:
+        base = replace(self.base, buffers=self.buffers) if has_algorithms else self.base
+        algorithms = self.algorithms if has_algorithms else [AUTO]
+        variants = product(self.collectives, map(dtype_named, self.dtypes), self.ops, algorithms)
+        for name, dtype, op, algorithm in variants:
+            collective = COLLECTIVES[name]
+            if not collective.moves_data:
+                yield Case(collective=collective, timing=base.timing, algorithm=algorithm)
+                continue
+            op = op if collective.reduces else "sum"
+            case = replace(base, collective=collective, dtype=dtype, op=op, algorithm=algorithm)
+            if self.tensors:
+                counts = base.fusion.apply(self.tensors, dtype.itemsize)
+                yield case.sized([count * dtype.itemsize for count in counts], ranks)
+            for size in self.sizes:
+                yield case.sized([size], ranks)

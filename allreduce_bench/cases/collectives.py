@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 ROOT = 0
-# nccl-tests rounds each rank's chunk down to this, and equal sizes keep the two comparable.
+# nccl-tests rounds each rank's chunk down to a multiple of this. We do too, to stay comparable.
 CHUNK_ALIGNMENT_BYTES = 16
 
 
 class Segment(NamedTuple):
-    """A part of one rank's output: the inputs of `ranks` from `source` on, reduced."""
+    """A part of a rank's output, which reduces the inputs of `ranks` from index `source` on."""
 
     start: int
     length: int
@@ -20,100 +21,76 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Collective:
-    """`count` is everywhere the elements in S, the size that the rates are computed from."""
+    """One collective. `count` is the number of elements in S, the size behind the rates."""
 
     name: str
-    bus_factor: Callable[[int], float]
-    expected: Callable[[int, int, int], list[Segment]]  # (count, rank, ranks)
+    expected: Callable[[int, int, int], list[Segment]]  # a rank's output, by (count, rank, ranks)
+    bus_factor: Callable[[int], float] = lambda ranks: 1  # busbw / algbw
     reduces: bool = False
-    has_chunks: bool = False
+    has_chunks: bool = False  # S is divided into one chunk per rank
     input_is_chunk: bool = False
     output_is_chunk: bool = False
     has_root: bool = False
     moves_data: bool = True
 
     def size_unit(self, itemsize: int, ranks: int) -> int:
-        """S is rounded down to a multiple of this many bytes."""
+        """Return the number of bytes that S is rounded down to a multiple of."""
         return ranks * CHUNK_ALIGNMENT_BYTES if self.has_chunks else itemsize
-
-    def input_count(self, count: int, ranks: int) -> int:
-        return count // ranks if self.input_is_chunk else count
-
-    def output_count(self, count: int, ranks: int) -> int:
-        return count // ranks if self.output_is_chunk else count
-
-
-def _all_but_own_chunk(ranks: int) -> float:
-    return (ranks - 1) / ranks
 
 
 def _chunk_from_each(chunk: int, ranks: int, source: int) -> list[Segment]:
+    """Return an output that holds `chunk` elements of each rank's input, from index `source`."""
     return [Segment(peer * chunk, chunk, (peer,), source) for peer in range(ranks)]
 
 
+_chunked = partial(Collective, bus_factor=lambda n: (n - 1) / n, has_chunks=True)
+
 ALLREDUCE = Collective(
     "allreduce",
-    bus_factor=lambda n: 2 * (n - 1) / n,
     expected=lambda count, rank, n: [Segment(0, count, range(n))],
+    bus_factor=lambda n: 2 * (n - 1) / n,
     reduces=True,
 )
 BROADCAST = Collective(
-    "broadcast",
-    bus_factor=lambda n: 1,
-    expected=lambda count, rank, n: [Segment(0, count, (ROOT,))],
-    has_root=True,
+    "broadcast", expected=lambda count, rank, n: [Segment(0, count, (ROOT,))], has_root=True
 )
 REDUCE = Collective(
     "reduce",
-    bus_factor=lambda n: 1,
     expected=lambda count, rank, n: [Segment(0, count, range(n))] if rank == ROOT else [],
     reduces=True,
     has_root=True,
 )
-ALLGATHER = Collective(
+ALLGATHER = _chunked(
     "allgather",
-    bus_factor=_all_but_own_chunk,
     expected=lambda count, rank, n: _chunk_from_each(count // n, n, 0),
-    has_chunks=True,
     input_is_chunk=True,
 )
-REDUCE_SCATTER = Collective(
+REDUCE_SCATTER = _chunked(
     "reduce_scatter",
-    bus_factor=_all_but_own_chunk,
     expected=lambda count, rank, n: [Segment(0, count // n, range(n), rank * (count // n))],
     reduces=True,
-    has_chunks=True,
     output_is_chunk=True,
 )
-ALLTOALL = Collective(
-    "alltoall",
-    bus_factor=_all_but_own_chunk,
-    expected=lambda count, rank, n: _chunk_from_each(count // n, n, rank * (count // n)),
-    has_chunks=True,
+ALLTOALL = _chunked(
+    "alltoall", expected=lambda count, rank, n: _chunk_from_each(count // n, n, rank * (count // n))
 )
 SENDRECV = Collective(
-    "sendrecv",
-    bus_factor=lambda n: 1,
-    expected=lambda count, rank, n: [Segment(0, count, ((rank - 1) % n,))],
+    "sendrecv", expected=lambda count, rank, n: [Segment(0, count, ((rank - 1) % n,))]
 )
-GATHER = Collective(
+GATHER = _chunked(
     "gather",
-    bus_factor=_all_but_own_chunk,
     expected=lambda count, rank, n: _chunk_from_each(count // n, n, 0) if rank == ROOT else [],
-    has_chunks=True,
     input_is_chunk=True,
     has_root=True,
 )
-SCATTER = Collective(
+SCATTER = _chunked(
     "scatter",
-    bus_factor=_all_but_own_chunk,
     expected=lambda count, rank, n: [Segment(0, count // n, (ROOT,), rank * (count // n))],
-    has_chunks=True,
     output_is_chunk=True,
     has_root=True,
 )
 BARRIER = Collective(
-    "barrier", bus_factor=lambda n: 0, expected=lambda count, rank, n: [], moves_data=False
+    "barrier", expected=lambda count, rank, n: [], bus_factor=lambda n: 0, moves_data=False
 )
 
 COLLECTIVES = {

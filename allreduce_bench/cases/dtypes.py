@@ -10,11 +10,11 @@ from allreduce_bench.errors import choose
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
-# By nccl-tests' names, which imported rows have too.
+# The keys are nccl-tests' names, which imported rows have too. The values are numpy's.
 FP8 = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
 DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", *FP8)
 _OUR_NAMES = {theirs: ours for ours, theirs in FP8.items()}
-SIGNIFICANT_BITS = {
+_SIGNIFICANT_BITS = {
     "f8e5m2": 3,
     "f8e4m3": 4,
     "bfloat16": 8,
@@ -34,13 +34,13 @@ OPS: dict[str, np.ufunc] = {
 
 
 def choose_dtype(text: str) -> str:
-    """One of DTYPES. numpy's and PyTorch's names for fp8 work too."""
+    """Return the name in DTYPES that `text` spells. numpy's and torch's fp8 names work too."""
     return choose("dtype", _OUR_NAMES.get(text.strip().lower(), text), DTYPES)
 
 
 def dtype_named(name: str) -> DType:
     if name == "bfloat16" or name in FP8:
-        import ml_dtypes  # can take a second, which every rank would pay
+        import ml_dtypes  # only here, as the import can take a second on every rank
 
         dtype: DType = np.dtype(getattr(ml_dtypes, FP8.get(name, name)))
         return dtype
@@ -48,6 +48,7 @@ def dtype_named(name: str) -> DType:
 
 
 def name_of(dtype: DType) -> str:
+    """Return the dtype's name in DTYPES, which for fp8 differs from numpy's."""
     return _OUR_NAMES.get(dtype.name, dtype.name)
 
 
@@ -59,11 +60,11 @@ def is_fp8(dtype: DType) -> bool:
     return dtype.name in _OUR_NAMES
 
 
-def exact_limit(dtype: DType) -> int:
-    """The dtype holds every whole number of this magnitude or less."""
+def max_exact_integer(dtype: DType) -> int:
+    """Return the magnitude up to which the dtype holds every whole number exactly."""
     if is_integer(dtype):
         return int(np.iinfo(dtype).max)
-    return 1 << SIGNIFICANT_BITS[name_of(dtype)]
+    return 1 << _SIGNIFICANT_BITS[name_of(dtype)]
 
 
 def divide(values: Array, divisor: int) -> None:

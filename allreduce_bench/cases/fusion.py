@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Fusion:
-    """`amount` is bytes for `buckets` and `small`, and a number of buffers for `packs`."""
+    """A way of packing. `amount` is bytes for `buckets` and `small`, and buffers for `packs`."""
 
     kind: Literal["none", "all", "buckets", "packs", "small"] = "none"
     amount: int = 0
@@ -16,7 +16,7 @@ class Fusion:
         return f"{self.kind}:{self.amount}" if self.amount else self.kind
 
     def apply(self, counts: Sequence[int], itemsize: int) -> tuple[int, ...]:
-        """The element counts of the buffers that hold tensors of `counts` elements."""
+        """Return the element counts of the buffers that hold tensors of `counts` elements."""
         if self.kind == "all":
             return (sum(counts),)
         if self.kind == "buckets":
@@ -34,7 +34,7 @@ class Fusion:
 
 
 def buckets(sizes: Sequence[int], limit: int) -> list[list[int]]:
-    """Group neighbours, by index, up to `limit` bytes. A larger tensor goes whole and alone."""
+    """Group adjacent indices into buckets of up to `limit` bytes. A larger tensor goes alone."""
     groups: list[list[int]] = []
     filled = 0
     for index, size in enumerate(sizes):

@@ -1,11 +1,12 @@
-"""Which of a checkpoint's tensors have gradients. Its files do not say, so names must."""
+"""Which of a checkpoint's tensors have gradients, judged by name as its files do not say."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from allreduce_bench.cases.checkpoints import Tensor, numbered_like, read_checkpoint, read_json
+from allreduce_bench.cases import checkpoints
+from allreduce_bench.cases.checkpoints import TensorHeader
 from allreduce_bench.cases.hugging_face import CONFIG, short_name
 from allreduce_bench.errors import BadInput
 from allreduce_bench.text import one_line
@@ -21,7 +22,7 @@ _BUFFERS = (
     r"(original_)?inv_freq|(cos|sin)_cached|freqs_(cis|cos|sin)|rope\.freqs|_float_tensor",
     r"(position|token_type)_ids|relative_position_index|relative_coords_table",
     r"embed_positions\.weights|pos_encoder\.pe",
-    # constants of BART and its kin, and of audio models
+    # constants of BART and similar models, and of audio models
     r"final_logits_bias|mel_filters|mel_scale\.fb|spectrogram\.window",
     # quantization
     r"(weight|input|output|act|kv)_scale(_inv|_2|_ub)?|scale_(weight|input)|weight\._scale",
@@ -42,8 +43,8 @@ _SHARED_EMBEDDING = re.compile(r"(?:en|de)coder\.embed_tokens\.weight$")
 
 
 def checkpoint_gradients(path: Path, say: Callable[[str], None]) -> tuple[str, list[int]]:
-    """The model's name, and its gradients' element counts."""
-    files, stored = read_checkpoint(path)
+    """Return the model's name and its gradients' element counts, and `say` what was left out."""
+    files, stored = checkpoints.read_checkpoint(path)
     folder = path if path.is_dir() else path.parent
     name = path.name if files == [path] else short_name(str(folder))
     # Keras writes layer/kernel:0.
@@ -58,13 +59,13 @@ def checkpoint_gradients(path: Path, say: Callable[[str], None]) -> tuple[str, l
     buffers = [key for key in tensors if _is_buffer(key, tensors)]
     copies = _tied_copies(tensors, folder / CONFIG)
     left_out = {*buffers, *copies}
-    counts = [_elements(tensor) for key, tensor in tensors.items() if key not in left_out]
+    counts = [_real_element_count(tensor) for key, tensor in tensors.items() if key not in left_out]
     if not any(counts):
         raise BadInput(f"{path} holds no floating-point weights. Give a model's weights file")
     notes = []
     if files != [path]:
         notes.append(f"read all {len(files)} shards" if files[1:] else f"read {files[0].name}")
-    elif others := numbered_like(path):
+    elif others := checkpoints.numbered_siblings(path):
         notes.append(f"read only this file, so if {others[0].name} holds more of it, merge them")
     for keys, kind in ((buffers, "buffer"), (copies, "tied weight")):
         if keys:
@@ -74,24 +75,25 @@ def checkpoint_gradients(path: Path, say: Callable[[str], None]) -> tuple[str, l
     return name, [count for count in counts if count]
 
 
-def _elements(tensor: Tensor) -> int:
+def _real_element_count(tensor: TensorHeader) -> int:
     return math.prod(tensor.shape) * (2 if tensor.dtype == "C64" else 1)
 
 
-def _is_integer(tensor: Tensor) -> bool:
+def _is_integer(tensor: TensorHeader) -> bool:
     return tensor.dtype.startswith(("I", "U", "BOOL"))
 
 
-def _is_integer_weight(name: str, tensor: Tensor) -> bool:
+def _is_integer_weight(name: str, tensor: TensorHeader) -> bool:
     return _is_integer(tensor) and len(tensor.shape) > 1 and bool(_WEIGHT.search(name))
 
 
-def _is_packed(name: str, tensor: Tensor) -> bool:
-    """Several weights to an element. Weights in int8 or fp8 keep their shapes."""
+def _is_packed(name: str, tensor: TensorHeader) -> bool:
+    """Return whether an element holds several weights. int8 and fp8 weights keep their shapes."""
     return bool(_PACKED.search(name)) or (_is_integer_weight(name, tensor) and tensor.dtype != "I8")
 
 
-def _is_buffer(name: str, tensors: Mapping[str, Tensor]) -> bool:
+def _is_buffer(name: str, tensors: Mapping[str, TensorHeader]) -> bool:
+    """Return whether the tensor is not trained, such as a mask or a running statistic."""
     tensor = tensors[name]
     if _is_integer(tensor):  # indices and counters
         return not _is_integer_weight(name, tensor)
@@ -113,8 +115,8 @@ def _is_buffer(name: str, tensors: Mapping[str, Tensor]) -> bool:
     return last == "weight_v" and f"{module}weight_u" in tensors
 
 
-def _tied_copies(tensors: Mapping[str, Tensor], config: Path) -> list[str]:
-    """Tied weights have one gradient, but some checkpoints store them under each name."""
+def _tied_copies(tensors: Mapping[str, TensorHeader], config: Path) -> list[str]:
+    """List the extra names of tied weights, which have one gradient but may be stored twice."""
     shapes = {key: tensor.shape for key, tensor in tensors.items() if _EMBEDDING.search(key)}
     copies = [
         key
@@ -125,7 +127,7 @@ def _tied_copies(tensors: Mapping[str, Tensor], config: Path) -> list[str]:
     biases = filter(None, map(_HEAD_BIAS.fullmatch, tensors))
     copies += [bias[0] for bias in biases if f"{bias[1]}.bias" in tensors]
     heads = [key for key in tensors if _HEAD.search(key) and tensors[key].shape in shapes.values()]
-    settings = read_json(config) if heads and config.is_file() else None
+    settings = checkpoints.read_json(config) if heads and config.is_file() else None
     if isinstance(settings, dict) and settings.get("tie_word_embeddings") is True:
         return copies + heads
     return copies

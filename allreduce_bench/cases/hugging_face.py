@@ -1,11 +1,11 @@
-"""Which `--model` values stand for a Hugging Face model, and what rows call it."""
+"""Recognising a Hugging Face model in the value of `--model`, and naming it in rows."""
 
 import re
 from pathlib import Path
 
 CONFIG = "config.json"
 _ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.-]+")
-# The Hub's oldest models still answer to a name with no owner.
+# The Hub's oldest models can still be named without an owner.
 _WITH_NO_OWNER = re.compile(
     r"(distil)?gpt2(-.+)?|openai-gpt|(distil|al|camem)?bert-\w+-.+|camembert-base"
     r"|(distil|xlm-)?roberta-.+|(t5|xlm|xlnet)-.+"
@@ -20,13 +20,13 @@ def is_hugging_face(model: str) -> bool:
 
 
 def is_on_the_hub(model: str) -> bool:
-    """What is on disk comes first, as it does for transformers."""
+    """Return whether `model` is a Hub name. As in transformers, an existing path wins."""
     is_a_name = _ON_THE_HUB.fullmatch(model) or _WITH_NO_OWNER.fullmatch(model)
     return bool(is_a_name) and not model.lower().endswith(".json") and not Path(model).exists()
 
 
 def short_name(model: str) -> str:
-    """The same for a folder and for the config in it."""
+    """Return the model's name for rows, which is the same for a folder and its config."""
     if is_on_the_hub(model):
         return model
     path = Path(model).expanduser().absolute()

@@ -1,7 +1,7 @@
 """Element counts of well-known models' gradients, worked out from their architectures.
 
 Each list holds the trainable tensors of the Keras model (of GPT-2, and of BERT-base with its
-pooler), from input to output. The tests hold the image models against Keras.
+pooler), from input to output. The tests compare the image models with Keras.
 """
 
 import os
@@ -19,6 +19,7 @@ _CLASSES = 1000
 
 
 def _dense(inputs: int, outputs: int) -> list[int]:
+    """Return the element counts of a dense layer's kernel and bias."""
     return [inputs * outputs, outputs]
 
 
@@ -48,21 +49,22 @@ def _vgg16() -> Iterator[int]:
 
 
 def _mobilenet_v2() -> Iterator[int]:
-    def normalised(kernel: int, outputs: int) -> list[int]:
-        return [kernel, outputs, outputs]
+    def conv_bn(kernel: int, outputs: int) -> list[int]:
+        return [kernel, outputs, outputs]  # and batch norm's gamma and beta
 
-    yield from normalised(9 * 3 * 32, 32) + normalised(9 * 32, 32) + normalised(32 * 16, 16)
+    yield from conv_bn(9 * 3 * 32, 32) + conv_bn(9 * 32, 32) + conv_bn(32 * 16, 16)
     channels = 16
     for width in [24] * 2 + [32] * 3 + [64] * 4 + [96] * 3 + [160] * 3 + [320]:
         expanded = 6 * channels
-        yield from normalised(channels * expanded, expanded) + normalised(9 * expanded, expanded)
-        yield from normalised(expanded * width, width)
+        yield from conv_bn(channels * expanded, expanded) + conv_bn(9 * expanded, expanded)
+        yield from conv_bn(expanded * width, width)
         channels = width
-    yield from normalised(channels * 1280, 1280) + _dense(1280, _CLASSES)
+    yield from conv_bn(channels * 1280, 1280) + _dense(1280, _CLASSES)
 
 
 def _inception_v3() -> Iterator[int]:
     def branch(channels: int, *layers: tuple[int, int]) -> Iterator[int]:
+        """Yield the counts of a chain of convolutions, each given as (kernel area, outputs)."""
         for area, width in layers:
             yield from _dense(area * channels, width)  # a kernel and a beta; no gamma, no bias
             channels = width
@@ -119,16 +121,19 @@ MODELS: dict[str, Callable[[], Iterator[int]]] = {
 
 
 def needs_transformers(model: str) -> bool:
-    return not (_known_name(model) or is_checkpoint(_path(model))) and is_hugging_face(model)
+    """Return whether listing the tensors of `model` takes the transformers package."""
+    return not (_built_in_name(model) or is_checkpoint(_expand_user(model))) and is_hugging_face(
+        model
+    )
 
 
 def model_tensors(
     model: str, say: Callable[[str], None] = lambda note: None
 ) -> tuple[str, list[int]]:
-    """The name and the gradients' element counts of a known model or a checkpoint."""
-    name = _known_name(model)  # which comes before a folder of that name
-    if not name and model and is_checkpoint(_path(model)):
-        return checkpoint_gradients(_path(model), say)
+    """Return the name and the gradients' element counts of a built-in model or a checkpoint."""
+    name = _built_in_name(model)  # it wins over a folder of that name
+    if not name and model and is_checkpoint(_expand_user(model)):
+        return checkpoint_gradients(_expand_user(model), say)
     try:
         name = name or choose("model", model, MODELS)
     except BadInput as error:
@@ -136,10 +141,10 @@ def model_tensors(
     return name, list(MODELS[name]())
 
 
-def _known_name(model: str) -> str | None:
+def _built_in_name(model: str) -> str | None:
     names = {name.lower(): name for name in MODELS} | {"bert": "BERT-base"}
     return names.get(model.strip().lower())
 
 
-def _path(model: str) -> Path:
+def _expand_user(model: str) -> Path:
     return Path(os.path.expanduser(model))  # noqa: PTH111  (Path's raises for an unknown user)

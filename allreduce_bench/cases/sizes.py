@@ -1,4 +1,4 @@
-"""Lists of message sizes, from the command line's notation."""
+"""Parsing the message sizes of `--sizes`."""
 
 import math
 
@@ -36,11 +36,11 @@ def _parse_range(text: str) -> list[int]:
     return sizes
 
 
-def _parse_factor(text: str, whole: str) -> float:
+def _parse_factor(step: str, text: str) -> float:
     try:
-        factor = float(text[1:]) if text[:1] in ("x", "X") else math.nan
+        factor = float(step[1:]) if step[:1] in ("x", "X") else math.nan
     except ValueError:
         factor = math.nan
     if not 1 < factor < 1e18:
-        raise BadInput(f"bad step in the size range {whole!r}. Give a factor above 1: 4:64M:x4")
+        raise BadInput(f"bad step in the size range {text!r}. Give a factor above 1: 4:64M:x4")
     return factor

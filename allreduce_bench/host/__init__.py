@@ -1,7 +1,7 @@
-"""This machine: its facts, its limits, and the variables that matter."""
+"""This machine: its hardware, its resource limits, and its libraries' settings."""
 
-from allreduce_bench.host.cores import cores_of, neighbours_of
+from allreduce_bench.host.cores import core_share, ranks_on_same_machine
 from allreduce_bench.host.facts import RankFacts, own_facts
 from allreduce_bench.host.limits import available_memory
 
-__all__ = ["RankFacts", "available_memory", "cores_of", "neighbours_of", "own_facts"]
+__all__ = ["RankFacts", "available_memory", "core_share", "own_facts", "ranks_on_same_machine"]

@@ -5,35 +5,36 @@ from collections.abc import Sequence
 from allreduce_bench.host.facts import RankFacts
 
 
-def by_machine(facts: Sequence[RankFacts]) -> list[list[RankFacts]]:
+def group_by_machine(facts: Sequence[RankFacts]) -> list[list[RankFacts]]:
     machines: dict[str, list[RankFacts]] = {}
     for rank in facts:
         machines.setdefault(rank.machine, []).append(rank)
     return list(machines.values())
 
 
-def neighbours_of(facts: Sequence[RankFacts], rank: int) -> list[RankFacts]:
-    """The ranks of this rank's machine, itself included."""
+def ranks_on_same_machine(facts: Sequence[RankFacts], rank: int) -> list[RankFacts]:
+    """Return the facts of the ranks on this rank's machine, itself included."""
     return [other for other in facts if other.machine == facts[rank].machine]
 
 
-def bound_cores(neighbours: Sequence[RankFacts]) -> frozenset[int]:
-    return frozenset().union(*(rank.cores for rank in neighbours))
+def bound_cores(ranks: Sequence[RankFacts]) -> frozenset[int]:
+    """Return the cores that any of these ranks is allowed to run on."""
+    return frozenset().union(*(rank.cores for rank in ranks))
 
 
-def usable_cores(neighbours: Sequence[RankFacts]) -> float:
-    """The cores that the ranks of one machine have between them, within their hosts' quotas."""
-    quota = sum({rank.host_id: rank.cpu_quota for rank in neighbours}.values())
-    return min(len(bound_cores(neighbours)), quota)
+def usable_cores(ranks: Sequence[RankFacts]) -> float:
+    """Return how many cores one machine's ranks have between them, within their CPU quotas."""
+    quota = sum({rank.host_id: rank.cpu_quota for rank in ranks}.values())
+    return min(len(bound_cores(ranks)), quota)
 
 
 def is_oversubscribed(facts: Sequence[RankFacts]) -> bool:
-    return any(len(ranks) > usable_cores(ranks) for ranks in by_machine(facts))
+    return any(len(ranks) > usable_cores(ranks) for ranks in group_by_machine(facts))
 
 
-def cores_of(facts: Sequence[RankFacts], rank: int) -> int:
-    """The cores in this rank's affinity, each divided among the ranks that may use it."""
-    neighbours = neighbours_of(facts, rank)
-    own = sum(1 / sum(core in other.cores for other in neighbours) for core in facts[rank].cores)
-    within_quota = usable_cores(neighbours) / len(bound_cores(neighbours))
+def core_share(facts: Sequence[RankFacts], rank: int) -> int:
+    """Return this rank's share of cores, dividing each among the ranks that may run on it."""
+    sharers = ranks_on_same_machine(facts, rank)
+    own = sum(1 / sum(core in other.cores for other in sharers) for core in facts[rank].cores)
+    within_quota = usable_cores(sharers) / len(bound_cores(sharers))
     return max(1, int(own * within_quota + 1e-6))

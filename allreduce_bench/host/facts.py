@@ -1,44 +1,33 @@
-"""What each rank tells the others about itself, and what is saved of it."""
+"""The facts that each rank tells the others about its host, and the part of them that is saved."""
 
 import os
 import platform
 import socket
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
 
 from allreduce_bench.host import gpus, limits, network
 from allreduce_bench.host.settings import own_settings
 from allreduce_bench.version import VERSION
 
-_PACKAGES = (
-    "numpy",
-    "mpi4py",
-    "tensorflow",
-    "keras",
-    "horovod",
-    "torch",
-    "transformers",
-    "cupy-cuda12x",
-    "cupy-cuda13x",
-    "nvidia-nccl-cu12",
-    "nvidia-nccl-cu13",
-)
+CUPY_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+_PACKAGES = ("numpy", "mpi4py", "tensorflow", "keras", "horovod", "torch", "transformers")
 
 
 @dataclass(frozen=True)
 class RankFacts:
     host: str
-    host_id: str  # the same for the ranks of one host: those of one name that can share memory
-    machine: str  # the same for containers too, which share its cores and memory
-    cores: frozenset[int]
+    host_id: str  # equal for ranks that have the same host name and can share memory
+    machine: str  # equal for all containers on a machine, which share its cores and memory
+    cores: frozenset[int]  # those that this rank may run on
     launcher_cores: frozenset[int]
     cpu_quota: float
     processor: str
     memory: int
-    shared_memory: int
+    shared_memory: int  # free bytes in /dev/shm
     kernel: str
     interfaces: dict[str, network.Interface]
     rdma_ports: dict[str, network.Interface]
@@ -49,12 +38,11 @@ class RankFacts:
 
 
 def own_facts(library: str = "") -> RankFacts:
+    """Collect this process's facts. `library` is the name and version of its MPI."""
     versions = {"allreduce-bench": VERSION, "python": platform.python_version(), "mpi": library}
-    for package in _PACKAGES:
-        try:
+    for package in (*_PACKAGES, *CUPY_PACKAGES):
+        with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     if driver := gpus.driver_version():
         versions["nvidia-driver"] = driver
     host, machine, settings = socket.gethostname(), limits.machine_id(), own_settings()
@@ -71,22 +59,25 @@ def own_facts(library: str = "") -> RankFacts:
         kernel=platform.release(),
         interfaces=network.interfaces(),
         rdma_ports=network.rdma_ports(),
-        gpus=gpus.models(),
+        gpus=gpus.model_names(),
         versions=versions,
         settings=settings.recorded,
         compared_settings=settings.compared,
     )
 
 
-def threads_may_cost_the_network(facts: RankFacts) -> bool:
-    """At thread level `multiple`, Open MPI silently trades a UCX that lacks threads for TCP."""
+def thread_multiple_may_disable_ucx(facts: RankFacts) -> bool:
+    """Return whether MPI_THREAD_MULTIPLE may make Open MPI silently fall back from UCX to TCP.
+
+    That happens if UCX was built without thread support.
+    """
     pml = facts.settings.get("OMPI_MCA_pml", "")
     may_use_ucx = not pml or ("ucx" in pml) != pml.startswith("^")
     return facts.versions["mpi"].startswith("Open MPI") and bool(facts.rdma_ports) and may_use_ucx
 
 
-def describe_environment(facts: Sequence[RankFacts]) -> dict[str, Any]:
-    """The part of the facts that is saved beside the results."""
+def describe_environment(facts: Sequence[RankFacts]) -> dict[str, object]:
+    """Return the part of the facts that is saved beside the results."""
     ranks_on = Counter(rank.host_id for rank in facts)
     return {
         "versions": facts[0].versions,

@@ -1,4 +1,4 @@
-"""What this machine can give: memory, shared memory and cores, within its cgroup's limits."""
+"""This machine's memory, shared memory and cores, within the limits of our cgroup."""
 
 import math
 import os
@@ -15,15 +15,18 @@ _MEMORY_FILES = (
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated without swapping or meeting the cgroup's limit."""
+    """Return the bytes that can be allocated without swapping or reaching a cgroup's limit."""
     import psutil  # `make gpu-check` runs without it
 
     room = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
-            limit, usage = read_setting(folder / limit_file), read_setting(folder / usage_file)
+            limit, usage = (
+                read_kernel_file(folder / limit_file),
+                read_kernel_file(folder / usage_file),
+            )
             if limit.isdecimal() and usage.isdecimal():
-                statistics = read_setting(folder / "memory.stat").split()
+                statistics = read_kernel_file(folder / "memory.stat").split()
                 cache = dict(zip(statistics[::2], statistics[1::2], strict=False))
                 room.append(int(limit) - int(usage) + int(cache.get(reclaimable, 0)))
     return max(0, min(room))
@@ -38,12 +41,12 @@ def free_shared_memory() -> int:
 
 
 def cpu_quota() -> float:
-    """The cgroup's limit on processor time, in cores; infinite if there is none."""
+    """Return the cgroup's limit on processor time, in cores, or infinity if there is none."""
     quotas = [math.inf]
     for folder in _cgroup_folders("cpu"):
-        quota, *period = read_setting(folder / "cpu.max").split() or [
-            read_setting(folder / "cpu.cfs_quota_us"),
-            read_setting(folder / "cpu.cfs_period_us"),
+        quota, *period = read_kernel_file(folder / "cpu.max").split() or [
+            read_kernel_file(folder / "cpu.cfs_quota_us"),
+            read_kernel_file(folder / "cpu.cfs_period_us"),
         ]
         if quota.isdecimal() and period and period[0].isdecimal():
             quotas.append(int(quota) / int(period[0]))
@@ -51,7 +54,7 @@ def cpu_quota() -> float:
 
 
 def launcher_cores() -> set[int]:
-    """The cores that the launcher could use here, before it bound this rank to some."""
+    """Return the cores that the launcher could use here, before it bound this rank to some."""
     own = os.sched_getaffinity(0)
     try:
         return own | os.sched_getaffinity(os.getppid())
@@ -60,26 +63,26 @@ def launcher_cores() -> set[int]:
 
 
 def machine_id() -> str:
-    """The same for containers on one machine, which share its cores and memory."""
-    return read_setting(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+    """Return an id that is the same for all containers on one machine."""
+    return read_kernel_file(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
 
 
 def processor_name() -> str:
-    for line in read_setting(Path("/proc/cpuinfo")).splitlines():
+    for line in read_kernel_file(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
 
 
 def largest_cache() -> int:
-    """In bytes; 0 if the kernel does not say."""
-    sizes = (read_setting(path).removesuffix("K") for path in _CACHES.glob("index*/size"))
+    """Return the bytes in the processor's largest cache, or 0 if the kernel does not say."""
+    sizes = (read_kernel_file(path).removesuffix("K") for path in _CACHES.glob("index*/size"))
     return max((int(size) << 10 for size in sizes if size.isdecimal()), default=0)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in either version of the hierarchy."""
-    for line in read_setting(Path("/proc/self/cgroup")).splitlines():
+    """Yield the folders of this process's cgroup and its ancestors, for cgroup v1 or v2."""
+    for line in read_kernel_file(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -87,7 +90,8 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
                 yield _CGROUPS / controllers / folder
 
 
-def read_setting(path: Path) -> str:
+def read_kernel_file(path: Path) -> str:
+    """Return the stripped text of a file in /proc or /sys, or "" if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from allreduce_bench.host.limits import read_setting
+from allreduce_bench.host.limits import read_kernel_file
 
 LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")
 _INTERFACES = Path("/sys/class/net")
@@ -16,11 +16,11 @@ _RDMA_DEVICES = Path("/sys/class/infiniband")  # RoCE and EFA are there too
 class Interface(NamedTuple):
     mbit_s: int | None
     mtu: int | None
-    is_physical: bool = True  # a virtual one's speed is a made-up figure
+    is_physical: bool = True  # the speed that a virtual interface reports is meaningless
 
 
 def interfaces() -> dict[str, Interface]:
-    """Those that are up, and have an IPv4 address."""
+    """Return the interfaces that are up and have an IPv4 address, by name."""
     import psutil  # `make gpu-check` runs without it
 
     addresses = psutil.net_if_addrs()
@@ -37,11 +37,11 @@ def _is_physical(name: str) -> bool:
 
 
 def rdma_ports() -> dict[str, Interface]:
-    """The active ones, as `device:port`. The kernel does not show their MTU."""
+    """Return the active RDMA ports, by `device:port`. The kernel does not show their MTU."""
     found = {}
     for port in sorted(_RDMA_DEVICES.glob("*/ports/*")):
-        if "ACTIVE" in read_setting(port / "state"):
-            gbit_s = re.match(r"[\d.]+(?= Gb)", read_setting(port / "rate"))
+        if "ACTIVE" in read_kernel_file(port / "state"):
+            gbit_s = re.match(r"[\d.]+(?= Gb)", read_kernel_file(port / "rate"))
             speed = round(float(gbit_s[0]) * 1000) if gbit_s else None
             found[f"{port.parent.parent.name}:{port.name}"] = Interface(speed, None)
     return found

@@ -1,4 +1,4 @@
-"""Which values may be saved as they are. Any other may be a secret, and is saved as a digest."""
+"""Replacing values that may be secrets with digests, before they are saved or shown."""
 
 import hashlib
 import re
@@ -45,47 +45,47 @@ _KNOWN = {
 _KNOWN_NAME = re.compile(
     "|".join(f"{prefix}({'|'.join(names.split())})" for prefix, names in _KNOWN.items())
 )
-_TOO_PLAIN_FOR_A_SECRET = re.compile(
+_SMALL_NUMBER_OR_SWITCH = re.compile(
     r"|-?\d{1,3}(\.\d{1,3})?([kmg]i?b?|[mun]?s)?|true|false|on|off|y|yes|n|no|auto|none|all|inf"
     r"|default|enable|disable",
     re.IGNORECASE | re.ASCII,
 )
 _ROUND_NUMBER = re.compile(r"\d{1,2}0+", re.ASCII)
-_URL_WITH_A_LOGIN = re.compile(r"://[^/]*@")
+_URL_WITH_LOGIN = re.compile(r"://[^/]*@")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(\S*)", re.ASCII)
 # The flags of mpirun that take a name and a value, with the prefix of the name's variable.
-_TAKES_A_SETTING = {"env": "", "genv": ""} | dict.fromkeys(
+_NAME_VALUE_FLAGS = {"env": "", "genv": ""} | dict.fromkeys(
     ("mca", "gmca", "omca", "pmixmca", "prtemca"), "OMPI_MCA_"
 )
-# Those that take one word which is no secret.
-_TAKES_A_PLAIN_WORD = ("bind-to", "map-by", "rank-by", "iface", "prefix", "tune", "wdir")
+# The flags of mpirun whose one value is never a secret.
+_SAFE_VALUE_FLAGS = ("bind-to", "map-by", "rank-by", "iface", "prefix", "tune", "wdir")
 
 
-def is_known(name: str) -> bool:
+def is_known_setting(name: str) -> bool:
     return bool(_KNOWN_NAME.fullmatch(name))
 
 
-def shown_value(name: str, value: str) -> str:
+def redact_value(name: str, value: str) -> str:
     """Return a variable's value if it is known to be a setting, or else a digest of it."""
     is_a_size = value.isdecimal() and len(value) < 20 and int(value).bit_count() <= 2
-    if is_a_size or _ROUND_NUMBER.fullmatch(value) or _TOO_PLAIN_FOR_A_SECRET.fullmatch(value):
+    if is_a_size or _ROUND_NUMBER.fullmatch(value) or _SMALL_NUMBER_OR_SWITCH.fullmatch(value):
         return value
-    return value if is_known(name) and not _URL_WITH_A_LOGIN.search(value) else _digest(value)
+    return value if is_known_setting(name) and not _URL_WITH_LOGIN.search(value) else _digest(value)
 
 
 @cache
 def _digest(value: str) -> str:
-    """Tell two values apart by a hash that is short and slow, and so of little use for guessing."""
+    """Return a hash that tells values apart, but is too short and slow to help in guessing one."""
     hashed = hashlib.pbkdf2_hmac("sha256", fsencode(value), b"allreduce-bench", 50_000)
     return f"hidden-{hashed[:3].hex()}"
 
 
-def without_secrets(message: str) -> str:
+def redact_message(message: str) -> str:
     """Return a message that quotes the user, with a digest for the value of each NAME=VALUE."""
-    return _ASSIGNMENT.sub(lambda found: f"{found[1]}={shown_value(*found.groups())}", message)
+    return _ASSIGNMENT.sub(lambda found: f"{found[1]}={redact_value(*found.groups())}", message)
 
 
-def command_line(words: Sequence[str]) -> str:
+def redact_command_line(words: Sequence[str]) -> str:
     """Return our own command line as it was typed, except for the values that may be secrets."""
     shown = []
     for previous, word in zip(["", *words], words, strict=False):
@@ -95,38 +95,41 @@ def command_line(words: Sequence[str]) -> str:
         elif equals and flag in _REDACTORS:
             shown.append(f"{flag}={_REDACTORS[flag](value)}")
         else:
-            shown.append(_digest(word) if _URL_WITH_A_LOGIN.search(word) else word)
+            shown.append(_digest(word) if _URL_WITH_LOGIN.search(word) else word)
     return shlex.join(shown)
 
 
-def _varied(text: str) -> str:
+def _redact_vary(text: str) -> str:
     name, _, values = text.partition("=")
-    return f"{name}={','.join(shown_value(name.strip(), one.strip()) for one in values.split(','))}"
+    return (
+        f"{name}={','.join(redact_value(name.strip(), one.strip()) for one in values.split(','))}"
+    )
 
 
-def _mpi_arguments(text: str) -> str:
+def _redact_mpi_args(text: str) -> str:
     try:
-        return shlex.join(_shown_mpi_arguments(shlex.split(text)))
+        return shlex.join(_redact_mpirun_words(shlex.split(text)))
     except ValueError:  # its quotes are not balanced
         return _digest(text)
 
 
-def _shown_mpi_arguments(words: Sequence[str]) -> Iterator[str]:
+def _redact_mpirun_words(words: Sequence[str]) -> Iterator[str]:
     for before_last, last, word in zip(["", "", *words], ["", *words], words, strict=False):
         name, equals, value = word.partition("=")
-        names_a_variable = _flag(last) in ("x", *_TAKES_A_SETTING)
-        if _flag(before_last) in _TAKES_A_SETTING and "=" not in last:
-            yield shown_value(_TAKES_A_SETTING[_flag(before_last)] + last, word)
-        elif _flag(last) in _TAKES_A_PLAIN_WORD or _flag(name) in _TAKES_A_PLAIN_WORD:
+        names_a_variable = _flag_name(last) in ("x", *_NAME_VALUE_FLAGS)
+        if _flag_name(before_last) in _NAME_VALUE_FLAGS and "=" not in last:
+            yield redact_value(_NAME_VALUE_FLAGS[_flag_name(before_last)] + last, word)
+        elif _flag_name(last) in _SAFE_VALUE_FLAGS or _flag_name(name) in _SAFE_VALUE_FLAGS:
             yield word
         elif names_a_variable or re.fullmatch(r"--?[A-Za-z][a-z-]*", name):
-            yield f"{name}={shown_value(name, value)}" if equals else word
+            yield f"{name}={redact_value(name, value)}" if equals else word
         else:
-            yield shown_value("", word)
+            yield redact_value("", word)
 
 
-def _flag(word: str) -> str:
+def _flag_name(word: str) -> str:
+    """Return a flag without its dashes, or "" if the word is not a flag."""
     return word.lstrip("-") if word.startswith("-") else ""
 
 
-_REDACTORS = {"--vary": _varied, "--mpi-args": _mpi_arguments}
+_REDACTORS = {"--vary": _redact_vary, "--mpi-args": _redact_mpi_args}

@@ -9,43 +9,43 @@ from pathlib import Path
 from typing import NamedTuple
 
 from allreduce_bench.host import variables
-from allreduce_bench.host.redaction import is_known
+from allreduce_bench.host.redaction import is_known_setting
 from allreduce_bench.units import MIB
 
-_NAMES_AN_INPUT_FILE = ("_FILE", "_filename", "_TUNING", "_TUNING_BIN")
-_LARGEST_FILE = 16 * MIB
+_INPUT_FILE_SUFFIXES = ("_FILE", "_filename", "_TUNING", "_TUNING_BIN")
+_MAX_FILE_BYTES = 16 * MIB
 _ASSIGNMENT = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t\r]*$", re.MULTILINE)
 _MCA_FLAG = re.compile(r"""^[^#\n]*?-mca[ \t]+(\w+)[ \t]+["']?([^\s"']*)""", re.MULTILINE)
 
 
-class Settings(NamedTuple):
-    recorded: dict[str, str]
-    compared: dict[str, str]
+class LibrarySettings(NamedTuple):
+    recorded: dict[str, str]  # saved with the results
+    compared: dict[str, str]  # expected to be equal on all ranks
 
 
-def own_settings(open_mpi_files: Sequence[Path] = ()) -> Settings:
-    """Name each setting by its variable, wherever it was made. The environment outranks a file.
+def own_settings(open_mpi_files: Sequence[Path] = ()) -> LibrarySettings:
+    """Return this process's settings by variable name. The environment overrides the files.
 
-    `open_mpi_files` are Open MPI's parameter files, the strongest first.
+    `open_mpi_files` are Open MPI's parameter files, highest priority first.
     """
     found: dict[str, str] = {}
-    for prefix, path in reversed([*_files(open_mpi_files)]):
-        text = os.fsdecode(_content(path))
+    for prefix, path in reversed([*_config_files(open_mpi_files)]):
+        text = os.fsdecode(_read_or_empty(path))
         for name, value in (*_ASSIGNMENT.findall(text), *_MCA_FLAG.findall(text)):
             found[prefix + name] = value
     found |= os.environ
-    settings = Settings(variables.recorded(found), variables.compared(found))
+    settings = LibrarySettings(variables.recorded(found), variables.compared(found))
     for name in [*settings.recorded]:
         # Rules or a topology may change while their file keeps its name.
-        is_an_input = name.endswith(_NAMES_AN_INPUT_FILE) and is_known(name)
-        if is_an_input and (content := _content(Path(found[name]))):
+        is_an_input = name.endswith(_INPUT_FILE_SUFFIXES) and is_known_setting(name)
+        if is_an_input and (content := _read_or_empty(Path(found[name]))):
             digest = sha256(content).hexdigest()[:8]
             settings.recorded[f"{name}.digest"] = settings.compared[f"{name}.digest"] = digest
     return settings
 
 
-def _files(open_mpi_files: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """List each library's files, the strongest first, with the prefix that makes a variable."""
+def _config_files(open_mpi_files: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Yield each library's files, highest priority first, with their variables' prefix."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111, as Path.home() raises where there is none
     for path in open_mpi_files or [home / ".openmpi/mca-params.conf"]:
         yield "OMPI_MCA_", path
@@ -57,10 +57,10 @@ def _files(open_mpi_files: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     yield "", Path("/etc/mpich.conf")
 
 
-def _content(path: Path) -> bytes:
-    """Read a file. A library takes one that cannot be read to be empty, and so do we."""
+def _read_or_empty(path: Path) -> bytes:
+    """Read a file. Like the libraries, treat one that cannot be read as empty."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(_LARGEST_FILE)
+                return file.read(_MAX_FILE_BYTES)
     return b""

@@ -1,38 +1,43 @@
-"""The environment variables that matter: which are forwarded, compared and recorded."""
+"""Which environment variables are forwarded to other hosts, compared between ranks and saved."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from allreduce_bench.host.redaction import shown_value
+from allreduce_bench.host.redaction import redact_value
 
 # Credentials change without changing the speed, so not even their digests are recorded.
 _CREDENTIAL = re.compile(
     r"(?<!P)KEY|TOKEN|SECRET|PASS(?!IVE)|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE
 )
-VARIED = "ALLREDUCE_BENCH_VARIED"  # names those that --vary has set, whatever their family
+VARIED = "ALLREDUCE_BENCH_VARIED"  # lists the variables that --vary has set, of any family
 _LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
 
 
 @dataclass(frozen=True)
 class Family:
-    """The variables whose names start with `prefix`. Lists hold the starts of what follows it."""
+    """The variables whose names start with `prefix`.
+
+    `per_launch` and `per_host` are space-separated subprefixes, which follow `prefix` in a name.
+    """
 
     prefix: str
     forwarded: bool = True  # to other hosts, when we start Open MPI
     compared: bool = True  # between ranks
     recorded: bool = True  # it can change the speed, so its value is saved
     per_launch: str = ""  # a launcher's bookkeeping, which is neither compared nor recorded
-    per_host: str = ""  # may rightly differ between hosts
+    per_host: str = ""  # these may legitimately differ between hosts
     is_whole_name: bool = False
 
-    def has(self, name: str) -> bool:
+    def includes(self, name: str) -> bool:
         return name == self.prefix if self.is_whole_name else name.startswith(self.prefix)
 
-    def lists(self, name: str, starts: str) -> bool:
-        return name.removeprefix(self.prefix).startswith(tuple(starts.split()))
+    def has_subprefix(self, name: str, subprefixes: str) -> bool:
+        return name.removeprefix(self.prefix).startswith(tuple(subprefixes.split()))
 
 
+_only_forwarded = partial(Family, compared=False, recorded=False)
 FAMILIES = (
     Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT"),
     Family("HOROVOD_", per_launch="RANK SIZE LOCAL_ CROSS_ HOSTNAME GLOO_RENDEZVOUS_"),
@@ -56,54 +61,47 @@ FAMILIES = (
     *map(Family, ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_")),
     *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "KERAS_")),
     *map(Family, ("OMP_", "MALLOC_", "LD_PRELOAD", "OPAL_PREFIX")),
-    Family("TF_", compared=False, recorded=False),  # Terraform keeps its secrets under it too
-    *(
-        Family(prefix, compared=False, recorded=False)
-        for prefix in ("MPI4PY_", "HF_HOME", "HF_ENDPOINT", "HF_HUB_")
-    ),
-    *(
-        Family(name, compared=False, recorded=False, is_whole_name=True)
-        for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-    ),
+    _only_forwarded("TF_"),  # Terraform keeps its secrets under it too
+    *map(_only_forwarded, ("MPI4PY_", "HF_HOME", "HF_ENDPOINT", "HF_HUB_")),
+    *map(partial(_only_forwarded, is_whole_name=True), ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")),
 )
 
 
 def forwarded(environment: Mapping[str, str]) -> list[str]:
-    names = {name for name, family in _members(environment) if family.forwarded}
-    varied = _varied(environment)
-    return sorted(
-        names
-        | {name for name in varied if not name.startswith("OMPI_MCA_")}
-        | ({VARIED} & set(environment))
-    )
+    """Return the names of the variables that mpirun must pass to other hosts."""
+    names = {name for name, family in _with_families(environment) if family.forwarded}
+    names |= {name for name in _varied_names(environment) if not name.startswith("OMPI_MCA_")}
+    return sorted(names | ({VARIED} & set(environment)))
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the settings to save. A value that may be a secret is replaced by a digest."""
     names = [
         name
-        for name, family in _members(environment)
+        for name, family in _with_families(environment)
         if family.recorded
-        and not family.lists(name, family.per_launch)
+        and not family.has_subprefix(name, family.per_launch)
         and not name.endswith(_LOG_FILES)
         and not _CREDENTIAL.search(name)
     ]
-    return {name: shown_value(name, environment[name]) for name in (*_varied(environment), *names)}
+    names = _varied_names(environment) + names
+    return {name: redact_value(name, environment[name]) for name in names}
 
 
 def compared(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the settings that all ranks should share, with digests as in `recorded`."""
     return {
-        name: shown_value(name, environment[name])
-        for name, family in _members(environment)
-        if family.compared and not family.lists(name, f"{family.per_launch} {family.per_host}")
+        name: redact_value(name, environment[name])
+        for name, family in _with_families(environment)
+        if family.compared
+        and not family.has_subprefix(name, f"{family.per_launch} {family.per_host}")
     }
 
 
-def _varied(environment: Mapping[str, str]) -> dict[str, str]:
-    names = environment.get(VARIED, "").split()
-    return {name: environment[name] for name in names if name in environment}
+def _varied_names(environment: Mapping[str, str]) -> list[str]:
+    return [name for name in environment.get(VARIED, "").split() if name in environment]
 
 
-def _members(environment: Mapping[str, str]) -> list[tuple[str, Family]]:
-    return [(name, f) for name in sorted(environment) for f in FAMILIES if f.has(name)]
+def _with_families(environment: Mapping[str, str]) -> list[tuple[str, Family]]:
+    """Pair each variable's name with every family that includes it."""
+    return [(name, f) for name in sorted(environment) for f in FAMILIES if f.includes(name)]

@@ -1,1 +1,1 @@
-"""Stepping, result checks and the statistics of one run."""
+"""Timing a case, checking its results, and turning the times into a row."""

@@ -1,89 +1,108 @@
-"""What it means that a backend cannot run: nothing, something not measured, or a fault."""
+"""Finding out which backends work in this job, and whether the lack of one is a fault."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from allreduce_bench.backends.registry import (
-    TORCH,
-    default_backends,
-    record_of,
-    require_backend,
-    resolved,
-    why_missing,
-    why_ruled_out,
-)
+from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.backends import registry
+from allreduce_bench.cases.case import Case
 from allreduce_bench.host import gpus
+from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.findings import Finding, Strictness
-from allreduce_bench.world import World
+from allreduce_bench.world import SharedRefusal, World
 from allreduce_bench.world.gpus import hosts_with_gpus
 
-_NAME_OTHERS = "To measure without it, name the others in --backend"
+_REMEDY = "To measure without it, name the others in --backend"
+_TRIAL_CASE = Case((1 << 16,))
 
 
 def choose_backends(
     asked: Sequence[str] | None, world: World, thread_level_was_asked: bool, strictness: Strictness
 ) -> tuple[list[str], list[Finding]]:
-    """Those to measure, and findings on those that should have been. Collective."""
+    """Return the backends to measure, and findings about those left out. Collective."""
     if asked:
-        names = resolved(asked, world)
+        names = registry.resolve_torch_alias(asked, world)
         for name in names:
-            require_backend(name, world)
-        fell_back = TORCH in asked and "torch-nccl" not in names
-        problems = {"torch-nccl": why_missing("torch-nccl", world)} if fell_back else {}
+            registry.require_backend(name, world)
+        skipped = {"torch-nccl"} - set(names) if registry.TORCH in asked else set()
+        problems = {name: registry.why_unavailable(name, world) for name in skipped}
     else:
-        problems = default_backends(world)
+        problems = registry.default_backends(world)
         names = [name for name, problem in problems.items() if not problem]
     findings = [
-        missing_backend(name, problem, world, strictness)
-        or (None if thread_level_was_asked else _left_out_for_the_network(name, world))
+        _missing_backend_finding(name, problem, world, strictness)
+        or (None if thread_level_was_asked else _thread_level_warning(name, world))
         for name, problem in problems.items()
         if problem
     ]
     return names, [finding for finding in findings if finding]
 
 
-def _left_out_for_the_network(name: str, world: World) -> Finding | None:
-    record = record_of(name)
+def _thread_level_warning(name: str, world: World) -> Finding | None:
+    """Return a warning if the backend was left out because of MPI's thread level."""
+    record = registry.backend_record(name)
     lacks_threads = world.thread_level not in (None, "multiple")
     if not (record.needs_threads and lacks_threads) or record.why_not_installed():
         return None
     message = f"{name} was left out, as its thread level can move Open MPI from UCX to TCP"
-    return Finding(
-        "backend", "warn", message, remedy=f"Measure it apart, with --backend {name}", subject=name
-    )
+    remedy = f"Measure it separately, with --backend {name}"
+    return Finding("backend", "warn", message, remedy=remedy, subject=name)
 
 
-def missing_backend(
+def _missing_backend_finding(
     name: str, problem: str, world: World, strictness: Strictness
 ) -> Finding | None:
-    """None where there is no sign that the backend was meant to run here. Collective."""
-    record = record_of(name)
-    if world.first_problem(why_ruled_out(name, world)):
+    """Judge a backend that cannot run. Return None if it was not meant to run here. Collective."""
+    record = registry.backend_record(name)
+    if world.first_problem(registry.why_ruled_out(name, world)):
         return None
     is_installed = any(world.allgather(record.why_not_installed() is None))
     message = f"{name} was left out: {problem}"
-
-    def unknown(optional: bool) -> Finding:
-        tolerated = strictness.tolerates(optional=optional)
-        return Finding(
-            "backend", "unknown", message, remedy=_NAME_OTHERS, subject=name, tolerated=tolerated
-        )
-
+    finding = partial(Finding, "backend", remedy=_REMEDY, subject=name)
+    broken, untested = (
+        finding("unknown", message, tolerated=strictness.tolerates(optional=is_optional))
+        for is_optional in (False, True)
+    )
     if not record.count_gpus:
-        return unknown(optional=False) if is_installed else None
+        return broken if is_installed else None
     if all(world.allgather(gpus.are_hidden())):
         return None
     working, present = world.allgather(record.count_gpus()), hosts_with_gpus(world)
-    most = max(working)
-    lacking = [host for host, count in zip(world.hosts, working, strict=True) if count < most]
+    max_gpus = max(working)
+    lacking = [host for host, count in zip(world.hosts, working, strict=True) if count < max_gpus]
     if lacking:
         hosts = tuple(dict.fromkeys(lacking))
         message += f". Fewer GPUs work on {', '.join(hosts)} than elsewhere"
-        return Finding(
-            "backend", "fail", message, remedy=_NAME_OTHERS, subject=name, hosts=hosts, drains=True
-        )
-    if is_installed and not most and (present or not record.is_installed_anyway):
-        return unknown(optional=False)
+        return finding("fail", message, hosts=hosts, drains=True)
+    if is_installed and not max_gpus and (present or not record.is_installed_anyway):
+        return broken
     # The GPUs may well be healthy: there are more ranks than GPUs, or nothing to try them with.
-    if most or present:
-        return unknown(optional=True)
-    return None
+    return untested if max_gpus or present else None
+
+
+def try_backend(name: str, world: World, run_id: str) -> tuple[str, Finding | None]:
+    """Run one small checked all-reduce, and return the outcome as text and as a finding.
+
+    The finding is None for a backend that is not meant to run here. Collective.
+    """
+    world.progress.enter("the trial", name, slow=True)
+    try:
+        if problem := registry.why_unavailable(name, world):
+            raise SharedRefusal(problem)
+        with started_backend(name, world) as backend:
+            runner = Runner(name, backend, world, run_id, steps=1, warmup_steps=0)
+            row = runner.measure(_TRIAL_CASE).row
+    except SharedRefusal as refusal:
+        finding = _missing_backend_finding(name, str(refusal), world, Strictness.NORMAL)
+        return f"cannot run: {refusal}", finding
+    if row.status == "ok" and backend.caveat:
+        outcome = f"works, but {backend.caveat}"
+        return outcome, Finding("backend", "warn", f"{name} {outcome}", subject=name)
+    if row.status == "ok":
+        outcome = f"works, on the {backend.device.upper()}"
+        return outcome, Finding("backend", "pass", f"{name} {outcome}", subject=name)
+    outcome = f"{row.status}: {row.note}"
+    if row.status == "wrong":
+        return outcome, wrong_result(row)
+    message = f"{name} is {outcome}"
+    return outcome, Finding("backend", "unknown", message, subject=name, tolerated=True)

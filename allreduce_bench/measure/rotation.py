@@ -5,9 +5,8 @@ from collections.abc import Callable
 from itertools import cycle, islice
 
 from allreduce_bench.backends.base import PIPELINED_CALLS, Operation
-from allreduce_bench.backends.buffers import block_bytes
+from allreduce_bench.backends.buffers import HostPool, block_bytes
 from allreduce_bench.backends.planned import PlannedOperation
-from allreduce_bench.backends.pool import HostPool
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import allocate
@@ -16,11 +15,12 @@ from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.units import MIB
 
-_LEAST_POOL_BYTES = 256 * MIB  # twice a GPU's cache too
+_MIN_POOL_BYTES = 256 * MIB  # at least twice a GPU's cache
 
 
 def pool_slots(case: Case, ranks: int) -> int:
-    pool_bytes = max(_LEAST_POOL_BYTES, 2 * largest_cache())
+    """Return how many slots the pool needs to be at least twice the largest cache."""
+    pool_bytes = max(_MIN_POOL_BYTES, 2 * largest_cache())
     slots = max(2, -(-pool_bytes // block_bytes(case, ranks)))
     # A step that goes round the pool must end where it began, so that each slot is checked once.
     while case.timing == "pipelined" and slots < PIPELINED_CALLS and PIPELINED_CALLS % slots:
@@ -29,7 +29,7 @@ def pool_slots(case: Case, ranks: int) -> int:
 
 
 class RotatedOperation(CheckedOperation):
-    """Each call takes the pool's next slot.
+    """A checked operation in which each call uses the pool's next slot.
 
     A slot is checked and written afresh just after its use, not before, which would bring it
     into the cache. Writing it whole is also what pushes the other slots out.
@@ -38,45 +38,44 @@ class RotatedOperation(CheckedOperation):
     def __init__(self, operation: Operation) -> None:
         self._slots = pool_slots(operation.case, operation.world.size)
         self._pool = operation.make_pool(self._slots)
-        self._turns = cycle(range(self._slots))
-        self._fresh = allocate(operation.block.size)
+        self._next_slots = cycle(range(self._slots))
+        self._initial_block = allocate(operation.block.size)
         super().__init__(operation)
-        self._fresh[:] = operation.block
+        self._initial_block[:] = operation.block
         for slot in range(self._slots):
-            self._pool.store(slot, self._fresh)
+            self._pool.copy_to_slot(slot, self._initial_block)
 
     def _time_and_check_one(self) -> float:
-        slots = list(islice(self._turns, self.calls_per_step))
-        run = self._pool.steps_on(slots)
+        slots = list(islice(self._next_slots, self.calls_per_step))
+        run = self._pool.make_step(slots)
         self._operation.line_up()
         start = time.perf_counter()
         run()
         seconds = (time.perf_counter() - start) / len(slots)
         self.world.job.barrier()
         for slot in dict.fromkeys(slots):
-            self._pool.load(slot, self._operation.block)
+            self._pool.copy_from_slot(slot, self._operation.block)
             self._compare()
-            self._pool.store(slot, self._fresh)
+            self._pool.copy_to_slot(slot, self._initial_block)
         return seconds
 
     def _make_native_timer(self, operation: PlannedOperation) -> Callable[[int], Array]:
         assert isinstance(self._pool, HostPool)
         blocks, calls = self._pool.blocks, self.calls_per_step
-        step, self._check = operation.plan_on(blocks[0]), NativePlan()
+        step, self._check = operation.make_plan_on(blocks[0]), NativePlan()
         assert isinstance(step, NativePlan)
-        self._plan_comparison(self._check, blocks[0])
-        self._check.copy(self._fresh, blocks[0])
+        self._add_native_comparison(self._check, blocks[0])
+        self._check.copy(self._initial_block, blocks[0])
         for plan in (step, self._check):
             plan.rotate(blocks)
-        return operation.native_timer(
-            self.world.job,
-            calls,
-            lambda before, after: after.repeat(self._check, min(calls, self._slots)),
-            step,
-        )
+
+        def add_checks(before: NativePlan, after: NativePlan) -> None:
+            after.repeat(self._check, min(calls, self._slots))
+
+        return operation.make_native_timer(self.world.job, calls, add_checks, step)
 
     def finish(self, step_seconds: float) -> None:
-        self._poison_and_fill()  # the block has held slots' results
+        self._poison_and_fill()  # the block was used to check the slots' results
         super().finish(step_seconds)
 
     def release(self) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
 from allreduce_bench.backends.buffers import block_bytes
-from allreduce_bench.backends.registry import make_backend, record_of
+from allreduce_bench.backends.registry import backend_record, make_backend
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import name_of
@@ -18,7 +18,13 @@ from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.rotation import RotatedOperation, pool_slots
-from allreduce_bench.measure.stepping import USUAL_EFFORT, Effort, Steps, take_steps, warm_up
+from allreduce_bench.measure.stepping import (
+    DEFAULT_BUDGET,
+    StepTimes,
+    TimingBudget,
+    take_steps,
+    warm_up,
+)
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
 from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
@@ -27,7 +33,7 @@ from allreduce_bench.units import MIB, time_left
 from allreduce_bench.world import SharedRefusal, World
 
 _SMALL_CASE_BYTES = 4 * MIB
-_TO_FIT_A_MODEL = (
+_MODEL_REMEDY = (
     "To fit, take the first tensors with --max-count, or use --dtype bfloat16, --in-place or fewer "
     "ranks on a host"
 )
@@ -35,25 +41,29 @@ _TO_FIT_A_MODEL = (
 
 @dataclass(frozen=True)
 class Measurement:
+    """A case, its row, and the times of its steps if it ran and was right."""
+
     case: Case
     row: CollectiveRow
-    warmup: Steps | None = None
-    steps: Steps | None = None
+    warmup: StepTimes | None = None
+    steps: StepTimes | None = None
 
 
 @dataclass(frozen=True)
 class Runner:
+    """A started backend, and the settings to measure with. The methods are collective."""
+
     name: str
     backend: Backend
     world: World
     run_id: str
-    steps: int | None = None
+    steps: int | None = None  # None chooses the number adaptively
     warmup_steps: int | None = None
     parameters: Mapping[str, object] = field(default_factory=dict)
-    effort: Effort = USUAL_EFFORT
+    budget: TimingBudget = DEFAULT_BUDGET
 
     def measure(self, case: Case, remark: str = "") -> Measurement:
-        """Groups side by side all measure a case, or all leave it out."""
+        """Time and check one case. With --split, all groups measure it or all leave it out."""
         row, world = self._blank_row(case), self.world
         world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
         if case.collective.moves_data and not case.counts:
@@ -68,28 +78,26 @@ class Runner:
             row.status, row.note = "skipped", reason
             return Measurement(case, row)
         try:
-            operation, checked = prepare(self.backend, case, world)
-        except NoRoom as shortfall:
+            operation, checked = prepare_checked(self.backend, case, world)
+        except InsufficientMemory as shortfall:
             row.status, row.note = "skipped", str(shortfall)
             return Measurement(case, row)
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
-        row.loop, row.note = (
-            operation.loop,
-            "; ".join(filter(None, [operation.note, checked.note])) or None,
-        )
-        row.parameters = self._parameters(case, row.loop)
+        row.loop, row.parameters = operation.loop, self._format_parameters(case, operation.loop)
+        row.note = "; ".join(filter(None, [operation.note, checked.note])) or None
         warmup, steps, error = self._time_and_check(checked, remark)
         checked.release()
         operation.close()
         if error:
-            # The speed of a wrong answer is no result, so the row gets no figures.
+            # The speed of a wrong answer is meaningless, so the row gets no figures.
             row.status, row.note = "wrong", error
             return Measurement(case, row)
         self._fill_figures(row, steps)
         return Measurement(case, row, warmup, steps)
 
     def measure_all(self, cases: Sequence[Case]) -> Iterator[Measurement]:
-        # Small cases all take about the same time, and large ones go by their bytes.
+        """Measure each case in turn, and show the progress and the time left."""
+        # Small cases all take about the same time. Larger ones take time in proportion to size.
         work = [max(case.size_bytes, _SMALL_CASE_BYTES) for case in cases]
         began, done, total = time.monotonic(), 0, sum(work)
         for index, (case, own) in enumerate(zip(cases, work, strict=True), 1):
@@ -102,22 +110,26 @@ class Runner:
             return f"{self.name} cannot move its buffers, as --rotate needs"
         return self.backend.unsupported(case, self.world)
 
-    def _parameters(self, case: Case, loop: str | None = None) -> str | None:
+    def _format_parameters(self, case: Case, loop: str | None = None) -> str | None:
         own = {"loop": loop, "rotate": "on" if case.rotates else None}
         return format_parameters({**conditions(self.world, self.name), **own, **self.parameters})
 
     def _time_and_check(
         self, checked: CheckedOperation, remark: str
-    ) -> tuple[Steps, Steps, str | None]:
+    ) -> tuple[StepTimes, StepTimes, str | None]:
+        """Return the warm-up's times, the steps' times, and the first error of any rank."""
         self.world.progress.enter("timing", remark=remark)
-        warmup = warm_up(checked, self.warmup_steps, self.effort)
-        steps = take_steps(checked, self.steps, self.effort)
+        warmup = warm_up(checked, self.warmup_steps, self.budget)
+        steps = take_steps(checked, self.steps, self.budget)
         self.world.progress.enter("checking", remark=remark)
         checked.finish(float(np.median(steps.slowest)))
         return warmup, steps, self.world.first_problem(checked.error)
 
     def _blank_row(self, case: Case) -> CollectiveRow:
-        has_algorithms, moves_data = record_of(self.name).has_algorithms, case.collective.moves_data
+        has_algorithms, moves_data = (
+            backend_record(self.name).has_algorithms,
+            case.collective.moves_data,
+        )
         return CollectiveRow(
             run_id=self.run_id,
             timestamp=now(),
@@ -138,10 +150,10 @@ class Runner:
             op=case.op if case.collective.reduces else None,
             in_place=case.in_place if moves_data else None,
             timing=case.timing,
-            parameters=self._parameters(case),
+            parameters=self._format_parameters(case),
         )
 
-    def _fill_figures(self, row: CollectiveRow, steps: Steps) -> None:
+    def _fill_figures(self, row: CollectiveRow, steps: StepTimes) -> None:
         times_us = steps.slowest * 1e6
         row.steps, row.statistic = times_us.size, "median"
         row.time_us = float(np.median(times_us))
@@ -155,38 +167,40 @@ class Runner:
             row.equivalent_1p96sd_gib_s = spread(rates)
 
 
-def prepare(backend: Backend, case: Case, world: World) -> tuple[Operation, CheckedOperation]:
-    """Raises NoRoom on every rank."""
+def prepare_checked(
+    backend: Backend, case: Case, world: World
+) -> tuple[Operation, CheckedOperation]:
+    """Create the operation and its checker, or raise InsufficientMemory on every rank."""
     needed = int(case.buffer_bytes(world.size) * backend.memory_factor)
     if case.rotates:
         needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
     if shortfall := world.job.memory_shortfall(needed):
         is_a_model = case.tensors > 1
-        raise NoRoom(f"{shortfall}. {_TO_FIT_A_MODEL}" if is_a_model else shortfall)
+        raise InsufficientMemory(f"{shortfall}. {_MODEL_REMEDY}" if is_a_model else shortfall)
     operation = checked = None
     try:
         operation = backend.prepare(case, world)
         checked = (RotatedOperation if case.rotates else CheckedOperation)(operation)
-    except NoRoom as error:
+    except InsufficientMemory as error:
         shortfall = str(error)
     if shortfall := world.job.first_problem(shortfall):
         if checked:
             checked.release()
         if operation:
             operation.close()
-        raise NoRoom(shortfall)
+        raise InsufficientMemory(shortfall)
     assert operation and checked
     return operation, checked
 
 
 @contextmanager
-def running(name: str, world: World) -> Iterator[Backend]:
-    """Start a backend for its own cases only. After a fault it is left for the abort to end."""
-    world.progress.enter("start-up", f"the {name} backend", slow=record_of(name).slow_to_start)
+def started_backend(name: str, world: World) -> Iterator[Backend]:
+    """Start a backend, and stop it after the block. After an error, the abort must end it."""
+    world.progress.enter("start-up", f"the {name} backend", slow=backend_record(name).slow_to_start)
     backend, refusal = make_backend(name), None
     try:
         backend.start(world)
-    except SharedRefusal as error:  # shared by its own group only
+    except SharedRefusal as error:  # only the ranks of one group may have raised it
         refusal = str(error)
     if refusal := world.job.first_problem(refusal):
         raise SharedRefusal(refusal)

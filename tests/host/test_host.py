@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.host import cores_of, gpus, limits, network, variables
+from allreduce_bench.host import core_share, gpus, limits, network, variables
 from tests.support.threads import facts_on
 
 
@@ -18,7 +18,7 @@ from tests.support.threads import facts_on
 def test_a_ranks_cores(affinities, quota, wanted):
     facts = [replace(facts_on("a"), cores=frozenset(a), cpu_quota=quota) for a in affinities]
     elsewhere = [facts_on("b")]
-    assert [cores_of(facts + elsewhere, rank) for rank in range(len(facts))] == wanted
+    assert [core_share(facts + elsewhere, rank) for rank in range(len(facts))] == wanted
 
 
 def test_a_gpu_is_seen_on_the_bus_without_its_driver(tmp_path, monkeypatch):
@@ -43,7 +43,7 @@ def test_the_driver_and_the_models(tmp_path, monkeypatch, kind):
     card = "Model: \t\t NVIDIA H100 80GB HBM3\nIRQ:   \t\t 16\n"
     write_files(tmp_path, {"version": version, "gpus/0000:18:00.0/information": card})
     monkeypatch.setattr(gpus, "_DRIVER", tmp_path)
-    assert (gpus.driver_version(), gpus.models()) == ("550.54.15", ["NVIDIA H100 80GB HBM3"])
+    assert (gpus.driver_version(), gpus.model_names()) == ("550.54.15", ["NVIDIA H100 80GB HBM3"])
 
 
 def test_only_active_rdma_ports_count(tmp_path, monkeypatch):

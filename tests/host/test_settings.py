@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from allreduce_bench.host import variables
-from allreduce_bench.host.redaction import command_line, shown_value
+from allreduce_bench.host.redaction import redact_command_line, redact_value
 from allreduce_bench.host.settings import own_settings
 from tests.support.running import in_process, read_rows, run
 
@@ -36,12 +36,12 @@ def test_a_value_that_is_not_known_to_be_a_setting_is_saved_as_a_digest(name, se
 )
 def test_a_setting_is_saved_as_it_is(setting):
     name, _, value = setting.partition("=")
-    assert shown_value(name, value) == value
+    assert redact_value(name, value) == value
 
 
 def test_a_login_in_a_url_is_not_saved():
-    assert "pw" not in shown_value("XLA_FLAGS", "--xla_dump_to=https://me:pw@host/")
-    assert "pw" not in command_line(["--model", "https://me:pw@host/"])
+    assert "pw" not in redact_value("XLA_FLAGS", "--xla_dump_to=https://me:pw@host/")
+    assert "pw" not in redact_command_line(["--model", "https://me:pw@host/"])
 
 
 @pytest.mark.parametrize("secret", SECRETS)
@@ -55,13 +55,13 @@ def test_a_login_in_a_url_is_not_saved():
 def test_no_secret_in_the_arguments_for_mpirun_is_saved(form, secret):
     text = form.format(shlex.quote(secret))
     for words in ([f"--mpi-args={text}"], ["--mpi-args", text], ["--vary", f"PAT=1,{secret}"]):
-        assert not any(part in command_line(words) for part in secret.split())
+        assert not any(part in redact_command_line(words) for part in secret.split())
 
 
 def test_the_settings_in_a_command_line_are_saved_as_they_were_typed():
     mpi = "--bind-to core --map-by ppr:8:node -x PATH -x NCCL_ALGO=Ring --mca pml ucx --tag-output"
     words = ["--vary", "NCCL_PROTO=,LL,Simple", f"--mpi-args={mpi}", "--label", "a=b c", "-np", "2"]
-    assert shlex.split(command_line(words)) == words
+    assert shlex.split(redact_command_line(words)) == words
 
 
 @pytest.mark.parametrize("typed", ["--vary GH_PAT=hunter2", "--sizes 4 GH_PAT=hunter2"])

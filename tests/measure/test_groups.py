@@ -1,6 +1,6 @@
 import pytest
 
-from allreduce_bench.cases.split import asked_split
+from allreduce_bench.cases.split import requested_split
 from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.errors import BadInput
 from tests.support.running import STAND_IN_GPU, WITHOUT_MPI, bench, in_process, torchrun
@@ -29,13 +29,13 @@ def measure(flags, backend="Honest", ranks="aabb"):
     ],
 )
 def test_the_groups(flag, variables, groups):
-    assert asked_split(flag, variables).groups("aabb") == groups
+    assert requested_split(flag, variables).groups("aabb") == groups
 
 
 @pytest.mark.parametrize("text", ["", "MOD", "MOD 0", "DIV -1", "XOR 1", "8", "MOD ²"])
 def test_a_bad_split(text):
     with pytest.raises(BadInput, match=r"bad --split.*hosts, rails"):
-        asked_split(text, {})
+        requested_split(text, {})
 
 
 def test_a_group_of_one_is_refused():

@@ -82,7 +82,7 @@ def hold(name, op, ranks, count, rank):
     rounds = range(pattern.rounds)
     answers = np.array([pattern.answer(range(ranks), n) for n in rounds])
     has_turn = (
-        np.array([pattern._group_in_turn(n) for n in rounds]) == rank % ranks % pattern._groups
+        np.array([pattern._active_groups(n) for n in rounds]) == rank % ranks % pattern._groups
     )
     # Where the rank's group has its turn, every fault must show.
     turns, is_watched = np.flatnonzero(has_turn), np.zeros_like(has_turn)

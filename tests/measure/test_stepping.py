@@ -30,12 +30,14 @@ def test_a_fixed_count_is_kept(steps):
 def test_steady_steps_stop_early_and_noisy_ones_use_the_budget():
     steady, noisy = (stepping.take_steps(operation(1e-3, n), None).slowest for n in (0.001, 0.5))
     assert steady.sum() < 2 * stepping.MIN_SECONDS
-    assert 1 <= noisy.sum() / stepping.USUAL_EFFORT.budget_seconds < 1.2
+    assert 1 <= noisy.sum() / stepping.DEFAULT_BUDGET.max_seconds < 1.2
 
 
 def test_slow_steps_still_settle_and_get_enough_for_a_median():
     assert stepping.warm_up(operation(5.0), None).slowest.size == 9
-    assert stepping.take_steps(operation(5.0), None).slowest.size == stepping.USUAL_EFFORT.min_steps
+    assert (
+        stepping.take_steps(operation(5.0), None).slowest.size == stepping.DEFAULT_BUDGET.min_steps
+    )
 
 
 @pytest.mark.parametrize("seconds", [[0.6e-6, 1.2e-6], [1.2e-6, 0.6e-6]])

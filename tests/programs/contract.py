@@ -9,7 +9,7 @@ from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named, name_of
-from allreduce_bench.measure.runner import running
+from allreduce_bench.measure.runner import started_backend
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 
@@ -47,7 +47,7 @@ if __name__ == "__main__":
         outcomes = {}
         for name in sys.argv[1:]:
             require_backend(name, world)
-            with running(name, world) as backend:
+            with started_backend(name, world) as backend:
                 outcomes[name] = outcomes_of(backend, world)
         if world.rank == 0:
             # Under PYTHONUNBUFFERED, `print` drops the rest of a long write that is cut short.

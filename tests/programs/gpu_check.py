@@ -11,12 +11,12 @@ import sys
 from importlib.util import find_spec
 
 from allreduce_bench.backends.nccl.gpu import count_gpus
-from allreduce_bench.backends.registry import record_of, why_missing
+from allreduce_bench.backends.registry import backend_record, why_unavailable
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import DTYPES, FP8
 from allreduce_bench.frameworks.torch import count_torch_gpus
 from allreduce_bench.host import limits, network, own_facts
-from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.world import Launcher, World, detect_launcher, join
 from allreduce_bench.world.progress import Progress
 from tests.programs.contract import outcomes_of
@@ -56,11 +56,11 @@ class PipeWorld(World):
 
 def check(name, world, say):
     """Whether the backend is right; None if it is not installed."""
-    if problem := why_missing(name, world):
+    if problem := why_unavailable(name, world):
         say(f"{name:12}not run: {problem}")
-        return None if record_of(name).why_not_installed() else False
+        return None if backend_record(name).why_not_installed() else False
     narrow = () if find_spec("ml_dtypes") else ("bfloat16", *FP8)
-    with running(name, world) as backend:
+    with started_backend(name, world) as backend:
         found = outcomes_of(backend, world, [dtype for dtype in DTYPES if dtype not in narrow])
         runner = Runner(name, backend, world, "gpu-check")
         rows = {title: runner.measure(case).row for title, case in TIMED.items()}

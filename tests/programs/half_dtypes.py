@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from allreduce_bench.cases.case import Case
-from allreduce_bench.measure.runner import running
+from allreduce_bench.measure.runner import started_backend
 from tests.programs import joined
 
 
@@ -17,7 +17,7 @@ def python_calls_in(operation, steps):
     return len(calls)
 
 
-with joined() as world, running("mpi", world) as backend:
+with joined() as world, started_backend("mpi", world) as backend:
     operation = backend.prepare(Case((1000,), dtype=np.dtype("float16")), world)
     operation.time(1)
     extra = sum(world.allgather(python_calls_in(operation, 50) - python_calls_in(operation, 1)))

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from allreduce_bench import Backend, Operation
-from allreduce_bench.backends.base import NoRoom
+from allreduce_bench.backends.base import InsufficientMemory
 from allreduce_bench.cases.dtypes import OPS, divide
 from allreduce_bench.world import SharedRefusal
 
@@ -185,7 +185,7 @@ class WrongBesideRank3(Honest):
 class NoRoomBesideRank3(Honest):
     def prepare(self, case, world):
         if 3 in world.job_ranks and case.size_bytes > 1024:
-            raise NoRoom("it is full")
+            raise InsufficientMemory("it is full")
         return super().prepare(case, world)
 
 

@@ -1,19 +1,19 @@
-"""NCCL's collectives, timed to completion on the device."""
+"""The nccl backend, which calls NCCL through CuPy and times until the GPU has finished."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.nccl.gpu import Gpu, device_properties, gpu_problem, nccl_version
-from allreduce_bench.backends.nccl.library import nccl_facts, nccl_lacks, require_room
-from allreduce_bench.backends.pool import Pool, Step, in_turn
+from allreduce_bench.backends.buffers import Pool, Step, chain_calls
+from allreduce_bench.backends.nccl.common import nccl_facts, nccl_unsupported, require_gpu_memory
+from allreduce_bench.backends.nccl.gpu import CupyGpu, device_properties, gpu_problem, nccl_version
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, BARRIER, GATHER, ROOT, SCATTER, SENDRECV
 from allreduce_bench.cases.dtypes import Array, name_of
 from allreduce_bench.comm.memory import address
 from allreduce_bench.world import World
 
-# nccl.h's numbers. Older CuPy releases have no names for bfloat16 and avg, but pass them on.
+# The codes in nccl.h. Older CuPy releases have no names for bfloat16 and avg, but pass them on.
 DATATYPES = {
     "int8": 0,
     "uint8": 1,
@@ -28,8 +28,7 @@ DATATYPES = {
 }
 OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 
-Enqueue = Callable[[], None]
-Parts = list[tuple[int, Array]]  # each with the peer that it goes to, or comes from
+Parts = list[tuple[int, Array]]  # pairs of a peer, and the array that goes to it or comes from it
 
 
 class NcclBackend(Backend):
@@ -43,12 +42,11 @@ class NcclBackend(Backend):
         return nccl_facts(nccl_version(), device_properties(world)["name"].decode())
 
     def start(self, world: World) -> None:
-        self.gpu = Gpu(world)
-        self.gpu.connect(world)
+        self.gpu = CupyGpu(world, peers=world)
         self._capability = device_properties(world)["major"]
 
     def unsupported(self, case: Case, world: World) -> str | None:
-        return nccl_lacks(case, nccl_version(), self._capability)
+        return nccl_unsupported(case, nccl_version(), self._capability)
 
     def prepare(self, case: Case, world: World) -> Operation:
         return NcclOperation(case, world, self.gpu)
@@ -58,38 +56,39 @@ class NcclBackend(Backend):
 
 
 class DeviceOperation(Operation):
-    """Mirrors the host block in GPU memory."""
+    """An operation that keeps a copy of the host block in GPU memory."""
 
-    def __init__(self, case: Case, world: World, gpu: Gpu) -> None:
+    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
         super().__init__(case, world)
         self.gpu = gpu
-        self.memory = self.allocate(self.block.size + 1)
-        self._token = self.memory + self.block.size
+        self.memory = self.allocate_on_gpu(self.block.size + 1)
+        self._barrier_byte = self.memory + self.block.size
 
-    def allocate(self, size_bytes: int) -> int:
-        require_room(self.world, size_bytes, self.gpu.runtime.memGetInfo()[0])
+    def allocate_on_gpu(self, size_bytes: int) -> int:
+        require_gpu_memory(self.world, size_bytes, self.gpu.runtime.memGetInfo()[0])
         pointer: int = self.gpu.runtime.malloc(size_bytes)
         return pointer
 
-    def on_device(self, array: Array, memory: int | None = None) -> int:
+    def device_address(self, array: Array, memory: int | None = None) -> int:
+        """Return the address of a view of `block` in its GPU copy, or in the copy at `memory`."""
         return (memory or self.memory) + address(array) - address(self.block)
 
     def write(self) -> None:
         self.gpu.make_current()
-        self.gpu.upload(self.memory, self.block)
+        self.gpu.enqueue_upload(self.memory, self.block)
         self.gpu.wait()
 
     def read(self) -> None:
         for output in self.outputs:
-            self.gpu.download(output, self.on_device(output))
+            self.gpu.enqueue_download(output, self.device_address(output))
         self.gpu.wait()
 
     def enqueue_barrier(self) -> None:
-        how = (1, DATATYPES["uint8"], OPS["max"], self.gpu.stream)
-        self.gpu.communicator.allReduce(self._token, self._token, *how)
+        arguments = (1, DATATYPES["uint8"], OPS["max"], self.gpu.stream)
+        self.gpu.communicator.allReduce(self._barrier_byte, self._barrier_byte, *arguments)
 
     def line_up(self) -> None:
-        """Ranks leave a barrier over TCP further apart than a small NCCL call takes."""
+        """Wait on the GPUs too: a TCP barrier leaves more skew than a small NCCL call takes."""
         super().line_up()
         self.enqueue_barrier()
         self.gpu.wait()
@@ -99,30 +98,29 @@ class DeviceOperation(Operation):
 
 
 class NcclOperation(DeviceOperation):
-    def __init__(self, case: Case, world: World, gpu: Gpu) -> None:
+    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
         super().__init__(case, world, gpu)
         if case.collective in (ALLTOALL, GATHER, SCATTER):
             self.note = f"{case.collective.name} emulated with grouped sends and receives"
         if case.collective is BARRIER:
             self.note = "barrier emulated with an all-reduce of one byte"
-        self._calls = self.calls_on(self.memory)
+        self._calls = self.bind_calls(self.memory)
 
-    def calls_on(self, memory: int) -> list[Enqueue]:
+    def bind_calls(self, memory: int) -> list[Step]:
+        """Return functions that enqueue one step on the copy of `block` at the address `memory`."""
         if self.case.collective is BARRIER:
             return [self.enqueue_barrier]
         pairs = zip(self.inputs, self.outputs, strict=True)
-        return [call for source, result in pairs for call in self._plan(source, result, memory)]
+        return [call for pair in pairs for call in self._bind_collective(*pair, memory)]
 
-    def _plan(self, source: Array, result: Array, memory: int) -> list[Enqueue]:
+    def _bind_collective(self, source: Array, result: Array, memory: int) -> list[Step]:
+        """Return the NCCL calls that run the case on one tensor."""
         comm, stream = self.gpu.communicator, self.gpu.stream
         datatype, op = DATATYPES[name_of(self.case.dtype)], OPS[self.case.op]
         # NCCL counts what a rank sends for allgather, and what it receives for reduce_scatter.
-        data = (
-            self.on_device(source, memory),
-            self.on_device(result, memory),
-            min(source.size, result.size),
-            datatype,
-        )
+        count = min(source.size, result.size)
+        buffers = [self.device_address(array, memory) for array in (source, result)]
+        data = (*buffers, count, datatype)
         single_calls = {
             "allreduce": partial(comm.allReduce, *data, op, stream),
             "reduce": partial(comm.reduce, *data, op, ROOT, stream),
@@ -132,16 +130,16 @@ class NcclOperation(DeviceOperation):
         }
         if self.case.collective.name in single_calls:
             return [single_calls[self.case.collective.name]]
-        sends, receives = self._parts(source, result)
+        sends, receives = self._sends_and_receives(source, result)
         transfers = [
-            partial(call, self.on_device(part, memory), part.size, datatype, peer, stream)
+            partial(call, self.device_address(part, memory), part.size, datatype, peer, stream)
             for call, parts in ((comm.send, sends), (comm.recv, receives))
             for peer, part in parts
         ]
         return [self.gpu.nccl.groupStart, *transfers, self.gpu.nccl.groupEnd]
 
-    def _parts(self, source: Array, result: Array) -> tuple[Parts, Parts]:
-        """What this rank sends, and what it receives."""
+    def _sends_and_receives(self, source: Array, result: Array) -> tuple[Parts, Parts]:
+        """Return this rank's transfers for a collective that NCCL lacks."""
         rank, size, collective = self.world.rank, self.world.size, self.case.collective
 
         def chunks(whole: Array) -> Parts:
@@ -165,26 +163,26 @@ class NcclOperation(DeviceOperation):
         self.gpu.wait()
 
     def make_pool(self, slots: int) -> Pool:
-        return _DevicePool(self, slots)
+        return _CupyPool(self, slots)
 
 
-class _DevicePool(Pool):
+class _CupyPool(Pool):
     def __init__(self, operation: NcclOperation, slots: int) -> None:
         self._operation, self._gpu, slot_bytes = operation, operation.gpu, operation.block.size
-        memory = operation.allocate(slots * slot_bytes)
+        memory = operation.allocate_on_gpu(slots * slot_bytes)
         self._slots = range(memory, memory + slots * slot_bytes, slot_bytes)
 
-    def store(self, slot: int, block: Array) -> None:
-        self._gpu.upload(self._slots[slot], block)
+    def copy_to_slot(self, slot: int, block: Array) -> None:
+        self._gpu.enqueue_upload(self._slots[slot], block)
         self._gpu.wait()
 
-    def load(self, slot: int, block: Array) -> None:
-        self._gpu.download(block, self._slots[slot])
+    def copy_from_slot(self, slot: int, block: Array) -> None:
+        self._gpu.enqueue_download(block, self._slots[slot])
         self._gpu.wait()
 
-    def steps_on(self, slots: Sequence[int]) -> Step:
-        calls = [call for slot in slots for call in self._operation.calls_on(self._slots[slot])]
-        return in_turn([*calls, self._gpu.wait])
+    def make_step(self, slots: Sequence[int]) -> Step:
+        calls = [call for slot in slots for call in self._operation.bind_calls(self._slots[slot])]
+        return chain_calls([*calls, self._gpu.wait])
 
     def close(self) -> None:
         self._gpu.runtime.free(self._slots[0])

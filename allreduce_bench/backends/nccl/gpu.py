@@ -1,10 +1,11 @@
-"""This rank's GPU: finding it, its memory, and one stream on it."""
+"""Access to this rank's GPU through CuPy."""
 
 import os
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
+from typing import TypedDict, cast
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address
@@ -17,24 +18,25 @@ _CUDA_NOT_READY = 600
 _POLLS_PER_ERROR_CHECK = 1000
 
 
+class DeviceProperties(TypedDict):
+    name: bytes
+    major: int  # of the compute capability
+
+
 def cupy_missing() -> str | None:
     return f"CuPy is not installed. {_INSTALL}" if find_spec("cupy") is None else None
 
 
 def count_gpus() -> int:
-    """Those that CuPy can use on this rank."""
+    """Return the number of GPUs that CuPy can use on this rank."""
     try:
-        runtime, _ = load_cupy()
+        return _require_gpus(load_cupy()[0])
     except BadInput:
         return 0
-    try:
-        return int(runtime.getDeviceCount())
-    except runtime.CUDARuntimeError:
-        return 0
 
 
-def load_cupy() -> tuple[Any, Any]:
-    """CuPy's CUDA runtime and NCCL modules."""
+def load_cupy() -> tuple[ModuleType, ModuleType]:
+    """Import and return CuPy's CUDA runtime and NCCL modules."""
     if problem := cupy_missing():
         raise BadInput(problem)
     try:
@@ -49,7 +51,8 @@ def load_cupy() -> tuple[Any, Any]:
     return runtime, nccl
 
 
-def own_device(runtime: Any, world: World) -> int:
+def _require_gpus(runtime: ModuleType) -> int:
+    """Return the number of GPUs that CUDA sees, or raise BadInput if it sees none."""
     try:
         devices: int = runtime.getDeviceCount()
         cause = "CUDA sees none"
@@ -57,16 +60,16 @@ def own_device(runtime: Any, world: World) -> int:
         devices, cause = 0, first_line(error)
     if not devices:
         raise BadInput(f"there is no GPU ({cause}). Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return world.gpu_index % devices
+    return devices
 
 
 def gpu_problem(world: World) -> str | None:
-    """Why not every rank has a GPU of its own. Collective."""
+    """Return why not every rank has a GPU of its own, or None if each has. Collective."""
     problem = bus_id = None
     try:
         runtime, _ = load_cupy()
-        # By PCI id: with CUDA_VISIBLE_DEVICES, every rank's GPU may be number 0.
-        bus_id = runtime.deviceGetPCIBusId(own_device(runtime, world))
+        # Compare PCI ids, since with CUDA_VISIBLE_DEVICES every rank's GPU may be number 0.
+        bus_id = runtime.deviceGetPCIBusId(world.gpu_index % _require_gpus(runtime))
     except BadInput as error:
         problem = str(error)
     return world.first_problem(problem) or shared_gpu(world, nccl_host(world), bus_id)
@@ -77,38 +80,37 @@ def nccl_version() -> tuple[int, int, int]:
     return code // 10000, code // 100 % 100, code % 100
 
 
-def device_properties(world: World) -> dict[str, Any]:
+def device_properties(world: World) -> DeviceProperties:
     runtime, _ = load_cupy()
-    properties: dict[str, Any] = runtime.getDeviceProperties(own_device(runtime, world))
-    return properties
+    device = world.gpu_index % _require_gpus(runtime)
+    return cast(DeviceProperties, runtime.getDeviceProperties(device))
 
 
-class Gpu:
-    def __init__(self, world: World) -> None:
+class CupyGpu:
+    """This rank's GPU, with one stream and an NCCL communicator over the ranks of `peers`."""
+
+    def __init__(self, world: World, peers: World) -> None:
         self.runtime, self.nccl = load_cupy()
-        self._device = own_device(self.runtime, world)
+        self._device = world.gpu_index % _require_gpus(self.runtime)
         self.make_current()
         self.stream = self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking)
-        self.communicator: Any = None
+        unique_id = peers.broadcast(self.nccl.get_unique_id() if peers.rank == 0 else None)
+        self.communicator = self.nccl.NcclCommunicator(peers.size, unique_id, peers.rank)
 
     def make_current(self) -> None:
-        """Every thread starts on GPU 0."""
+        """Select this GPU for the calling thread, as every thread starts on GPU 0."""
         self.runtime.setDevice(self._device)
 
-    def connect(self, world: World) -> None:
-        unique_id = world.broadcast(self.nccl.get_unique_id() if world.rank == 0 else None)
-        self.communicator = self.nccl.NcclCommunicator(world.size, unique_id, world.rank)
-
-    def upload(self, pointer: int, values: Array) -> None:
+    def enqueue_upload(self, pointer: int, values: Array) -> None:
         kind = self.runtime.memcpyHostToDevice
         self.runtime.memcpyAsync(pointer, address(values), values.nbytes, kind, self.stream)
 
-    def download(self, values: Array, pointer: int) -> None:
+    def enqueue_download(self, values: Array, pointer: int) -> None:
         kind = self.runtime.memcpyDeviceToHost
         self.runtime.memcpyAsync(address(values), pointer, values.nbytes, kind, self.stream)
 
     def wait(self) -> None:
-        """Poll: a blocking wait would never learn that a peer has failed."""
+        """Poll until the stream is idle. A blocking wait would never learn that a peer failed."""
         query, stream, polls = self.runtime.streamQuery, self.stream, 0
         while (status := query(stream)) == _CUDA_NOT_READY:
             os.sched_yield()  # NCCL's proxy thread may have no other core

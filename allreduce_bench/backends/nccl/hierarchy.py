@@ -1,11 +1,11 @@
-"""KungFu's hierarchy: NCCL inside each host, the cpu backend's all-reduce between hosts."""
+"""The nccl+cpu backend: NCCL inside each host and the cpu backend between hosts, as in KungFu."""
 
 from dataclasses import replace
 
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.cpu import CpuBackend
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, DeviceOperation, NcclBackend
-from allreduce_bench.backends.nccl.gpu import Gpu
+from allreduce_bench.backends.nccl.gpu import CupyGpu
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import is_fp8
@@ -18,9 +18,8 @@ class NcclCpuBackend(NcclBackend):
     can_rotate = False
 
     def start(self, world: World) -> None:
-        self._node, self._leaders = world.split_by_host()
-        self.gpu = Gpu(world)
-        self.gpu.connect(self._node)
+        self._host, self._leaders = world.split_by_host()
+        self.gpu = CupyGpu(world, peers=self._host)
         self._cpu = CpuBackend()
         if self._leaders:
             self._cpu.start(self._leaders)
@@ -30,12 +29,12 @@ class NcclCpuBackend(NcclBackend):
             return "nccl+cpu has no fp8"
         return None if case.collective is ALLREDUCE else "nccl+cpu has only allreduce"
 
-    def prepare(self, case: Case, world: World) -> "Hierarchy":
-        operation = Hierarchy(case, world, self.gpu)
+    def prepare(self, case: Case, world: World) -> "HierarchicalOperation":
+        operation = HierarchicalOperation(case, world, self.gpu)
         # One host has nothing to send, unless the sum must be divided.
         if self._leaders and (self._leaders.size > 1 or case.op == "avg"):
             summed = replace(case, op=operation.op, in_place=True)
-            operation.go_through(self._cpu.prepare(summed, self._leaders))
+            operation.set_inter_host_step(self._cpu.prepare(summed, self._leaders))
         return operation
 
     def stop(self) -> None:
@@ -43,11 +42,13 @@ class NcclCpuBackend(NcclBackend):
         if self._leaders:
             self._cpu.stop()
             self._leaders.close()
-        self._node.close()
+        self._host.close()
 
 
-class Hierarchy(DeviceOperation):
-    def __init__(self, case: Case, world: World, gpu: Gpu) -> None:
+class HierarchicalOperation(DeviceOperation):
+    """An all-reduce that reduces to each host's first GPU, then between hosts, and broadcasts."""
+
+    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
         super().__init__(case, world, gpu)
         # A mean of the hosts' means would be wrong for uneven hosts.
         self.op = "sum" if case.op == "avg" else case.op
@@ -56,11 +57,12 @@ class Hierarchy(DeviceOperation):
         self._between_hosts: Operation | None = None
         self._division = new_plan()
         self._tensors = [
-            (self.on_device(source), self.on_device(result), result.size)
+            (self.device_address(source), self.device_address(result), result.size)
             for source, result in zip(self.inputs, self.outputs, strict=True)
         ]
 
-    def go_through(self, between_hosts: Operation) -> None:
+    def set_inter_host_step(self, between_hosts: Operation) -> None:
+        """Set the CPU all-reduce that this rank, its host's first, runs with the other hosts."""
         self._between_hosts = between_hosts
         self.algorithm = between_hosts.algorithm
         for total in between_hosts.outputs:
@@ -70,19 +72,19 @@ class Hierarchy(DeviceOperation):
         self.run_on(self._tensors)
 
     def run_on(self, tensors: list[tuple[int, int, int]]) -> None:
-        """Each is the device addresses of a source and a result, and their count."""
+        """Run one step on tensors given as (source address, result address, element count)."""
         gpu, datatype = self.gpu, DATATYPES[self.case.dtype.name]
         for source, result, count in tensors:
             gpu.communicator.reduce(source, result, count, datatype, OPS[self.op], 0, gpu.stream)
         if self._between_hosts:
             staged = list(zip(self._between_hosts.inputs, tensors, strict=True))
             for values, (_, result, _) in staged:
-                gpu.download(values, result)
+                gpu.enqueue_download(values, result)
             gpu.wait()
             self._between_hosts.run()
             self._division.run()
             for values, (_, result, _) in staged:
-                gpu.upload(result, values)
+                gpu.enqueue_upload(result, values)
         for _, result, count in tensors:
             gpu.communicator.broadcast(result, result, count, datatype, 0, gpu.stream)
         gpu.wait()

@@ -1,1 +1,1 @@
-"""torch.distributed, through the calls that a PyTorch program makes."""
+"""The torch.distributed backends. They import torch, so `load_torch` must be called first."""
