@@ -25,7 +25,7 @@ from allreduce_bench.world import SharedRefusal, World
 from allreduce_bench.world.torch import new_store
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 T = TypeVar("T")
 _EMPTY = np.empty(0, np.uint8)

@@ -20,26 +20,28 @@ pytestmark = pytest.mark.slow
 ON_STAND_IN_CUDA = "-m tests.programs.on_stand_in_cuda tests.programs.contract"
 CONTRACT = "-m tests.programs.contract"
 LAUNCHES = {
-    "native": (f"{mpirun(3)} python {CONTRACT} mpi cpu torch-gloo", None),
+    "native": (
+        f"{mpirun(3)} python {CONTRACT} mpi mpi-in-segments cpu nccl nccl+cpu torch-gloo",
+        STAND_IN_GPU,
+    ),
     "numpy": (f"{mpirun(3)} python {CONTRACT} mpi cpu", NO_EXTENSION),
-    "stand-in": (f"{mpirun(3)} python {CONTRACT} nccl nccl+cpu", STAND_IN_GPU),
     "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
-    "torchrun": (f"{torchrun(2)} python {CONTRACT} cpu", WITHOUT_MPI),
-    "stand-in cuda": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} torch-nccl", WITHOUT_MPI),
+    "torchrun": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} cpu torch-nccl", WITHOUT_MPI),
 }
 # A backend, the launch that it shares, and how many of the 421 cases it has.
 SUBJECTS = [
     ("mpi", "native", 337),
+    ("mpi-in-segments", "native", 337),
     ("cpu", "native", 289),
     ("torch-gloo", "native", 321),
     ("mpi", "numpy", 337),
     ("cpu", "numpy", 289),
-    ("nccl", "stand-in", 401),
-    ("nccl+cpu", "stand-in", 80),
+    ("nccl", "native", 401),
+    ("nccl+cpu", "native", 80),
     ("tensorflow", "graph", 46),
     ("horovod", "graph", 57),
     ("cpu", "torchrun", 289),
-    ("torch-nccl", "stand-in cuda", 401),
+    ("torch-nccl", "torchrun", 401),
 ]
 
 
@@ -64,14 +66,18 @@ def test_contract(backend, launch, supported):
     [
         ("mpi", "native", "allreduce float16 sum"),
         ("mpi", "native", "reduce float32 avg"),
-        ("nccl", "stand-in", "alltoall int32 sum"),
-        ("nccl", "stand-in", "barrier float32 sum"),
-        ("nccl+cpu", "stand-in", "allreduce float32 avg"),
+        ("nccl", "native", "alltoall int32 sum"),
+        ("nccl", "native", "barrier float32 sum"),
+        ("nccl+cpu", "native", "allreduce float32 avg"),
     ],
 )
 def test_what_is_emulated_says_so(backend, launch, case):
     assert "emulated" in outcomes(launch)[backend][case]
     assert outcomes(launch)[backend]["allreduce float32 sum"] == "ok: None"
+
+
+def test_counts_that_mpi_cannot_take_at_once_say_so():
+    assert "in chunks" in outcomes("native")["mpi-in-segments"]["reduce_scatter int8 sum"]
 
 
 def test_the_hierarchy_on_uneven_hosts(cluster):

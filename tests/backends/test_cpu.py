@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from itertools import product
 
 import pytest
@@ -27,7 +28,10 @@ def test_every_algorithm_agrees_with_numpy(loop, ranks):
 
 @pytest.mark.parametrize(("slots", "env"), [((2, 1), None), ((1, 2, 2), NO_EXTENSION)])
 def test_every_algorithm_agrees_with_numpy_on_uneven_hosts(cluster, slots, env):
-    found = trial(cluster.mpirun(*slots), 6, env)
+    with ExitStack() as stack:
+        for host in cluster.hosts[: len(slots)]:  # at 1 Gbit/s the test would wait for the links
+            stack.enter_context(cluster.slow_host(host, "20gbit"))
+        found = trial(cluster.mpirun(*slots), 6, env)
     assert found["wrong"] == []
     assert set(found["right"]) >= set(ALGORITHMS) - {"shm"}
     assert "shm" not in found["right"]

@@ -51,7 +51,7 @@ def test_it_is_a_default_when_every_rank_has_a_gpu():
     ("dead", "status", "drain"), [("node2", "fail", ["node2"]), ("node*", "unknown", [])]
 )
 def test_a_dead_gpu_is_no_pass(cluster, tmp_path, command, dead, status, drain):
-    env = hiding("horovod", "tensorflow")
+    env = hiding("horovod", "tensorflow", "torch")
     env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
     write_script(
         tmp_path / "rank", f'case $(hostname) in {dead}) export STAND_IN_GPUS=0; esac; exec "$@"'

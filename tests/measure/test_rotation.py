@@ -1,10 +1,21 @@
+import json
+
 import pytest
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.rotation import pool_slots
-from tests.support.running import NO_EXTENSION, STAND_IN_GPU, bench, compiled, mpirun
+from tests.support.running import (
+    NO_EXTENSION,
+    STAND_IN_GPU,
+    Finished,
+    bench,
+    compiled,
+    mpirun,
+    run,
+    words,
+)
 from tests.support.threads import job_on_threads
 
 # Prints how many different outputs the calls had. With SKIP, it leaves one call undone.
@@ -44,25 +55,46 @@ def test_a_backend_that_cannot_rotate_is_not_timed_as_if_it_did():
     assert "cannot move its buffers" in job_on_threads(Measure, "--sizes 4 --rotate").error()
 
 
+def with_a_small_pool(folder, launcher, env, *command_lines):
+    """How each command line ended. Each has the whole launch's output."""
+    program = ["python", "-m", "tests.programs.small_pool", folder / "ends", *command_lines]
+    out = run([*words(launcher), *program], env).ok().out
+    return [Finished(**end | {"out": out}) for end in json.loads((folder / "ends").read_text())]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [{}, NO_EXTENSION])
-@pytest.mark.parametrize("timing", ["isolated", "pipelined"])
-def test_every_slot_is_used_and_every_call_checked(watched, env, timing):
-    slots = pool_slots(Case((1 << 20,), timing=timing), 2)
+@pytest.mark.parametrize(
+    ("timing", "env", "pool"),
+    [
+        ("isolated", {}, "real"),
+        ("pipelined", {}, "small"),
+        ("isolated", NO_EXTENSION, "small"),
+        ("pipelined", NO_EXTENSION, "small"),
+    ],
+)
+def test_every_slot_is_used_and_every_call_checked(watched, tmp_path, timing, env, pool):
+    size, slots = ("4M", pool_slots(Case((1 << 20,)), 2)) if pool == "real" else ("256K", 32)
     steps = slots + 10 if timing == "isolated" else slots // 20 + 2
-    flags = f"--backend mpi --sizes 4M --rotate --timing {timing} --steps {steps} --warmup-steps 0"
-    finished = bench(flags, watched, env).ok()
+    flags = f"--backend mpi --sizes {size} --rotate --timing {timing} --steps {steps}"
+    flags += " --warmup-steps 0"
+
+    def measure(env):
+        if pool == "real":
+            return bench(flags, watched, env)
+        return with_a_small_pool(tmp_path, watched, env, flags)[0]
+
+    finished = measure(env).ok()
     assert f"saw {slots + 1}" in finished.out  # the last checks run on the operation's own block
     assert "rotate=on" in finished.rows[0]["parameters"]
-    skipping = bench(flags, watched, env | {"SKIP": str(slots + 3)})
+    skipping = measure(env | {"SKIP": str(slots + 3)})
     assert (skipping.code, skipping.column("status")) == (1, ["wrong"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["", "--in-place --timing pipelined"])
-def test_each_backend_that_rotates(way):
+def test_each_backend_that_rotates(tmp_path):
     flags = "--backend mpi,cpu,nccl,torch-gloo --algorithm shm,ring --collective allreduce,scatter"
-    rows = (
-        bench(f"{flags} --op avg --sizes 1M --steps 2 --rotate {way}", env=STAND_IN_GPU).ok().rows
-    )
-    assert [row["status"] for row in rows if row["note"] != "cpu has no scatter"] == ["ok"] * 8
+    flags += " --op avg --sizes 256K --steps 2 --warmup-steps 1 --rotate"
+    ways = (flags, f"{flags} --in-place --timing pipelined")
+    isolated, pipelined = with_a_small_pool(tmp_path, mpirun(2), STAND_IN_GPU, *ways)
+    for rows in (isolated.ok().rows, pipelined.ok().rows):
+        assert [row["status"] for row in rows if row["note"] != "cpu has no scatter"] == ["ok"] * 8

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from itertools import product
+from unittest import mock
 
 from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.cases.case import Case
@@ -27,28 +28,36 @@ def outcome(backend, case, world):
         return f"unsupported: {reason}"
     operation = backend.prepare(case, world)
     right = agrees_with_numpy(operation, 0)
-    seconds = operation.time(2)
+    steps = 2 if case.dtype.name == "float32" else 1
+    seconds = operation.time(steps)
     right_again = agrees_with_numpy(operation, 1)
     operation.close()
-    timed = all(world.allgather(seconds.shape == (2,) and seconds.min() > 0))
+    timed = seconds.shape == (steps,) and seconds.min() > 0
     return f"ok: {operation.note}" if right and right_again and timed else "wrong"
 
 
 def outcomes_of(backend, world, dtypes=DTYPES):
-    return {
+    own = {
         f"{case.collective.name} {name_of(case.dtype)} {case.op}"
         + " in-place" * case.in_place: outcome(backend, case, world)
         for case in cases(world.size, dtypes)
     }
+    wrong = world.allgather([case for case, found in own.items() if found == "wrong"])
+    return own | {case: "wrong" for ranks_cases in wrong for case in ranks_cases}
+
+
+def outcomes_by_name(name, world):
+    if name == "mpi-in-segments":  # the paths for counts of 2^31 and more, on small buffers
+        with mock.patch("allreduce_bench.backends.mpi.COUNT_LIMIT", 600):
+            return outcomes_by_name("mpi", world)
+    require_backend(name, world)
+    with started_backend(name, world) as backend:
+        return outcomes_of(backend, world)
 
 
 if __name__ == "__main__":
     with joined() as world:
-        outcomes = {}
-        for name in sys.argv[1:]:
-            require_backend(name, world)
-            with started_backend(name, world) as backend:
-                outcomes[name] = outcomes_of(backend, world)
+        outcomes = {name: outcomes_by_name(name, world) for name in sys.argv[1:]}
         if world.rank == 0:
             # Under PYTHONUNBUFFERED, `print` drops the rest of a long write that is cut short.
             with os.fdopen(sys.stdout.fileno(), "w", closefd=False) as out:

@@ -22,7 +22,7 @@ from allreduce_bench.world.progress import Progress
 from tests.programs.contract import outcomes_of
 
 RANKS = 2
-PATIENCE_SECONDS = 540
+TIMEOUT_SECONDS = 540
 TIMED = {
     "1 KiB": Case((1 << 8,)),
     "1 MiB": Case((1 << 18,)),
@@ -124,7 +124,7 @@ def over_a_pipe(rank, pipe):
 
 
 def launch():
-    gpus = max(count_gpus(), count_torch_gpus())
+    gpus = count_gpus() or count_torch_gpus()
     if not gpus:
         sys.exit("FAIL: neither torch nor CuPy sees a GPU. Check nvidia-smi, or pass PYTHON=")
     if gpus == 1:
@@ -133,7 +133,7 @@ def launch():
     if find_spec("torch"):
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         program = [f"--nproc-per-node={RANKS}", "-m", __spec__.name]
-        command = ["timeout", str(PATIENCE_SECONDS), sys.executable, "-m", *torchrun, *program]
+        command = ["timeout", str(TIMEOUT_SECONDS), sys.executable, "-m", *torchrun, *program]
         return subprocess.run(command, env={"OMP_NUM_THREADS": "1", **os.environ}).returncode
     spawn = multiprocessing.get_context("spawn")
     ranks = [
@@ -142,7 +142,7 @@ def launch():
     for rank in ranks:
         rank.start()
     for rank in ranks:
-        rank.join(PATIENCE_SECONDS / RANKS)
+        rank.join(TIMEOUT_SECONDS / RANKS)
     return any(rank.exitcode != 0 for rank in ranks)
 
 

@@ -50,8 +50,8 @@ class GlooOperation(TorchOperation):
 
     def bind_copy(self, source: Tensor, target: Tensor) -> BoundCall:
         # torch's own copy wakes a thread on every core, in every rank.
-        as_bytes = (tensor.view(torch.uint8).numpy() for tensor in (target, source))
-        return partial(np.copyto, *as_bytes)
+        to, from_ = (tensor.view(torch.uint8).numpy() for tensor in (target, source))
+        return partial(np.copyto, to, from_)
 
     def _make_step_on(self, block: Array) -> Step:
         """Return a function that runs one step on `block`, and waits for it."""

@@ -70,7 +70,7 @@ def _gpu_index(world: World) -> int:
 
 
 def _nccl_version() -> tuple[int, ...]:
-    return tuple(torch.cuda.nccl.version()[:3])
+    return tuple(torch.cuda.nccl.version()[:3])  # type: ignore[no-untyped-call]
 
 
 class TorchNcclOperation(TorchOperation):
