@@ -38,6 +38,7 @@ def rebase_views(views: Sequence[Array], block: Array, other: Array) -> list[Arr
 
 
 def _padded_bytes(counts: Sequence[int], dtype: DType) -> int:
+    """Return the bytes that these tensors take when aligned, rounded up to whole pages."""
     padded = sum(round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT) for count in counts)
     return round_up(padded, mmap.PAGESIZE)
 

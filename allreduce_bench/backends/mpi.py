@@ -166,6 +166,7 @@ def _only_moves_chunks(case: Case) -> bool:
 
 
 def _split_at_count_limit(source: Array, result: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield matching slices of the two arrays, each small enough for one MPI call."""
     length = source.size if source.size < COUNT_LIMIT else COUNT_LIMIT // 2
     for start in range(0, source.size, length):
         yield source[start : start + length], result[start : start + length]

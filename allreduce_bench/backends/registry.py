@@ -151,6 +151,7 @@ def needs_threads(names: Iterable[str] | None) -> bool:
 
 
 def min_thread_level(names: Iterable[str]) -> str:
+    """Return the lowest MPI thread level at which all these backends work."""
     return "multiple" if needs_threads(names) else "single"
 
 

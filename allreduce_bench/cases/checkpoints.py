@@ -165,6 +165,7 @@ def _all_shards(folder: Path, names: set[str], has_index: bool) -> list[Path]:
 
 
 def _require_shard(folder: Path, name: str) -> Path:
+    """Return the path of a shard, or raise BadInput if it is missing."""
     if not (folder / name).is_file():
         instead = f", or give {folder / CONFIG}" if (folder / CONFIG).exists() else ""
         raise BadInput(f"the shard {folder / name} is missing. Download it{instead}")

@@ -23,7 +23,7 @@ def _dense(inputs: int, outputs: int) -> list[int]:
     return [inputs * outputs, outputs]
 
 
-def _resnet(blocks_per_stage: Sequence[int]) -> Iterator[int]:
+def _resnet_counts(blocks_per_stage: Sequence[int]) -> Iterator[int]:
     def conv(area: int, inputs: int, outputs: int) -> list[int]:
         return [area * inputs * outputs, outputs, outputs, outputs]  # kernel, bias, gamma, beta
 
@@ -40,7 +40,7 @@ def _resnet(blocks_per_stage: Sequence[int]) -> Iterator[int]:
     yield from _dense(channels, _CLASSES)
 
 
-def _vgg16() -> Iterator[int]:
+def _vgg16_counts() -> Iterator[int]:
     channels = 3
     for width in [64] * 2 + [128] * 2 + [256] * 3 + [512] * 6:
         yield from _dense(9 * channels, width)
@@ -48,7 +48,7 @@ def _vgg16() -> Iterator[int]:
     yield from _dense(49 * channels, 4096) + _dense(4096, 4096) + _dense(4096, _CLASSES)
 
 
-def _mobilenet_v2() -> Iterator[int]:
+def _mobilenet_v2_counts() -> Iterator[int]:
     def conv_bn(kernel: int, outputs: int) -> list[int]:
         return [kernel, outputs, outputs]  # and batch norm's gamma and beta
 
@@ -62,34 +62,38 @@ def _mobilenet_v2() -> Iterator[int]:
     yield from conv_bn(channels * 1280, 1280) + _dense(1280, _CLASSES)
 
 
-def _inception_v3() -> Iterator[int]:
+def _inception_v3_counts() -> Iterator[int]:
     def branch(channels: int, *layers: tuple[int, int]) -> Iterator[int]:
         """Yield the counts of a chain of convolutions, each given as (kernel area, outputs)."""
         for area, width in layers:
             yield from _dense(area * channels, width)  # a kernel and a beta; no gamma, no bias
             channels = width
 
-    def block(channels: int, *branches: list[tuple[int, int]]) -> Iterator[int]:
+    def inception_block(channels: int, *branches: list[tuple[int, int]]) -> Iterator[int]:
         for layers in branches:
             yield from branch(channels, *layers)
 
     yield from branch(3, (9, 32), (9, 32), (9, 64), (1, 80), (9, 192))
     double_3x3 = [(1, 64), (9, 96), (9, 96)]
     for channels, pooled in ((192, 32), (256, 64), (288, 64)):
-        yield from block(channels, [(1, 64)], [(1, 48), (25, 64)], double_3x3, [(1, pooled)])
-    yield from block(288, [(9, 384)], double_3x3)
+        yield from inception_block(
+            channels, [(1, 64)], [(1, 48), (25, 64)], double_3x3, [(1, pooled)]
+        )
+    yield from inception_block(288, [(9, 384)], double_3x3)
     for width in (128, 160, 160, 192):
         single_7x7 = [(1, width), (7, width), (7, 192)]
         double_7x7 = [(1, width), *[(7, width)] * 3, (7, 192)]
-        yield from block(768, [(1, 192)], single_7x7, double_7x7, [(1, 192)])
-    yield from block(768, [(1, 192), (9, 320)], [(1, 192), (7, 192), (7, 192), (9, 192)])
+        yield from inception_block(768, [(1, 192)], single_7x7, double_7x7, [(1, 192)])
+    yield from inception_block(768, [(1, 192), (9, 320)], [(1, 192), (7, 192), (7, 192), (9, 192)])
     for channels in (1280, 2048):
-        yield from block(channels, [(1, 320)], [(1, 384)], [(1, 448), (9, 384)], [(1, 192)])
-        yield from block(384, *[[(3, 384)]] * 4)
+        yield from inception_block(
+            channels, [(1, 320)], [(1, 384)], [(1, 448), (9, 384)], [(1, 192)]
+        )
+        yield from inception_block(384, *[[(3, 384)]] * 4)
     yield from _dense(2048, _CLASSES)
 
 
-def _bert_base() -> Iterator[int]:
+def _bert_base_counts() -> Iterator[int]:
     hidden = 768
     layer_norm = [hidden, hidden]
     yield from [30522 * hidden, 512 * hidden, 2 * hidden, *layer_norm]
@@ -99,7 +103,7 @@ def _bert_base() -> Iterator[int]:
     yield from _dense(hidden, hidden)
 
 
-def _gpt2() -> Iterator[int]:
+def _gpt2_counts() -> Iterator[int]:
     hidden = 768
     layer_norm = [hidden, hidden]
     yield from [50257 * hidden, 1024 * hidden]
@@ -110,13 +114,13 @@ def _gpt2() -> Iterator[int]:
 
 
 MODELS: dict[str, Callable[[], Iterator[int]]] = {
-    "ResNet50": lambda: _resnet((3, 4, 6, 3)),
-    "ResNet101": lambda: _resnet((3, 4, 23, 3)),
-    "VGG16": _vgg16,
-    "InceptionV3": _inception_v3,
-    "MobileNetV2": _mobilenet_v2,
-    "BERT-base": _bert_base,
-    "GPT-2": _gpt2,
+    "ResNet50": lambda: _resnet_counts((3, 4, 6, 3)),
+    "ResNet101": lambda: _resnet_counts((3, 4, 23, 3)),
+    "VGG16": _vgg16_counts,
+    "InceptionV3": _inception_v3_counts,
+    "MobileNetV2": _mobilenet_v2_counts,
+    "BERT-base": _bert_base_counts,
+    "GPT-2": _gpt2_counts,
 }
 
 

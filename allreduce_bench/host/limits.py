@@ -21,10 +21,7 @@ def available_memory() -> int:
     room = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
-            limit, usage = (
-                read_kernel_file(folder / limit_file),
-                read_kernel_file(folder / usage_file),
-            )
+            limit, usage = map(read_kernel_file, (folder / limit_file, folder / usage_file))
             if limit.isdecimal() and usage.isdecimal():
                 statistics = read_kernel_file(folder / "memory.stat").split()
                 cache = dict(zip(statistics[::2], statistics[1::2], strict=False))

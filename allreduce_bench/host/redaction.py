@@ -100,10 +100,10 @@ def redact_command_line(words: Sequence[str]) -> str:
 
 
 def _redact_vary(text: str) -> str:
+    """Redact the values in the argument of --vary, which has the form NAME=A,B."""
     name, _, values = text.partition("=")
-    return (
-        f"{name}={','.join(redact_value(name.strip(), one.strip()) for one in values.split(','))}"
-    )
+    shown = (redact_value(name.strip(), value.strip()) for value in values.split(","))
+    return f"{name}={','.join(shown)}"
 
 
 def _redact_mpi_args(text: str) -> str:
@@ -114,6 +114,7 @@ def _redact_mpi_args(text: str) -> str:
 
 
 def _redact_mpirun_words(words: Sequence[str]) -> Iterator[str]:
+    """Yield each of mpirun's arguments, with a digest for any value that may be a secret."""
     for before_last, last, word in zip(["", "", *words], ["", *words], words, strict=False):
         name, equals, value = word.partition("=")
         names_a_variable = _flag_name(last) in ("x", *_NAME_VALUE_FLAGS)

@@ -19,7 +19,7 @@ from allreduce_bench.measure.patterns import Pattern, within_tolerance
 _PERIODS_PER_BLOCK = 32  # limits the size of numpy's temporary arrays
 _MIN_POISONED = 32  # elements of each output, before each step
 _PAGE_BYTES = 4096
-_POISON_SHIFT = 389  # reporting far the poisoned elements move with each step, as in check.c
+_POISON_SHIFT = 389  # how far the poisoned elements move with each step, as in check.c
 _MIN_DELAY_SECONDS = 0.002
 _MAX_DELAY_SECONDS = 1.0
 

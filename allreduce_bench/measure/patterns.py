@@ -128,22 +128,22 @@ class Pattern:
     ) -> Array:
         """Return the terms for an unsigned dtype, which alternates ranges in place of signs."""
 
-        def in_half(low: int, high: int) -> Array:
+        def random_in_half(low: int, high: int) -> Array:
             middle = (low + high) // 2
             return np.where(is_high, random_in(middle + 1, high), random_in(low, middle))
 
         limit, half = self._limit, self._limit // 2
         if self._op == "copy":
-            return in_half(1, limit)
+            return random_in_half(1, limit)
         if self._op == "min":
-            return np.where(is_active, in_half(1, half), random_in(half + 1, limit))
+            return np.where(is_active, random_in_half(1, half), random_in(half + 1, limit))
         if self._op == "max":
-            return np.where(is_active, in_half(half + 1, limit), random_in(1, half))
+            return np.where(is_active, random_in_half(half + 1, limit), random_in(1, half))
         if self._op == "prod":
             factors = np.where(is_high, 2 * random_in(1, 2) + 1, 2 * random_in(1, 3))
             return np.where(is_active, factors, 1)
         unit = self._ranks if self._op == "avg" else 1
-        return np.where(is_active, unit * in_half(1, limit // self._group_size // unit), 0)
+        return np.where(is_active, unit * random_in_half(1, limit // self._group_size // unit), 0)
 
 
 def _hash(keys: Array) -> Array:

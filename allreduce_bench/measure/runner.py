@@ -92,7 +92,7 @@ class Runner:
             # The speed of a wrong answer is meaningless, so the row gets no figures.
             row.status, row.note = "wrong", error
             return Measurement(case, row)
-        self._fill_figures(row, steps)
+        self._fill_times_and_rates(row, steps)
         return Measurement(case, row, warmup, steps)
 
     def measure_all(self, cases: Sequence[Case]) -> Iterator[Measurement]:
@@ -153,7 +153,7 @@ class Runner:
             parameters=self._format_parameters(case),
         )
 
-    def _fill_figures(self, row: CollectiveRow, steps: StepTimes) -> None:
+    def _fill_times_and_rates(self, row: CollectiveRow, steps: StepTimes) -> None:
         times_us = steps.slowest * 1e6
         row.steps, row.statistic = times_us.size, "median"
         row.time_us = float(np.median(times_us))

@@ -110,12 +110,12 @@ def take_steps(
     if steps is None:
         steps = budget.min_steps
         while timer.slowest.size < MAX_STEPS and timer.seconds < budget.max_seconds:
-            if timer.seconds >= MIN_SECONDS and _is_steady(timer.job_slowest):
+            if timer.seconds >= MIN_SECONDS and _is_median_precise(timer.job_slowest):
                 break
             timer.run_batch(MAX_STEPS)
     return timer.run_until(steps)
 
 
-def _is_steady(times: Array) -> bool:
+def _is_median_precise(times: Array) -> bool:
     interval = median_interval(times) if times.size >= DEFAULT_BUDGET.min_steps else None
     return bool(interval and interval[1] - interval[0] <= 2 * STEADY_WITHIN * np.median(times))

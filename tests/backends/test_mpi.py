@@ -60,6 +60,8 @@ def test_half_dtypes_call_no_python_while_they_are_timed():
 @pytest.mark.skipif(psutil.virtual_memory().available < 10 << 30, reason="needs 10 GiB of memory")
 def test_counts_beyond_32_bits_are_chunked():
     flags = f"--dtype int8 --in-place --sizes {(1 << 31) + 5} --steps 1 --warmup-steps 0"
-    finished = bench(f"--backend mpi,cpu {flags}").ok()
+    # Page faults take most of the time, so MPI keeps its scratch buffer from call to call.
+    env = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+    finished = bench(f"--backend mpi,cpu {flags}", env=env).ok()
     assert finished.column("status") == ["ok", "ok"]
     assert "chunks" in finished.rows[0]["note"]

@@ -21,6 +21,7 @@ def nccl_facts(version: Version, gpu: str) -> dict[str, str]:
 
 
 def nccl_unsupported(case: Case, version: Version, compute_capability: int) -> str | None:
+    """Return why this NCCL and GPU cannot run the case, or None if they can."""
     if case.in_place and case.collective in (ALLTOALL, SENDRECV):
         return f"NCCL has no {case.collective.name} in place"
     if is_fp8(case.dtype) and version < _MIN_VERSION_FOR_FP8:

@@ -15,7 +15,7 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address
 from allreduce_bench.world import World
 
-BoundCall = Callable[[], dist.Work | None]  # an asynchronous call returns its Work
+BoundCall = Callable[[], "dist.Work | None"]  # an asynchronous call returns its Work
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
 
 
