@@ -21,11 +21,12 @@ from allreduce_bench.commands.nccl_tests import FIXED_FLAGS
 from allreduce_bench.defaults import Default
 
 
-def benchmark() -> Parser:
+def benchmark_parser() -> Parser:
     others = "".join(f"\n  {name:17}{entry.summary}" for name, entry in COMMANDS.items())
     parser = Parser(
         "allreduce-bench",
-        "Measure and check collectives. The equivalent data rate is 4(np-1)*size/time.",
+        "Time collectives, such as all-reduce, and check their results. The equivalent data rate "
+        "that is reported is 4(np-1)*size/time, where np is the number of ranks.",
         f"other commands, each with its own --help:{others}",
         examples=[
             "-np 2 --sizes 4:16M --csv sweep.csv --plot sweep.png",
@@ -33,22 +34,20 @@ def benchmark() -> Parser:
         ],
     )
     _add_workload_options(parser)
-    add = parser.add_argument_group("how to measure it").add_argument
+    add = parser.group("how to measure it").add
     add(
-        "--backend",
-        "--method",
-        metavar="LIST",
-        help=f"{', '.join(registry.BACKENDS)}, torch, or module:Class (default: mpi,cpu, "
-        "and nccl and horovod where they can run; under torchrun, torch's two)",
+        "--backend --method LIST",
+        f"the libraries to measure: {', '.join(registry.BACKENDS)}, torch, or your own "
+        "module:Class (default: mpi and cpu, plus nccl and horovod if they can run; under "
+        "torchrun, torch-gloo, plus torch-nccl on GPUs)",
     )
-    add("--steps", type=whole_number(1), metavar="N", help="default: until the median is steady")
-    add("--warmup-steps", type=whole_number(0), metavar="N", help="default: 10 ms, 2 or more")
-    add("--verbose", action="store_true", help="print every step")
+    add("--steps N", "timed steps (default: until the median is steady)", type=whole_number(1))
+    add("--warmup-steps N", "untimed steps (default: 10 ms, and 2 or more)", type=whole_number(0))
+    add("--verbose", "print the time of every step")
     add(
-        "--min-busbw",
+        "--min-busbw GB/S",
+        "exit with 1 unless every backend reaches this bus bandwidth at its best size",
         type=positive_number,
-        metavar="GB/S",
-        help="exit 1 unless each backend's best size reaches this bus bandwidth",
     )
     _add_nccl_tests_options(parser)
     add_launch_options(parser)
@@ -56,75 +55,78 @@ def benchmark() -> Parser:
     return parser
 
 
-def tune_probe() -> Parser:
-    parser = benchmark()
+def tune_probe_parser() -> Parser:
+    parser = benchmark_parser()
     parser.add_argument("--to-beat", type=json.loads, default=[])
     return parser
 
 
-def tune_check() -> Parser:
-    parser = benchmark()
+def tune_check_parser() -> Parser:
+    parser = benchmark_parser()
     parser.add_argument("--builtin-ops-only", action="store_true")
     return parser
 
 
 def _add_workload_options(parser: Parser) -> None:
-    group = parser.add_argument_group("what to measure (a LIST is comma-separated)")
-    add = group.add_argument
-    add("--collective", default="allreduce", metavar="LIST", help=", ".join(COLLECTIVES))
-    add("--sizes", metavar="LIST", help=f"{DEFAULT_SIZES} (the default), 4:64M:x4, 1K,1.5M")
-    add("--model", help=f"gradients of {', '.join(MODELS)}, {CHECKPOINT}, or {HUGGING_FACE}")
-    add("--max-count", type=whole_number(0), metavar="N", help="only the first N tensors")
-    pack = group.add_mutually_exclusive_group().add_argument
-    pack("--fuse", action="store_true", help="the model's tensors as one buffer")
-    pack("--fusion-size", metavar="SIZE", help="in buckets of up to this size")
-    pack("--num-packs", type=whole_number(1), metavar="N", help="in N equal buffers")
-    pack("--fuse-small", metavar="SIZE", help="tensors up to this size in one buffer, others alone")
-    add("--dtype", default=Default("float32"), metavar="LIST", help=", ".join(DTYPES))
-    add("--op", default=Default("sum"), metavar="LIST", help=", ".join(OPS))
-    add("--in-place", action="store_true", help="one buffer for input and output")
-    add("--algorithm", metavar="LIST", help=f"for cpu: {', '.join(ALGORITHMS)}, or tree:32K/ring")
-    add("--buffers", metavar="KIND", help="for cpu: private (the default), or resident")
+    group = parser.group("what to measure (a LIST is comma-separated)")
+    add, fusion = group.add, group.exclusive()
+    add("--collective LIST", f"{', '.join(COLLECTIVES)} (default: allreduce)", default="allreduce")
     add(
-        "--timing",
-        default=Default("isolated"),
-        metavar="KIND",
-        help="isolated (the default) or pipelined",
+        "--sizes LIST",
+        "sizes in bytes, such as 1K,1.5M, or a range FIRST:LAST[:STEP], such as 4:64M:x4 or "
+        f"1M:8M:+1M (default: {DEFAULT_SIZES}, doubling)",
     )
-    add("--rotate", action="store_true", help="walk through buffers that no cache can hold")
-    add("--split", metavar="HOW", help='groups that run at once: hosts, rails, "MOD 8", "DIV 8"')
+    models = f"{', '.join(MODELS)}, {CHECKPOINT}, or {HUGGING_FACE}"
+    add("--model MODEL", f"instead of --sizes, use the gradients of {models}")
+    add("--max-count N", "use only the model's first N tensors", type=whole_number(0))
+    fusion.add("--fuse", "pack all of the model's tensors into one buffer")
+    fusion.add("--fusion-size SIZE", "pack the tensors into buckets of up to this size")
+    fusion.add("--num-packs N", "pack the tensors into N equal buffers", type=whole_number(1))
+    fusion.add("--fuse-small SIZE", "pack only the tensors of up to this size, into one buffer")
+    add("--dtype LIST", f"{', '.join(DTYPES)} (default: float32)", default=Default("float32"))
+    add("--op LIST", f"the reduction: {', '.join(OPS)} (default: sum)", default=Default("sum"))
+    add("--in-place", "use one buffer for both input and output")
+    add(
+        "--algorithm LIST",
+        f"the cpu backend's all-reduce: {', '.join(ALGORITHMS)}, or a choice by size, such as "
+        "tree:32K/ring",
+    )
+    add(
+        "--buffers KIND",
+        "the cpu backend's buffers: private (ordinary arrays, the default) or resident (in "
+        "shared memory)",
+    )
+    add(
+        "--timing KIND",
+        "isolated (one call after a barrier, the default) or pipelined (calls back to back)",
+        default=Default("isolated"),
+    )
+    add("--rotate", "give each call a different buffer, so that its data is not in the cache")
+    add(
+        "--split RULE",
+        "split the ranks into groups that run at the same time: hosts (one group per host), rails "
+        '(one per local rank), or arithmetic on the rank, such as "MOD 8" or "DIV 8"',
+    )
 
 
 def _add_nccl_tests_options(parser: Parser) -> None:
-    add = parser.add_argument_group("as in nccl-tests").add_argument
-    add("-b", "--minbytes", metavar="SIZE", help="first size")
-    add("-e", "--maxbytes", metavar="SIZE", help="last size")
-    add("-f", "--stepfactor", metavar="FACTOR", help="from one size to the next (default: 2)")
-    add("-i", "--stepbytes", metavar="SIZE", help="add this instead")
-    add(
-        "-g",
-        "--ngpus",
-        dest="gpus",
-        type=whole_number(1, 1024),
-        metavar="N",
-        help="ranks, one per GPU, for each of -np",
-    )
-    add("-n", "--iters", type=whole_number(1), metavar="N", help="--steps, beside -b, -e or -g")
-    add("-w", "--warmup_iters", type=whole_number(0), metavar="N", help="--warmup-steps")
-    add("-d", "--datatype", metavar="NAME", help="--dtype; also half, float, double and all")
-    add("-o", dest="redop", metavar="NAME", help="--op; also all")
-    add("-c", "--check", type=whole_number(0), metavar="N", help="every step is checked anyway")
-    add(
-        "-z",
-        "--blocking",
-        type=whole_number(0),
-        metavar="0|1",
-        help="--timing pipelined or isolated",
-    )
-    add("-T", dest="test_timeout", metavar="SECONDS", type=_timeout, help="--timeout")
+    add = parser.group("flags of nccl-tests, so that its command lines work here").add
+    add("-b --minbytes SIZE", "the first size")
+    add("-e --maxbytes SIZE", "the last size")
+    add("-f --stepfactor FACTOR", "multiply each size by this to get the next (default: 2)")
+    add("-i --stepbytes SIZE", "add this to each size to get the next")
+    gpus = "the number of GPUs for each of -np. Every GPU gets a rank of its own"
+    add("-g --ngpus N", gpus, dest="gpus", type=whole_number(1, 1024))
+    add("-n --iters N", "the same as --steps; needs -b, -e or -g", type=whole_number(1))
+    add("-w --warmup_iters N", "the same as --warmup-steps", type=whole_number(0))
+    add("-d --datatype NAME", "the same as --dtype; also takes half, float, double and all")
+    add("-o NAME", "the same as --op; also takes all", dest="redop")
+    add("-c --check N", "ignored, as every step is always checked", type=whole_number(0))
+    add("-z --blocking 0|1", "0 is --timing pipelined, and 1 is isolated", type=whole_number(0))
+    add("-T SECONDS", "the same as --timeout", dest="test_timeout", type=_parse_timeout)
     for fixed in FIXED_FLAGS:
-        add(*fixed.flags.split(), help=argparse.SUPPRESS)
+        add(f"{fixed.flags} VALUE", argparse.SUPPRESS)
 
 
-def _timeout(text: str) -> float | None:
+def _parse_timeout(text: str) -> float | None:
     return None if text == "0" else positive_number(text)

@@ -18,157 +18,148 @@ from allreduce_bench.measure.link_survey import USUAL_SIZE
 from allreduce_bench.units import parse_duration
 
 
-def accept() -> Parser:
+def accept_parser() -> Parser:
     parser = Parser(
         "allreduce-bench accept",
-        "Say whether a cluster is good, and what to drain. Exit 1 for a fault, or a check\n"
-        f"that could not be made. A host has {PATIENCE_SECONDS:g} s to answer, or --timeout.",
+        "Test a cluster's hosts and links, and name the nodes to drain. Exits with 1 if it finds a "
+        f"fault, or cannot make a check. Each host must respond within {PATIENCE_SECONDS:g} s, or "
+        "within --timeout if that is given.",
         examples=["--hostfile hosts --out results --link-rate 100gbit"],
         required="--out DIR",
     )
-    add = parser.add_argument_group("output").add_argument
-    add("--out", required=True, type=Path, metavar="DIR", help="for findings, report and rows")
-    add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
-    add = parser.add_argument_group("what to check").add_argument
-    add_link_rate_option(
-        add,
-        "what a link should carry (default: the interfaces' speed, or else the best pairs')",
-    )
-    add("--baseline", type=Path, metavar="DIR", help="an earlier --out, to be held against")
-    add(
-        "--duration",
+    add = parser.group("output").add
+    add("--out DIR", "the folder for the findings, report and CSVs", required=True, type=Path)
+    add("--label TEXT", "your own name for this run, saved in each row")
+    group = parser.group("what to check")
+    add_link_rate_option(group, "By default it is the interfaces' speed, or else the best pairs'")
+    group.add("--baseline DIR", "compare with the run in this earlier --out folder", type=Path)
+    group.add(
+        "--duration TIME",
+        "add a burn-in of this length, such as 10m. It runs at least 9 rounds of about a second",
         type=as_flag_type(parse_duration),
-        help="of a burn-in, such as 10m. It runs 9 rounds or more, of about a second",
     )
-    add("--backend", help="default: NCCL on GPUs, else cpu, or torch-gloo without MPI")
+    group.add(
+        "--backend NAME",
+        "the library that carries the traffic (default: NCCL on GPUs, else cpu, or torch-gloo if "
+        "there is no MPI)",
+    )
     add_launch_options(parser, repeats=False, rank_lists=False)
     return parser
 
 
-def tune() -> Parser:
+def tune_parser() -> Parser:
     from allreduce_bench.tune.command import SIZES_IF_QUICK, USUAL_SIZES
     from allreduce_bench.tune.libraries import BACKENDS
 
     parser = Parser(
         "allreduce-bench tune",
-        "Try a library's algorithms and transport settings, prove the best against the present\n"
-        "settings, and write an env.sh that makes any program use them.",
+        "Try a library's algorithms and transport settings, confirm that the best are faster than "
+        "the current ones, and write them to an env.sh that you can source for any program.",
         examples=[
             "--hostfile hosts --out tuned",
             "--hostfile hosts --out tuned --model ResNet50 --fusion-size 25M",
         ],
         required="--out DIR",
     )
-    add = parser.add_argument_group("how to tune").add_argument
-    add("--out", required=True, type=Path, metavar="DIR", help="the folder for env.sh")
-    add("--backend", help=f"{', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
+    add = parser.group("how to tune").add
+    add("--out DIR", "the folder to write env.sh to", required=True, type=Path)
+    add("--backend NAME", f"what to tune: {', '.join(BACKENDS)} (default: NCCL on GPUs, else mpi)")
     add(
-        "--budget",
+        "--budget TIME",
+        "the time limit, such as 10m (default: 4m30s for each collective, plus 4m30s for the "
+        "allocator's and the transport's settings)",
         type=as_flag_type(parse_duration),
-        help="default: 4m30s for each collective, and 4m30s for the allocator and the transport",
     )
     add(
         "--builtin-ops-only",
-        action="store_true",
-        help="vouch that your programs reduce only with MPI's own operations, and pass the same "
-        "datatype on every rank. This allows algorithms that are wrong for other programs",
+        "promise that your programs reduce only with MPI's own operations, and pass the same "
+        "datatype on every rank. This allows algorithms that give wrong results in other programs",
     )
-    add = parser.add_argument_group("what to tune for").add_argument
-    add("--collective", metavar="LIST", help="default: allreduce")
-    add("--sizes", metavar="LIST", help=f"default: {SIZES_IF_QUICK}, or {USUAL_SIZES} if slow")
-    add("--model", help="the all-reduce of this model's gradients, as for the benchmark")
-    add("--dtype", help="of the model's gradients (default: float32)")
-    add("--fusion-size", metavar="SIZE", help="of the buckets that your framework packs them into")
-    add("--trace", type=Path, metavar="FILE", help="the calls in this trace, as for replay")
+    add = parser.group("what to tune for (a LIST is comma-separated)").add
+    add("--collective LIST", "the collectives (default: allreduce)")
+    add("--sizes LIST", f"the sizes (default: {SIZES_IF_QUICK}, or {USUAL_SIZES} on slow links)")
+    add("--model MODEL", "the all-reduce of this model's gradients. See allreduce-bench --help")
+    add("--dtype NAME", "the type of the model's gradients (default: float32)")
+    add("--fusion-size SIZE", "the size of the buckets that your framework packs gradients into")
+    add("--trace FILE", "the calls in this trace. See allreduce-bench replay --help", type=Path)
     add_launch_options(parser, repeats=False, rank_lists=False)
     return parser
 
 
-def doctor() -> Parser:
+def doctor_parser() -> Parser:
     parser = Parser(
         "allreduce-bench doctor",
-        "Try every backend, and look for set-up that would mislead. Exit 1 for a wrong\n"
-        "result, or a backend that is installed and does not work.",
+        "Try every backend, and warn of any set-up that would make results misleading. Exits with "
+        "1 if a result is wrong, or a backend is installed but does not work.",
         examples=["--hostfile hosts"],
     )
     add_launch_options(parser, repeats=False)
     return parser
 
 
-def links() -> Parser:
+def links_parser() -> Parser:
     parser = Parser(
         "allreduce-bench links",
-        "Measure every pair of hosts (of ranks, on one host). Exit 1 for a slow node or link,\n"
-        "or a pair with no result.",
+        "Measure the link between every pair of hosts, or on one host between every pair of ranks. "
+        "Exits with 1 if a node or link is slow, or a pair has no result.",
         examples=["--hostfile hosts --csv links.csv", "--from links.csv --plot l.png"],
     )
-    add = parser.add_argument_group("what to measure").add_argument
-    add("--size", default=USUAL_SIZE, help="of each bandwidth message (default: %(default)s)")
-    add("--backend", help="whose path to test (default: the launcher's own, MPI or Gloo)")
-    add = parser.add_argument_group("how to judge it").add_argument
-    add_link_rate_option(add, "judge against this, not against the healthy pairs")
-    add(
-        "--tolerance",
+    add = parser.group("what to measure").add
+    add("--size SIZE", "the message size for bandwidth (default: %(default)s)", default=USUAL_SIZE)
+    add("--backend NAME", "the library to send with (default: the launcher's own, MPI or Gloo)")
+    group = parser.group("how to judge it")
+    add_link_rate_option(group, "Pairs are compared with it, instead of with the healthy pairs")
+    group.add(
+        "--tolerance PERCENT",
+        "a pair is slow if it is this far below the healthy bandwidth (default: %(default)s)",
         type=whole_number(1, 99),
         default=round(DEFAULT_TOLERANCE * 100),
-        metavar="PERCENT",
-        help="how far below the healthy bandwidth is slow (default: %(default)s)",
     )
-    add(
-        "--from",
-        dest="saved",
-        type=Path,
-        metavar="CSV",
-        help="judge the latest saved runs; measure nothing",
-    )
+    group.add("--from CSV", "judge this file's latest runs instead", dest="saved", type=Path)
     add_launch_options(parser, repeats=False)
     add_output_options(parser, benchmark=False)
     return parser
 
 
-def replay() -> Parser:
+def replay_parser() -> Parser:
     parser = Parser(
         "allreduce-bench replay",
-        "Say what a real job communicates, and run the same calls here, checked.",
+        "Summarize the collectives in a real job's trace, then run, time and check the same calls.",
         examples=["trace.json.gz --dry-run", "trace.json.gz --hostfile hosts --backend mpi,cpu"],
         required="TRACE",
     )
-    add = parser.add_argument
-    add(
-        "trace",
-        type=Path,
-        metavar="TRACE",
-        help="a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not",
-    )
-    add = parser.add_argument_group("how to replay it").add_argument
-    add("--dry-run", action="store_true", help="only say what it holds; needs no MPI")
-    add("--backend", metavar="LIST", help="default: as for the benchmark, less horovod")
-    add("--passes", type=whole_number(1), metavar="N", help="default: 3 to 25, by their length")
+    formats = "a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not"
+    parser.add_argument("trace", type=Path, metavar="TRACE", help=formats)
+    add = parser.group("how to replay it").add
+    add("--dry-run", "only print the summary, which needs no MPI")
+    add("--backend LIST", "the libraries to run on (default: the benchmark's, except horovod)")
+    add("--passes N", "replay it N times (default: 3 to 25, by its length)", type=whole_number(1))
     add_launch_options(parser)
     add_output_options(parser, benchmark=False, plots=False)
     return parser
 
 
-def hostfile() -> Parser:
+def hostfile_parser() -> Parser:
     parser = Parser(
         "allreduce-bench hostfile",
-        "Check a hostfile of any dialect, and print it clean.",
+        "Check a hostfile, and print it in the format that a launcher needs.",
         examples=["hosts --to mpich"],
         required="FILE",
     )
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--to", default="openmpi", help=f"{', '.join(DIALECTS)} (default: openmpi)")
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="in any launcher's or scheduler's format, or a CSV")
+    formats = f"the format to print: {', '.join(DIALECTS)} (default: openmpi)"
+    add("--to", default="openmpi", metavar="FORMAT", help=formats)
     return parser
 
 
-def install_horovod() -> Parser:
+def install_horovod_parser() -> Parser:
     parser = Parser(
         "allreduce-bench install-horovod",
         f"Build Horovod {VERSION} against the installed TensorFlow and MPI, and check it.",
         examples=["--force"],
     )
-    parser.add_argument(
-        "--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL's headers"
-    )
-    parser.add_argument("--force", action="store_true", help="rebuild even if Horovod works")
+    add = parser.add_argument
+    add("--nccl", action="store_true", help="build for GPUs, which needs CUDA and NCCL's headers")
+    add("--force", action="store_true", help="rebuild even if Horovod works")
     return parser

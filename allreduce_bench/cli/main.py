@@ -1,4 +1,4 @@
-"""The entry point: picks the command, and turns refusals into one message and an exit code."""
+"""The entry point, which picks the command and turns errors into a message and an exit code."""
 
 import io
 import os
@@ -30,79 +30,65 @@ class Command(NamedTuple):
 
 
 def _command(parser: str, code: str, summary: str = "") -> Command:
+    """Return a `Command` from names that are relative to `cli` and to the package."""
     return Command(f"allreduce_bench.cli.{parser}", f"allreduce_bench.{code}", summary)
 
 
-BENCHMARK = _command("benchmark:benchmark", "commands.benchmark:Measure")
+BENCHMARK = _command("benchmark:benchmark_parser", "commands.benchmark:Measure")
 COMMANDS = {
     "accept": _command(
-        "cluster:accept",
-        "accept.command:Accept",
-        "say whether a cluster is good, and what to drain",
+        "cluster:accept_parser", "accept.command:Accept", "test a cluster, and name nodes to drain"
     ),
     "tune": _command(
-        "cluster:tune",
-        "tune.command:run",
-        "find and prove faster settings for MPI, NCCL or Horovod",
+        "cluster:tune_parser", "tune.command:run", "find faster settings for MPI, NCCL or Horovod"
     ),
     "replay": _command(
-        "cluster:replay",
-        "replay.command:ReplayJob",
-        "say what a job's trace communicates, and run the same calls",
+        "cluster:replay_parser", "replay.command:ReplayJob", "summarize and rerun a job's trace"
     ),
-    "plot": _command("saved:plot", "commands.plot:run", "draw saved results"),
+    "plot": _command("saved:plot_parser", "commands.plot:run", "draw saved results"),
     "report": _command(
-        "saved:report",
-        "commands.advice:report",
-        "write one HTML file of findings, plots and tables",
+        "saved:report_parser", "commands.advice:report", "write an HTML report of saved results"
     ),
     "compare": _command(
-        "saved:compare", "commands.compare:run", "judge new results against old ones"
+        "saved:compare_parser", "commands.compare:run", "check new results for regressions"
     ),
     "fit": _command(
-        "saved:fit",
-        "commands.advice:fit",
-        "fit a cost model: best backend by size, fusion size, projections",
+        "saved:fit_parser", "commands.advice:fit", "fit a cost model to sweeps, and advise from it"
     ),
     "import": _command(
-        "saved:import_logs",
+        "saved:import_parser",
         "commands.import_logs:run",
-        "turn logs of nccl-tests, OSU, IMB, Horovod and KungFu into CSV",
+        "convert logs of nccl-tests, OSU, IMB, Horovod and KungFu to CSV",
     ),
     "hostfile": _command(
-        "cluster:hostfile",
-        "commands.hostfile:run",
-        "check a hostfile, and print it in a launcher's dialect",
+        "cluster:hostfile_parser", "commands.hostfile:run", "check and convert a hostfile"
     ),
     "doctor": _command(
-        "cluster:doctor",
-        "commands.doctor:Doctor",
-        "say what works here, and how to fix what does not",
+        "cluster:doctor_parser", "commands.doctor:Doctor", "diagnose the set-up and each backend"
     ),
     "links": _command(
-        "cluster:links",
-        "commands.links:Links",
-        "measure every pair of hosts, and name a slow node or link",
+        "cluster:links_parser", "commands.links:Links", "find slow nodes and links, pair by pair"
     ),
     "install-horovod": _command(
-        "cluster:install_horovod",
+        "cluster:install_horovod_parser",
         "commands.install_horovod:run",
         "build Horovod against the installed TensorFlow",
     ),
 }
 # `tune` starts these on its ranks. They are not for users.
 INTERNAL_COMMANDS = {
-    "tune-probe": _command("benchmark:tune_probe", "tune.jobs:Probe"),
-    "tune-check": _command("benchmark:tune_check", "tune.jobs:Conformance"),
+    "tune-probe": _command("benchmark:tune_probe_parser", "tune.jobs:Probe"),
+    "tune-check": _command("benchmark:tune_check_parser", "tune.jobs:Conformance"),
 }
 _EXIT_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(_dispatch, argv, "allreduce_bench")
+    return run_reporting_errors(_run_named_command, argv, "allreduce_bench")
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+def _run_named_command(argv: Sequence[str]) -> int:
+    """Run the command that the first argument names, or the benchmark if it names none."""
     if not argv or argv[0].startswith("-"):
         return run_command(BENCHMARK, argv)
     command = INTERNAL_COMMANDS.get(argv[0]) or COMMANDS[choose("command", argv[0], COMMANDS)]
@@ -119,8 +105,10 @@ def run_command(command: Command, argv: Sequence[str]) -> int:
     return run_job(code, parser, argv)
 
 
-def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None, name: str) -> int:
-    """Run a command and turn any error into one message.
+def run_reporting_errors(
+    command: Callable[[Sequence[str]], int], argv: Sequence[str] | None, name: str
+) -> int:
+    """Run a command, and turn any error into one message and an exit code.
 
     A traceback would exit with 1, which scripts read as a fault in the cluster.
     """
@@ -137,21 +125,19 @@ def guarded(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None,
         return _EXIT_BROKEN_PIPE
     except (BadInput, OSError) as error:
         _drop_unwritten_output()
-        return _exit_with(f"error: {error}", EXIT_BAD_INPUT)
+        return _print_error(f"error: {error}", EXIT_BAD_INPUT)
     except KeyboardInterrupt:
-        return _exit_with("\ninterrupted; finished rows are kept", EXIT_INTERRUPTED)
+        return _print_error("\ninterrupted; finished rows are kept", EXIT_INTERRUPTED)
     except MemoryError:
-        return _exit_with(
-            "error: out of memory. Give less at a time, or free some", EXIT_JOB_FAILED
-        )
+        return _print_error("error: out of memory. Use less input, or free some", EXIT_JOB_FAILED)
     except Exception as error:
-        return _exit_with(
-            f"error: allreduce-bench itself failed: {describe_error(error)}", EXIT_JOB_FAILED
-        )
+        message = f"error: allreduce-bench itself failed: {describe_error(error)}"
+        return _print_error(message, EXIT_JOB_FAILED)
     return exit_code
 
 
 def _prepare_streams() -> None:
+    """Make printing safe even if a stream is closed, or cannot encode every character."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:  # The stream was closed when we started.
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -168,7 +154,8 @@ def _drop_unwritten_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _exit_with(message: str, exit_code: int) -> int:
+def _print_error(message: str, exit_code: int) -> int:
+    """Print the message if stderr still works, and return `exit_code`."""
     with suppress(OSError):
         print(message, file=sys.stderr)
     return exit_code

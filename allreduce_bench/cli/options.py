@@ -1,7 +1,8 @@
-"""The parser, and the flags that every launching command shares."""
+"""The parser, the types of flags' values, and the flags that several commands share."""
 
 import argparse
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,29 @@ from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.host.redaction import without_secrets
 from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
+
+
+class FlagGroup:
+    """The flags under one heading of --help."""
+
+    def __init__(self, group: argparse._ArgumentGroup) -> None:
+        self._group = group
+
+    def add(self, usage: str, help_text: str, **options: object) -> None:
+        """Add a flag written as in the help, such as `-o --output FILE`, with argparse's `options`.
+
+        A flag with no placeholder, such as `--verbose`, is a switch that takes no value.
+        """
+        *flags, last = usage.split()
+        add_argument: Callable[..., object] = self._group.add_argument
+        if last.startswith("-"):
+            add_argument(*flags, last, help=help_text, action="store_true", **options)
+        else:
+            add_argument(*flags, help=help_text, metavar=last, **options)
+
+    def exclusive(self) -> "FlagGroup":
+        """Return a group under the same heading, of whose flags only one may be given."""
+        return FlagGroup(self._group.add_mutually_exclusive_group())
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,12 +57,15 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog=prog,
             usage=f"{prog} {required}".rstrip() + " [options]",
-            description=description,
+            description=textwrap.fill(description, 78, break_on_hyphens=False),
             epilog=f"for example:{listed}\n\n{epilog}".rstrip(),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.add_argument("--version", action="version", version=f"allreduce-bench {VERSION}")
+
+    def group(self, heading: str) -> FlagGroup:
+        return FlagGroup(self.add_argument_group(heading))
 
     def error(self, message: str) -> NoReturn:
         message = without_secrets(message)
@@ -47,10 +74,12 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}. See `{self.prog} --help`")
 
 
-def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+def whole_number(minimum: int, maximum: int = 1 << 31) -> Callable[[str], int]:
+    """Return an argparse type that accepts the integers in this range."""
+
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or len(text) > 20 or not least <= int(text) <= most:
-            limit = f"from {least} to {most}" if most < 1 << 31 else f"of {least} or more"
+        if not text.strip().isdecimal() or len(text) > 20 or not minimum <= int(text) <= maximum:
+            limit = f"from {minimum} to {maximum}" if maximum < 1 << 31 else f"of {minimum} or more"
             raise argparse.ArgumentTypeError(f"give a whole number {limit}, not {text!r}")
         return int(text)
 
@@ -58,101 +87,89 @@ def whole_number(least: int, most: int = 1 << 31) -> Callable[[str], int]:
 
 
 def positive_number(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
-    return value
+    """Parse a flag's value as a finite number above 0."""
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
 
 
 def as_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
-    """argparse puts its own words in place of a ValueError's."""
+    """Return `parse` as an argparse type. Unwrapped, argparse would replace its error messages."""
 
-    def checked(text: str) -> float:
+    def parse_keeping_message(text: str) -> float:
         try:
             return parse(text)
         except BadInput as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return checked
+    return parse_keeping_message
 
 
-def add_link_rate_option(add: Callable[..., object], use: str) -> None:
-    add(
-        "--link-rate",
-        type=as_flag_type(parse_link_rate),
-        metavar="RATE",
-        help=f"{use}; write it like 100gbit or 12.5GB/s",
-    )
-
-
-def _rank_counts(text: str) -> list[int]:
+def _parse_rank_counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(whole_number(1, 1_000_000), text.split(","))))
 
 
-def _refuse_n(text: str) -> NoReturn:
+def _refuse_n_flag(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError("there is no such flag. For the number of ranks, write -np")
 
 
+def add_link_rate_option(group: FlagGroup, purpose: str) -> None:
+    help_text = f"the speed of a link, such as 100gbit or 12.5GB/s. {purpose}"
+    group.add("--link-rate RATE", help_text, type=as_flag_type(parse_link_rate))
+
+
 def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = True) -> None:
-    group = parser.add_argument_group("starting the ranks (when no launcher has)")
-    add = group.add_argument
-    shown, meaning = ("N[,N...]", "ranks; a list runs each") if rank_lists else ("N", "ranks")
-    add("-np", "--np", type=_rank_counts, metavar=shown, help=meaning)
+    """Add the flags that every command with ranks has, including those for findings."""
+    group = parser.group("starting the ranks (not under mpirun, srun or torchrun)")
+    add, hosts = group.add, group.exclusive()
+    ranks = "the number of ranks (default: all slots of the hosts, or else 2)"
+    more, note = ("[,N...]", ". A list gives one launch for each") if rank_lists else ("", "")
+    add(f"-np --np N{more}", ranks + note, type=_parse_rank_counts)
     # argparse would take -n as short for -np. The benchmark has a -n of its own, from nccl-tests.
     with suppress(argparse.ArgumentError):
-        add("-n", type=_refuse_n, help=argparse.SUPPRESS)
-    where = group.add_mutually_exclusive_group()
-    where.add_argument("--hostfile", type=Path, metavar="FILE", help="in any launcher's dialect")
-    where.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...")
-    add("--oversubscribe", action="store_true", help="allow more ranks than the hosts' slots")
-    add("--mpi-args", default="", metavar='"..."', help='for mpirun; write --mpi-args="..."')
+        add("-n N", argparse.SUPPRESS, type=_refuse_n_flag)
+    hosts.add("--hostfile FILE", "the hosts to run on, in any launcher's format", type=Path)
+    hosts.add("-H --hosts HOST:SLOTS,...", "the hosts to run on, such as gpu[01-04]:8")
+    add("--oversubscribe", "allow more ranks than the hosts have slots")
+    add("--mpi-args ARGS", 'more arguments for mpirun, written as --mpi-args="..."', default="")
     if repeats:
-        add("--repeats", type=whole_number(1, 10_000), help="launches of each -np, shuffled")
+        add("--repeats N", "repeat each launch N times, shuffled", type=whole_number(1, 10_000))
         add(
-            "--vary",
+            "--vary NAME=A,B,...",
+            "launch once for each value of an environment variable. An empty value unsets it. "
+            "Repeat the flag to try every combination",
             action="append",
-            metavar="NAME=A,B,...",
-            help="a launch for each value of a variable; an empty one is unset. May be repeated",
         )
-    add = parser.add_argument_group("the job").add_argument
+    add = parser.group("running the job").add
     add(
-        "--timeout",
+        "--timeout SECONDS",
+        "end the job after this long without progress (default: 300, or more if steps are slow)",
         type=positive_number,
-        metavar="SECONDS",
-        help="end the job after this long without progress (default: 300, more for slow steps)",
     )
     add(
-        "--thread-level",
+        "--thread-level LEVEL",
+        f"MPI's thread level: {', '.join(THREAD_LEVELS)} (default: single, unless more is needed)",
         choices=THREAD_LEVELS,
-        help="MPI's thread level (default: single, or multiple where it is needed)",
     )
-    add("--supervised", help=argparse.SUPPRESS)
+    add("--supervised RUN_ID", argparse.SUPPRESS)
     parser.set_defaults(repeats=None, vary=None, gpus=None)
     add_finding_options(parser)
 
 
 def add_finding_options(parser: Parser) -> None:
-    add = parser.add_argument_group(
-        "findings, for other programs (- is standard output)"
-    ).add_argument
-    add("--json", type=Path, metavar="FILE", help="as JSON")
-    add("--junit", type=Path, metavar="FILE", help="as JUnit XML, for CI")
-    add("--prometheus", type=Path, metavar="FILE", help="as Prometheus metrics")
+    add = parser.group("saving the verdict for other programs (a FILE of - is stdout)").add
+    add("--json FILE", "write the findings as JSON", type=Path)
+    add("--junit FILE", "write the findings as JUnit XML, for CI", type=Path)
+    add("--prometheus FILE", "write the findings as Prometheus metrics", type=Path)
 
 
 def add_output_options(parser: Parser, benchmark: bool = True, plots: bool = True) -> None:
-    add = parser.add_argument_group("output").add_argument
-    add(
-        "--csv",
-        type=Path,
-        metavar="FILE",
-        help="append the rows to this file; - is standard output",
-    )
+    """Add --csv and --label, with --plot if `plots` and --samples if `benchmark`."""
+    add = parser.group("output").add
+    add("--csv FILE", "append the results to this file, or print them if it is -", type=Path)
     if plots:
-        add("--plot", type=Path, metavar="FILE", help="draw the results: .png, .svg or .pdf")
+        add("--plot FILE", "draw the results into a .png, .svg or .pdf file", type=Path)
     if benchmark:
-        add("--samples", type=Path, metavar="FILE", help="append every timed step of every rank")
-    add("--label", metavar="TEXT", help="your own name for this run, saved in each row")
+        add("--samples FILE", "append the time of every step of every rank to this CSV", type=Path)
+    add("--label TEXT", "your own name for this run, saved in each row")

@@ -9,14 +9,11 @@ from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.split import asked_split
-from allreduce_bench.commands.nccl_tests import as_our_flags
-from allreduce_bench.commands.workload import (
-    check_model,
-    tensors_of,
-    workload_from,
-)
+from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
+from allreduce_bench.commands.workload import check_model, make_workload, read_model_tensors
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
+from allreduce_bench.job.diagnosis import setup_warning
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
 from allreduce_bench.measure.runner import Measurement, Runner, running
@@ -24,54 +21,56 @@ from allreduce_bench.results.console import CollectiveTable, collective_result_l
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rates import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
-from allreduce_bench.units import format_time
+from allreduce_bench.units import counted, format_time
 from allreduce_bench.version import VERSION
 from allreduce_bench.world import SharedRefusal, detect_launcher
 
 
 class Measure(Job):
+    """Times and checks every case of the workload on each backend."""
+
     row_type = CollectiveRow
 
     def __init__(self, args: Namespace) -> None:
-        args = self._args = as_our_flags(args)
+        args = self._args = translate_nccl_tests_flags(args)
         super().__init__(args)
-        # Rank 0 alone lists a model's tensors, so only its host needs the files.
-        self._workload = workload_from(args, lambda model: (model, []))
+        # A model's tensors are read later, by rank 0, so that only its host needs the files.
+        self._workload = make_workload(args, lambda model: (model, []))
         self._model_notes: list[str] = []
         if args.model is not None and not detect_launcher():
             check_model(args.model)
-        # With --min-busbw, a missing backend fails the run.
         self._strictness = Strictness.STRICT if args.min_busbw else Strictness.LENIENT
         self._split = asked_split(args.split, os.environ)
-        self._asked = None if args.backend is None else registry.parse_backends(args.backend)
-        if self._asked and (args.algorithm or args.buffers) and not _has_algorithms(self._asked):
-            takers = [name for name, record in registry.BACKENDS.items() if record.has_algorithms]
+        names = None if args.backend is None else registry.parse_backends(args.backend)
+        if names and (args.algorithm or args.buffers) and not _has_algorithms(names):
+            valid = " or ".join(name for name in registry.BACKENDS if _has_algorithms([name]))
             raise BadInput(
-                f"--algorithm and --buffers apply to the {' or '.join(takers)} backend. Add it to "
-                "--backend"
+                f"--algorithm and --buffers apply to the {valid} backend. Add it to --backend"
             )
-        self.prefers_threads = registry.needs_threads(self._asked)
-        self.thread_level = registry.least_thread_level(self._asked or [])
+        self._requested = names  # the backends in --backend, or None for the defaults
+        self.prefers_threads = registry.needs_threads(names)
+        self.thread_level = registry.least_thread_level(names or [])
 
     def check_ranks(self, ranks: int) -> None:
         if self._split and not self._split.needs_hosts:
-            self._split.groups([""] * ranks)
+            self._split.groups([""] * ranks)  # This raises if the ranks cannot be split.
 
     def run(self, run: Run) -> None:
         world = run.world
         if (model := self._args.model) is not None:
             world.progress.enter(f"the reading of {model}", slow=True)
-            found = world.from_first_rank(lambda: tensors_of(model, self._model_notes.append))
-            self._workload = workload_from(self._args, lambda _: found)
+            add_note = self._model_notes.append
+            found = world.from_first_rank(lambda: read_model_tensors(model, add_note))
+            self._workload = make_workload(self._args, lambda _: found)
         self._groups = Groups(world, self._split)
-        records = map(registry.record_of, self._asked or registry.BACKENDS)
+        records = map(registry.record_of, self._requested or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
         names, left_out = choose_backends(
-            self._asked, world, bool(self.launch_options.thread_level), self._strictness
+            self._requested, world, bool(self.launch_options.thread_level), self._strictness
         )
         for finding in left_out:
             run.warn(finding)
-        run.planned_rows = len(self._groups) * sum(len(self._cases(name)) for name in names)
+        run.planned_rows = len(self._groups) * sum(len(self._cases_for(name)) for name in names)
         self._table = self._make_table(names)
         self._print_header(run, names)
         rows: list[CollectiveRow] = []
@@ -79,41 +78,43 @@ class Measure(Job):
             try:
                 rows += self._measure_backend(run, name)
             except SharedRefusal as refusal:
-                if self._asked:
+                if self._requested:
                     raise
-                message = f"{name} was left out: {refusal}"
-                self._report_missing(run, name, message)
+                self._report_missing(run, name, f"{name} was left out: {refusal}")
         for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
-        self._judge(run, rows)
+        self._report_verdict(run, rows)
 
     def _report_missing(self, run: Run, what: str, message: str, remedy: str | None = None) -> None:
+        """Warn that a backend could not be measured. With --min-busbw, that fails the run."""
         tolerated = self._strictness.tolerates(optional=False)
         run.warn(
             Finding("backend", "unknown", message, remedy=remedy, subject=what, tolerated=tolerated)
         )
 
-    def _cases(self, backend: str) -> list[Case]:
+    def _cases_for(self, backend: str) -> list[Case]:
         return self._workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
         rows, groups = [], self._groups
         with running(name, groups.own) as backend:
             if caveat := run.world.first_problem(backend.caveat):
-                run.warn(Finding("setup", "warn", f"in {name}, {caveat}", subject=name))
+                run.warn(setup_warning(name, f"in {name}, {caveat}"))
             steps = (self._args.steps, self._args.warmup_steps)
             runner = Runner(name, backend, groups.own, run.id, *steps, {"split": groups.split})
-            for measurement in self._measure_all(runner, self._cases(name)):
+            for measurement in self._measure_all(runner, self._cases_for(name)):
                 found = groups.rows(measurement.row)
-                self._publish(run, measurement, found)
+                self._record_and_print(run, measurement, found)
                 rows += found
         return rows
 
     def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
+        """Measure the cases in order. `tune` overrides this to stop early."""
         return runner.measure_all(cases)
 
-    def _publish(self, run: Run, own: Measurement, rows: list[CollectiveRow]) -> None:
+    def _record_and_print(self, run: Run, own: Measurement, rows: list[CollectiveRow]) -> None:
+        """Save and print one case: the `rows` of all groups, and the steps of this rank's `own`."""
         case, first = own.case, rows[0]
         run.record(*rows)
         if any(row.status == "ok" for row in rows):
@@ -124,7 +125,7 @@ class Measure(Job):
             whose = "rank 0's group, " if self._groups.split else ""
             for title, steps in (("warmup step", own.warmup), ("step", own.steps)):
                 for index, seconds in enumerate(steps.slowest, 1):
-                    run.say(f"{whose}{title} {index}, {_step_text(own.row, seconds * 1e6)}")
+                    run.say(f"{whose}{title} {index}, {_describe_step(own.row, seconds * 1e6)}")
         for row in rows:
             run.say(self._table.line(row))
 
@@ -138,6 +139,7 @@ class Measure(Job):
         return CollectiveTable(backends, varying, algorithms)
 
     def _print_header(self, run: Run, backends: list[str]) -> None:
+        """Print what will be measured, any caveats about it, and the table's headings."""
         workload, args = self._workload, self._args
         what, collectives = [",".join(workload.collectives)], workload.collectives
         moves_data = any(COLLECTIVES[name].moves_data for name in collectives)
@@ -152,12 +154,14 @@ class Measure(Job):
             what.append("rotating buffers")
         if workload.tensors:
             model = workload.base
-            what.append(f"{model.workload}: {model.tensors} tensors, fusion {model.fusion}")
+            what.append(
+                f"{model.workload}: {counted(model.tensors, 'tensor')}, fusion {model.fusion}"
+            )
         run.say(f"# allreduce-bench {VERSION}: {run.describe()}")
         run.say(f"# {'; '.join(what)}; time is the median over steps of the slowest rank")
         for line in (*self._model_notes, *self._groups.lines()):
             run.say(f"# {line}")
-        run.describe_libraries()
+        run.print_libraries()
         if args.check == 0:
             run.say("# -c 0 changes nothing: every step is checked, outside the timed region")
         if args.gpus and not any(registry.record_of(name).count_gpus for name in backends):
@@ -171,30 +175,32 @@ class Measure(Job):
             )
         if run.world.size == 1:
             message = "one rank communicates nothing, so there are no rates"
-            run.warn(Finding("setup", "warn", message, remedy="Use -np 2 or more", subject="ranks"))
+            run.warn(setup_warning("ranks", message, "Use -np 2 or more"))
         run.say(self._table.header())
 
-    def _judge(self, run: Run, rows: list[CollectiveRow]) -> None:
+    def _report_verdict(self, run: Run, rows: list[CollectiveRow]) -> None:
+        """Report the findings on wrong results and --min-busbw. Raise if nothing was measured."""
         if not any(row.status in ("ok", "wrong") for row in rows):
             reason = rows[-1].note if rows else "no backend could start"
             raise SharedRefusal(
                 f"nothing could be measured: {reason}. Change the backend or the case"
             )
-        run.report(*result_findings(rows, bool(self._asked)))
+        run.report(*result_findings(rows, bool(self._requested)))
         if self._args.min_busbw:
-            run.report(*busbw_findings(rows, self._args.min_busbw, bool(self._asked)))
+            run.report(*busbw_findings(rows, self._args.min_busbw, bool(self._requested)))
         for finding in run.findings:
             if finding.check == "busbw" or (finding.check == "backend" and finding.fails):
                 run.say(f"{finding.status.upper()}: {finding}")
         if wrong := sum(f.check == "result" and f.status == "fail" for f in run.findings):
-            run.say(f"WRONG: {wrong} of {len(rows)} cases gave a wrong result")
+            run.say(f"WRONG: {wrong} of {counted(len(rows), 'case')} gave a wrong result")
 
 
 def _has_algorithms(backends: Sequence[str]) -> bool:
+    """Return whether any of these backends takes --algorithm."""
     return any(registry.record_of(name).has_algorithms for name in backends)
 
 
-def _step_text(row: CollectiveRow, time_us: float) -> str:
+def _describe_step(row: CollectiveRow, time_us: float) -> str:
     took = f"took {format_time(time_us)}"
     if row.equivalent_gib_s is None or not row.size_bytes:
         return took

@@ -11,7 +11,7 @@ from allreduce_bench.frameworks import loading
 from allreduce_bench.frameworks.mpi_library import library_name, library_path
 from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job import Job, Run
-from allreduce_bench.job.diagnosis import diagnose
+from allreduce_bench.job.diagnosis import diagnose, setup_warning
 from allreduce_bench.job.launch import can_start_ranks
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.measure.probe import probe
@@ -22,8 +22,10 @@ _NO_EXTENSION = "the C extension is not built, so times include Python and `cpu`
 
 
 class Doctor(Job):
+    """Prints the warnings about the set-up, and tries a checked all-reduce on every backend."""
+
     command = ("allreduce_bench", "doctor")
-    wants_all_cores = True
+    uses_all_cores = True
     warns_at_start = False
     prefers_threads = registry.needs_threads(None)
 
@@ -34,10 +36,10 @@ class Doctor(Job):
             run.say(f"# MPI library: {library_path()}")
         versions = world.facts[0].versions
         run.say("# " + ", ".join(f"{name} {versions[name]}" for name in versions if name != "mpi"))
-        warnings = diagnose(world.facts, self.wants_all_cores, world.thread_level)
+        warnings = diagnose(world.facts, self.uses_all_cores, world.thread_level)
         if problem := world.first_problem(None if native.AVAILABLE else _NO_EXTENSION):
             remedy = "Install a C compiler and Python's headers, then reinstall"
-            warnings.append(Finding("setup", "warn", problem, remedy=remedy, subject="C extension"))
+            warnings.append(setup_warning("C extension", problem, remedy))
         run.report(*warnings)
         for warning in warnings:
             run.say(f"warning: {warning}")
@@ -48,27 +50,25 @@ class Doctor(Job):
             run.say(f"{name:12}{outcome}")
             if finding:
                 run.report(finding)
-        run.describe_libraries()
+        run.print_libraries()
         for finding in run.findings:
             if finding.fails:
                 run.say(f"{finding.status.upper()}: {finding.message}")
 
     @classmethod
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
-        """Where no ranks can be started, say what is missing."""
+        """Print what is missing, if no ranks can be started here."""
         if detect_launcher() or can_start_ranks():
             return None
         try:
             library_name()
-            _ = Mpirun().program
+            _ = Mpirun().program  # This raises if there is no mpirun.
         except BadInput as error:
             with judging("doctor", args) as (findings, say):
                 findings.append(Finding("backend", "unknown", f"No backend can be tried: {error}"))
                 say(str(findings[0]))
-                for problem in dict.fromkeys(
-                    [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]
-                ):
-                    if problem:
-                        say(f"Also: {problem}")
+                missing = [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]
+                for problem in filter(None, dict.fromkeys(missing)):
+                    say(f"Also: {problem}")
             return EXIT_BAD_INPUT
         return None

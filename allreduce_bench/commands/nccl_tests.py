@@ -1,4 +1,4 @@
-"""nccl-tests' flags, as ours. What we cannot honour is refused with the nearest thing we have."""
+"""Translating nccl-tests' flags to ours. An unsupported one is refused, with advice."""
 
 from argparse import Namespace
 from typing import NamedTuple
@@ -12,38 +12,36 @@ from allreduce_bench.units import parse_bytes
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64", "all": ",".join(DTYPES)}
 _NEAREST = {"uint32": "int32", "uint64": "int64", "mulsum": "avg"}
 _TIMINGS = {0: "pipelined", 1: "isolated"}
-_USUAL_INCREMENT = "1M"
+_DEFAULT_INCREMENT = "1M"
 
 
-class _Fixed(NamedTuple):
-    """A flag that we take only at the value that we always work by."""
+class _FixedFlag(NamedTuple):
+    """A flag that is accepted only with the one value that matches what we do, if there is one."""
 
     flags: str
     value: str | None
-    nearest: str
+    advice: str
 
 
-_NO_EQUAL = "We have nothing like it: drop it"
-_DEVICE_API = "We call only NCCL's own collectives: drop it"
+_NO_EQUIVALENT = "There is no equivalent, so drop it"
+_DEVICE_API = "Only NCCL's own collectives are measured, so drop it"
 _STEPS = "For each step's time, use --verbose or --samples"
 FIXED_FLAGS = (
-    _Fixed("-t --nthreads", "1", "We run one process for each GPU: use -g"),
-    _Fixed("-m --agg_iters", "1", "For many tensors in a step, use --model"),
-    _Fixed("-N --run_cycles", "1", "Use --repeats"),
-    _Fixed("-r --root", "0", "Our root is rank 0: put that host first"),
-    _Fixed(
-        "-a --average", "1", "We print the slowest rank's time, and save the mean as time_mean_us"
-    ),
-    _Fixed("-G --cudagraph", "0", "The nearest is -z 0, which queues calls back to back"),
-    _Fixed("-J --output_file", None, "Use --csv for the rows, or --json for the verdict"),
-    _Fixed("-S --report_timestamps", "0", "Every row that --csv saves has a timestamp"),
-    _Fixed("-I --per_iter_timing", "0", _STEPS),
-    _Fixed("-K --per_iter_skip", "0", _STEPS),
-    _Fixed("-x --cta_policy", None, "Set NCCL_CTA_POLICY"),
-    _Fixed("-D --device_implementation", "0", _DEVICE_API),
-    _Fixed("-V --device_cta_count", None, _DEVICE_API),
+    _FixedFlag("-t --nthreads", "1", "Each GPU gets its own process, so use -g"),
+    _FixedFlag("-m --agg_iters", "1", "For many tensors in a step, use --model"),
+    _FixedFlag("-N --run_cycles", "1", "Use --repeats"),
+    _FixedFlag("-r --root", "0", "The root is always rank 0, so list that host first"),
+    _FixedFlag("-a --average", "1", "The slowest rank is shown. --csv also has time_mean_us"),
+    _FixedFlag("-G --cudagraph", "0", "The nearest is -z 0, which queues calls back to back"),
+    _FixedFlag("-J --output_file", None, "Use --csv for the rows, or --json for the verdict"),
+    _FixedFlag("-S --report_timestamps", "0", "Every row that --csv saves has a timestamp"),
+    _FixedFlag("-I --per_iter_timing", "0", _STEPS),
+    _FixedFlag("-K --per_iter_skip", "0", _STEPS),
+    _FixedFlag("-x --cta_policy", None, "Set NCCL_CTA_POLICY"),
+    _FixedFlag("-D --device_implementation", "0", _DEVICE_API),
+    _FixedFlag("-V --device_cta_count", None, _DEVICE_API),
     *(
-        _Fixed(flags, "0", _NO_EQUAL)
+        _FixedFlag(flags, "0", _NO_EQUIVALENT)
         for flags in (
             *("-p --parallel_init", "-y --stream_null", "-C --report_cputime"),
             *("-R --local_register", "-M --memory", "-u --unalign"),
@@ -52,16 +50,17 @@ FIXED_FLAGS = (
 )
 
 
-def as_our_flags(args: Namespace) -> Namespace:
-    _refuse_what_we_lack(args)
-    ours = vars(args).copy()
-    op = args.redop or args.op  # --op is nccl-tests' name too
+def translate_nccl_tests_flags(args: Namespace) -> Namespace:
+    """Return a copy of the arguments in which each nccl-tests flag has set its equivalent."""
+    _refuse_unsupported_flags(args)
+    translated = vars(args).copy()
+    op = args.redop or args.op  # nccl-tests also accepts --op.
     if op.strip().lower() == "all":
         op = ",".join(OPS)
     if not args.redop:
-        ours["op"] = op
-    for theirs, name, value in (
-        ("-b, -e, -f, -i", "sizes", _sizes(args)),
+        translated["op"] = op
+    for their_flags, name, value in (
+        ("-b, -e, -f, -i", "sizes", _translate_sizes(args)),
         ("-n", "steps", args.iters),
         ("-w", "warmup_steps", args.warmup_iters),
         ("-d", "dtype", args.datatype and _DTYPES.get(args.datatype.lower(), args.datatype)),
@@ -71,50 +70,51 @@ def as_our_flags(args: Namespace) -> Namespace:
     ):
         if value is None:
             continue
-        if ours[name] not in (None, value) and not isinstance(ours[name], Default):
+        if translated[name] not in (None, value) and not isinstance(translated[name], Default):
             flag = name.replace("_", "-")
-            raise BadInput(f"--{flag} and {theirs} say the same thing. Give only one")
-        ours[name] = value
-    return Namespace(**ours)
+            raise BadInput(f"--{flag} and {their_flags} set the same option. Give only one")
+        translated[name] = value
+    return Namespace(**translated)
 
 
-def _refuse_what_we_lack(args: Namespace) -> None:
+def _refuse_unsupported_flags(args: Namespace) -> None:
     if args.iters and (args.minbytes, args.maxbytes, args.gpus) == (None, None, None):
         raise BadInput(
-            f"-n {args.iters} is iterations to nccl-tests, and ranks to mpirun. Write --steps "
+            "-n means iterations in nccl-tests, but ranks in mpirun. Write --steps "
             f"{args.iters} or -np {args.iters}"
         )
     for fixed in FIXED_FLAGS:
         short, long = fixed.flags.split()
         if (given := getattr(args, long.lstrip("-"))) not in (None, fixed.value):
-            raise BadInput(f"we cannot honour nccl-tests' {short} {given}. {fixed.nearest}")
+            raise BadInput(f"nccl-tests' {short} {given} is not supported. {fixed.advice}")
     for flag, name in (("-d", args.datatype), ("-o", args.redop)):
         if nearest := _NEAREST.get(str(name).lower()):
-            raise BadInput(f"we have no {name}. The nearest is {flag} {nearest}")
+            raise BadInput(f"{name} is not supported. The nearest is {flag} {nearest}")
     if args.blocking not in (None, *_TIMINGS):
         raise BadInput(
-            f"we cannot honour nccl-tests' -z {args.blocking}. The nearest is -z 1, which waits "
+            f"nccl-tests' -z {args.blocking} is not supported. The nearest is -z 1, which waits "
             "for each call and then for a barrier"
         )
 
 
-def _sizes(args: Namespace) -> str | None:
+def _translate_sizes(args: Namespace) -> str | None:
+    """Return -b, -e, -f and -i as a value for --sizes, or None if none of them was given."""
     if (args.minbytes, args.maxbytes, args.stepfactor, args.stepbytes) == (None,) * 4:
         return None
-    # As in nccl-tests, a factor above 1 wins.
+    # As in nccl-tests, a factor above 1 overrides an increment.
     if args.stepfactor not in (None, "0", "1"):
         step = f"x{args.stepfactor}"
     elif args.stepfactor or args.stepbytes:
-        step = f"+{args.stepbytes or _USUAL_INCREMENT}"
+        step = f"+{args.stepbytes or _DEFAULT_INCREMENT}"
     else:
         step = "x2"
     if step == "+0":
         raise BadInput("-i 0 would repeat one size for ever. Give a size above 0, or use -f")
     if args.maxbytes == "0":
-        raise BadInput("-e 0 moves nothing. The nearest is --collective barrier")
+        raise BadInput("-e 0 sends no data. The nearest is --collective barrier")
     smallest, last = DEFAULT_SIZES.split(":")
     first = args.minbytes or smallest
-    if first == "0":  # an empty message has no rate, so start from the size after it
+    if first == "0":  # An empty message has no rate, so start from the next size.
         first = step[1:] if step.startswith("+") else smallest
     if parse_bytes(first) > parse_bytes(args.maxbytes or last):
         raise BadInput(f"the first size, {first}, is above -e {args.maxbytes or last}. Raise -e")

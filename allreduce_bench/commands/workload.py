@@ -9,10 +9,7 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import OPS, choose_dtype
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.hugging_face import is_on_the_hub
-from allreduce_bench.cases.models import (
-    model_tensors,
-    needs_transformers,
-)
+from allreduce_bench.cases.models import model_tensors, needs_transformers
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
 from allreduce_bench.cases.workload import Workload
 from allreduce_bench.errors import BadInput, choose, choose_many
@@ -24,35 +21,39 @@ from allreduce_bench.frameworks.transformers import (
 from allreduce_bench.units import parse_bytes
 
 
-def tensors_of(model: str, say: Callable[[str], None]) -> tuple[str, list[int]]:
-    """`say` is told which files of a checkpoint were read, and what was left out."""
+def read_model_tensors(model: str, say: Callable[[str], None]) -> tuple[str, list[int]]:
+    """Return a model's name, and the number of elements in each of its gradients.
+
+    `say` is called with notes on which files of a checkpoint were read, and what was left out.
+    """
     return gradient_tensors(model) if needs_transformers(model) else model_tensors(model, say)
 
 
 def check_model(model: str) -> None:
-    """As far as can be done without loading PyTorch."""
+    """Refuse a bad --model, as far as that can be checked without loading PyTorch."""
     if not needs_transformers(model):
         model_tensors(model)
     elif problem := transformers_missing():
         if not is_on_the_hub(model):
-            read_config(model)  # installing would not fix a wrong path
+            read_config(model)  # Report a wrong path first, as installing would not fix it.
         raise BadInput(problem)
 
 
-def workload_from(
+def make_workload(
     args: Namespace, find_tensors: Callable[[str], tuple[str, list[int]]]
 ) -> Workload:
-    name, sizes, fusion = SWEEP, [], _fusion(args)
+    """Return the workload of the flags. `find_tensors` gives the name and tensors of --model."""
+    name, sizes, fusion = SWEEP, [], _choose_fusion(args)
     if args.sizes is not None:
         sizes = parse_sizes(args.sizes)
     tensors: list[int] = []
     if args.model is not None:
         if sizes:
-            raise BadInput("--model takes the place of --sizes, -b, -e and -f. Give only one")
+            raise BadInput("--model cannot be combined with --sizes, -b, -e or -f. Give only one")
         name, tensors = find_tensors(args.model)
         tensors = tensors[: args.max_count or None]  # 0 is no limit, as in KungFu
     elif fusion != Fusion() or args.max_count:
-        raise BadInput("fusion and --max-count apply to a model's tensors. Add --model")
+        raise BadInput("the fusion flags and --max-count apply to a model's tensors. Add --model")
     elif not sizes:
         sizes = parse_sizes(DEFAULT_SIZES)
     base = Case(
@@ -75,7 +76,7 @@ def workload_from(
     )
 
 
-def _fusion(args: Namespace) -> Fusion:
+def _choose_fusion(args: Namespace) -> Fusion:
     if args.fusion_size is not None:
         return Fusion("buckets", parse_bytes(args.fusion_size))
     if args.fuse_small is not None:

@@ -1,4 +1,4 @@
-"""What a command that runs on many ranks provides."""
+"""The base class of the commands that run on many ranks."""
 
 from abc import ABC, abstractmethod
 from argparse import Namespace
@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
+from allreduce_bench.errors import BadInput
 from allreduce_bench.host.redaction import command_line
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.run import Run
@@ -17,6 +18,8 @@ from allreduce_bench.world import Launcher
 
 @dataclass(frozen=True)
 class LaunchOptions:
+    """The values of the flags that say how to start the ranks."""
+
     np: list[int] | None = None
     hostfile: Path | None = None
     hosts: str | None = None
@@ -26,7 +29,7 @@ class LaunchOptions:
     vary: list[str] | None = None
     timeout: float | None = None
     thread_level: str | None = None
-    gpus: int | None = None  # nccl-tests' GPUs for each process, each of which becomes a rank
+    gpus: int | None = None  # nccl-tests' -g: GPUs per process, each of which becomes a rank
     supervised: str | None = None  # the run id, on a rank that we launched
 
     @classmethod
@@ -35,16 +38,18 @@ class LaunchOptions:
 
 
 class Job(ABC):
-    """Making one checks the arguments, and must load neither MPI nor a framework."""
+    """A command that runs on many ranks.
+
+    The constructor checks the arguments, and must load neither MPI nor a framework.
+    """
 
     command: ClassVar[Sequence[str]] = ("allreduce_bench",)  # what follows `python -m`
     row_type: ClassVar[type[Row]] = Row
     default_ranks = 2
-    wants_all_cores = False
-    # What MPI must start at, and whether `multiple` is worth having where it is safe.
-    thread_level = "single"
-    prefers_threads = False
-    warns_at_start = True
+    uses_all_cores = False  # whether a rank computes on many threads, so must not be bound
+    thread_level = "single"  # the lowest MPI thread level that the job can run at
+    prefers_threads = False  # whether to start MPI at `multiple` where that is safe
+    warns_at_start = True  # whether to print the warnings of `diagnose` before `run`
 
     def __init__(self, args: Namespace) -> None:
         self.launch_options = LaunchOptions.from_args(args)
@@ -52,10 +57,21 @@ class Job(ABC):
 
     @classmethod
     def open_files(cls, args: Namespace, console: Console) -> ResultFiles:
-        """For the one process that writes them."""
+        """Open the result files. Only the one process that writes them may call this."""
         outputs = Outputs.from_args(args)
         console.stdout_is_taken = outputs.takes_stdout
         return ResultFiles(cls.command[-1], outputs, cls.row_type, console.write_stdout)
+
+    @staticmethod
+    def draw_plot(files: ResultFiles, console: Console) -> None:
+        """Draw --plot. Having nothing to draw is only a warning, so the exit code is kept."""
+        if files.outputs.plot and files.rows:
+            from allreduce_bench.analysis.report.plots import save_plot
+
+            try:
+                save_plot(files.rows, files.outputs.plot)
+            except BadInput as error:
+                console.warn(f"no plot: {error}")
 
     @classmethod
     def saved_command(cls, argv: Sequence[str]) -> str:
@@ -74,11 +90,11 @@ class Job(ABC):
         """Refuse a number of ranks that the arguments cannot work with."""
 
     def check_varied(self, variables: Sequence[str]) -> None:  # noqa: B027
-        """Refuse to vary a variable that the arguments override."""
+        """Refuse a variable in --vary that another argument overrides."""
 
     def before_joining(self, launcher: Launcher) -> None:  # noqa: B027
         """Set up a rank's process before MPI or Horovod starts in it."""
 
     @abstractmethod
     def run(self, run: Run) -> None:
-        """One rank's work. The job's exit code follows from the findings that rank 0 reports."""
+        """Do one rank's work. The exit code follows from the findings that rank 0 reports."""

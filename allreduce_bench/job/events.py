@@ -1,7 +1,7 @@
-"""What ranks tell the process that launched them, in marked lines on stderr.
+"""Events that ranks send to the process that launched them, as marked lines of JSON on stderr.
 
-Results take this road too, so the launching process alone writes files, and needs no disk in
-common with any rank.
+Results are sent this way too, so that only the launching process writes files, and it needs no
+shared file system. Each record of results is compressed, and split into events of kind `piece`.
 """
 
 import fcntl
@@ -15,7 +15,6 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
@@ -27,36 +26,33 @@ from allreduce_bench.results.rows import ROW_TYPES, Row
 _MARK = "@allreduce-bench@"
 # mpirun reads 4 KiB at a time, and may put a tag or another rank's output between two reads.
 _PIECE_CHARACTERS = 3000
-_LONGEST_WAIT_SECONDS = 1.0
+_MAX_WAIT_SECONDS = 1.0
 
 
-def parse_event(line: str) -> dict[str, Any] | None:
-    _, mark, payload = line.partition(_MARK)
-    if not mark:
-        return None
+def parse_event(line: str) -> dict[str, object] | None:
+    """Return the event in a line of a launcher's output, or None if it holds no intact one."""
     try:
-        event: dict[str, Any] = json.JSONDecoder().raw_decode(payload)[0]
-    except ValueError:
+        return dict(json.JSONDecoder().raw_decode(line.partition(_MARK)[2])[0])
+    except (ValueError, TypeError):
         return None
-    return event
 
 
 class EventSender:
-    """A rank's end. Rank 0's is also its Recorder."""
+    """Sends a rank's events. On rank 0 it is also the `Recorder` of the results."""
 
     def __init__(self, descriptor: int = 2) -> None:
-        # Our own copy still works while stderr is shut to silence a library.
+        # A duplicate still works while stderr is redirected to silence a library.
         self._descriptor = os.dup(descriptor)
-        self._pieces = 0
+        self._pieces_sent = 0
 
     def send(self, kind: str, **details: object) -> None:
-        self._wait_until_read()
+        self._wait_for_empty_pipe()
         os.write(self._descriptor, f"{_MARK}{json.dumps({'kind': kind, **details})}\n".encode())
 
     def send_exit(self, exit_code: int, message: str | None = None) -> None:
-        self.send("exit", code=exit_code, message=message, pieces=self._pieces)
+        self.send("exit", code=exit_code, message=message, pieces=self._pieces_sent)
 
-    def add_environment(self, run_id: str, facts: Mapping[str, Any]) -> None:
+    def add_environment(self, run_id: str, facts: Mapping[str, object]) -> None:
         self._send_record("environment", run_id, facts)
 
     def add_rows(self, rows: Sequence[Row]) -> None:
@@ -73,11 +69,11 @@ class EventSender:
         for start in range(0, len(text), _PIECE_CHARACTERS):
             end = start + _PIECE_CHARACTERS
             self.send("piece", text=text[start:end], is_last=end >= len(text))
-            self._pieces += 1
+            self._pieces_sent += 1
 
-    def _wait_until_read(self) -> None:
-        """With nothing before it in the pipe, a line reaches mpirun in one read."""
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    def _wait_for_empty_pipe(self) -> None:
+        """Wait until mpirun has read all earlier output, so that it reads the next line whole."""
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
         with suppress(OSError):
             while time.monotonic() < deadline:
                 unread = fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4))
@@ -87,21 +83,21 @@ class EventSender:
 
 
 class RecordReceiver:
-    """The launching process's end. A damaged record is never saved, and never goes unnoticed."""
+    """Reassembles rank 0's records for `recorder`. A damaged one is noticed, and is not saved."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.has_lost_records = False
         self._recorder = recorder
-        self._pieces = 0
-        self._unfinished: list[str] = []
-        self._samples: list[list[Any]] = []
+        self._pieces_received = 0
+        self._partial_record: list[str] = []
+        self._samples: list[tuple[str, str, int, str]] = []
 
-    def take(self, text: str, is_last: bool) -> None:
-        self._pieces += 1
-        self._unfinished.append(text)
+    def add_piece(self, text: str, is_last: bool) -> None:
+        self._pieces_received += 1
+        self._partial_record.append(text)
         if not is_last:
             return
-        whole, self._unfinished = "".join(self._unfinished), []
+        whole, self._partial_record = "".join(self._partial_record), []
         try:
             kind, *record = json.loads(zlib.decompress(b64decode(whole)))
         except (ValueError, zlib.error):
@@ -114,13 +110,12 @@ class RecordReceiver:
         elif kind == "findings":
             self._recorder.add_findings([Finding(**values) for values in record])
         else:
-            self._samples.append(record)
+            self._samples.append(tuple(record))
 
-    def expect(self, pieces: int) -> None:
-        if self._pieces < pieces:
-            self.has_lost_records = True
+    def check_piece_count(self, pieces_sent: int) -> None:
+        self.has_lost_records |= self._pieces_received < pieces_sent
 
-    def finish(self) -> None:
-        """Samples wait until now, since writing them would take a core from the ranks."""
+    def write_samples(self) -> None:
+        """Write the samples. Call this after the ranks end, or it would take a core from them."""
         for run_id, case, rank, seconds in self._samples:
             self._recorder.add_samples(run_id, case, rank, np.frombuffer(b64decode(seconds)))

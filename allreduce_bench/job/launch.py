@@ -1,4 +1,4 @@
-"""One launch of the ranks, and the set-up of the process that makes launches."""
+"""One launch of the ranks, and the set-up of the launching process."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
 from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_lost_limits
+from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_max_slots
 from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.job.mpirun import Mpirun, find_mpirun
 from allreduce_bench.job.supervisor import Supervisor
@@ -33,22 +33,22 @@ from allreduce_bench.world import detect_launcher
 class LaunchSettings:
     launch_command: LaunchCommand
     ranks: int
-    timeout: float | None  # for a job that makes no progress
+    timeout: float | None  # seconds without progress before the job is ended
     variables: Mapping[str, str] = field(default_factory=dict)  # An empty value unsets one.
-    time_limit: float = math.inf  # for any job
+    time_limit: float = math.inf  # seconds before the job is ended even if it makes progress
     run_id: str = field(default_factory=new_run_id)
 
 
 class LaunchOutcome(NamedTuple):
     exit_code: int
-    error: str | None  # the message that ended the job, which the console has shown
+    error: str | None  # the message that ended the job, which the console has already shown
 
 
 def launch(
     job: Sequence[str], settings: LaunchSettings, console: Console, recorder: Recorder
 ) -> LaunchOutcome:
-    """Start `python -m` with the words of `job` on every rank, and wait until the ranks end."""
-    launch_command = replace(settings.launch_command, settings=settings.variables)
+    """Run `python -m` on every rank with the module and arguments in `job`, and wait for it."""
+    launch_command = replace(settings.launch_command, variables=settings.variables)
     timeout = settings.timeout or DEFAULT_TIMEOUT
     supervisor = Supervisor(launch_command, settings.ranks, timeout, console, recorder)
     program = [sys.executable, "-m", *job, "--supervised", settings.run_id]
@@ -57,7 +57,7 @@ def launch(
 
 @contextmanager
 def user_console(args: Namespace) -> Iterator[Console]:
-    """Yield the console of the process that the user started. SIGTERM then acts as Ctrl-C does."""
+    """Yield the console of the process that the user started, and make SIGTERM act as Ctrl-C."""
     console = Console(terminal=sys.stderr.isatty())
     console.stdout_is_taken = Outputs.from_args(args).takes_stdout
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -66,8 +66,8 @@ def user_console(args: Namespace) -> Iterator[Console]:
 
 
 @contextmanager
-def collecting(files: FindingFiles, console: Console) -> Iterator[list[Finding]]:
-    """Collect and write findings. If console output is lost, they say that the command failed."""
+def collect_findings(files: FindingFiles, console: Console) -> Iterator[list[Finding]]:
+    """Yield a list for findings, and then write it. Lost console output is recorded as failure."""
     with files.collecting() as findings:
         yield findings
         console.flush()
@@ -78,42 +78,44 @@ def can_start_ranks() -> bool:
 
 
 def runs_under_torchrun() -> bool:
-    """Whether it, or a launcher like it, has started the ranks, or is what we would start."""
+    """Return whether torchrun, or a launcher like it, has started the ranks or will start them."""
     launcher = detect_launcher()
-    return launcher.transport == "torch" if launcher else _starts_torchrun()
+    return launcher.transport == "torch" if launcher else _would_start_torchrun()
 
 
-def _starts_torchrun() -> bool:
+def _would_start_torchrun() -> bool:
     return not (find_mpirun() or torch_missing())
 
 
 def choose_launch_command(
-    asked: LaunchOptions, console: Console, job: type[Job] = Job
+    options: LaunchOptions, console: Console, job: type[Job] = Job
 ) -> LaunchCommand:
+    """Return mpirun set up for these options, or torchrun if there is PyTorch but no mpirun."""
     try:
-        extra_arguments = shlex.split(asked.mpi_args)
+        mpi_args = shlex.split(options.mpi_args)
     except ValueError as error:
         raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
-    hosts = _hosts(asked, console)
-    if not _starts_torchrun():
-        mpirun = Mpirun(hosts, extra_arguments, asked.oversubscribe, not job.wants_all_cores)
+    hosts = _read_hosts(options, console)
+    if not _would_start_torchrun():
+        mpirun = Mpirun(hosts, mpi_args, options.oversubscribe, bind=not job.uses_all_cores)
         if any(host.max_slots for host in hosts) and not mpirun.is_open_mpi:
-            warn_of_lost_limits(hosts, "only Open MPI takes it", console.warn)
+            warn_of_max_slots(hosts, "only Open MPI supports it", console.warn)
         return mpirun
-    if hosts or extra_arguments:
+    if hosts or mpi_args:
         raise BadInput(
             "--hostfile, -H and --mpi-args need mpirun, and there is none beside Python or on "
             "PATH. On each host run: torchrun --nnodes HOSTS --nproc-per-node RANKS --node-rank "
             f"INDEX --master-addr FIRST_HOST -m {' '.join(job.command)}. Or get MPI. {INSTALL_MPI}"
         )
-    return Torchrun(threads=len(os.sched_getaffinity(0)) if job.wants_all_cores else 1)
+    return Torchrun(threads=len(os.sched_getaffinity(0)) if job.uses_all_cores else 1)
 
 
-def _hosts(asked: LaunchOptions, console: Console) -> list[Host]:
-    hosts = read_hostfile(asked.hostfile, console.warn) if asked.hostfile else []
-    if asked.hosts is not None:
-        hosts = parse_host_list(asked.hosts, console.warn)
-    if (asked.gpus or 1) == 1:
+def _read_hosts(options: LaunchOptions, console: Console) -> list[Host]:
+    """Return the hosts of --hostfile or -H, with their slots multiplied by -g."""
+    hosts = read_hostfile(options.hostfile, console.warn) if options.hostfile else []
+    if options.hosts is not None:
+        hosts = parse_host_list(options.hosts, console.warn)
+    if (gpus := options.gpus or 1) == 1:
         return hosts
-    warn_of_lost_limits(hosts, "-g multiplies the slots", console.warn)
-    return [replace(host, slots=host.slots * (asked.gpus or 1), max_slots=None) for host in hosts]
+    warn_of_max_slots(hosts, "-g multiplies the slots", console.warn)
+    return [replace(host, slots=host.slots * gpus, max_slots=None) for host in hosts]

@@ -1,15 +1,15 @@
-"""The launcher that we start ourselves: its command line, its process, and its own words."""
+"""The base classes for a launcher that we start ourselves, and the handling of its process."""
 
 import ctypes
 import os
 import signal
-import subprocess
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import ClassVar, NamedTuple
 
 import psutil
@@ -18,40 +18,41 @@ from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
 from allreduce_bench.job.hostfile import Host
 
 _PR_SET_PDEATHSIG = 1
-_OPEN_MPI_SEGMENTS = ("/dev/shm/vader_segment.", "/dev/shm/sm_segment.", "/dev/shm/osc_sm.")
+# Open MPI removes these only when it exits cleanly.
+_OPEN_MPI_SHM_FILES = ("/dev/shm/vader_segment.", "/dev/shm/sm_segment.", "/dev/shm/osc_sm.")
 
 
 class LostRank(NamedTuple):
     rank: int
-    signal: str | None
+    signal: str | None  # the number of the signal that killed it, if one did
 
 
-class Reports(ABC):
-    """What a launcher says for itself, which is shown only if the ranks leave no better word."""
+class LauncherMessages(ABC):
+    """A launcher's own output. It is held back, since the ranks often explain a failure better."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.is_writing_to_stdout = False  # Once true, stdout holds no more output of the ranks.
 
     @abstractmethod
-    def take(self, line: str, is_stdout: bool) -> bool:
-        """Keep the line if it is the launcher's, and say whether it was."""
-
-    @property
-    def has_taken_over_stdout(self) -> bool:
-        return False
+    def capture(self, line: str, is_stdout: bool) -> bool:
+        """Keep the line if the launcher itself wrote it, and return whether it did."""
 
     @abstractmethod
-    def lost_rank(self, ranks_by_pid: Mapping[int, int]) -> LostRank | None: ...
+    def lost_rank(self, ranks_by_pid: Mapping[int, int]) -> LostRank | None:
+        """Return the rank that died, if the messages name exactly one."""
 
 
 @dataclass(frozen=True)
 class LaunchCommand(ABC):
+    """A launcher, such as mpirun, with the hosts and variables to start the ranks with."""
+
     name: ClassVar[str]
-    reports: ClassVar[type[Reports]]
+    messages_type: ClassVar[type[LauncherMessages]]
 
     hosts: Sequence[Host] = ()
-    # Variables for the ranks, over our own. An empty value unsets one.
-    settings: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    # These override our own environment. An empty value unsets a variable.
+    variables: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def slots(self) -> int:
@@ -59,80 +60,71 @@ class LaunchCommand(ABC):
         return sum(host.slots for host in self.hosts)
 
     def check_slots(self, ranks: int) -> None:  # noqa: B027
-        """Refuse more ranks than the hosts have room for."""
+        """Refuse more ranks than the hosts have slots."""
 
     @abstractmethod
     def command(self, ranks: int, program: Sequence[str], folder: Path) -> list[str]:
-        """The whole command line. Files that it needs are written into `folder`."""
+        """Return the whole command line, and write any files that it needs into `folder`."""
 
     def forwarding_commands(self, names: Iterable[str]) -> list[str]:
         """Return the shell commands that make this launcher pass these variables to all ranks."""
         return []
 
     def environment(self) -> dict[str, str]:
-        merged = {**os.environ, "PATH": path_with_interpreter_first(), **self.settings}
-        return {name: value for name, value in merged.items() if value or name not in self.settings}
+        """Return the environment variables to start the launcher with."""
+        merged = {**os.environ, "PATH": path_with_interpreter_first(), **self.variables}
+        return {key: value for key, value in merged.items() if value or key not in self.variables}
 
     @contextmanager
-    def started(self, ranks: int, program: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
-        """Start the launcher, and leave none of its processes behind."""
+    def start(self, ranks: int, program: Sequence[str]) -> Iterator[Popen[bytes]]:
+        """Start the launcher and yield its process. On exit, end it and all its children."""
         prctl = ctypes.CDLL(None).prctl
 
-        def prepare_child() -> None:
-            # If we are killed outright, it is still told to end the job.
+        def set_up_signals() -> None:
+            # If we are killed with SIGKILL, the launcher still gets a SIGTERM and ends the job.
             prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-            # Ctrl-C reaches it through us alone. At a second signal it leaves without cleaning up.
+            # Only we handle Ctrl-C: on a second signal, mpirun would exit without cleaning up.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            subprocess.Popen(
-                self.command(ranks, program, Path(folder)),
-                env=self.environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                preexec_fn=prepare_child,
-            ) as process,
-        ):
-            try:
-                yield process
-            finally:
-                _end(process)
+        with tempfile.TemporaryDirectory() as folder:
+            command, env = self.command(ranks, program, Path(folder)), self.environment()
+            with Popen(
+                command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, preexec_fn=set_up_signals
+            ) as process:
+                try:
+                    yield process
+                finally:
+                    _end_launcher(process)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+def _end_launcher(process: Popen[bytes]) -> None:
+    """End a launcher that does not exit by itself, with its children and its files in /dev/shm."""
+    with suppress(TimeoutExpired, KeyboardInterrupt):
         process.wait(0.3)
         return
-    family, segments = _belongings(process.pid)
-    process.terminate()  # lets it end the ranks on other hosts
-    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+    children, shm_files = _children_and_shm_files(process.pid)
+    process.terminate()  # Unlike SIGKILL, this lets it end the ranks on other hosts.
+    with suppress(TimeoutExpired, KeyboardInterrupt):
         process.wait(4)
     process.kill()
-    for member in family:
+    for child in children:
         with suppress(psutil.Error):
-            member.kill()
+            child.kill()
     process.wait()
-    for segment in segments:
-        segment.unlink(missing_ok=True)
+    for path in shm_files:
+        path.unlink(missing_ok=True)
 
 
-def _belongings(pid: int) -> tuple[list[psutil.Process], set[Path]]:
+def _children_and_shm_files(pid: int) -> tuple[list[psutil.Process], set[Path]]:
+    """Return a process's descendants, and the Open MPI files in /dev/shm that they have mapped."""
     while True:
         try:
-            family = psutil.Process(pid).children(recursive=True)
-            return family, _segments_of(family)
+            children, paths = psutil.Process(pid).children(recursive=True), set[str]()
+            for child in children:
+                with suppress(psutil.Error):
+                    paths.update(mapping.path for mapping in child.memory_maps())
+            return children, {Path(path) for path in paths if path.startswith(_OPEN_MPI_SHM_FILES)}
         except psutil.Error:
             return [], set()
-        except KeyboardInterrupt:  # pressed again, while we are already ending
+        except KeyboardInterrupt:  # A second Ctrl-C must not stop the clean-up.
             continue
-
-
-def _segments_of(family: Sequence[psutil.Process]) -> set[Path]:
-    """Open MPI's files in /dev/shm, which only a clean exit removes."""
-    paths: set[str] = set()
-    for member in family:
-        with suppress(psutil.Error):
-            paths.update(mapping.path for mapping in member.memory_maps())
-    return {Path(path) for path in paths if path.startswith(_OPEN_MPI_SEGMENTS)}

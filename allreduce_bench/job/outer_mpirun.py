@@ -1,4 +1,4 @@
-"""The mpirun above this rank, when someone else started it."""
+"""The mpirun that is this rank's parent, when the user started it and we did not."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_END_IF_STILL_THERE = """
+_KILL_AFTER_WAITING = """
 import psutil, sys
 for mpirun in psutil.wait_procs([psutil.Process(int(sys.argv[1]))], timeout=8)[1]:
     for process in [*mpirun.children(), mpirun]:
@@ -16,25 +16,25 @@ for mpirun in psutil.wait_procs([psutil.Process(int(sys.argv[1]))], timeout=8)[1
 
 
 def _is_mpirun(process: psutil.Process) -> bool:
-    """By the start of its name: there are mpiexec.hydra and orterun_wrapper too."""
+    # Prefixes also match names such as mpiexec.hydra and orterun_wrapper.
     return process.name().startswith(("mpirun", "mpiexec", "orterun", "prterun"))
 
 
-def make_sure_mpirun_ends() -> None:
-    """With its ranks gone, mpirun still waits for ever for a host that it cannot reach."""
+def kill_mpirun_if_it_hangs() -> None:
+    """Have mpirun killed if it is still there in 8 s. It waits for ever for a cut-off host."""
     with suppress(OSError, psutil.Error, StopIteration):
         mpirun = next(p for p in psutil.Process().parents() if _is_mpirun(p))
         subprocess.Popen(
-            [sys.executable, "-c", _END_IF_STILL_THERE, str(mpirun.pid)],
+            [sys.executable, "-c", _KILL_AFTER_WAITING, str(mpirun.pid)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # mpirun kills this rank's process group
+            start_new_session=True,  # mpirun kills this rank's whole process group.
         )
 
 
-def shows_on_terminal() -> bool:
-    """Whether this rank's stderr reaches a terminal untagged. A rank's own isatty cannot tell."""
+def stderr_reaches_terminal() -> bool:
+    """Return whether mpirun passes stderr to a terminal untagged, which isatty cannot tell."""
     try:
         parent = psutil.Process().parent()
         return bool(

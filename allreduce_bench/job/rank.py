@@ -1,11 +1,10 @@
-"""A job's life on one rank: join, agree, work, and end with one message."""
+"""Running a job on one rank: join the others, do the work, and end with at most one error."""
 
 import contextlib
 import os
 import socket
 import time
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -20,11 +19,10 @@ from allreduce_bench.errors import (
 )
 from allreduce_bench.host.redaction import command_line
 from allreduce_bench.job.base import Job
-from allreduce_bench.job.closing import draw_plot
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.job.events import EventSender
-from allreduce_bench.job.outer_mpirun import shows_on_terminal
+from allreduce_bench.job.outer_mpirun import stderr_reaches_terminal
 from allreduce_bench.job.roll_call import RollCall, open_roll_call
 from allreduce_bench.job.run import Run
 from allreduce_bench.job.watchdog import Watchdog, exit_now
@@ -32,89 +30,163 @@ from allreduce_bench.results.finding_files import no_stale_verdict, unfinished
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import new_run_id
+from allreduce_bench.units import counted
 from allreduce_bench.world import Launcher, SharedRefusal, World, join
 from allreduce_bench.world.progress import Progress, name_ranks
 from allreduce_bench.world.torch import is_lost_peer
 
-_TIME_TO_SPEAK_SECONDS = 8  # for a lower rank with the same fault, which then ends the job
+_LOWER_RANK_SECONDS = 8  # for a lower rank with the same error to print it and end the job
 
 
-class Rank:
+class RankProcess:
+    """One rank of a job. `args` is the parsed `argv`, or the error that parsing it raised."""
+
     def __init__(
-        self,
-        job_type: type[Job],
-        argv: Sequence[str],
-        args: Namespace | BadInput,
-        launcher: Launcher,
+        self, job_type: type[Job], argv: list[str], args: Namespace | BadInput, launcher: Launcher
     ) -> None:
-        """`args` is the parsed `argv`, or the reason why it could not be parsed."""
-        self._args = args
-        self._job_type = job_type
-        self._argv = list(argv)
-        self._launcher = launcher
+        self._job_type, self._argv, self._args, self._launcher = job_type, argv, args, launcher
         self._events = EventSender() if "--supervised" in argv else None
-        self._run_id = new_run_id()  # rank 0's counts, under another launcher
-        self._files: ResultFiles | None = None  # rank 0's, under another launcher
-        terminal = launcher.rank == 0 and not self._events and shows_on_terminal()
-        self._console = Console(self._events, terminal)
-        self._progress = Progress(self._announce)
+        # If the user ran the launcher, rank 0 writes the files, and its run id is the job's.
+        self._writes_files = launcher.rank == 0 and not self._events
+        self._files: ResultFiles | None = None
+        self._run_id = new_run_id()
+        self._console = Console(self._events, self._writes_files and stderr_reaches_terminal())
+        self._progress = Progress(self._show_phase)
         self._world: World | None = None
         self._roll_call: RollCall | None = None
         self._watchdog: Watchdog | None = None
 
     def main(self) -> int:
-        self._console.event(
-            "started", rank=self._launcher.rank, host=socket.gethostname(), pid=os.getpid()
-        )
+        """Run the job and return this rank's exit code. An error ends all ranks instead."""
+        rank, host = self._launcher.rank, socket.gethostname()
+        self._console.send_event("started", rank=rank, host=host, pid=os.getpid())
         np.seterr(over="ignore", invalid="ignore")
         try:
-            return self._live()
+            return self._join_and_run()
         except BadInput as error:
-            self._fail(str(error), EXIT_BAD_INPUT)
+            self._abort_job(str(error), EXIT_BAD_INPUT)
         except KeyboardInterrupt:
-            self._fail("interrupted", EXIT_INTERRUPTED)
+            self._abort_job("interrupted", EXIT_INTERRUPTED)
         except Exception as error:
             if is_lost_peer(error):
-                self._name_lost_ranks()
-            self._fail(
-                f"rank {self._launcher.rank} on {socket.gethostname()} failed during "
-                f"{self._progress.where}: {describe_error(error)}",
-                EXIT_JOB_FAILED,
-            )
+                self._exit_if_ranks_are_lost()
+            failure = f"rank {rank} on {host} failed during {self._progress.where}"
+            self._abort_job(f"{failure}: {describe_error(error)}", EXIT_JOB_FAILED)
 
-    def _live(self) -> int:
-        # A refusal waits until the ranks can talk: it may hold on only some of them.
+    def _join_and_run(self) -> int:
+        # A refusal is raised only after joining, because it may apply to just some of the ranks.
         job, refusal = None, None
-        writes_files = self._launcher.rank == 0 and not self._events
+        argv = self._argv if self._writes_files else ()
         try:
-            with no_stale_verdict(self._job_type.command[-1], self._argv if writes_files else ()):
+            with no_stale_verdict(self._job_type.command[-1], argv):
                 job = self._make_job()
         except BadInput as error:
             refusal = str(error)
         timeout = job.launch_options.timeout if job else None
-        watchdog = self._watchdog = Watchdog(
-            self._launcher.rank, timeout, self._progress, self._console
-        )
+        watchdog = Watchdog(self._launcher.rank, timeout, self._progress, self._console)
+        self._watchdog = watchdog
         watchdog.start()
         try:
-            world = self._join(job, watchdog)
+            world = self._join_world(job, watchdog)
         except BadInput as error:
             raise BadInput(refusal or str(error)) from None
         try:
-            self._agree(world, refusal)
+            self._check_all_ranks_can_start(world, refusal)
             assert job
-            exit_code = self._work(job, world)
+            exit_code = self._run_job(job, world)
         except SharedRefusal as error:
             exit_code = EXIT_BAD_INPUT
             if self._files:
                 self._files.add_findings([unfinished(str(error))])
             if world.rank == 0:
                 self._console.error(str(error), exit_code)
+        return self._shut_down(world, watchdog, exit_code)
+
+    def _make_job(self) -> Job:
+        """Check the arguments, open the files and set up the process, all before MPI starts."""
+        if isinstance(self._args, BadInput):
+            raise self._args
+        if self._writes_files:
+            files = self._job_type.open_files(self._args, self._console)
+            files.verdicts.begin()
+            self._files = files
+        job = self._job_type(self._args)
+        if self._launcher.size_variable:
+            self._check_launch_options(job, self._launcher.size)
+        job.before_joining(self._launcher)
+        if self._files:
+            self._files.start_launch(self._run_id, self._saved_command())
+        return job
+
+    def _check_launch_options(self, job: Job, size: int) -> None:
+        """Refuse arguments that conflict with the `size` ranks that the launcher has started."""
+        options, name, ranks = job.launch_options, self._launcher.name, counted(size, "rank")
+        is_campaign = options.vary or (options.repeats or 1) > 1
+        needs_own_launch = options.hostfile or options.hosts or options.mpi_args or is_campaign
+        if not options.supervised and (needs_own_launch or options.np not in (None, [size])):
+            raise BadInput(
+                f"{name} has already started {ranks}, so -np, --hostfile, -H, --mpi-args, --vary "
+                "and --repeats cannot apply. Drop them, or drop the launcher"
+            )
+        if not options.supervised and (options.gpus or 1) > 1:
+            raise BadInput(
+                f"each GPU needs a rank of its own, and {name} has started only {ranks}. Have it "
+                f"start {options.gpus} times as many, and pass -g 1"
+            )
+        job.check_ranks(size)
+
+    def _join_world(self, job: Job | None, watchdog: Watchdog) -> World:
+        """Connect to the other ranks, and connect the watchdog to theirs if that is possible."""
+        if job and job.launch_options.thread_level:
+            world = join(self._launcher, self._progress, job.launch_options.thread_level)
+        else:
+            level, prefers = (job.thread_level, job.prefers_threads) if job else ("single", False)
+            needs_roll_call = self._launcher.spans_hosts and not self._events
+            world = join(self._launcher, self._progress, level, prefers, needs_roll_call)
+        self._world = world
+        self._progress.enter("set-up")
+        self._roll_call = open_roll_call(world)
+        if self._roll_call and self._roll_call.works_from_a_thread:
+            watchdog.use_roll_call(self._roll_call, world.hosts)
+        return world
+
+    def _check_all_ranks_can_start(self, world: World, refusal: str | None) -> None:
+        """Raise on every rank if their arguments differ, or if any rank has refused them."""
+        commands = world.allgather([*self._job_type.command, *self._argv])
+        for rank, command in enumerate(commands):
+            if command != commands[0]:
+                raise SharedRefusal(
+                    f"the ranks were started with different arguments: rank 0 with "
+                    f"`{command_line(commands[0])}`, rank {rank} on {world.hosts[rank]} with "
+                    f"`{command_line(command)}`. Give every rank the same arguments"
+                )
+        if problem := world.allgather(refusal)[0] or world.first_problem(refusal):
+            raise SharedRefusal(problem)
+
+    def _run_job(self, job: Job, world: World) -> int:
+        """Call `job.run`, wait for all ranks, and return the exit code that the findings give."""
+        if not self._launcher.size_variable:
+            world.run_or_fail_all(lambda: self._check_launch_options(job, world.size))
+        run_id = world.broadcast(job.launch_options.supervised or self._run_id)
+        recorder = (self._events or self._files) if world.rank == 0 else None
+        run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
+        if recorder:
+            run.facts["command"] = self._saved_command()
+        if world.rank == 0 and job.warns_at_start:
+            for warning in diagnose(world.facts, job.uses_all_cores, world.thread_level):
+                run.warn(warning)
+        job.run(run)
+        self._progress.enter("shutdown", "")
+        world.barrier()
+        return exit_code_of(run.findings)
+
+    def _shut_down(self, world: World, watchdog: Watchdog, exit_code: int) -> int:
+        """Report the job's exit code, leave the world, and return this process's exit code."""
         self._console.status("")
-        self._end_launch(exit_code)
+        self._record_launch_end(exit_code)
         if self._events and world.rank == 0:
             self._events.send_exit(exit_code)
-        watchdog.connect(None)
+        watchdog.use_roll_call(None)
         if self._roll_call:
             self._roll_call.close()
         if self._launcher.transport == "torch" and not self._events:
@@ -127,143 +199,68 @@ class Rank:
         world.leave()
         watchdog.stop()
         self._finish_output()
-        # One failing rank is enough, and mpirun would kill the rest for it.
+        # Only rank 0 reports a failure, since mpirun kills all ranks once any of them does.
         return EXIT_OK if self._events or world.rank != 0 else exit_code
 
-    def _end_launch(self, exit_code: int) -> None:
+    def _record_launch_end(self, exit_code: int) -> None:
         if self._files:
             self._files.end_launch(exit_code)
             if exit_code == EXIT_BAD_INPUT:
-                self._files.record_refusal(self._command())
+                self._files.record_refusal(self._saved_command())
 
     def _finish_output(self) -> None:
+        """Write the findings and the plot, and flush the console."""
         if self._files:
-            self._console.flush()  # output that is lost must not leave a pass
+            self._console.flush()  # If output was lost, this raises before a pass is written.
             self._files.verdicts.end()
-            draw_plot(self._files, self._console)
+            self._job_type.draw_plot(self._files, self._console)
         self._console.flush()
 
-    def _work(self, job: Job, world: World) -> int:
-        if not self._launcher.size_variable:
-            world.run_or_fail_all(lambda: self._check_size(job, world.size))
-        run_id = world.broadcast(job.launch_options.supervised or self._run_id)
-        recorder = (self._events or self._files) if world.rank == 0 else None
-        run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
-        if recorder:
-            run.facts["command"] = self._command()
-        if world.rank == 0 and job.warns_at_start:
-            for warning in diagnose(world.facts, job.wants_all_cores, world.thread_level):
-                run.warn(warning)
-        job.run(run)
-        self._progress.enter("shutdown", "")
-        world.barrier()
-        return exit_code_of(run.findings)
+    def _saved_command(self) -> str:
+        """Return the command line as the user typed it, without our `--supervised ID`."""
+        return self._job_type.saved_command(self._argv[:-2] if self._events else self._argv)
 
-    def _command(self) -> str:
-        typed = self._argv[:-2] if self._events else self._argv  # less --supervised and its id
-        return self._job_type.saved_command(typed)
-
-    def _make_job(self) -> Job:
-        launcher, args = self._launcher, self._args
-        if isinstance(args, BadInput):
-            raise args
-        if launcher.rank == 0 and not self._events:
-            files = self._job_type.open_files(args, self._console)
-            files.verdicts.begin()
-            self._files = files
-        job = self._job_type(args)
-        if launcher.size_variable:
-            self._check_size(job, launcher.size)
-        job.before_joining(launcher)
-        if self._files:
-            self._files.start_launch(self._run_id, self._command())
-        return job
-
-    def _check_size(self, job: Job, size: int) -> None:
-        asked, name = job.launch_options, self._launcher.name
-        is_a_campaign = asked.vary or (asked.repeats or 1) > 1
-        launches = asked.hostfile or asked.hosts or asked.mpi_args or is_a_campaign
-        if not asked.supervised and (launches or asked.np not in (None, [size])):
-            raise BadInput(
-                f"{name} has already started {size} ranks, so -np, --hostfile, -H, --mpi-args, "
-                "--vary and --repeats cannot apply. Drop them, or drop the launcher"
-            )
-        if not asked.supervised and asked.gpus and asked.gpus > 1:
-            raise BadInput(
-                f"we drive one GPU from each rank, and {name} has started only {size}. Have it "
-                f"start {asked.gpus} times as many, and pass -g 1"
-            )
-        job.check_ranks(size)
-
-    def _join(self, job: Job | None, watchdog: Watchdog) -> World:
-        if job and job.launch_options.thread_level:
-            world = join(self._launcher, self._progress, job.launch_options.thread_level)
-        else:
-            level, prefers = (job.thread_level, job.prefers_threads) if job else ("single", False)
-            needs_roll_call = self._launcher.spans_hosts and not self._events
-            world = join(self._launcher, self._progress, level, prefers, needs_roll_call)
-        self._world = world
-        self._progress.enter("set-up")
-        self._roll_call = open_roll_call(world)
-        if self._roll_call and self._roll_call.works_from_a_thread:
-            watchdog.connect(self._roll_call, world.hosts)
-        return world
-
-    def _agree(self, world: World, refusal: str | None) -> None:
-        arguments = world.allgather([*self._job_type.command, *self._argv])
-        for rank, words in enumerate(arguments):
-            if words != arguments[0]:
-                raise SharedRefusal(
-                    f"the ranks were started with different arguments: rank 0 with "
-                    f"`{command_line(arguments[0])}`, rank {rank} on {world.hosts[rank]} with "
-                    f"`{command_line(words)}`. Give all the same"
-                )
-        refusals = world.allgather(refusal)
-        if problem := refusals[0] or world.first_problem(refusal):
-            raise SharedRefusal(problem)
-
-    def _announce(self, progress: Progress) -> None:
+    def _show_phase(self, progress: Progress) -> None:
         if self._launcher.rank == 0:
             status = f"{progress.where} {progress.remark}"
             self._console.status(status)
-            self._console.event("phase", where=progress.where, status=status)
+            self._console.send_event("phase", where=progress.where, status=status)
 
-    def _name_lost_ranks(self) -> None:
-        """Gloo fails the ranks that are left, so ask who is gone. Returns if nobody is."""
+    def _exit_if_ranks_are_lost(self) -> None:
+        """Name any rank that has died, and exit. Gloo raises its error on the surviving ranks."""
         roll_call, world = self._roll_call, self._world
         if not (roll_call and world and self._watchdog):
             return
         if roll_call.was_called:
-            self._console.aside("Another rank has ended the job, and its output says why")
+            self._console.say_on_stderr("Another rank has ended the job, and its output says why")
             exit_now(EXIT_JOB_FAILED)
-        self._watchdog.connect(None)
-        positions = roll_call.call()
-        if positions is None:  # a lower rank is asking too
-            self._watchdog.connect(roll_call, world.hosts)
-            time.sleep(_TIME_TO_SPEAK_SECONDS)
+        self._watchdog.use_roll_call(None)
+        positions = roll_call.collect_positions()
+        if positions is None:  # A lower rank is asking too, and will print the message.
+            self._watchdog.use_roll_call(roll_call, world.hosts)
+            time.sleep(_LOWER_RANK_SECONDS)
             exit_now(EXIT_JOB_FAILED)
         if lost := [rank for rank in range(world.size) if rank not in positions]:
             cause = roll_call.outage or (
-                f"{name_ranks(lost, world.hosts)} ended. Look in its output, and in that host's "
-                "kernel log for a crash or the out-of-memory killer"
+                f"{name_ranks(lost, world.hosts)} ended. Look in the output and the kernel log "
+                "there for a crash or the out-of-memory killer"
             )
-            self._console.error(
-                f"a connection closed during {self._progress.where}: {cause}", EXIT_JOB_FAILED
-            )
+            message = f"a connection closed during {self._progress.where}: {cause}"
+            self._console.error(message, EXIT_JOB_FAILED)
             roll_call.close()
             exit_now(EXIT_JOB_FAILED)
 
-    def _fail(self, message: str, exit_code: int) -> NoReturn:
-        """End the job from this rank alone; the others may be waiting anywhere."""
-        with contextlib.suppress(BadInput):  # On a full disk, the trace stays where it is.
-            self._end_launch(exit_code)
+    def _abort_job(self, message: str, exit_code: int) -> NoReturn:
+        """End the job from this rank, as the others may be blocked. The lowest to fail prints."""
+        with contextlib.suppress(BadInput):  # On a full disk, the launch stays marked as started.
+            self._record_launch_end(exit_code)
         if self._roll_call:
-            is_first = self._roll_call.is_first_to_fail()
+            is_lowest = self._roll_call.is_lowest_failing_rank()
         else:
-            is_first = self._launcher.rank == 0 or self._console.supervised
-        if not is_first:
-            time.sleep(_TIME_TO_SPEAK_SECONDS)
-        if is_first or not self._roll_call:
+            is_lowest = self._launcher.rank == 0 or self._console.supervised
+        if not is_lowest:
+            time.sleep(_LOWER_RANK_SECONDS)
+        if is_lowest or not self._roll_call:
             self._console.error(message, exit_code)
         if self._roll_call:
             self._roll_call.close()

@@ -1,4 +1,4 @@
-"""How the ranks' watchdogs ask each other where they are."""
+"""The roll call, in which one rank asks all others where they are, to find those that hang."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from allreduce_bench.frameworks.torch import load_torch
@@ -21,14 +21,15 @@ from allreduce_bench.world.torch import PATIENCE, store_address
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-_CALL, _ANSWER, _FAILING = range(3)
+_Message = tuple[int, Position]  # the sender's rank and position
+_CALL, _ANSWER, _FAILING = range(3)  # tags
 ANSWER_SECONDS = 3.0
-_FAILURE_NEIGHBOURS = 8
+_NOTIFIED_RANKS = 8  # how many higher ranks a failing rank tells
 _STORE_POLL_SECONDS = 0.4
 
 
 def open_roll_call(world: World) -> "RollCall | None":
-    """The best way that this job has, if any. Collective."""
+    """Return the best kind of roll call for this job, if it can have one. All ranks must call."""
     if world.host_count == 1:
         return LocalRollCall(world.rank, world.size, world.progress, world.broadcast(uuid4().hex))
     if world.launcher.transport == "torch":
@@ -37,54 +38,56 @@ def open_roll_call(world: World) -> "RollCall | None":
 
 
 class RollCall(ABC):
+    """The protocol of a roll call. Each subclass sends the messages in its own way."""
+
     works_from_a_thread = True
 
     def __init__(self, rank: int, size: int, progress: Progress) -> None:
-        self.rank, self.size = rank, size
-        self.was_called = False
-        self._progress = progress
+        self.rank, self.size, self._progress = rank, size, progress
+        self.was_called = False  # whether another rank has ever asked this one
 
     @property
     def outage(self) -> str | None:
-        """Why no message gets through, if none does. Then silence says nothing of a rank."""
+        """The reason why no message gets through, if so. A silent rank may then be healthy."""
         return None
 
     @abstractmethod
-    def _send(self, message: object, peer: int, tag: int) -> None: ...
+    def _send(self, message: _Message, peer: int, tag: int) -> None: ...
 
     @abstractmethod
-    def _receive(self, tag: int) -> list[Any]: ...
+    def _receive(self, tag: int) -> list[_Message]:
+        """Return the messages with this tag that have arrived, without waiting for any."""
 
     def close(self) -> None:  # noqa: B027
-        """Remove what the messages left behind."""
+        """Remove the files or stop the thread that carried the messages."""
 
-    def answer(self) -> list[int]:
-        """Answer every call that has come in, and return the callers."""
-        callers: list[int] = self._receive(_CALL)
+    def answer_calls(self) -> list[int]:
+        """Send this rank's position to each rank that has asked for it, and return those ranks."""
+        callers = [rank for rank, _ in self._receive(_CALL)]
         for caller in callers:
             self.was_called = True
             self._send((self.rank, self._progress.position()), caller, _ANSWER)
         return callers
 
-    def call(self) -> dict[int, Position] | None:
-        """The position of every rank that answers; None if a lower rank is calling too."""
-        self._receive(_ANSWER)  # late answers to an earlier call
+    def collect_positions(self) -> dict[int, Position] | None:
+        """Return the position of each rank that answers, or None if a lower rank is asking too."""
+        self._receive(_ANSWER)  # Discard late answers to an earlier call.
         positions = {self.rank: self._progress.position()}
         for peer in range(self.size):
             if peer != self.rank:
-                self._send(self.rank, peer, _CALL)
+                self._send((self.rank, positions[self.rank]), peer, _CALL)
         deadline = self._progress.clock.now() + ANSWER_SECONDS + self.size / 200
         while len(positions) < self.size and self._progress.clock.now() < deadline:
-            if any(caller < self.rank for caller in self.answer()):
+            if any(caller < self.rank for caller in self.answer_calls()):
                 return None
             positions |= {rank: Position(*position) for rank, position in self._receive(_ANSWER)}
             self._progress.clock.sleep(0.01)
         return positions
 
-    def is_first_to_fail(self) -> bool:
-        """False if a lower rank is failing too, so that a fault they share is told once."""
-        for peer in range(self.rank + 1, min(self.rank + 1 + _FAILURE_NEIGHBOURS, self.size)):
-            self._send(self.rank, peer, _FAILING)
+    def is_lowest_failing_rank(self) -> bool:
+        """Tell higher ranks that this one is failing, and return False if a lower one is too."""
+        for peer in range(self.rank + 1, min(self.rank + 1 + _NOTIFIED_RANKS, self.size)):
+            self._send((self.rank, self._progress.position()), peer, _FAILING)
         for _ in range(50):
             if self._receive(_FAILING):
                 return False
@@ -93,20 +96,20 @@ class RollCall(ABC):
 
 
 class MpiRollCall(RollCall):
-    """Reaches any host, but a watchdog may use it only at thread level `multiple`."""
+    """Sends through MPI, which a watchdog thread may use only at thread level `multiple`."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size, world.progress)
         self._comm = world.require_mpi("a roll call").Dup()
         self.works_from_a_thread = all(world.allgather(world.thread_level == "multiple"))
-        self._sends: list[MPI.Request] = []  # a request keeps its message alive
+        self._sends: list[MPI.Request] = []  # A request keeps its message's buffer alive.
 
-    def _send(self, message: object, peer: int, tag: int) -> None:
+    def _send(self, message: _Message, peer: int, tag: int) -> None:
         self._sends.append(self._comm.isend(message, peer, tag))
 
-    def _receive(self, tag: int) -> list[Any]:
+    def _receive(self, tag: int) -> list[_Message]:
         messages = []
-        # A probe that finds nothing still moves MPI on, and the next may then find something.
+        # A probe that finds nothing still drives MPI's progress, so the next may find something.
         for _ in range(3):
             while message := self._comm.improbe(tag=tag):
                 messages.append(message.recv())
@@ -114,51 +117,49 @@ class MpiRollCall(RollCall):
 
 
 class StoreRollCall(RollCall):
-    """Through torch's key-value store. A call to it can hang, so a thread of ours makes them."""
+    """Sends through torch's TCPStore. Calls to it can hang, so a separate thread makes them."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size, world.progress)
         dist, (host, port) = load_torch().distributed, store_address()
         own_connection = dist.TCPStore(host, int(port), timeout=PATIENCE)
         self._store = dist.PrefixStore(world.broadcast(uuid4().hex), own_connection)
-        self._keeper = name_ranks([0], world.hosts)
+        self._store_rank = name_ranks([0], world.hosts)
         self._outbox: SimpleQueue[tuple[int, str] | None] = SimpleQueue()
-        self._inboxes: list[deque[Any]] = [deque() for _ in (_CALL, _ANSWER, _FAILING)]
+        self._inboxes: list[deque[_Message]] = [deque() for _ in (_CALL, _ANSWER, _FAILING)]
         self._last_contact = time.monotonic()
-        self._carrier = threading.Thread(target=self._carry, daemon=True)
-        self._carrier.start()
+        self._thread = threading.Thread(target=self._exchange_messages, daemon=True)
+        self._thread.start()
 
     @property
     def outage(self) -> str | None:
         if time.monotonic() - self._last_contact < ANSWER_SECONDS - _STORE_POLL_SECONDS:
             return None
         return (
-            f"{self._keeper} did not answer, and the ranks ask each other through that host. Look "
-            "there for a stopped process or a hung host, and for a cut link between it and this one"
+            f"{self._store_rank} did not answer, and the ranks contact each other through that "
+            "host. Look for a stopped process or a hang there, and for a cut link to this host"
         )
 
-    def _send(self, message: object, peer: int, tag: int) -> None:
+    def _send(self, message: _Message, peer: int, tag: int) -> None:
         self._outbox.put((peer, json.dumps([tag, message])))
 
-    def _receive(self, tag: int) -> list[Any]:
-        inbox, messages = self._inboxes[tag], []
-        with suppress(IndexError):
-            while True:
-                messages.append(inbox.popleft())
-        return messages
+    def _receive(self, tag: int) -> list[_Message]:
+        inbox = self._inboxes[tag]  # The other thread only appends to it.
+        return [inbox.popleft() for _ in range(len(inbox))]
 
     def close(self) -> None:
         self._outbox.put(None)
-        self._carrier.join(1)
+        self._thread.join(1)
 
-    def _carry(self) -> None:
+    def _exchange_messages(self) -> None:
+        """Copy the outbox to the store, and the store to the inboxes, until `close` is called."""
         store, received = self._store, 0
-        with suppress(RuntimeError):  # the store is gone, which shows as an outage
+        with suppress(RuntimeError):  # The store is gone, which `outage` then reports.
             while True:
                 with suppress(Empty):
-                    if not (letter := self._outbox.get(timeout=_STORE_POLL_SECONDS)):
+                    if not (outgoing := self._outbox.get(timeout=_STORE_POLL_SECONDS)):
                         return
-                    peer, text = letter
+                    peer, text = outgoing
                     store.set(f"{peer}/{store.add(str(peer), 1)}", text)
                 while store.check([f"{self.rank}/{received + 1}"]):
                     received += 1
@@ -168,20 +169,20 @@ class StoreRollCall(RollCall):
 
 
 class LocalRollCall(RollCall):
-    """For a job on one host: messages are files in a folder that exists only once one is sent."""
+    """Sends messages within one host as files, in a folder that the first message creates."""
 
     def __init__(self, rank: int, size: int, progress: Progress, secret: str) -> None:
         super().__init__(rank, size, progress)
         self._folder = Path(tempfile.gettempdir(), f"allreduce-bench-{secret}")
 
-    def _send(self, message: object, peer: int, tag: int) -> None:
+    def _send(self, message: _Message, peer: int, tag: int) -> None:
         with suppress(OSError):
             self._folder.mkdir(mode=0o700, exist_ok=True)
             draft = self._folder / f"draft-{self.rank}-{tag}"
             draft.write_text(json.dumps(message))
             draft.rename(self._folder / f"{peer}-{tag}-{self.rank}")
 
-    def _receive(self, tag: int) -> list[Any]:
+    def _receive(self, tag: int) -> list[_Message]:
         messages = []
         with suppress(OSError):
             for path in self._folder.glob(f"{self.rank}-{tag}-*"):

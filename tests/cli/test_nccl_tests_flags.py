@@ -1,14 +1,14 @@
 import pytest
 
 from allreduce_bench.commands.benchmark import Measure
-from allreduce_bench.commands.nccl_tests import as_our_flags
+from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from model_bench.cli import main as model_bench
 from tests.support.running import STAND_IN_GPU, bench, in_process, mpirun
 from tests.support.threads import job_on_threads, parsed
 
 
 def ours(flags):
-    return vars(as_our_flags(parsed(Measure, flags)))
+    return vars(translate_nccl_tests_flags(parsed(Measure, flags)))
 
 
 @pytest.mark.parametrize(
@@ -38,17 +38,17 @@ def test_what_a_pasted_command_means(flags, wanted):
     ("flags", "message"),
     [
         ("-n 1000", "Write --steps 1000 or -np 1000"),
-        ("-g 1 -t 8", "-t 8. We run one process for each GPU: use -g"),
+        ("-g 1 -t 8", "-t 8 is not supported. Each GPU gets its own process, so use -g"),
         ("-b 8 -G 10", "The nearest is -z 0"),
         ("-b 8 -z 2", "The nearest is -z 1"),
         ("-b 8 -d uint32", "The nearest is -d int32"),
         ("-b 8 -o mulsum", "The nearest is -o avg"),
         ("-b 0 -e 0", "--collective barrier"),
-        ("-b 8 -n 5 --steps 6", "--steps and -n say the same thing"),
-        ("-b 8 -z 0 --timing isolated", "--timing and -z say the same thing"),
+        ("-b 8 -n 5 --steps 6", "--steps and -n set the same option"),
+        ("-b 8 -z 0 --timing isolated", "--timing and -z set the same option"),
         ("-b 128M", "is above -e 64M. Raise -e"),
         ("-b 8 -i 0", "-i 0 would"),
-        ("-b 8 --sizes 4", "say the same thing"),
+        ("-b 8 --sizes 4", "set the same option"),
         ("--back mpi", "unrecognized arguments: --back"),
         ("links -n 4", "For the number of ranks, write -np"),
         ("doctor -n 4", "For the number of ranks, write -np"),

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from allreduce_bench.job.campaign import Campaign, PlannedLaunch
 from allreduce_bench.job.hostfile import Host
+from allreduce_bench.job.journal import Journal, PlannedLaunch
 from allreduce_bench.results.files import replace_file
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Outputs, ResultFiles
@@ -18,7 +18,7 @@ FAILED_GATE = Finding("busbw", "fail", "too slow")
 
 
 def resumed(path, hosts=()):
-    campaign, console = Campaign(["command"], [PlannedLaunch(2, {})], 3, hosts), KeptConsole()
+    campaign, console = Journal(["command"], [PlannedLaunch(2, {})], 3, hosts), KeptConsole()
     files = ResultFiles("test", Outputs(csv=path), CollectiveRow, print)
     campaign.resume(files, console)
     return campaign, files, console.err + console.out
@@ -31,13 +31,13 @@ def path(tmp_path):
     files.add_rows([collective_row(run_id=campaign.start_launch())])
     campaign.finish_launch(1, [FAILED_GATE])
     files.add_rows([collective_row(run_id=campaign.start_launch())])
-    campaign.release()
+    campaign.unlock()
     return tmp_path / "r.csv"
 
 
 def test_a_resume_keeps_the_rows_the_findings_and_the_exit_code(path):
     campaign, files, said = resumed(path)
-    assert said == "Resuming: 1 of 3 launches are done\nFAIL: in an earlier launch, too slow\n"
+    assert said == "Resuming: 1 of 3 launches done\nFAIL: in an earlier launch, too slow\n"
     assert (len(files.rows), files.verdicts.findings, campaign.exit_codes) == (
         1,
         [FAILED_GATE],
@@ -46,10 +46,10 @@ def test_a_resume_keeps_the_rows_the_findings_and_the_exit_code(path):
     assert files.replaces in path.read_text().splitlines()[-1]
 
 
-@pytest.mark.parametrize("reason", ["does not hold", "hours old", "settings", "hosts", "be read"])
+@pytest.mark.parametrize("reason", ["are not in", "hours old", "settings", "hosts", "be read"])
 def test_a_stale_journal_is_not_believed(path, monkeypatch, reason):
     (journal,) = path.parent.glob("*.resume")
-    if reason == "does not hold":
+    if reason == "are not in":
         path.unlink()
         save(path, [collective_row(run_id="another")])
     elif reason == "hours old":
@@ -60,20 +60,20 @@ def test_a_stale_journal_is_not_believed(path, monkeypatch, reason):
         journal.write_text('{"order": [0, 0, 0], "finished": 1}')
     campaign, files, said = resumed(path, [Host("other")] if reason == "hosts" else ())
     assert "starting afresh" in said and reason in said
-    assert (len(campaign.remaining()), files.rows) == (3, [])
+    assert (len(campaign.remaining_launches()), files.rows) == (3, [])
 
 
 def test_equal_commands_that_run_at_once_have_a_journal_each(path):
     first, first_files, said = resumed(path)
     second, second_files, second_said = resumed(path)
-    assert "Resuming: 1 of 3" in said and (second_said, len(second.remaining())) == ("", 3)
+    assert "Resuming: 1 of 3" in said and (second_said, len(second.remaining_launches())) == ("", 3)
     assert first_files.campaign != second_files.campaign
     for _ in range(2):
         second_files.add_rows([collective_row(run_id=second.start_launch())])
         second.finish_launch(0, [])
-    first.end()
+    first.delete()
     for campaign in (first, second):
-        campaign.release()
+        campaign.unlock()
     _, files, said = resumed(path)
     assert "Resuming: 2 of 3" in said and files.campaign == second_files.campaign
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.host.facts import own_facts
-from allreduce_bench.job.diagnosis import diagnose, shadowed_nccl
+from allreduce_bench.job.diagnosis import check_shadowed_nccl, diagnose
 from tests.support.running import STAND_IN_GPU, hiding, mpirun, run
 
 HEALTHY = replace(
@@ -20,7 +20,7 @@ OTHER_HOST = replace(HEALTHY, host="far", host_id="far", machine="far")
 
 
 def warnings(*facts):
-    return [str(found) for found in diagnose(facts, wants_all_cores=True) if found.subject != "MPI"]
+    return [str(found) for found in diagnose(facts, uses_all_cores=True) if found.subject != "MPI"]
 
 
 def test_a_healthy_job_gets_no_warning():
@@ -55,10 +55,10 @@ def test_threads_on_a_fast_network_are_warned_of():
 def test_pips_nccl_in_front_of_the_sites(tmp_path, monkeypatch):
     pips = {"nccl": {"nccl_path": "/env/lib/site-packages/nvidia/nccl/lib/libnccl.so.2"}}
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    assert not list(shadowed_nccl(pips))
+    assert not list(check_shadowed_nccl(pips))
     (tmp_path / "libnccl.so.2").touch()
-    assert f"LD_PRELOAD={tmp_path}/libnccl.so.2" in str(*shadowed_nccl(pips))
-    assert not list(shadowed_nccl({"nccl": {"nccl_path": f"{tmp_path}/libnccl.so.2"}}))
+    assert f"LD_PRELOAD={tmp_path}/libnccl.so.2" in str(*check_shadowed_nccl(pips))
+    assert not list(check_shadowed_nccl({"nccl": {"nccl_path": f"{tmp_path}/libnccl.so.2"}}))
 
 
 @pytest.mark.slow

@@ -29,10 +29,10 @@ def received(lines, folder):
     receiver = RecordReceiver(files)
     for event in filter(None, map(parse_event, lines)):
         if event["kind"] == "piece":
-            receiver.take(event["text"], event["is_last"])
+            receiver.add_piece(event["text"], event["is_last"])
         else:
-            receiver.expect(event["pieces"])
-    receiver.finish()
+            receiver.check_piece_count(event["pieces"])
+    receiver.write_samples()
     return receiver, files
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from allreduce_bench.analysis.varied import best_settings
 from allreduce_bench.errors import BadInput
-from allreduce_bench.job.varying import parse_vary, pitfalls
+from allreduce_bench.job.varying import parse_vary, vary_warnings
 from tests.support.results import collective_row, training_row
 from tests.support.running import bench, finish, read_rows, run, started, train, wait_until
 
@@ -27,8 +27,8 @@ def test_refusals(flags):
 
 def test_a_variable_that_open_mpi_would_ignore_is_warned_of():
     name = "OMPI_MCA_coll_tuned_allreduce_algorithm"
-    assert "use_dynamic_rules=1" in next(pitfalls([name], ""))
-    assert not [*pitfalls([name], "--mca coll_tuned_use_dynamic_rules 1")]
+    assert "use_dynamic_rules=1" in next(vary_warnings([name], ""))
+    assert not [*vary_warnings([name], "--mca coll_tuned_use_dynamic_rules 1")]
 
 
 @pytest.mark.slow

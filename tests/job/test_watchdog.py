@@ -25,14 +25,14 @@ class Job:
         self.watchdog = Watchdog(0, timeout, self.ranks[0], self.console)
         self.watchdog.end_job = self.end
         if connected:
-            self.watchdog.connect(calls[0], ["a", "a", "b"])
+            self.watchdog.use_roll_call(calls[0], ["a", "a", "b"])
         for progress in self.ranks:
             progress.enter("timing", "the case")
 
     def sleep(self, seconds):
         self.time += seconds
         for call in self._answering:
-            call.answer()
+            call.answer_calls()
 
     def end(self):
         raise Ended
@@ -40,7 +40,7 @@ class Job:
     def message_after(self, seconds):
         self.time += seconds
         try:
-            self.watchdog.look()
+            self.watchdog.check_progress()
         except Ended:
             return self.console.err
         return None

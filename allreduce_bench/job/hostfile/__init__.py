@@ -2,7 +2,7 @@
 
 from allreduce_bench.job.hostfile.entries import Host
 from allreduce_bench.job.hostfile.reading import parse_host_list, parse_hostfile, read_hostfile
-from allreduce_bench.job.hostfile.writing import DIALECTS, format_hostfile, warn_of_lost_limits
+from allreduce_bench.job.hostfile.writing import DIALECTS, format_hostfile, warn_of_max_slots
 
 __all__ = [
     "DIALECTS",
@@ -11,5 +11,5 @@ __all__ = [
     "parse_host_list",
     "parse_hostfile",
     "read_hostfile",
-    "warn_of_lost_limits",
+    "warn_of_max_slots",
 ]

@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from ClusterShell.RangeSet import RangeSet, RangeSetException
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.job.hostfile.limits import (
-    MAX_HOSTS,
-    RANGE,
-    SPAN,
-    check_host_count,
-    count_names,
-)
 
+_MAX_HOSTS = 100_000
+RANGE = re.compile(r"\[([^\[\]]*)\]")
+_SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 SINFO_HEADINGS = ("NODELIST", "HOSTNAMES", "NODE_ADDR")
 _SLOT_KEYS = ("slots", "cpu", "count")
 _KEYS = {
@@ -28,18 +24,18 @@ _KEYS = {
 }
 _TOPOLOGY_KEYS = ("boards", "sockets", "sockets_per_board", "cores", "cores_per_socket")
 _BIND = "Bind ranks with mpirun's own options"
-# What is read and never written, with what to do about it.
+# Settings that are accepted but not passed on, each with the advice for its warning.
 DROPPED = {
     "binding=": _BIND,
     "the CPU list": _BIND,
     "ifhn=": "Choose the interface with mpirun's own options",
     "public_addr=": "ssh must reach each host by the name that starts its line",
     "the adapter": "Choose it with the library's variable, such as UCX_NET_DEVICES",
-    "the queue": "It has no bearing on the slots",
-    **{f"{key}=": "It has no bearing on the slots" for key in _TOPOLOGY_KEYS},
+    "the queue": "It does not affect the slots",
+    **{f"{key}=": "It does not affect the slots" for key in _TOPOLOGY_KEYS},
 }
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
-# MVAPICH's mlx5_0 or mlx5_0:1. Device names have a digit, which tells them from a:two.
+# MVAPICH's mlx5_0 or mlx5_0:1. A device's name has a digit, so a:two is an error.
 _ADAPTER = re.compile(r"(?=\D*\d)[A-Za-z]\w*(:\d+)?")
 _QUEUE = r"[^\s=@]+@[^\s=]+|[^\s=]+(?:\.q|(?= (?:UNDEFINED|<NULL>)$))"
 _GRID_ENGINE = re.compile(rf"(\S+ \d+) (?:{_QUEUE})(?: ([^=]+))?")
@@ -61,7 +57,7 @@ class Host:
 
 
 def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
-    """Its hosts, and the keys of DROPPED that it had. One space parts its words."""
+    """Return the hosts in a single-spaced entry, and the keys of DROPPED that it uses."""
     dropped = []
     if columns := _GRID_ENGINE.fullmatch(entry):
         entry = columns[1]
@@ -73,11 +69,11 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
     names, *words = re.sub(r" ?([=:]) ?", r"\1", _SLURM_COUNT.sub(" slots=", entry)).split()
     if (found := _BRACKETED.fullmatch(names)) and _is_ipv6(found["address"]):
         names = found["login"] + found["address"]
-        words[:0] = _colon_fields(found["fields"], dropped) if found["fields"] else []
+        words[:0] = _parse_colon_fields(found["fields"], dropped) if found["fields"] else []
     elif ":" in names and not _is_ipv6(names.rpartition("@")[2]):
         names, _, fields = names.partition(":")
-        words[:0] = _colon_fields(fields, dropped)
-    values = _settings(words, dropped)
+        words[:0] = _parse_colon_fields(fields, dropped)
+    values = _parse_settings(words, dropped)
     numbers = {key: int(values[key]) for key in ("slots", "max_slots", "port") if key in values}
     limit = numbers.get("max_slots")
     slots = numbers.get("slots", limit or 1)
@@ -86,36 +82,53 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
     hosts = []
     for part in split_list(names) or [names]:
         if re.fullmatch(r"\d+(\.\d+)?", part):
-            raise BadInput(f"{names[:80]!r} has a bare number for a host. Write: host slots=N")
+            raise BadInput(f"{names[:80]!r} has a bare number as a host. Write: NAME slots=N")
         login, at, pattern = part.rpartition("@")
         user = login if at else values.get("user")
         if user is not None:
             _check_name(user, "user")
-        hosts += [Host(name, slots, limit, user, numbers.get("port")) for name in _expand(pattern)]
+        hosts += [
+            Host(name, slots, limit, user, numbers.get("port")) for name in _expand_ranges(pattern)
+        ]
         check_host_count(len(hosts))
     return hosts, dropped
 
 
 def is_key(word: str) -> bool:
+    """Return whether a word is the name of a setting, such as `slots` or `binding`."""
     key = word.lower().replace("-", "_")
     return key in _KEYS or f"{key}=" in DROPPED
 
 
 def split_list(text: str) -> list[str]:
-    """At the commas outside brackets."""
+    """Split at the commas that are outside brackets."""
     return re.findall(r"(?:\[[^\[\]]*\]|[^,])+", text)
 
 
-def split_counted(line: str) -> list[str]:
-    """The entries in `a:4,b:2` and Slurm's `a*4,b`. `a,b:2` is one, with a count for both."""
+def split_entries(line: str) -> list[str]:
+    """Split `a:4,b:2` or Slurm's `a*4,b` into entries. `a,b:2` is one, with 2 slots for both."""
     items = [item.strip() for item in split_list(line)]
     is_list = all(re.fullmatch(r"[^\s:*=]+(?:[:*]\d+)?", item) for item in items)
     has_own_counts = "*" in line or any(":" in item for item in items[:-1])
     return items if is_list and has_own_counts else [line]
 
 
-def _colon_fields(fields: str, dropped: list[str]) -> list[str]:
-    """`:slots`, then MVAPICH's `:adapter:port` or KungFu's `:address`, as settings."""
+def count_names(pattern: str) -> int:
+    """Return how many names a pattern's ranges stand for, up to one more than the limit."""
+    total = 1
+    for ranges in RANGE.findall(pattern):
+        size = sum(abs(int(end or start) - int(start)) + 1 for start, end in _SPAN.findall(ranges))
+        total = min(total * max(size, 1), _MAX_HOSTS + 1)
+    return total
+
+
+def check_host_count(count: int) -> None:
+    if count > _MAX_HOSTS:
+        raise BadInput(f"more than {_MAX_HOSTS:,} hosts. Check the ranges")
+
+
+def _parse_colon_fields(fields: str, dropped: list[str]) -> list[str]:
+    """Return `:4` as `slots=4`, and drop MVAPICH's `:adapter:port` or KungFu's `:address`."""
     if _ADAPTER.fullmatch(fields):
         dropped.append("the adapter")
         return []
@@ -129,13 +142,21 @@ def _colon_fields(fields: str, dropped: list[str]) -> list[str]:
     elif "." in rest and _NAME.fullmatch(rest):
         dropped.append("public_addr=")
     else:
-        raise BadInput(f"{rest[:80]!r} after the slots is no adapter or address. Write: host:4")
+        raise BadInput(f"{rest[:80]!r} after the slots is not an adapter or address. Delete it")
     return [f"slots={count}"]
 
 
-def _settings(words: Iterable[str], dropped: list[str]) -> dict[str, str]:
+def _parse_settings(words: Iterable[str], dropped: list[str]) -> dict[str, str]:
+    """Return `key=value` words by their standard keys. A number without a key is the slots."""
     values: dict[str, str] = {}
     for word in words:
+        if is_key(word):
+            raise BadInput(f"{word} needs an '=' before its value, as in: gpu01 {word}=4")
+        if "=" not in word and not re.fullmatch(r"[-+\d.,]+", word):
+            raise BadInput(
+                f"{word[:80]!r} follows a host name, but is not a number of slots. Write one host "
+                "per line, such as: gpu01 slots=4. Start a title or comment with #"
+            )
         key, _, value = word.partition("=") if "=" in word else ("slots", "", word)
         spelling = key.lower().replace("-", "_")
         if f"{spelling}=" in DROPPED:
@@ -144,34 +165,24 @@ def _settings(words: Iterable[str], dropped: list[str]) -> dict[str, str]:
         meaning = _KEYS.get(spelling)
         if meaning is None:
             raise BadInput(f"unknown key {key[:80]!r}. Use slots, max_slots, username or port")
-        if meaning != "user":
-            _check_count(key, value)
+        if meaning != "user" and not (re.fullmatch(r"[0-9]{1,7}", value) and int(value)):
+            raise BadInput(f"{key} must be a positive whole number, not {value[:80]!r}")
         if meaning in values:
             raise BadInput(f"{meaning} is given twice. Keep one")
         values[meaning] = value
     return values
 
 
-def _check_count(key: str, value: str) -> None:
-    if is_key(value):
-        raise BadInput(f"{value} lacks its '='. Write it like: host {value}=4")
-    if not re.fullmatch(r"[0-9]{1,7}", value) or int(value) == 0:
-        raise BadInput(
-            f"{key} must be a positive whole number, not {value[:80]!r}. Write one host a line, "
-            "as: host slots=4, and start any other line with #"
-        )
-
-
 def _check_name(name: str, kind: str) -> None:
     if not _NAME.fullmatch(name):
         raise BadInput(
-            f"{name[:80]!r} is not a safe {kind} name. Use letters, digits, '.', '-' and '_', "
+            f"{name[:80]!r} is not a valid {kind} name. Use letters, digits, '.', '-' and '_', "
             "and start with a letter or digit"
         )
 
 
-def _expand(pattern: str) -> Iterable[str]:
-    """In the order written, which is the order of the ranks."""
+def _expand_ranges(pattern: str) -> Iterable[str]:
+    """Return the names in a pattern such as `gpu[01-03]`. The ranks follow the order written."""
     if _is_ipv6(pattern):
         return [pattern]
     if pattern in SINFO_HEADINGS:
@@ -180,22 +191,20 @@ def _expand(pattern: str) -> Iterable[str]:
     if "[" not in pattern:
         return [pattern]
     for ranges in RANGE.findall(pattern):
-        if not all(map(SPAN.fullmatch, ranges.split(","))):
+        if not all(map(_SPAN.fullmatch, ranges.split(","))):
             raise BadInput(f"bad range [{ranges[:80]}]. Write it like gpu[01-03,07]")
-    # Counted before expanding, so that a slip such as [1-99999999999] is refused at once.
-    if count_names(pattern) > MAX_HOSTS:
-        raise BadInput(f"{pattern[:80]} is more than {MAX_HOSTS:,} hosts. Check the range")
+    # Count before expanding, so that a typing error such as [1-99999999999] fails at once.
+    if count_names(pattern) > _MAX_HOSTS:
+        raise BadInput(f"{pattern[:80]} is more than {_MAX_HOSTS:,} hosts. Check the range")
     try:
-        parts = [
-            _numbers(part) if index % 2 else [part]
-            for index, part in enumerate(RANGE.split(pattern))
-        ]
+        pieces = enumerate(RANGE.split(pattern))  # Every second piece was in brackets.
+        parts = [_expand_numbers(piece) if index % 2 else [piece] for index, piece in pieces]
     except RangeSetException:
         raise BadInput(f"bad range in {pattern[:80]!r}. Write it like gpu[01-03,07]") from None
     return map("".join, itertools.product(*parts))
 
 
-def _numbers(ranges: str) -> list[str]:
+def _expand_numbers(ranges: str) -> list[str]:
     return [number for span in ranges.split(",") for number in RangeSet(span).striter()]
 
 

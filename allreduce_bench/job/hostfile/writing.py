@@ -1,4 +1,4 @@
-"""Hostfiles as each launcher takes them."""
+"""Writing a hostfile in one launcher's dialect."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,25 +7,25 @@ from allreduce_bench.job.hostfile.entries import Host
 from allreduce_bench.units import counted
 
 
-def _openmpi_line(host: Host) -> str:
+def _format_for_open_mpi(host: Host) -> str:
     limit = f" max_slots={host.max_slots}" if host.max_slots else ""
     return f"{host.login} slots={host.slots}{limit}" + (f" port={host.port}" if host.port else "")
 
 
-def _mpich_line(host: Host) -> str:
-    _check_fits(host, "MPICH", takes_user=True)
+def _format_for_mpich(host: Host) -> str:
+    _check_dialect_supports(host, "MPICH", supports_user=True)
     return f"{host.name}:{host.slots}" + (f" user={host.user}" if host.user else "")
 
 
-def _horovod_line(host: Host) -> str:
-    _check_fits(host, "Horovod", takes_user=False)
+def _format_for_horovod(host: Host) -> str:
+    _check_dialect_supports(host, "Horovod", supports_user=False)
     return f"{host.name} slots={host.slots}"
 
 
-def _check_fits(host: Host, dialect: str, takes_user: bool) -> None:
+def _check_dialect_supports(host: Host, dialect: str, supports_user: bool) -> None:
     if host.port:
         detail = "a port"
-    elif host.user and not takes_user:
+    elif host.user and not supports_user:
         detail = "a user"
     elif ":" in host.name:
         detail = "an IPv6 address"
@@ -38,9 +38,9 @@ def _check_fits(host: Host, dialect: str, takes_user: bool) -> None:
 
 
 DIALECTS: dict[str, Callable[[Host], str]] = {
-    "openmpi": _openmpi_line,
-    "mpich": _mpich_line,
-    "horovod": _horovod_line,
+    "openmpi": _format_for_open_mpi,
+    "mpich": _format_for_mpich,
+    "horovod": _format_for_horovod,
 }
 
 
@@ -48,12 +48,13 @@ def format_hostfile(hosts: Iterable[Host], dialect: str) -> str:
     return "".join(DIALECTS[dialect](host) + "\n" for host in hosts)
 
 
-def warn_of_lost_limits(hosts: Iterable[Host], why: str, warn: Callable[[str], None]) -> None:
+def warn_of_max_slots(hosts: Iterable[Host], why: str, warn: Callable[[str], None]) -> None:
+    """Warn that `max_slots=` is being dropped, if any of the hosts has it."""
     if limited := [host for host in hosts if host.max_slots]:
-        warn(f"max_slots= is dropped for {some_hosts(limited)}, as {why}")
+        warn(f"max_slots= is dropped for {name_hosts_briefly(limited)}, because {why}")
 
 
-def some_hosts(hosts: Sequence[Host]) -> str:
+def name_hosts_briefly(hosts: Sequence[Host]) -> str:
     if len(hosts) < 3:
         return " and ".join(host.name for host in hosts)
     return f"{hosts[0].name} and {counted(len(hosts) - 1, 'other host')}"
