@@ -42,7 +42,7 @@ def benchmark_parser() -> Parser:
         "torchrun, torch-gloo, plus torch-nccl on GPUs)",
     )
     add("--steps N", "timed steps (default: until the median is steady)", type=whole_number(1))
-    add("--warmup-steps N", "untimed steps (default: 10 ms, and 2 or more)", type=whole_number(0))
+    add("--warmup-steps N", "untimed steps (default: 2 or more, for 10 ms)", type=whole_number(0))
     add("--verbose", "print the time of every step")
     add(
         "--min-busbw GB/S",

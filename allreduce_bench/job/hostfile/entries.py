@@ -82,7 +82,7 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
     hosts = []
     for part in split_list(names) or [names]:
         if re.fullmatch(r"\d+(\.\d+)?", part):
-            raise BadInput(f"{names[:80]!r} has a bare number as a host. Write: NAME slots=N")
+            raise BadInput(f"{names[:80]!r} has a bare number, not a host. Write: NAME slots=N")
         login, at, pattern = part.rpartition("@")
         user = login if at else values.get("user")
         if user is not None:

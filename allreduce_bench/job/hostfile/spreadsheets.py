@@ -63,7 +63,8 @@ def find_misleading_rows(
 
     `lines` are the cleaned lines below any `headings`, and `raw_lines` is the file as it was saved.
     """
-    if _has_extra_columns(lines.values()):
+    has_slots_heading = bool(headings and _HEADINGS.sub(r"\g<others>", headings))
+    if not has_slots_heading and _has_extra_columns(lines.values()):
         yield min(lines), "has a column that is neither hosts nor slots. Delete that column"
     slots = {  # of the lines that were saved as two cells
         number: int(found[1])
@@ -73,7 +74,6 @@ def find_misleading_rows(
     # Host names nearly always have a digit, and the labels in a table, in any language, do not.
     labels = {number for number, line in lines.items() if not re.search(r"\d", line.split()[0])}
     has_numbered_hosts, total = bool(slots.keys() - labels), sum(slots.values())
-    has_slots_heading = bool(headings and _HEADINGS.sub(r"\g<others>", headings))
     is_from_sinfo = bool(headings and headings.startswith(SINFO_HEADINGS))
     find_slots = _HOST_AND_SLOTS.search if is_from_sinfo else _HOST_AND_SLOTS.fullmatch
     seen: set[str] = set()
@@ -93,7 +93,7 @@ def find_misleading_rows(
         elif (is_label and is_bare_name) or (is_heading and [*lines.values()].count(line) == 1):
             yield number, f"looks like a title or heading, not a host. {_DELETE_IT}"
         elif _MISSING_VALUE.search(line) or is_bare_name or (needs_slots and lacks_slots):
-            yield number, "is not a host and a number of slots. Write it as: NAME slots=N"
+            yield number, "is not a host and a whole number of slots. Write it as: NAME slots=N"
         seen.add(line)
 
 
