@@ -23,7 +23,7 @@ from tests.support.running import (
 from tests.support.threads import job_on_threads
 
 CORES = len(os.sched_getaffinity(0))
-QUICK = "--backend mpi --sizes 4 --steps 2"
+QUICK = "--backend mpi --sizes 4 --steps 2 --warmup-steps 1"
 # Reports every time that the main thread gives up its core while it waits in an all-reduce.
 YIELD_COUNTER = """
 #include <mpi.h>
@@ -144,7 +144,7 @@ def test_kungfus_command_line():
 def test_the_products_own_checks_pass_on_every_collective():
     lists = "--collective allreduce,broadcast,reduce,allgather,reduce_scatter,alltoall,sendrecv"
     flags = f"-np 3 --backend mpi,cpu {lists} --dtype bfloat16,int64 --op avg,min --sizes 8,5000"
-    finished = bench(f"{flags} --steps 2").ok()
+    finished = bench(f"{flags} --steps 2 --warmup-steps 0").ok()
     statuses = {(row["backend"], row["collective"], row["status"]) for row in finished.rows}
     assert len({c for b, c, status in statuses if (b, status) == ("mpi", "ok")}) == 7
     assert len({c for b, c, status in statuses if (b, status) == ("cpu", "ok")}) == 6

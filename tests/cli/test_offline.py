@@ -7,6 +7,16 @@ from tests.support.running import ROOT, hiding, run
 pytestmark = pytest.mark.slow
 
 BARE_MACHINE = hiding("mpi4py", "tensorflow", "horovod", "cupy", "allreduce_bench.native._native")
+# Runs each argument as `python -m` would, in one process so that they share their imports.
+RUN_EACH = """
+import runpy, sys
+for command in sys.argv[1:]:
+    sys.argv = command.split()
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        print(f"<exit {end.code}>", end="")
+"""
 
 
 def test_help_and_reading_results_need_no_mpi_or_tensorflow(tmp_path):
@@ -14,7 +24,7 @@ def test_help_and_reading_results_need_no_mpi_or_tensorflow(tmp_path):
     save(tmp_path / "r.csv", noisy_launches(random, 3))
     save(tmp_path / "slower.csv", noisy_launches(random, 3, slowdown=2))
     (tmp_path / "osu.log").write_text("# Size Avg Latency(us)\n4 1.5\n")
-    for command in (
+    commands = (
         "model_bench --help",
         "allreduce_bench --help",
         "allreduce_bench plot r.csv -o p.pdf",
@@ -23,8 +33,10 @@ def test_help_and_reading_results_need_no_mpi_or_tensorflow(tmp_path):
         "allreduce_bench fit r.csv",
         "allreduce_bench import osu.log -np 2 --collective allreduce --csv o.csv",
         f"allreduce_bench hostfile {ROOT}/hostfiles/localhost --to mpich",
-    ):
-        assert run(f"python -m {command}", BARE_MACHINE, tmp_path).ok().out
+    )
+    finished = run(["python", "-c", RUN_EACH, *commands], BARE_MACHINE, tmp_path).ok()
+    *outputs, rest = finished.out.split("<exit 0>")
+    assert (len(outputs), rest) == (len(commands), "") and all(outputs), finished
     assert (tmp_path / "p.pdf").read_bytes().startswith(b"%PDF")
 
 

@@ -18,9 +18,11 @@ from tests.support.running import (
     wait_until,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.alone]
+pytestmark = pytest.mark.slow
 
-LONG = "python -m allreduce_bench --backend mpi --sizes 4,16M --steps 100000 --timeout 2"
+# Long enough for a healthy job beside other tests. The wait itself takes little processor time.
+TIMEOUT = "--timeout 8"
+LONG = "python -m allreduce_bench --backend mpi --sizes 4,16M --steps 20000"
 
 
 @pytest.fixture
@@ -39,9 +41,11 @@ def job(tmp_path):
     return start
 
 
-@pytest.mark.parametrize(("command", "rank"), [(f"{LONG} -np 3", 0), (f"{mpirun(3)} {LONG}", 2)])
+@pytest.mark.parametrize(
+    ("command", "rank"), [(f"{LONG} -np 3", 0), (f"{mpirun(3)} {LONG}", 2)], ids=["ours", "another"]
+)
 def test_a_stopped_rank_is_named(job, command, rank):
-    with job(command) as (process, ranks):
+    with job(f"{command} {TIMEOUT}") as (process, ranks):
         ranks[rank].suspend()
         message = finish(process).error(3)
     assert f"rank {rank} on " in message
@@ -73,7 +77,7 @@ def test_killing_the_launcher_leaves_no_rank(job):
 
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_cut_link_names_the_host(cluster, job, is_ours):
-    long = LONG.replace("--steps 100000", "--steps 2000")
+    long = LONG.replace("--steps 20000", f"--steps 200 {TIMEOUT}")
     ours, theirs = (
         f"{cluster.on()} {long} {cluster.flags(1, 1, 1)}",
         f"{cluster.mpirun(1, 1, 1)} {long}",
@@ -87,7 +91,7 @@ def test_a_cut_link_names_the_host(cluster, job, is_ours):
 
 def test_a_host_that_never_starts_its_rank_is_named(cluster):
     with cluster.unplugged("node2"):
-        finished = bench(f"--timeout 2 {cluster.flags(1, 1, 1)}", cluster.on())
+        finished = bench(f"--timeout 5 {cluster.flags(1, 1, 1)}", cluster.on())
     assert finished.error(3).count("node") == 1
     assert "node2" in finished.error(3)
     wait_until(lambda: not any(map(cluster.pids, cluster.hosts)), 30)
@@ -97,15 +101,17 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
     wrapper = tmp_path / "wrapper"
     wrapper.write_text('#!/bin/sh\n[ "$OMPI_COMM_WORLD_RANK" = 1 ] && exec sleep 600\nexec "$@"\n')
     wrapper.chmod(0o755)
-    message = bench(f"--timeout 2 --mpi-args={wrapper}").error(3)
+    message = bench(f"--timeout 5 --mpi-args={wrapper}").error(3)
     assert "start-up: rank 1 never started" in message
 
 
+@pytest.mark.alone
 def test_a_rank_that_is_alive_but_stuck_is_named():
     flags = "-np 3 --backend tests.support.backends:StuckOnRank1 --sizes 4 --timeout 1"
     assert re.search(r"but rank 1 on \S+ is at backends.py:\d+ and", bench(flags).error(3))
 
 
+@pytest.mark.alone
 def test_slow_but_steady_progress_outlasts_the_timeout():
     flags = "--backend tests.support.backends:SlowOnRank1 --sizes 4 --steps 150 --timeout 1"
     assert bench(flags).ok().column("steps") == ["150"]

@@ -30,7 +30,7 @@ def test_horovodrun_with_a_hostfile_through_sshd(cluster):
         f"--prefix {PROGRAMS.parent} --mca plm_rsh_no_tree_spawn 1 --mca mpi_yield_when_idle 1"
     )
     launcher = (
-        f"{cluster.on()} horovodrun -np 3 --hostfile {cluster.hostfile(2, 1)} --disable-cache "
+        f"{cluster.on()} horovodrun -np 2 --hostfile {cluster.hostfile(1, 1)} --disable-cache "
         f"--network-interfaces eth0 --mpi-args='{mpi_args}'"
     )
     with cluster.sshd() as ssh:

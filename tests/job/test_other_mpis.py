@@ -8,7 +8,7 @@ import pytest
 from tests.support.cluster import write_script
 from tests.support.running import ON_INTEL_MPI, ON_MPICH, bench, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.alone]
+pytestmark = pytest.mark.slow
 
 ENVIRONMENTS = {"MPICH": ON_MPICH, "Intel MPI": ON_INTEL_MPI}
 only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel MPI is for x86-64")
@@ -29,6 +29,7 @@ def test_we_launch_it_from_a_hostfile(tmp_path, library):
     assert "differs" not in finished.err
 
 
+@pytest.mark.alone
 @each_library
 def test_the_contract_under_its_own_launcher(library):
     finished = run("mpiexec -n 2 python -m tests.programs.contract mpi cpu", ENVIRONMENTS[library])

@@ -23,7 +23,7 @@ from tests.support.running import (
 pytestmark = pytest.mark.slow
 
 QUICK = "--sizes 1K,1M --steps 3"
-ENDLESS = "-m allreduce_bench --sizes 1K:2K:+4 --timeout 4"
+ENDLESS = "-m allreduce_bench --sizes 1K:2K:+4"
 
 
 def run_all(commands, meanwhile=lambda processes: None):
@@ -31,6 +31,13 @@ def run_all(commands, meanwhile=lambda processes: None):
         processes = [stack.enter_context(started(command, WITHOUT_MPI)) for command in commands]
         meanwhile(processes)
         return [finish(process, 90) for process in processes]
+
+
+def two_ranks(program, variables=""):
+    """Commands that start the ranks themselves, which saves a launcher's import of torch."""
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        job = f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={holder.getsockname()[1]}"
+    return [f"env RANK={rank} {job} {variables} {program}" for rank in range(2)]
 
 
 def hold_to_one_run(out, rows, ranks, hosts):
@@ -64,15 +71,12 @@ def test_on_two_hosts(cluster, tmp_path):
 
 
 def test_any_launcher_that_sets_the_rank(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        job = f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={holder.getsockname()[1]}"
     program = f"python -m allreduce_bench {QUICK} --csv {tmp_path}/r.csv --min-busbw 1000"
-    first, second = run_all(f"env RANK={rank} {job} {program}" for rank in range(2))
+    first, second = run_all(two_ranks(program))
     hold_to_one_run(first.out + second.out, read_rows(tmp_path / "r.csv"), 2, 1)
     assert (first.code, second.code) == (1, 1)  # no pod reports a pass for a job that failed
 
 
-@pytest.mark.alone
 def test_a_stopped_rank_is_named(tmp_path):
     def stop_one(processes):
         wait_until(lambda: read_rows(tmp_path / "r.csv"))
@@ -81,7 +85,8 @@ def test_a_stopped_rank_is_named(tmp_path):
         wait_until(lambda: len(ranks_of(processes[0])) < 3)
         rank.kill()  # torchrun would give it half a minute to end
 
-    (finished,) = run_all([f"python {ENDLESS} -np 3 --csv {tmp_path}/r.csv"], stop_one)
+    # torchrun has to start the ranks within this timeout too.
+    (finished,) = run_all([f"python {ENDLESS} --timeout 15 -np 3 --csv {tmp_path}/r.csv"], stop_one)
     assert finished.code
     (error,) = re.findall("^error: .*", finished.err, re.M)
     assert re.search(r"no progress .* rank 1 on \S+ did not arrive", error)
@@ -90,9 +95,8 @@ def test_a_stopped_rank_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("how", "said"), [(signal.SIGSTOP, "did not arrive"), (signal.SIGKILL, "ended")]
 )
-@pytest.mark.alone
 def test_a_rank_lost_on_another_host_is_named(cluster, tmp_path, how, said):
-    program = f"{ENDLESS} --csv {tmp_path}/r.csv"
+    program = f"{ENDLESS} --timeout 8 --csv {tmp_path}/r.csv"
     first, second = (f"{launcher} {program}" for launcher in cluster.torchruns(2, 1))
     with started(first, WITHOUT_MPI) as near, started(second, WITHOUT_MPI) as far:
         wait_until(lambda: read_rows(tmp_path / "r.csv"))
@@ -163,15 +167,17 @@ def test_a_child_that_is_forked_after_the_function_can_exit(tmp_path):
 
 def test_torch_picks_nccl_on_gpus_and_refuses_to_share_one(tmp_path):
     program = "python -m tests.programs.on_stand_in_cuda allreduce_bench --backend torch --rotate"
-    command = f"{torchrun(2)} {program} --sizes 4M --steps 3 --csv {tmp_path}/r.csv"
-    assert "nccl 2.27.5" in run(command, WITHOUT_MPI).ok().out
+    command = f"{program} --sizes 4M --steps 3 --csv {tmp_path}/r.csv"
+    assert "nccl 2.27.5" in run(f"{torchrun(2)} {command}", WITHOUT_MPI).ok().out
     (row,) = read_rows(tmp_path / "r.csv")
     assert (row["backend"], row["device"], row["status"]) == ("torch-nccl", "gpu", "ok")
-    assert "ranks 0 and 1 share GPU" in run(command, WITHOUT_MPI | {"STAND_IN_GPUS": "1"}).err
+    first, _ = run_all(two_ranks(command, "STAND_IN_GPUS=1"))
+    assert "ranks 0 and 1 share GPU" in first.err
 
 
 def test_gloo_under_mpirun():
-    finished = bench("--backend mpi,cpu,torch-gloo --model ResNet50 --steps 2", mpirun(2)).ok()
+    flags = "--backend mpi,cpu,torch-gloo --model ResNet50 --max-count 30 --steps 2"
+    finished = bench(flags, mpirun(2)).ok()
     assert finished.column("backend") == ["mpi", "cpu", "torch-gloo"]
     assert set(finished.column("status")) == {"ok"}
 

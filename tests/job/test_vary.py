@@ -40,7 +40,8 @@ def test_a_flag_that_would_override_the_variable_is_refused():
 @pytest.mark.slow
 def test_it_wins_over_the_sites_list_of_variables():
     site = {"OMPI_MCA_mca_base_env_list": "UCX_TLS=sm"}
-    found = bench("--backend mpi --sizes 4 --vary UCX_TLS=tcp,", env=site).ok().column("parameters")
+    flags = "--backend mpi --sizes 4 --steps 2 --vary UCX_TLS=tcp,"
+    found = bench(flags, env=site).ok().column("parameters")
     assert [re.findall(r"UCX_TLS=\w+", one) for one in found] == [["UCX_TLS=tcp"], []]
 
 
@@ -92,14 +93,14 @@ def test_a_setting_that_is_wrong_anywhere_wins_nowhere():
 @pytest.mark.alone
 def test_values_reach_other_hosts_and_the_rows_and_a_campaign_resumes(cluster, tmp_path):
     path, backend = tmp_path / "r.csv", "tests.support.backends:SleepsAsTold"
-    flags = f"--backend {backend} --sizes 4 --steps 3 --vary NAP=,0.02 --repeats 3 --csv {path}"
+    flags = f"--backend {backend} --sizes 4 --steps 3 --vary NAP=,0.02 --repeats 2 --csv {path}"
     command = f"{cluster.on()} python -m allreduce_bench {flags} {cluster.flags(1, 1)}"
     with started(command, {"NAP": "0.5"}) as process:
         wait_until(lambda: len(read_rows(path)) >= 2)
         process.send_signal(signal.SIGINT)
         assert finish(process).code == 130
     finished = run(command, {"NAP": "0.5"}).ok()
-    assert re.search(r"Resuming: [1-5] of 6", finished.err)
+    assert re.search(r"Resuming: [1-3] of 4", finished.err)
     for row in read_rows(path):
         assert ("NAP=0.02" in row["parameters"]) == (float(row["time_us"]) > 2e4)
         assert float(row["time_us"]) < 5e5
