@@ -1,1 +1,1 @@
-"""A cluster's acceptance: each check, and what follows from them all."""
+"""The `accept` command: the checks of a cluster, and the folder of their results."""

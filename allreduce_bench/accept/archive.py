@@ -2,6 +2,7 @@
 
 Before the CSV files grow too large to read, they move into a numbered folder under `archive/`.
 Each of those gets a summary, so that no later run has to read its links or its metadata again.
+A "part" is the acceptance folder itself, or one of those numbered folders.
 """
 
 import csv
@@ -27,48 +28,49 @@ STAGES: dict[str, type[Row]] = {
     "sweep": CollectiveRow,
     "burn-in": CollectiveRow,
 }
-FOUND_FAULTS = "found_faults"  # in the sweep's metadata, of a run that finished
-_LARGEST_FILE_BYTES = 64 * MIB
-_MOST_RUNS_ON_THE_AXIS = 5000
-_MOST_BASELINES_TRIED = 3
-_ANY_SIZE = sys.maxsize  # these files are read line by line, and little of them is kept
+FOUND_FAULTS = "found_faults"  # a key of the sweep's metadata, which only a finished run has
+_MAX_FILE_BYTES = 64 * MIB
+_MAX_RUNS_ON_TIME_AXIS = 5000
+_MAX_BASELINES_TRIED = 3
+_NO_SIZE_LIMIT = sys.maxsize  # these files are read line by line, and little of them is kept
 _FINISHED_RUNS, _SLOWEST_LINKS = "finished-runs.json", "slowest-links.csv"
-_UNREADABLE = (BadInput, OSError, csv.Error)
+_READ_ERRORS = (BadInput, OSError, csv.Error)
 
 
-def open_stages(folder: Path, warnings: list[str]) -> dict[str, CsvFile]:
-    """Return each stage's file, after archiving them all if one is large or cannot be added to."""
+def open_stage_files(folder: Path, warnings: list[str]) -> dict[str, CsvFile]:
+    """Return each stage's CSV file. If one is too large or is damaged, archive them all first."""
     paths = {stage: folder / f"{stage}.csv" for stage in STAGES}
     moving = folder / "archive" / ".moving"
-    is_due = moving.exists()  # a kill interrupted the last move
+    must_archive = moving.exists()  # a kill interrupted the last move
     for stage, path in paths.items():
         if not metadata_path(path).exists():
             CsvFile(path, STAGES[stage])  # This refuses someone else's file, which must not move.
-        if any(_size(file) > _LARGEST_FILE_BYTES for file in (path, metadata_path(path))):
-            is_due = True
-        elif not _can_add_to(path, STAGES[stage]):
-            warnings.append(f"{path} cannot be added to, so it moves to {moving.parent}")
-            is_due = True
-    if is_due:
+        if any(_size_or_zero(file) > _MAX_FILE_BYTES for file in (path, metadata_path(path))):
+            must_archive = True
+        elif not _can_append_to(path, STAGES[stage]):
+            warnings.append(f"{path} cannot be appended to, so it moves to {moving.parent}")
+            must_archive = True
+    if must_archive:
         moving.mkdir(parents=True, exist_ok=True)
         for path in paths.values():
             for file in (path, metadata_path(path)):
                 if file.exists() and not (moving / file.name).exists():
                     file.rename(moving / file.name)
-        number = max((int(part.name[:6]) for part in _parts(folder)[1:]), default=0) + 1
-        moving.rename(moving.with_name(f"{number:06}-{now()[:10]}"))
+        last = max((int(part.name[:6]) for part in _parts_newest_first(folder)[1:]), default=0)
+        moving.rename(moving.with_name(f"{last + 1:06}-{now()[:10]}"))
     return {stage: CsvFile(path, STAGES[stage]) for stage, path in paths.items()}
 
 
-def baseline_run(folder: Path, warnings: list[str]) -> Results | None:
+def read_baseline_run(folder: Path, warnings: list[str]) -> Results | None:
     """Return the last run that found no fault, or else the last that finished.
 
-    The last run alone would let a retry clear any regression. None means that it is damaged.
+    With the last run as the baseline, a retry would clear any regression. None means that the
+    runs are too damaged to read.
     """
     damage: list[str] = []
     finished = [
         (part, run_id, found_faults)
-        for part in _parts(folder)
+        for part in _parts_newest_first(folder)
         for run_id, found_faults in reversed(_finished_runs(part, damage).items())
     ]
     if not finished and not damage:
@@ -77,10 +79,10 @@ def baseline_run(folder: Path, warnings: list[str]) -> Results | None:
         )
     warnings += damage
     candidates = [run for run in finished if not run[2]] or finished
-    for part, run_id, _ in candidates[:_MOST_BASELINES_TRIED]:
+    for part, run_id, _ in candidates[:_MAX_BASELINES_TRIED]:
         try:
             return _read_run(part, run_id)
-        except _UNREADABLE:
+        except _READ_ERRORS:
             warnings.append(f"run {run_id} in {part} is damaged, so it is not the baseline")
     return None
 
@@ -89,54 +91,53 @@ def time_axis_rows(folder: Path, warnings: list[str]) -> list[Row]:
     """Return each run's sweep and slowest link. What cannot be read is left out, with a warning."""
     rows: list[Row] = []
     run_ids: set[str] = set()
-    for part in _parts(folder):
-        links = _slowest_links(part, warnings) if part == folder else _summarize(part, warnings)
+    for part in _parts_newest_first(folder):
+        links = (_slowest_links if part == folder else _cached_slowest_links)(part, warnings)
         found = [*_readable_rows(part / "sweep.csv", warnings), *links]
         rows[:0] = found
         run_ids.update(row.run_id for row in found)
-        if len(run_ids) >= _MOST_RUNS_ON_THE_AXIS:
+        if len(run_ids) >= _MAX_RUNS_ON_TIME_AXIS:
             break
     return rows
 
 
-def _parts(folder: Path) -> list[Path]:
-    """Return the folder itself, and then its archived parts from the newest to the oldest."""
+def _parts_newest_first(folder: Path) -> list[Path]:
     return [folder, *sorted(folder.glob(f"archive/{'[0-9]' * 6}-*"), reverse=True)]
 
 
-def _size(path: Path) -> int:
+def _size_or_zero(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _can_add_to(path: Path, row_type: type[Row]) -> bool:
+def _can_append_to(path: Path, row_type: type[Row]) -> bool:
     try:
         for file in (path, metadata_path(path)):
             check_writable(file)
-            if _size(file):
+            if _size_or_zero(file):
                 with file.open("rb") as opened:
-                    # Damage can pass for another encoding, and converting that would spread it.
+                    # Damage can look like another encoding. Converting the file would spread it.
                     if encoding_of(opened) != "utf_8":
                         return False
-        if _size(path):
+        if _size_or_zero(path):
             CsvFile(path, row_type).append([])
-    except _UNREADABLE:
+    except _READ_ERRORS:
         return False
     return True
 
 
 def _finished_runs(part: Path, warnings: list[str]) -> dict[str, bool]:
-    """Return whether each run that finished found a fault, oldest first."""
+    """Map the id of each finished run, oldest first, to whether it found a fault."""
     with suppress(OSError, ValueError, AttributeError):
         saved = json.loads((part / _FINISHED_RUNS).read_text())
         return {run_id: bool(found_faults) for run_id, found_faults in saved.items()}
     return {
         run_id: bool(facts[FOUND_FAULTS])
-        for run_id, facts in metadata_records(part / "sweep.csv", warnings, _ANY_SIZE)
+        for run_id, facts in metadata_records(part / "sweep.csv", warnings, _NO_SIZE_LIMIT)
         if FOUND_FAULTS in facts
     }
 
 
-def _summarize(part: Path, warnings: list[str]) -> list[Row]:
+def _cached_slowest_links(part: Path, warnings: list[str]) -> list[Row]:
     """Return an archived part's slowest links, and save its summary if it has none."""
     path, damage = part / _SLOWEST_LINKS, list[str]()
     if (links := _readable_rows(path, damage)) and not damage:
@@ -145,7 +146,7 @@ def _summarize(part: Path, warnings: list[str]) -> list[Row]:
     links, runs = _slowest_links(part, damage), _finished_runs(part, damage)
     warnings += damage
     # The summary only saves time. What could not be read at all is tried again on the next run.
-    with suppress(*_UNREADABLE):
+    with suppress(*_READ_ERRORS):
         if runs:
             replace_file(part / _FINISHED_RUNS, json.dumps(runs).encode())
         if links:
@@ -155,10 +156,10 @@ def _summarize(part: Path, warnings: list[str]) -> list[Row]:
     return links
 
 
-def _whole_lines(path: Path, warnings: list[str]) -> Iterator[str]:
-    """Yield a file's lines, less those whose open quote would swallow the ones after them."""
-    for number, line in enumerate(read_lines(path, _ANY_SIZE), 1):
-        if line.count('"') % 2 or len(line) > csv.field_size_limit():
+def _undamaged_lines(path: Path, warnings: list[str]) -> Iterator[str]:
+    """Yield a file's lines. Blank out those that would stop the CSV parser from reading on."""
+    for number, line in enumerate(read_lines(path, _NO_SIZE_LIMIT), 1):
+        if line.count('"') % 2 or len(line) > csv.field_size_limit():  # unclosed, or too long
             warnings.append(f"{path}, line {number}: skipped, as it is damaged")
             yield "\n"
         else:
@@ -167,50 +168,50 @@ def _whole_lines(path: Path, warnings: list[str]) -> Iterator[str]:
 
 def _readable_rows(path: Path, warnings: list[str]) -> list[Row]:
     try:
-        if _size(path):
-            return read_rows(path, _whole_lines(path, warnings), warnings, skips_bad_rows=True)
-    except _UNREADABLE as error:
+        if _size_or_zero(path):
+            return read_rows(path, _undamaged_lines(path, warnings), warnings, skips_bad_rows=True)
+    except _READ_ERRORS as error:
         warnings.append(first_line(error))
     return []
 
 
 def _slowest_links(part: Path, warnings: list[str]) -> list[Row]:
-    """Return the slowest link of each run. Only those become rows, as there are millions."""
+    """Return the slowest link of each run. There may be millions, so only those become rows."""
     path = part / "links.csv"
     slowest: dict[str, tuple[float, str]] = {}
     try:
-        if not _size(path):
+        if not _size_or_zero(path):
             return []
-        lines = _whole_lines(path, warnings)
+        lines = _undamaged_lines(path, warnings)
         header = next(lines, "")
         columns = next(csv.reader([header]), [])
-        run_at, rate_at = columns.index("run_id"), columns.index("gb_s")
+        run_column, rate_column = columns.index("run_id"), columns.index("gb_s")
         for line in lines:
             cells = next(csv.reader([line])) if '"' in line else line.split(",")
             try:
-                rate = float(cells[rate_at]) if len(cells) == len(columns) else 0
+                rate = float(cells[rate_column]) if len(cells) == len(columns) else 0
             except ValueError:
                 continue  # a pair with no result
-            if rate > 0 and rate < slowest.get(cells[run_at], (math.inf, ""))[0]:
-                slowest[cells[run_at]] = (rate, line)
+            if rate > 0 and rate < slowest.get(cells[run_column], (math.inf, ""))[0]:
+                slowest[cells[run_column]] = (rate, line)
         kept = iter([header, *(line.rstrip("\n") + "\n" for _, line in slowest.values())])
         return read_rows(path, kept, warnings, skips_bad_rows=True)
-    except (*_UNREADABLE, ValueError):
+    except (*_READ_ERRORS, ValueError):
         warnings.append(f"{path} cannot be read, so its runs are not on the time axis")
         return []
 
 
 def _read_run(part: Path, run_id: str) -> Results:
-    """Return one run whole, or refuse. The lines of other runs are not parsed."""
-    records = metadata_records(part / "sweep.csv", [], _ANY_SIZE)
+    """Return one run's results, or raise if any is damaged. Other runs' rows are not parsed."""
+    records = metadata_records(part / "sweep.csv", [], _NO_SIZE_LIMIT)
     environment = {other: facts for other, facts in records if other == run_id}
     results = Results([], environment)
     for stage in ("hosts", "links", "sweep"):
-        if _size(path := part / f"{stage}.csv"):
-            lines = enumerate(read_lines(path, _ANY_SIZE))
+        if _size_or_zero(path := part / f"{stage}.csv"):
+            lines = enumerate(read_lines(path, _NO_SIZE_LIMIT))
             own = (line for number, line in lines if not number or run_id in line)
             rows = read_rows(path, own, results.warnings)
             results.rows += (row for row in rows if row.run_id == run_id)
     if results.warnings or FOUND_FAULTS not in environment.get(run_id, {}):
-        raise BadInput(f"some of its lines in {part} are damaged")
+        raise BadInput(f"some lines of run {run_id} in {part} are damaged")
     return results

@@ -1,9 +1,9 @@
-"""What has changed since an earlier acceptance."""
+"""Comparing an acceptance run with an earlier one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from allreduce_bench.accept.hosts import TOLERANCE as HOST_TOLERANCE
+from allreduce_bench.accept.hosts import HOST_TOLERANCE
 from allreduce_bench.analysis.environment import differences
 from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
@@ -13,35 +13,40 @@ from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import CollectiveRow
-from allreduce_bench.units import format_bytes
+from allreduce_bench.units import counted, format_bytes
 
-_MOST_DIFFERENCES = 5
+_MAX_CHANGES_SHOWN = 5
 _CHECK = "baseline"
 
 
-def changes(old: Results, new: Results) -> list[Finding]:
-    """Each side is one run. One launch is noisy, so only a plain change fails."""
-    links = [
-        replace(found, status="warn", detail=f"not in both runs: {found.message}")
-        if found.check != "links"
-        else replace(
-            found, kind=None, detail=f"Against the baseline, {found.message}", drains=False
-        )
-        for found in compare_links(old.rows, new.rows, 0, Strictness.NORMAL)
+def compare_with_baseline(old: Results, new: Results) -> list[Finding]:
+    """Compare the links, hosts and sweeps of two runs. Runs are noisy: only a large drop fails."""
+    found = [
+        *map(_as_baseline_finding, compare_links(old.rows, new.rows, 0, Strictness.NORMAL)),
+        *_compare_rates(_host_rates(old), _host_rates(new), HOST_TOLERANCE),
+        *_compare_sweeps(old, new),
     ]
-    rates = [*_rate_changes(_host_rates(old), _host_rates(new), HOST_TOLERANCE), *_sweep(old, new)]
-    found = [replace(finding, check=_CHECK) for finding in (*links, *rates)]
     if not any(finding.status in ("pass", "fail") for finding in found):
         message = "the baseline has no host, link or sweep in common with this run"
         found.append(Finding(_CHECK, "unknown", message, remedy="Give a run of the same hosts"))
     if changed := differences(old, new):
-        more = len(changed) - _MOST_DIFFERENCES
-        listed = "; ".join(changed[:_MOST_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
+        more = len(changed) - _MAX_CHANGES_SHOWN
+        listed = "; ".join(changed[:_MAX_CHANGES_SHOWN] + [f"and {more} more"] * (more > 0))
         found.append(Finding(_CHECK, "warn", f"changed since the baseline: {listed}"))
     return found
 
 
+def _as_baseline_finding(found: Finding) -> Finding:
+    """Reword a finding of `compare_links`. It drains no host, and a missing link only warns."""
+    if found.check != "links":
+        detail = f"not in both runs: {found.message}"
+        return replace(found, check=_CHECK, status="warn", detail=detail)
+    detail = f"Against the baseline, {found.message}"
+    return replace(found, check=_CHECK, kind=None, detail=detail, drains=False)
+
+
 def _host_rates(results: Results) -> dict[str, float]:
+    """Return the GB/s measured inside each host, by a description of the measurement."""
     rates = {}
     for environment in results.environments.values():
         ranks = {host["name"]: host["ranks"] for host in environment.get("hosts", ())}
@@ -54,7 +59,8 @@ def _host_rates(results: Results) -> dict[str, float]:
     return rates
 
 
-def _sweep(old: Results, new: Results) -> Iterator[Finding]:
+def _compare_sweeps(old: Results, new: Results) -> Iterator[Finding]:
+    """Compare the largest all-reduce that both runs made on the same backend, ranks and hosts."""
     before, after = (
         {
             (row.size_bytes or 0, row.backend, row.np, row.hosts): row.busbw_gb_s
@@ -64,33 +70,31 @@ def _sweep(old: Results, new: Results) -> Iterator[Finding]:
         for results in (old, new)
     )
     if common := before.keys() & after.keys():
-        largest = max(common, key=lambda case: case[0])
-        what = f"the all-reduce of {format_bytes(largest[0])} on {largest[2]} ranks"
-        tolerance = DEFAULT_TOLERANCE if largest[3] != 1 else HOST_TOLERANCE
-        yield from _rate_changes({what: before[largest]}, {what: after[largest]}, tolerance)
+        size, _, ranks, hosts = largest = max(common, key=lambda case: case[0])
+        what = f"the all-reduce of {format_bytes(size)} on {ranks} ranks"
+        tolerance = DEFAULT_TOLERANCE if hosts != 1 else HOST_TOLERANCE
+        yield from _compare_rates({what: before[largest]}, {what: after[largest]}, tolerance)
     elif before and after:
         (_, old_backend, old_ranks, _), (_, backend, ranks, hosts) = map(max, (before, after))
         message = (
-            f"the baseline's sweep was over {old_backend} on {old_ranks} ranks, and this one over "
-            f"{backend} on {ranks}, so they were not compared"
+            f"the baseline's sweep ran over {old_backend} on {counted(old_ranks, 'rank')}, and "
+            f"this one over {backend} on {ranks}, so they were not compared"
         )
-        # Hosts come and go, and the sweep of several is also held against their links.
+        # Hosts join and leave a cluster, and a sweep on several is also judged by their links.
         status: Status = "warn" if hosts != 1 and backend == old_backend else "unknown"
-        yield Finding(
-            _CHECK, status, message, remedy="Run as the baseline was run, or make a new one"
-        )
+        remedy = "Run as the baseline was run, or make a new one"
+        yield Finding(_CHECK, status, message, remedy=remedy)
 
 
-def _rate_changes(
+def _compare_rates(
     old: Mapping[str, float], new: Mapping[str, float], tolerance: float
 ) -> Iterator[Finding]:
-    """Each that fell, or if none did the one that came nearest."""
-    common = sorted(old.keys() & new.keys(), key=lambda what: new[what] / old[what])
-    fallen = [what for what in common if new[what] < (1 - tolerance) * old[what]]
-    for what in fallen or common[:1]:
+    """Report each regression, or else the worst rate."""
+    limits = {what: (1 - tolerance) * old[what] for what in old.keys() & new.keys()}
+    worst_first = sorted(limits, key=lambda what: new[what] / old[what])
+    for what in [what for what in worst_first if new[what] < limits[what]] or worst_first[:1]:
         change = f"went from {number(old[what])} to {number(new[what])} GB/s"
         message = f"Against the baseline, {what} {change}"
-        limit = (1 - tolerance) * old[what]
         yield Finding.against_limit(
-            _CHECK, message, value=new[what], limit=limit, unit="GB/s", subject=what
+            _CHECK, message, value=new[what], limit=limits[what], unit="GB/s", subject=what
         )

@@ -1,9 +1,9 @@
-"""The same checked all-reduce for a long time, to catch what a short one does not show."""
+"""The burn-in: one checked all-reduce, repeated for long enough to show stalls and slowdowns."""
 
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple
 
 from allreduce_bench.analysis.gates import wrong_result
@@ -14,26 +14,25 @@ from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.units import time_left
 
-_LEAST_ROUNDS = 9
-_LEAST_STEPS = 3
+_MIN_ROUNDS, _MIN_STEPS_PER_ROUND = 9, 3
 _ROUND_SECONDS = 1.0
 _SECONDS_BETWEEN_LINES = 30.0
-_LEAST_STALL_SECONDS = 2.0
-_SINKS_TO = 0.75
+_MIN_STALL_SECONDS = 2.0
+_MIN_SHARE_OF_FIRST_RATE = 0.75
 
 
 class Round(NamedTuple):
-    began: float  # seconds into the burn-in
+    start: float  # seconds into the burn-in
     seconds: float  # by the wall clock, since a stall may fall between timed steps
     gb_s: float
 
 
 def burn_in(run: Run, runner: Runner, case: Case, step_seconds: float, seconds: float) -> None:
-    world, rounds = run.world, list[Round]()
-    steps = max(_LEAST_STEPS, int(_ROUND_SECONDS / step_seconds))
+    """Measure `case` in rounds of about a second until `seconds` have passed, and report on it."""
+    steps, rounds = max(_MIN_STEPS_PER_ROUND, int(_ROUND_SECONDS / step_seconds)), list[Round]()
     runner = replace(runner, steps=steps, warmup_steps=1, parameters={"stage": "burn-in"})
-    start, elapsed, printed = time.monotonic(), 0.0, 0.0
-    while elapsed < seconds or len(rounds) < _LEAST_ROUNDS:
+    began, elapsed, last_printed = time.monotonic(), 0.0, 0.0
+    while elapsed < seconds or len(rounds) < _MIN_ROUNDS:
         row = runner.measure(case, remark=time_left(elapsed, min(1, elapsed / seconds))).row
         run.record(row)
         if row.status == "wrong":
@@ -44,34 +43,36 @@ def burn_in(run: Run, runner: Runner, case: Case, step_seconds: float, seconds: 
         if not row.busbw_gb_s:
             run.report(Finding("burn-in", "unknown", f"the burn-in has no rate: {row.note}"))
             return
-        began, elapsed = elapsed, world.broadcast(time.monotonic() - start)
-        rounds.append(Round(began, elapsed - began, row.busbw_gb_s))
-        if elapsed - printed > _SECONDS_BETWEEN_LINES:
-            printed = elapsed
+        start, elapsed = elapsed, run.world.broadcast(time.monotonic() - began)
+        rounds.append(Round(start, elapsed - start, row.busbw_gb_s))
+        if elapsed - last_printed > _SECONDS_BETWEEN_LINES:
+            last_printed = elapsed
             run.say(f"#   {elapsed:.0f} of {seconds:g} s: {number(row.busbw_gb_s)} GB/s")
-    run.report(*judge(rounds))
+    run.report(*judge_rounds(rounds))
 
 
-def judge(rounds: Sequence[Round]) -> Iterator[Finding]:
-    usual = statistics.median(one.seconds for one in rounds)
-    stalls = [one for one in rounds if one.seconds - usual > max(_LEAST_STALL_SECONDS, usual)]
+def judge_rounds(rounds: Sequence[Round]) -> Iterator[Finding]:
+    """Report the worst stall and any lasting fall in the rate, or else a pass."""
+    usual = median(one.seconds for one in rounds)
+    stalls = [one for one in rounds if one.seconds - usual > max(_MIN_STALL_SECONDS, usual)]
     if stalls:
         worst = max(stalls, key=lambda one: one.seconds)
         message = (
-            f"the job stood still for {worst.seconds - usual:.1f} s, {worst.began:.0f} s "
+            f"the job stalled for {worst.seconds - usual:.1f} s, {worst.start:.0f} s "
             f"into the burn-in. {len(stalls)} of {len(rounds)} rounds stalled"
         )
         yield Finding("burn-in", "fail", message, kind="STALL", subject="stalls")
-    # Medians over a few rounds, so that one slow round is neither the start nor a sinking.
+    # A moving median, so that one slow round neither sets the first rate nor counts as a fall.
     width = max(3, len(rounds) // 20)
-    levels = [
-        (statistics.median(one.gb_s for one in rounds[at : at + width]), rounds[at].began)
+    rates = [
+        (median(one.gb_s for one in rounds[at : at + width]), rounds[at].start)
         for at in range(0, len(rounds) - width + 1, max(1, width // 3))
     ]
-    first, (lowest, when) = levels[0][0], min(levels)
-    message = f"A burn-in of {rounds[-1].began + rounds[-1].seconds:.0f} s was right and steady"
+    first, (lowest, when) = rates[0][0], min(rates)
+    message = f"A burn-in of {rounds[-1].start + rounds[-1].seconds:.0f} s was correct and steady"
+    limit = _MIN_SHARE_OF_FIRST_RATE * first
     found = Finding.against_limit(
-        "burn-in", message, value=lowest, limit=_SINKS_TO * first, unit="GB/s", subject="rate"
+        "burn-in", message, value=lowest, limit=limit, unit="GB/s", subject="rate"
     )
     if found.fails:
         fall = f"the rate fell from {number(first)} to {number(lowest)} GB/s"

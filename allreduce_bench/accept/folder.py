@@ -1,13 +1,12 @@
-"""The folder that an acceptance writes into, and its ending."""
+"""The folder that an acceptance writes into, its report, and its summary on the console."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from allreduce_bench.accept.archive import FOUND_FAULTS, baseline_run, open_stages, time_axis_rows
+from allreduce_bench.accept import archive
 from allreduce_bench.errors import BadInput, first_line
-from allreduce_bench.results.files import check_writable, replace_file
+from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
 from allreduce_bench.results.finding_files import IN_A_FOLDER, unfinished
 from allreduce_bench.results.findings import (
     STATUSES,
@@ -24,14 +23,13 @@ from allreduce_bench.results.recording import Outputs, ResultFiles
 from allreduce_bench.results.rows import LinkRow, Row
 from allreduce_bench.text import one_line
 
-_MOST_LINES = 30
-_MOST_WARNINGS = 5
+_MAX_FINDINGS_SHOWN, _MAX_WARNINGS_SHOWN = 30, 5
 _TITLE = "Cluster acceptance"
-_REPORT_MARK = b"allreduce-bench"
+_REPORT_MARK = b"allreduce-bench"  # near the start of every report that we write
 
 
 class AcceptanceFolder(ResultFiles):
-    """The CSV files and the archive keep every run. Findings and the report are of the last."""
+    """The --out folder. Its CSV files keep every run; its findings and report are of the last."""
 
     def __init__(
         self,
@@ -41,28 +39,25 @@ class AcceptanceFolder(ResultFiles):
         write_stdout: Callable[[str], object],
     ) -> None:
         super().__init__("accept", outputs, Row, write_stdout)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise BadInput(f"cannot make {path}: {error.strerror}. Choose another --out") from None
+        make_output_folder(path)
         self._path, self._report, self._baseline_path = path, path / "report.html", baseline
         self.verdicts.add_file("json", path / IN_A_FOLDER)
         check_writable(self._report)
         if self._report.exists() and _REPORT_MARK not in self._report.read_bytes()[:1000]:
             raise BadInput(f"{self._report} is not ours, and was left as it is. Use another --out")
         self._report.unlink(missing_ok=True)  # the last run's verdict must not stand for this one
-        self._warnings: list[str] = []  # of earlier runs, which have no bearing on the verdict
-        self._files = open_stages(path, self._warnings)
-        self._environments: dict[str, dict[str, Any]] = {}
-        self._described: set[str] = set()
+        self._warnings: list[str] = []  # about earlier runs; they do not affect the verdict
+        self._files = archive.open_stage_files(path, self._warnings)
+        self._environments: dict[str, dict[str, object]] = {}
+        self._saved_stages: set[str] = set()
         self._baseline: Results | None = None
 
     def read_baseline(self) -> None:
-        """Once the findings say that the run is unfinished, and before it adds to the files."""
+        """Read the baseline. Call this once findings.json says `unknown`, before adding rows."""
         if self._baseline_path:
-            self._baseline = baseline_run(self._baseline_path, self._warnings)
+            self._baseline = archive.read_baseline_run(self._baseline_path, self._warnings)
 
-    def add_environment(self, run_id: str, facts: Mapping[str, Any]) -> None:
+    def add_environment(self, run_id: str, facts: Mapping[str, object]) -> None:
         self._environments[run_id] = dict(facts)
 
     def add_findings(self, findings: Sequence[Finding]) -> None:
@@ -70,97 +65,92 @@ class AcceptanceFolder(ResultFiles):
         self.verdicts.begin()
 
     def add_rows(self, rows: Sequence[Row]) -> None:
+        """Append rows to the file of their stage, with the run's metadata before the first."""
         super().add_rows(rows)
         if not rows:
             return
         parameters = parse_parameters(getattr(rows[0], "parameters", None))
         stage = "links" if isinstance(rows[0], LinkRow) else parameters.get("stage", "sweep")
-        if stage not in self._described:
-            self._described.add(stage)
+        if stage not in self._saved_stages:
+            self._saved_stages.add(stage)
             run_id = rows[0].run_id
             append_metadata(self._files[stage].path, run_id, self._environments.get(run_id, {}))
         self._files[stage].append(rows)
 
-    def conclusions(self, has_burn_in: bool, host_count: int) -> list[Finding]:
-        """The changes since the baseline, and each check that has not been made."""
-        found = [*self._unmade(has_burn_in, host_count)]
-        if self._baseline_path and self.rows:
-            found += self._changes()
-        return found
+    def final_findings(self, has_burn_in: bool, host_count: int) -> list[Finding]:
+        """Report each check that was not made, and the changes since the baseline."""
+        missing = list(self._missing_checks(has_burn_in, host_count))
+        return missing + (self._baseline_findings() if self._baseline_path and self.rows else [])
 
-    def _changes(self) -> list[Finding]:
-        from allreduce_bench.accept.baseline import changes
+    def _baseline_findings(self) -> list[Finding]:
+        from allreduce_bench.accept.baseline import compare_with_baseline
 
         message = f"the baseline in {self._baseline_path} cannot be read"
-        unread = Finding("baseline", "unknown", message, remedy="Restore it, or make a new one")
+        unreadable = Finding("baseline", "unknown", message, remedy="Restore it, or make a new one")
         if not self._baseline:
-            return [unread]
+            return [unreadable]
         try:
-            found = changes(self._baseline, Results(self.rows, self._environments))
+            found = compare_with_baseline(self._baseline, Results(self.rows, self._environments))
         except Exception as error:  # Saved facts may be damaged in any way.
-            return [replace(unread, detail=f"{message}: {first_line(error)}")]
-        if any(facts[FOUND_FAULTS] for facts in self._baseline.environments.values()):
+            return [replace(unreadable, detail=f"{message}: {first_line(error)}")]
+        if any(facts[archive.FOUND_FAULTS] for facts in self._baseline.environments.values()):
             found.append(Finding("baseline", "warn", "the baseline had faults of its own"))
         return found
 
-    def _unmade(self, has_burn_in: bool, host_count: int) -> Iterator[Finding]:
-        made = {finding.check for finding in self.verdicts.findings}
-        checks = {}
-        if host_count > 1:
-            checks["hardware"] = "the comparison of the hosts"
-            checks |= {"hosts": "each host alone", "links": "the links", "sweep": "the sweep"}
-        elif not self._baseline_path:
-            message = "one host has no links, and no others to be held against"
+    def _missing_checks(self, has_burn_in: bool, host_count: int) -> Iterator[Finding]:
+        if host_count == 1 and not self._baseline_path:
+            message = "one host needs a baseline to compare with"
             yield Finding("hosts", "unknown", message, remedy="Give more hosts, or a --baseline")
-        if has_burn_in:
-            checks["burn-in"] = "the burn-in"
-        for check, what in checks.items():
+        made = {finding.check for finding in self.verdicts.findings}
+        expected = ["hardware", "hosts", "links", "sweep"] if host_count > 1 else []
+        for check in [*expected, "burn-in"] if has_burn_in else expected:
             if check not in made:
-                yield Finding(check, "unknown", f"{what} was not judged, as the run ended before")
+                yield Finding(check, "unknown", f"the run ended before the `{check}` check")
 
-    def publish(self, say: Callable[[str], None]) -> None:
+    def write_report(self, say: Callable[[str], None]) -> None:
+        """Record whether a finished run found faults, write report.html, and print the summary."""
         findings = self.verdicts.findings
         try:
-            if "sweep" in self._described and all(found.check != "run" for found in findings):
+            if "sweep" in self._saved_stages and all(found.check != "run" for found in findings):
                 for run_id, facts in self._environments.items():
-                    ending = {FOUND_FAULTS: verdict_of(findings) == "fail"}
+                    ending = {archive.FOUND_FAULTS: verdict_of(findings) == "fail"}
                     append_metadata(self._files["sweep"].path, run_id, facts | ending)
-            replace_file(self._report, self._html().encode(errors="replace"))
+            replace_file(self._report, self._report_html().encode(errors="replace"))
         except Exception as error:
             # The hosts to drain are known, even if nothing more can be written.
-            for line in ("", *closing_lines([*findings, unfinished(first_line(error))], None)):
-                say(line)
+            _say_summary([*findings, unfinished(first_line(error))], None, say)
             raise
         warnings = list(dict.fromkeys(self._warnings))
-        for warning in warnings[:_MOST_WARNINGS]:
+        for warning in warnings[:_MAX_WARNINGS_SHOWN]:
             say(f"warning: {one_line(warning)}")
-        if len(warnings) > _MOST_WARNINGS:
-            say(f"warning: and {len(warnings) - _MOST_WARNINGS} more like these")
-        for line in ("", *closing_lines(findings, self._report)):
-            say(line)
+        if len(warnings) > _MAX_WARNINGS_SHOWN:
+            say(f"warning: and {len(warnings) - _MAX_WARNINGS_SHOWN} more like these")
+        _say_summary(findings, self._report, say)
 
-    def _html(self) -> str:
+    def _report_html(self) -> str:
         from allreduce_bench.analysis.report.page import ReportPage
 
         results = Results(self.rows, self._environments, self._warnings)
         try:
-            history = time_axis_rows(self._path, self._warnings)
+            history = archive.time_axis_rows(self._path, self._warnings)
             return ReportPage(results, self.verdicts.findings, history).html(_TITLE)
-        except Exception as error:  # Nothing in earlier runs may cost this one its report.
+        except Exception as error:  # Damage in earlier runs must not prevent this run's report.
             self._warnings.append(f"the report has no time axis: {first_line(error)}")
             return ReportPage(results, self.verdicts.findings, []).html(_TITLE)
 
 
-def closing_lines(findings: Sequence[Finding], report: Path | None) -> Iterator[str]:
-    shown = (found for found in findings if found.status != "pass" or found.check != "result")
-    ordered = sorted(dict.fromkeys(shown), key=lambda found: -STATUSES.index(found.status))
-    for found in reversed(ordered[:_MOST_LINES]):  # the worst last, where it is seen
-        prefix = {"warn": "warning: ", "unknown": "UNKNOWN: ", "fail": "FAULT: "}.get(found.status)
-        yield str(found) if found.kind or not prefix else f"{prefix}{found}"
-    if len(ordered) > _MOST_LINES:
-        yield f"And {len(ordered) - _MOST_LINES} more, which findings.json has"
+def _say_summary(found: Sequence[Finding], report: Path | None, say: Callable[[str], None]) -> None:
+    """Print the findings with the worst last, then the hosts to drain, and PASS or FAIL."""
+    shown = (one for one in found if one.status != "pass" or one.check != "result")
+    worst_first = sorted(dict.fromkeys(shown), key=lambda one: -STATUSES.index(one.status))
+    say("")
+    for one in reversed(worst_first[:_MAX_FINDINGS_SHOWN]):
+        prefix = {"warn": "warning: ", "unknown": "UNKNOWN: ", "fail": "FAULT: "}.get(one.status)
+        say(str(one) if one.kind or not prefix else f"{prefix}{one}")
+    if len(worst_first) > _MAX_FINDINGS_SHOWN:
+        say(f"And {len(worst_first) - _MAX_FINDINGS_SHOWN} more in findings.json")
     if report:
-        yield f"The report is {report}"
-    if drained := hosts_to_drain(findings):
-        yield f"DRAIN: {fold_hosts(drained)}"
-    yield "FAIL" if exit_code_of(findings) or not findings else "PASS"
+        say(f"The report is {report}")
+    if drained := hosts_to_drain(found):
+        say(f"DRAIN: {fold_hosts(drained)}")
+    say("FAIL" if exit_code_of(found) or not found else "PASS")

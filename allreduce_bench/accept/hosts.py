@@ -1,8 +1,9 @@
-"""Each host alone, against the others: its memory rate, and a checked all-reduce inside it."""
+"""Measuring each host by itself, and comparing it with the others."""
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -19,186 +20,161 @@ from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import MIB
 from allreduce_bench.world import SharedRefusal, World
 
-# Wider than for links: a host's speed differs more from one minute to the next.
-TOLERANCE = 0.4
-_SECOND_LOOKS = 3
-_PAUSE_SECONDS = 1.0  # for whatever else was running to pass
-_COPIES = 5
-_LEAST_COPIED_BYTES = 64 * MIB
-_REDUCED_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}
-_MEMORY, _INSIDE = "the memory rate", "the all-reduce inside it"
+HOST_TOLERANCE = 0.4  # wider than for links: a host's speed varies more from minute to minute
+_MAX_RETRIES = 3
+_PAUSE_SECONDS = 1.0  # before a retry, so that whatever disturbed the host may end
+_COPIES, _MIN_COPY_BYTES = 5, 64 * MIB
+_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}
+_MEMORY, _ALLREDUCE = "the memory rate", "the all-reduce inside it"  # the two measurements
 
 
 @dataclass
-class Reading:
+class HostResult:
     host: str
     ranks: int
-    gb_s: dict[str, float]  # by what was measured
-    row: CollectiveRow | None = None
-    problem: str | None = None
+    gb_s: dict[str, float]  # by measurement
+    row: CollectiveRow | None = None  # the all-reduce's
+    problem: str | None = None  # why a measurement is missing
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.row and self.row.status == "wrong")
+
+    def merge_retry(self, retry: "HostResult") -> None:
+        """Keep the best of each rate, and the fastest row. A wrong row outranks any fast one."""
+        is_faster = retry.gb_s.get(_ALLREDUCE, 0) > self.gb_s.get(_ALLREDUCE, 0)
+        if retry.is_wrong or (is_faster and not self.is_wrong):
+            self.row = retry.row
+        self.gb_s |= {what: max(rate, self.gb_s.get(what, 0)) for what, rate in retry.gb_s.items()}
 
 
 class HostSurvey:
-    """Every rank holds every host's best readings."""
+    """The memory rate of each host, and the rate of a checked all-reduce among its own ranks.
+
+    The constructor measures them, and retries slow hosts. It is collective, and every rank gets
+    all results. A host is identified by its leader, which is its first rank.
+    """
 
     def __init__(self, world: World, backend: str, run_id: str) -> None:
         self._world, self._backend, self._run_id = world, backend, run_id
-        self._host = world.split(world.local_ranks[0])
-        self.readings: dict[int, Reading] = {}  # by each host's first rank
-        self._measure(world.leaders)
-        for _ in range(_SECOND_LOOKS):
-            if suspects := sorted({leader for leader, *_ in self._slow()}):
+        self.results: dict[int, HostResult] = {}  # by leader
+        host = world.split(world.local_ranks[0])
+        assert host
+        self._measure_hosts(world.leaders, host)
+        for _ in range(_MAX_RETRIES):
+            groups = self._peer_groups()
+            if slow := {leader for _, rates, healthy in groups for leader in _slow(rates, healthy)}:
                 time.sleep(_PAUSE_SECONDS)
-                self._measure(suspects)
-        assert self._host
-        self._host.close()
+                self._measure_hosts(sorted(slow), host)
+        host.close()
 
     @property
     def memory_gb_s(self) -> dict[str, float]:
-        return {r.host: r.gb_s[_MEMORY] for r in self.readings.values() if _MEMORY in r.gb_s}
+        return {r.host: r.gb_s[_MEMORY] for r in self.results.values() if _MEMORY in r.gb_s}
 
-    def _measure(self, leaders: Sequence[int]) -> None:
-        """Hosts that share a machine take turns."""
-        world = self._world
-        queues: dict[str, list[int]] = {}
+    def _measure_hosts(self, leaders: Sequence[int], own_host: World) -> None:
+        """Measure these leaders' hosts at once. Those that share a physical machine take turns."""
+        world, queues = self._world, dict[str, list[int]]()
         for leader in leaders:
             queues.setdefault(world.facts[leader].machine, []).append(leader)
         own, queue = None, queues.get(world.facts[world.rank].machine, [])
         for turn in range(max(map(len, queues.values()))):
             if queue[turn : turn + 1] == world.local_ranks[:1]:
-                own = self._measure_own()
+                own = self._measure_own_host(own_host)
             world.sleeping_barrier()
-        for rank, reading in enumerate(world.allgather(own if world.local_rank == 0 else None)):
-            if reading:
-                self._keep(rank, reading)
+        for rank, result in enumerate(world.allgather(own if world.local_rank == 0 else None)):
+            if result:
+                self.results.setdefault(rank, result).merge_retry(result)
 
-    def _keep(self, leader: int, new: Reading) -> None:
-        best = self.readings.setdefault(leader, new)
-        is_wrong = new.row and new.row.status == "wrong"
-        was_wrong = best.row and best.row.status == "wrong"
-        if is_wrong or (not was_wrong and new.gb_s.get(_INSIDE, 0) > best.gb_s.get(_INSIDE, 0)):
-            best.row = new.row
-        for what, rate in new.gb_s.items():
-            best.gb_s[what] = max(rate, best.gb_s.get(what, 0))
-
-    def _measure_own(self) -> Reading:
-        host = self._host
-        assert host
-        reading = Reading(host.hosts[0], host.size, {})
+    def _measure_own_host(self, host: World) -> HostResult:
+        result = HostResult(host.hosts[0], host.size, {})
         host.progress.enter(_MEMORY, "each host")
-        size = max(_LEAST_COPIED_BYTES, 2 * largest_cache() // host.size)
+        size = max(_MIN_COPY_BYTES, 2 * largest_cache() // host.size)
         if shortfall := host.memory_shortfall(2 * size):
-            reading.problem = f"{_MEMORY} {shortfall}"
-            return reading
-        reading.gb_s[_MEMORY] = _copy_gb_s(host, size)
+            result.problem = f"{_MEMORY} {shortfall}"
+            return result
+        result.gb_s[_MEMORY] = _copy_gb_s(host, size)
         try:
             with running(self._backend, host) as backend:
-                case = Case().sized([_REDUCED_BYTES[backend.device]], host.size)
-                place = {"stage": "hosts", "host": reading.host}
-                runner = Runner(self._backend, backend, host, self._run_id, parameters=place)
-                row = reading.row = runner.measure(case).row
+                case = Case().sized([_ALLREDUCE_BYTES[backend.device]], host.size)
+                parameters = {"stage": "hosts", "host": result.host}
+                runner = Runner(self._backend, backend, host, self._run_id, parameters=parameters)
+                row = result.row = runner.measure(case).row
         except SharedRefusal as refusal:
-            reading.problem = str(refusal)
-            return reading
+            result.problem = str(refusal)
+            return result
         if row.busbw_gb_s:
-            reading.gb_s[_INSIDE] = row.busbw_gb_s
+            result.gb_s[_ALLREDUCE] = row.busbw_gb_s
         elif row.status in ("skipped", "unsupported"):
-            reading.problem = f"{_INSIDE} is {row.status}: {row.note}"
-        return reading
+            result.problem = f"{_ALLREDUCE} is {row.status}: {row.note}"
+        return result
 
-    def _peers(self) -> Iterator[tuple[str, dict[int, float]]]:
-        """Each figure of the hosts that have the same number of ranks."""
-        for ranks in sorted({reading.ranks for reading in self.readings.values()}):
-            for what in (_MEMORY, _INSIDE):
-                rates = {
-                    leader: reading.gb_s[what]
-                    for leader, reading in self.readings.items()
-                    if reading.ranks == ranks and what in reading.gb_s
-                }
+    def _peer_groups(self) -> Iterator[tuple[str, dict[int, float], float]]:
+        """For hosts with equally many ranks, yield a measurement, its rates and the healthy one."""
+        for ranks in sorted({result.ranks for result in self.results.values()}):
+            peers = {leader: r.gb_s for leader, r in self.results.items() if r.ranks == ranks}
+            for what in (_MEMORY, _ALLREDUCE):
+                rates = {leader: gb_s[what] for leader, gb_s in peers.items() if what in gb_s}
                 if len(rates) > 1:
-                    yield what, rates
-
-    def _slow(self) -> Iterator[tuple[int, str, float, float]]:
-        for what, rates in self._peers():
-            level = _healthy(rates)
-            for leader, rate in rates.items():
-                if rate < (1 - TOLERANCE) * level:
-                    yield leader, what, rate, level
+                    # One lucky host does not set the standard, unless there is only one other.
+                    usual = np.sort([*rates.values()])[: max(2, len(rates) - 1)]
+                    yield what, rates, healthy_level(usual, HOST_TOLERANCE)
 
     def findings(self) -> list[Finding]:
-        found = [*self._problems()]
-        slow = [*self._slow()]
-        for leader, what, rate, level in slow:
-            name = self.readings[leader].host
-            figures = f"{what} is {number(rate)} GB/s against the healthy {number(level)}"
-            found.append(
-                Finding.against_limit(
-                    "hosts",
-                    f"{name} ({figures})",
-                    value=rate,
-                    limit=(1 - TOLERANCE) * level,
-                    unit="GB/s",
-                    kind="SLOW NODE",
-                    subject=what,
-                    hosts=(name,),
-                    drains=True,
-                    expected=level,
-                    headline=f"{name} is slow by itself: {figures}",
-                )
-            )
-        for what, rates in self._peers():
-            if all(what != other for _, other, *_ in slow):
-                least, limit = min(rates.values()), (1 - TOLERANCE) * _healthy(rates)
-                message = f"On each host {what} is {number(least)} GB/s or more"
-                found.append(
-                    Finding.against_limit(
-                        "hosts", message, value=least, limit=limit, unit="GB/s", subject=what
-                    )
-                )
-        return [*found, *self._gaps()]
+        return [*self._wrong_or_unmeasured(), *self._rate_findings(), *self._coverage_findings()]
 
-    def _problems(self) -> Iterator[Finding]:
-        for reading in self.readings.values():
-            name, row = reading.host, reading.row
-            if row and row.status == "wrong":
-                message = f"the all-reduce inside {name} gives a wrong result: {row.note}"
+    def _wrong_or_unmeasured(self) -> Iterator[Finding]:
+        for result in self.results.values():
+            name = result.host
+            if result.row and result.is_wrong:
+                message = f"the all-reduce inside {name} gives a wrong result: {result.row.note}"
                 yield Finding("result", "fail", message, kind="WRONG", hosts=(name,), drains=True)
-            if reading.problem:
-                message = f"{name} ({reading.problem})"
+            if result.problem:
+                message = f"{name} ({result.problem})"
                 yield Finding("hosts", "unknown", message, kind="NOT MEASURED", hosts=(name,))
 
-    def _gaps(self) -> Iterator[Finding]:
-        readings = self.readings
-        judged = {leader for _, rates in self._peers() for leader in rates}
-        if len(readings) > 1 and (
-            odd := [r.host for at, r in readings.items() if at not in judged]
-        ):
-            message = f"no other host has as many ranks as {fold_hosts(odd)}, to be held against"
-            remedy = "Give the hosts equal slots"
-            yield Finding("hosts", "unknown", message, remedy=remedy, hosts=tuple(odd))
-        facts, on_gpus = self._world.facts, record_of(self._backend).count_gpus
-        if idle := [
-            r.host for at, r in readings.items() if on_gpus and r.ranks < len(facts[at].gpus)
-        ]:
-            message = (
-                f"there are more GPUs than ranks on {fold_hosts(idle)}, so some are not tested"
-            )
-            yield Finding(
-                "hosts", "unknown", message, remedy="Give a slot for each GPU", hosts=tuple(idle)
-            )
-        elif lone := [reading.host for reading in readings.values() if reading.ranks == 1]:
-            message = f"with one rank each, {fold_hosts(lone)} have no traffic inside them to time"
+    def _rate_findings(self) -> list[Finding]:
+        """Report each slow host, and then a pass for each measurement in which none is slow."""
+        failures, passes = [], []
+        for what, rates, healthy in self._peer_groups():
+            limit, lowest = (1 - HOST_TOLERANCE) * healthy, min(rates.values())
+            judge = partial(Finding.against_limit, "hosts", limit=limit, unit="GB/s", subject=what)
+            message = f"On each host {what} is {number(lowest)} GB/s or more"
+            passes.append(judge(message, value=lowest))
+            for leader, rate in _slow(rates, healthy).items():
+                name = self.results[leader].host
+                figures = f"{what} is {number(rate)} GB/s against the healthy {number(healthy)}"
+                found = judge(f"{name} ({figures})", value=rate, kind="SLOW NODE", expected=healthy)
+                headline = f"{name} is slow by itself: {figures}"
+                failures.append(replace(found, hosts=(name,), drains=True, headline=headline))
+        failed = {found.subject for found in failures}
+        return failures + [found for found in passes if found.subject not in failed]
+
+    def _coverage_findings(self) -> Iterator[Finding]:
+        """Report hosts with no peer to compare with, with untested GPUs, or with only one rank."""
+        results, facts = self.results.items(), self._world.facts
+        compared = {leader for _, rates, _ in self._peer_groups() for leader in rates}
+        peerless = tuple(r.host for leader, r in results if leader not in compared)
+        if peerless and len(results) > 1:
+            message = f"no other host has as many ranks as {fold_hosts(peerless)}, to compare with"
+            remedy = "Give every host the same number of slots"
+            yield Finding("hosts", "unknown", message, remedy=remedy, hosts=peerless)
+        idle = tuple(r.host for leader, r in results if r.ranks < len(facts[leader].gpus))
+        if idle and record_of(self._backend).count_gpus:
+            message = f"there are more GPUs than ranks on {fold_hosts(idle)}, so some are untested"
+            yield Finding("hosts", "unknown", message, remedy="Give each GPU a slot", hosts=idle)
+        elif single := [r.host for _, r in results if r.ranks == 1]:
+            message = f"with one rank a host, there is no traffic to time in {fold_hosts(single)}"
             yield Finding("hosts", "warn", message, remedy="Give each host two slots or more")
 
 
-def _healthy(rates: dict[int, float]) -> float:
-    """One lucky host does not set the standard, unless there is only one other."""
-    ordered = np.sort([*rates.values()])
-    return healthy_level(ordered[:-1] if len(ordered) > 2 else ordered, TOLERANCE)
+def _slow(rates: dict[int, float], healthy: float) -> dict[int, float]:
+    """Return those of the rates that are too far below the healthy one."""
+    return {leader: rate for leader, rate in rates.items() if rate < (1 - HOST_TOLERANCE) * healthy}
 
 
 def _copy_gb_s(host: World, size: int) -> float:
-    """Bytes read and written by all of the host's ranks at once, in the best of a few copies."""
+    """Return the best rate at which all the host's ranks copy memory, counting reads and writes."""
     source, target = allocate(size), allocate(size)
     source[:] = target[:] = 1
     seconds = np.empty(_COPIES)

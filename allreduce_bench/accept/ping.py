@@ -1,4 +1,4 @@
-"""A rank that greets every other, and prints whom it has not heard from. No call here blocks."""
+"""A program whose ranks each send a byte to every other, and print whose byte has not arrived."""
 
 import json
 import os
@@ -8,10 +8,11 @@ import time
 
 from allreduce_bench.frameworks.mpi_library import start_mpi
 
-MARK = "@unheard@"
+REPORT_MARK = "@unheard@"
 
 
 def main(seconds: float) -> None:
+    """Report once all have been heard from, or after `seconds`. No send or receive blocks."""
     comm = start_mpi("single")
     peers = [peer for peer in range(comm.size) if peer != comm.rank]
     awaited = {peer: comm.Irecv(bytearray(1), peer) for peer in peers}
@@ -23,7 +24,7 @@ def main(seconds: float) -> None:
         sends = [request for request in sends if not request.Test()]
         if deadline and (not awaited or time.monotonic() > deadline):
             report = {"rank": comm.rank, "host": socket.gethostname(), "unheard": [*awaited]}
-            os.write(1, f"{MARK}{json.dumps(report)}\n".encode())
+            os.write(1, f"{REPORT_MARK}{json.dumps(report)}\n".encode())
             deadline = None
         time.sleep(0.01)
 

@@ -44,8 +44,8 @@ def night(tmp_path, axis):
         folder.add_rows(dated(sweep(run_id=f"r{day}", factor=factor, hosts=2)[-2:], day))
         passed = [Finding(check, "pass", "fine") for check in ("hardware", "hosts", "sweep")]
         folder.add_findings([*passed, SLOW_NODE if slow else replace(passed[0], check="links")])
-        folder.add_findings(folder.conclusions(False, 4))
-        folder.publish(lines.append)
+        folder.add_findings(folder.final_findings(False, 4))
+        folder.write_report(lines.append)
         return lines
 
     return accept
@@ -54,7 +54,7 @@ def night(tmp_path, axis):
 @pytest.fixture
 def small_parts(monkeypatch):
     """Makes each part of the archive hold two nights."""
-    monkeypatch.setattr("allreduce_bench.accept.archive._LARGEST_FILE_BYTES", 1200)
+    monkeypatch.setattr("allreduce_bench.accept.archive._MAX_FILE_BYTES", 1200)
 
 
 def test_a_file_past_the_most_that_we_read(night, tmp_path, axis, monkeypatch):

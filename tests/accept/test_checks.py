@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.accept import hosts
-from allreduce_bench.accept.baseline import changes
-from allreduce_bench.accept.burn_in import Round, judge
+from allreduce_bench.accept.baseline import compare_with_baseline
+from allreduce_bench.accept.burn_in import Round, judge_rounds
 from allreduce_bench.accept.folder import AcceptanceFolder
-from allreduce_bench.accept.hardware import differences, interface_gb_s
+from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
 from allreduce_bench.analysis.links.share import link_share
 from allreduce_bench.host.network import Interface
 from allreduce_bench.results.finding_files import unfinished
@@ -43,15 +43,15 @@ ALIKE = [replace(facts_on(f"n{n}"), gpus=["H100"] * 8, interfaces=ETHERNET) for 
     ],
 )
 def test_what_differs(changes, status, text):
-    assert not list(differences(ALIKE))
-    (found,) = differences([*ALIKE[:2], replace(ALIKE[2], **changes)])
+    assert not list(hardware_differences(ALIKE))
+    (found,) = hardware_differences([*ALIKE[:2], replace(ALIKE[2], **changes)])
     assert (found.status, found.hosts, found.drains) == (status, ("n2",), status == "fail")
     assert text in found.message
 
 
 def test_only_a_physical_interface_gives_the_rate():
-    assert interface_gb_s(ALIKE) == 12.5
-    assert not interface_gb_s(
+    assert median_port_gb_s(ALIKE) == 12.5
+    assert not median_port_gb_s(
         [replace(ALIKE[0], interfaces={"eth0": Interface(10_000, 1500, False)})]
     )
 
@@ -59,7 +59,7 @@ def test_only_a_physical_interface_gives_the_rate():
 def surveyed(monkeypatch, places, rate=lambda host: 10.0, backend="Honest"):
     monkeypatch.setattr(hosts, "_copy_gb_s", lambda host, size: rate(host.hosts[0]))
     monkeypatch.setattr(hosts, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(hosts, "_REDUCED_BYTES", {"cpu": 1024})
+    monkeypatch.setattr(hosts, "_ALLREDUCE_BYTES", {"cpu": 1024})
     name = f"tests.support.backends:{backend}"
     findings = on_threads(places, lambda world: hosts.HostSurvey(world, name, "r1").findings())[0]
     return [
@@ -102,7 +102,7 @@ def test_the_share_of_the_links(ranks, busbw, status):
     ],
 )
 def test_the_burn_in(seconds, rate, said):
-    (found,) = judge([Round(at, seconds(at), rate(at)) for at in range(60)])
+    (found,) = judge_rounds([Round(at, seconds(at), rate(at)) for at in range(60)])
     assert found.message.startswith(said) and found.fails == said.isupper()
 
 
@@ -132,9 +132,9 @@ def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
         folder.add_environment(run_id, {})
         folder.add_rows(sweep(run_id=run_id, factor=factor, np=1 if run_id == "lone" else 2)[-4:])
         folder.add_findings([Finding("hardware", "pass", "alike"), *findings])
-        folder.add_findings(folder.conclusions(False, 1))
+        folder.add_findings(folder.final_findings(False, 1))
         lines = []
-        folder.publish(lines.append)
+        folder.write_report(lines.append)
         return lines[-1]
 
     assert accept("lone", 1, None) == accept("good", 1, None) == "FAIL"  # with nothing to go by
@@ -155,7 +155,7 @@ def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
 def test_a_sweep_that_the_baseline_cannot_judge_is_no_pass(hosts, changed, status):
     facts = {"r1": {"hosts": [{"name": "a", "ranks": 8}], "memory_gb_s": {"a": 10.0}}}
     old = replace(collective_row(1 << 26), backend="nccl", np=8, hosts=hosts)
-    found = changes(Results([old], facts), Results([replace(old, **changed)], facts))
+    found = compare_with_baseline(Results([old], facts), Results([replace(old, **changed)], facts))
     assert verdict_of(found) == status
 
 
