@@ -12,21 +12,16 @@ from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launch import collecting, user_console
 from allreduce_bench.measure.availability import choose_backends
+from allreduce_bench.replay import summary
 from allreduce_bench.replay.runner import Replay
-from allreduce_bench.replay.traces import Trace, read_trace
-from allreduce_bench.replay.traffic import (
-    describe_trace,
-    replay_lines,
-    trace_findings,
-    traced_rows,
-    traffic_lines,
-)
+from allreduce_bench.replay.traces.calls import Trace
+from allreduce_bench.replay.traces.reading import read_trace
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import ReplayRow, new_run_id
 from allreduce_bench.units import counted, time_left
 from allreduce_bench.world import SharedRefusal, detect_launcher
 
-_FOR_A_REAL_RUN = ("backend", "passes", "np", "hostfile", "hosts", "repeats", "vary")
+_FLAGS_UNUSED_IN_DRY_RUN = ("backend", "passes", "np", "hostfile", "hosts", "repeats", "vary")
 
 
 class ReplayJob(Job):
@@ -42,20 +37,21 @@ class ReplayJob(Job):
     def run(self, run: Run) -> None:
         world, path = run.world, self._args.trace
 
-        def show(text: str) -> None:
+        def show_progress(text: str) -> None:
             world.progress.enter(f"the reading of {path.name}", slow=True, remark=text)
 
-        show("")
-        trace = world.from_first_rank(lambda: read_with_progress(path, show))
+        show_progress("")
+        trace = world.from_first_rank(lambda: read_with_progress(path, show_progress))
         world.progress.enter("the search for backends", slow=True)
         names, left_out = choose_backends(self._asked, world, True, Strictness.LENIENT)
         for finding in left_out:
             if finding.subject != "horovod":
                 run.warn(finding)
+        # Unless it was asked for, Horovod runs only where there is no other backend.
         names = [name for name in names if self._asked or names == [name] or name != "horovod"]
-        for line in describe_trace(trace, path.name):
+        for line in summary.describe_trace(trace, path.name):
             run.say(line)
-        for finding in trace_findings(trace, path.name):
+        for finding in summary.gap_warnings(trace, path.name):
             run.warn(finding)
         if world.size == 1:
             raise SharedRefusal("one rank communicates nothing. Use -np 2 or more, or --dry-run")
@@ -81,31 +77,31 @@ class ReplayJob(Job):
         return EXIT_OK
 
     def _replay(self, run: Run, trace: Trace, backend: str) -> ReplayRow:
-        """Returns the total."""
+        """Replay the trace on one backend, report the result, and return the row of its total."""
         replay = Replay(trace, backend, run.world, self._args.passes)
         replay.run()
-        rows = replay.rows(*traced_rows(trace, self._args.trace.name, run.id))
+        rows = replay.rows(*summary.traced_rows(trace, self._args.trace.name, run.id))
         total = rows[-1]
         run.record(*rows)
         run.say(f"\n# {backend}: the slowest rank's time, as the median over passes")
         if replay.parts > 1:
-            run.say(f"# in {counted(replay.parts, 'part')}, for other groups or for lack of room")
-        for line in replay_lines(trace, rows):
+            run.say(f"# run in {replay.parts} parts, as the groups differ or memory is short")
+        for line in summary.replay_table(trace, rows):
             run.say(line)
         run.report(*(wrong_result(row) for row in rows[:-1] if row.status == "wrong"))
         if total.status == "ok":
-            message = f"{backend} is right in all {counted(total.calls, 'call')}"
+            message = f"{backend} gave correct results in {counted(total.calls, 'call')}"
             message += " that could be read" if trace.gaps else ""
             run.report(Finding("result", "pass", message, subject=backend))
         elif total.status != "wrong":
             message = f"on {backend}, {total.note}"
-            run.warn(
-                Finding("coverage", "unknown", message, subject=backend, tolerated=not self._asked)
-            )
+            optional = not self._asked
+            run.warn(Finding("coverage", "unknown", message, subject=backend, tolerated=optional))
         return total
 
 
 def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
+    """Read a trace, and pass the time that is left to `show` about once a second."""
     began = shown = time.monotonic()
 
     def on_progress(done: float) -> None:
@@ -118,16 +114,20 @@ def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
 
 
 def _dry_run(args: Namespace, console: Console) -> None:
+    """Print and save what the trace holds, without starting any ranks."""
     files, name = ReplayJob.open_files(args, console), args.trace.name
-    if unused := [f"--{flag}" for flag in _FOR_A_REAL_RUN if getattr(args, flag)]:
+    if unused := [f"--{flag}" for flag in _FLAGS_UNUSED_IN_DRY_RUN if getattr(args, flag)]:
         console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
     with collecting(files.verdicts, console) as findings:
         trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
-        rows, total = traced_rows(trace, name, new_run_id())
+        rows, total = summary.traced_rows(trace, name, new_run_id())
         files.add_rows([*rows.values(), total])
-        for line in [*describe_trace(trace, name), *traffic_lines(trace, rows, total)]:
+        for line in [
+            *summary.describe_trace(trace, name),
+            *summary.dry_run_table(trace, rows, total),
+        ]:
             console.say(line)
-        findings += trace_findings(trace, name)
+        findings += summary.gap_warnings(trace, name)
         for finding in findings:
             console.warn(str(finding))
         findings.append(Finding("result", "unknown", "a dry run measures nothing", tolerated=True))

@@ -1,4 +1,4 @@
-"""Fitting a trace's calls to this job's ranks."""
+"""Adapting a trace's calls to this job's number of ranks, and to the dtypes that backends have."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import NamedTuple
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, COLLECTIVES, REDUCE
 from allreduce_bench.cases.dtypes import DTYPES, dtype_named
-from allreduce_bench.replay.traces import Call
+from allreduce_bench.replay.traces.calls import TracedCall
 
-# For dtypes that no backend has, one that moves and sums the same bytes.
-_STAND_INS = {
+# For each dtype that no backend has, a substitute that moves and sums as many bytes.
+_SUBSTITUTE_DTYPES = {
     "bool": "uint8",
     "int16": "float16",
     "uint16": "float16",
@@ -21,33 +21,33 @@ _STAND_INS = {
 }
 
 
-class Layout(NamedTuple):
-    """The job's ranks in groups of one size, which all run at once."""
+class Grouping(NamedTuple):
+    """A division of the job's ranks into groups of one size, which all run at once."""
 
     size: int
-    is_strided: bool = False
+    is_strided: bool = False  # Otherwise a group's ranks are consecutive.
 
-    def color(self, rank: int, ranks: int) -> int:
+    def group_of(self, rank: int, ranks: int) -> int:
         return rank % (ranks // self.size) if self.is_strided else rank // self.size
 
 
-def layout_of(call: Call, traced_ranks: int | None, ranks: int) -> Layout:
-    """A group of all ranks stays that. Another takes the nearest size that divides the job."""
+def grouping_for(call: TracedCall, traced_ranks: int | None, ranks: int) -> Grouping:
+    """Return all ranks for a call that was on all, or else the nearest size that divides them."""
     traced = call.kind.group_size
     if traced is None or traced == traced_ranks:
-        return Layout(ranks)
+        return Grouping(ranks)
     sizes = [size for size in range(2, ranks) if ranks % size == 0]
     size = min([*sizes, ranks], key=lambda size: max(size / traced, traced / size))
-    return Layout(size, call.is_strided and size < ranks)
+    return Grouping(size, call.is_strided and size < ranks)
 
 
-def ways_to_run(call: Call, group_size: int) -> Iterator[Case]:
-    """From the most faithful on. The size stays the traced one, rounded up to whole chunks."""
+def cases_for(call: TracedCall, group_size: int) -> Iterator[Case]:
+    """Yield ways to run the call, the most faithful first. Sizes round up to whole chunks."""
     collective, dtype = COLLECTIVES[call.kind.collective], call.kind.dtype
     if not dtype:
         yield Case(collective=collective)
         return
-    names = [dtype if dtype in DTYPES else _STAND_INS[dtype]]
+    names = [dtype if dtype in DTYPES else _SUBSTITUTE_DTYPES[dtype]]
     if not collective.reduces:
         names.append("uint8")
     unit = group_size if collective.has_chunks else 1

@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -17,125 +16,134 @@ from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.runner import prepare, running
 from allreduce_bench.measure.stepping import USUAL_EFFORT
-from allreduce_bench.replay.fitting import Layout, layout_of, ways_to_run
-from allreduce_bench.replay.traces import Call, Kind, Trace
+from allreduce_bench.replay.fitting import Grouping, cases_for, grouping_for
+from allreduce_bench.replay.traces.calls import CallKind, Trace, TracedCall
 from allreduce_bench.results.parameters import format_parameters
 from allreduce_bench.results.rows import ReplayRow
 from allreduce_bench.units import time_left
 from allreduce_bench.world import World
 
-_MOST_AT_ONCE = 512  # different calls, each with its buffers
+_MAX_CALLS_PER_PART = 512  # distinct calls, each of which holds its own buffers
 _MEMORY_FRACTION = 0.5
-_FEWEST_PASSES, _MOST_PASSES, _USUAL_SECONDS = 3, 25, 2.0
+_MIN_PASSES, _MAX_PASSES, _TARGET_SECONDS = 3, 25, 2.0  # of a part, unless --passes is given
+
+_Cases = dict[TracedCall, Case]
 
 
 @dataclass
-class Outcome:
-    """Of all the calls of one kind."""
+class KindResult:
+    """The totals and the status of all replayed calls of one kind."""
 
     group_size: int = 0
     size_bytes: int = 0
     seconds: float = 0.0
     passes: int | None = None
     status: str = "ok"
-    notes: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
 
-    def give_up(self, status: str, reason: str) -> None:
+    def fail(self, status: str, reason: str) -> None:
+        """Record a failure. The first one stands, unless a later one is a wrong result."""
         if self.status == "ok" or (status == "wrong" and self.status != status):
             self.status, self.notes = status, {reason: None}
 
-    def note(self, text: str | None) -> None:
+    def add_note(self, text: str | None) -> None:
         if text and self.status == "ok":
             self.notes[text] = None
 
 
 class Replay:
-    """Making one, and `run`, are collective."""
+    """The replay of one trace on one backend. `run` is collective.
+
+    Calls run in several "parts", one after another, if their groups differ or if their buffers do
+    not fit in memory together. A "pass" runs all of a part's calls once, in the trace's order.
+    """
 
     def __init__(self, trace: Trace, name: str, job: World, passes: int | None) -> None:
         self._trace, self._name, self._job, self._passes = trace, name, job, passes
-        self._times = Counter(trace.calls)
-        self.outcomes = defaultdict[Kind, Outcome](Outcome)
-        self.parts = 0  # that ran one after another, as their groups differ or they did not fit
+        self._counts = Counter(trace.calls)
+        self.results = defaultdict[CallKind, KindResult](KindResult)
+        self.parts = 0
         self.device: str | None = None
 
     def run(self) -> None:
-        job, by_layout = self._job, defaultdict[Layout, list[Call]](list)
-        for call in self._times:
-            by_layout[layout_of(call, self._trace.ranks, job.size)].append(call)
-        for layout, calls in by_layout.items():
-            world = job if layout.size == job.size else job.group(layout.color(job.rank, job.size))
+        job, grouped = self._job, defaultdict[Grouping, list[TracedCall]](list)
+        for call in self._counts:
+            grouped[grouping_for(call, self._trace.ranks, job.size)].append(call)
+        for grouping, calls in grouped.items():
+            group = grouping.group_of(job.rank, job.size)
+            world = job if grouping.size == job.size else job.group(group)
             with running(self._name, world) as backend:
                 self.device = backend.device
-                for part in self._parts(self._cases(calls, backend, world), backend, world):
+                cases = self._choose_cases(calls, backend, world)
+                for part in self._split_into_parts(cases, backend, world):
                     self._run_part(part, backend, world)
             if world is not job:
                 world.close()
 
-    def rows(self, traced: Mapping[Kind, ReplayRow], total: ReplayRow) -> list[ReplayRow]:
-        """The trace's own rows with what was measured here. The total comes last."""
-        job = self._job
-        here: dict[str, Any] = {"backend": self._name, "device": self.device, "np": job.size}
-        here |= {"hosts": job.host_count, "oversubscribed": job.oversubscribed, "time_us": None}
-        here["parameters"] = format_parameters(conditions(job, self._name))
-        rows = []
-        for kind, row in traced.items():
-            outcome = self.outcomes[kind]
-            row = replace(row, **here, status=outcome.status, note="; ".join(outcome.notes) or None)
-            row.group_size, row.size_bytes = outcome.group_size, outcome.size_bytes
+    def rows(self, traced: Mapping[CallKind, ReplayRow], total: ReplayRow) -> list[ReplayRow]:
+        """Return the trace's rows with this replay's results filled in. The total comes last."""
+        job, parameters = self._job, format_parameters(conditions(self._job, self._name))
+        *rows, total = (replace(row, time_us=None) for row in (*traced.values(), total))
+        for row in (*rows, total):
+            row.backend, row.device, row.parameters = self._name, self.device, parameters
+            row.np, row.hosts, row.oversubscribed = job.size, job.host_count, job.oversubscribed
+        for kind, row in zip(traced, rows, strict=True):
+            result = self.results[kind]
+            row.status, row.note = result.status, "; ".join(result.notes) or None
+            row.group_size, row.size_bytes = result.group_size, result.size_bytes
             if row.status == "ok":
-                row.time_us, row.passes = 1e6 * outcome.seconds, outcome.passes
-            rows.append(row)
-        total = replace(total, **here, status="ok", size_bytes=sum(r.size_bytes for r in rows))
+                row.time_us, row.passes = 1e6 * result.seconds, result.passes
+        total.status, total.size_bytes = "ok", sum(row.size_bytes for row in rows)
         total.note = "; ".join(self._trace.gaps) or None
-        if lacking := [row for row in rows if row.status != "ok"]:
-            statuses = [row.status for row in lacking]
+        if untimed := [row for row in rows if row.status != "ok"]:
+            statuses = [row.status for row in untimed]
             total.status = "wrong" if "wrong" in statuses else statuses[0]
-            total.note = f"{sum(r.calls for r in lacking)} of {total.calls} calls have no time"
+            total.note = f"{sum(r.calls for r in untimed)} of {total.calls} calls have no time"
         else:
             total.time_us = sum(row.time_us or 0 for row in rows)
             total.passes = min(row.passes or 0 for row in rows)
         return [*rows, total]
 
-    def _cases(self, calls: list[Call], backend: Backend, world: World) -> dict[Call, Case]:
+    def _choose_cases(self, calls: list[TracedCall], backend: Backend, world: World) -> _Cases:
+        """Map each call to its most faithful case that the backend has, or record why not."""
         cases = {}
         for call in calls:
-            outcome, ways = self.outcomes[call.kind], list(ways_to_run(call, world.size))
+            result, ways = self.results[call.kind], list(cases_for(call, world.size))
             problems = (self._job.first_problem(backend.unsupported(way, world)) for way in ways)
             tried = zip(ways, problems, strict=True)
             case = next((way for way, problem in tried if not problem), None)
-            outcome.group_size = world.size
-            outcome.size_bytes += self._times[call] * (case or ways[0]).size_bytes
+            result.group_size = world.size
+            result.size_bytes += self._counts[call] * (case or ways[0]).size_bytes
             if not case:
                 reason = self._job.first_problem(backend.unsupported(ways[-1], world))
-                outcome.give_up("unsupported", str(reason))
+                result.fail("unsupported", str(reason))
             elif reason := why_uncheckable(case, world.size):
-                outcome.give_up("skipped", reason)
+                result.fail("skipped", reason)
             else:
                 cases[call] = case
                 if call.kind.dtype not in (None, name_of(case.dtype)):
-                    outcome.note(f"run as {name_of(case.dtype)}")
+                    result.add_note(f"run as {name_of(case.dtype)}")
                 if case.size_bytes != call.size_bytes:
-                    outcome.note("sizes rounded up to whole chunks")
+                    result.add_note("sizes rounded up to whole chunks")
         return cases
 
-    def _parts(
-        self, cases: dict[Call, Case], backend: Backend, world: World
-    ) -> Iterator[dict[Call, Case]]:
+    def _split_into_parts(self, cases: _Cases, backend: Backend, world: World) -> Iterator[_Cases]:
+        """Yield the cases in parts whose buffers fit in every rank's share of the memory."""
         job = self._job
         own_room = _MEMORY_FRACTION * available_memory() / len(neighbours_of(job.facts, job.rank))
-        room, part, filled = min(job.allgather(own_room)), dict[Call, Case](), 0.0
+        room, part, filled = min(job.allgather(own_room)), _Cases(), 0.0
         for call, case in cases.items():
             size = case.buffer_bytes(world.size) * backend.memory_factor
-            if part and (filled + size > room or len(part) == _MOST_AT_ONCE):
+            if part and (filled + size > room or len(part) == _MAX_CALLS_PER_PART):
                 yield part
                 part, filled = {}, 0.0
             part[call], filled = case, filled + size
         if part:
             yield part
 
-    def _run_part(self, cases: dict[Call, Case], backend: Backend, world: World) -> None:
-        prepared, rest = dict[Call, tuple[Operation, CheckedOperation]](), dict[Call, Case]()
+    def _run_part(self, cases: _Cases, backend: Backend, world: World) -> None:
+        """Prepare, time and check these calls. Those that find no room run in a further part."""
+        prepared, rest = dict[TracedCall, tuple[Operation, CheckedOperation]](), _Cases()
         for call, case in cases.items():
             world.progress.enter("preparation", f"{self._name} {case}")
             try:
@@ -144,31 +152,31 @@ class Replay:
                 if prepared:  # a device may have less room than its host
                     rest[call] = case
                 else:
-                    self.outcomes[call.kind].give_up("skipped", str(shortfall))
+                    self.results[call.kind].fail("skipped", str(shortfall))
                 continue
-            self.outcomes[call.kind].note(operation.note)
+            self.results[call.kind].add_note(operation.note)
             checked.time(max(USUAL_EFFORT.min_warmup_steps, checked.settling_steps))
         seconds = self._time_passes({call: checked for call, (_, checked) in prepared.items()})
         self.parts += bool(prepared)
         for column, (call, (operation, checked)) in enumerate(prepared.items()):
             world.progress.enter("checking", f"{self._name} {operation.case}")
-            outcome, usual = self.outcomes[call.kind], float(np.median(seconds[:, column]))
-            checked.finish(usual / self._times[call])
+            result, median = self.results[call.kind], float(np.median(seconds[:, column]))
+            checked.finish(median / self._counts[call])
             operation.close()
-            outcome.seconds += usual
-            outcome.passes = min(outcome.passes or len(seconds), len(seconds))
+            result.seconds += median
+            result.passes = min(result.passes or len(seconds), len(seconds))
             if error := self._job.first_problem(checked.error):
-                outcome.give_up("wrong", f"at {operation.case.size_bytes} B, {error}")
+                result.fail("wrong", f"at {operation.case.size_bytes} B, {error}")
         prepared.clear()
         if rest:
             self._run_part(rest, backend, world)
 
-    def _time_passes(self, operations: dict[Call, CheckedOperation]) -> Array:
-        """For each pass and each different call, the seconds of all its turns."""
+    def _time_passes(self, operations: dict[TracedCall, CheckedOperation]) -> Array:
+        """Return the slowest rank's seconds, with a row per pass and a column per distinct call."""
         job, columns = self._job, {call: column for column, call in enumerate(operations)}
         order = [columns[call] for call in self._trace.calls if call in columns]
         checked, passes, began = list(operations.values()), list[Array](), time.monotonic()
-        wanted = self._passes or _FEWEST_PASSES
+        wanted = self._passes or _MIN_PASSES
         while order and len(passes) < wanted:
             own, shown = np.empty(len(order)), 0.0
             for place, column in enumerate(order):
@@ -181,6 +189,6 @@ class Replay:
                     job.progress.enter("the replay", self._name, remark=left)
             passes.append(np.bincount(order, job.reduce(own, "max")))
             if not self._passes and len(passes) == 1:
-                affordable = int(_USUAL_SECONDS / max(job.allgather(time.monotonic() - began)))
-                wanted = min(max(_FEWEST_PASSES, affordable), _MOST_PASSES)
+                affordable = int(_TARGET_SECONDS / max(job.allgather(time.monotonic() - began)))
+                wanted = min(max(_MIN_PASSES, affordable), _MAX_PASSES)
         return np.array(passes)

@@ -1,10 +1,10 @@
-"""What a trace communicates, and where a replay's time went, as rows and as lines."""
+"""Summaries of a trace and of its replay, as CSV rows and as tables for the console."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from allreduce_bench.replay.traces import Call, Kind, Trace
+from allreduce_bench.replay.traces.calls import CallKind, Trace, TracedCall
 from allreduce_bench.results.console import aligned, number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import ALL_COLLECTIVES, ReplayRow, now
@@ -13,10 +13,12 @@ from allreduce_bench.units import counted, format_bytes, format_time
 
 _HEADER = ("collective", "dtype", "group", "calls", "bytes")
 
+RowsByKind = Mapping[CallKind, ReplayRow]
 
-def traced_rows(trace: Trace, name: str, run_id: str) -> tuple[dict[Kind, ReplayRow], ReplayRow]:
-    """As the trace has them: a row for each kind of call, and their total."""
-    calls, sizes = _by_kind(Counter(trace.calls))
+
+def traced_rows(trace: Trace, name: str, run_id: str) -> tuple[RowsByKind, ReplayRow]:
+    """Return a row for each kind of call and one for their total, with the traced times."""
+    calls, sizes = _calls_and_bytes(Counter(trace.calls))
     total = ReplayRow(
         run_id=run_id,
         timestamp=now(),
@@ -49,10 +51,9 @@ def traced_rows(trace: Trace, name: str, run_id: str) -> tuple[dict[Kind, Replay
     return rows, total
 
 
-def _by_kind(times: Mapping[Call, int]) -> tuple[Counter[Kind], Counter[Kind]]:
-    """The calls, and their bytes."""
-    calls, sizes = Counter[Kind](), Counter[Kind]()
-    for call, count in times.items():
+def _calls_and_bytes(counts: Counter[TracedCall]) -> tuple[Counter[CallKind], Counter[CallKind]]:
+    calls, sizes = Counter[CallKind](), Counter[CallKind]()
+    for call, count in counts.items():
         calls[call.kind] += count
         sizes[call.kind] += count * call.size_bytes
     return calls, sizes
@@ -65,15 +66,16 @@ def describe_trace(trace: Trace, name: str) -> Iterator[str]:
     yield from (one_line(f"# {note}") for note in trace.notes)
 
 
-def trace_findings(trace: Trace, name: str) -> list[Finding]:
+def gap_warnings(trace: Trace, name: str) -> list[Finding]:
+    """Return a warning for each thing that is missing from the trace."""
     return [Finding("trace", "warn", f"in {name}, {gap}", subject=name) for gap in trace.gaps]
 
 
-def traffic_lines(trace: Trace, rows: Mapping[Kind, ReplayRow], total: ReplayRow) -> Iterator[str]:
-    """Of a dry run."""
-    calls, sizes = _by_kind(trace.in_steps)
+def dry_run_table(trace: Trace, rows: RowsByKind, total: ReplayRow) -> Iterator[str]:
+    """Yield the lines of a table of the trace's calls, and notes on how to read it."""
+    calls, sizes = _calls_and_bytes(trace.in_steps)
     header = [*_HEADER, "traced time"]
-    table = [[*_cells(row), _time(row.trace_time_us)] for row in (*rows.values(), total)]
+    table = [[*_first_cells(row), _time_cell(row.trace_time_us)] for row in (*rows.values(), total)]
     if steps := trace.steps:
         header += ["calls a step", "size a step"]
         in_steps = [*((calls[kind], sizes[kind]) for kind in rows), (calls.total(), sizes.total())]
@@ -81,7 +83,7 @@ def traffic_lines(trace: Trace, rows: Mapping[Kind, ReplayRow], total: ReplayRow
             cells += [f"{count / steps:.6g}", format_bytes(size / steps)]
     yield from aligned(header, table)
     if trace.steps and (outside := total.calls - calls.total()):
-        yield f"# {counted(outside, 'call')} outside the steps, and not in a step's figures"
+        yield f"# {counted(outside, 'call')} outside the steps, and not in the figures per step"
     if any(kind.collective in ("allgather", "reduce_scatter") for kind in rows):
         yield "# bytes count all ranks' chunks of an allgather or a reduce_scatter"
     for kind, row in rows.items():
@@ -90,42 +92,36 @@ def traffic_lines(trace: Trace, rows: Mapping[Kind, ReplayRow], total: ReplayRow
             yield f"# one rank's chunk of the mean {kind.dtype} allgather is {chunk:,} B"
 
 
-def replay_lines(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
-    """Of one backend. The last row is the total."""
-    total = rows[-1]
-    yield from aligned(
-        [*_HEADER, "time", "share", "GB/s", "traced time", "status"],
-        [
-            [
-                *_cells(row),
-                _time(row.time_us),
-                f"{row.time_us / total.time_us:.0%}" if row.time_us and total.time_us else "-",
-                number(row.size_bytes / row.time_us / 1e3 if row.time_us else None),
-                _time(row.trace_time_us),
-                row.status + (f": {one_line(row.note)}" if row.note else ""),
-            ]
-            for row in rows
-        ],
-    )
+def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
+    """Yield the lines of one backend's table, and a summary. The last row is the total."""
+    total, table = rows[-1], []
+    for row in rows:
+        share = f"{row.time_us / total.time_us:.0%}" if row.time_us and total.time_us else "-"
+        rate = number(row.size_bytes / row.time_us / 1e3 if row.time_us else None)
+        status = row.status + (f": {one_line(row.note)}" if row.note else "")
+        measured = [_time_cell(row.time_us), share, rate]
+        table.append([*_first_cells(row), *measured, _time_cell(row.trace_time_us), status])
+    yield from aligned([*_HEADER, "time", "share", "GB/s", "traced time", "status"], table)
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
         steps = trace.steps if trace.in_steps.total() == total.calls and not trace.gaps else None
-        each = f", {_time(total.time_us / steps)} a step" if steps else ""
+        each = f", {_time_cell(total.time_us / steps)} a step" if steps else ""
         whole = "what could be read of the trace" if trace.gaps else "the trace"
         yield (
-            f"On {total.backend} {whole} takes {_time(total.time_us)}{each}, and "
+            f"On {total.backend} {whole} takes {_time_cell(total.time_us)}{each}, and "
             f"{(longest.time_us or 0) / total.time_us:.0%} of that is {what}, in calls of "
             f"{format_bytes(longest.size_bytes / longest.calls)} on average."
         )
 
 
-def _cells(row: ReplayRow) -> list[str]:
+def _first_cells(row: ReplayRow) -> list[str]:
+    """Return the cells under `_HEADER`, with which both tables start."""
     group = str(row.group_size or "-")
     if row.trace_group_size not in (None, row.group_size):
         group += f" (was {row.trace_group_size})"
     return [row.collective, row.dtype or "-", group, str(row.calls), f"{row.size_bytes:,}"]
 
 
-def _time(microseconds: float | None) -> str:
+def _time_cell(microseconds: float | None) -> str:
     return format_time(microseconds) if microseconds else "-"

@@ -7,7 +7,8 @@ import tracemalloc
 
 import pytest
 
-from allreduce_bench.replay.traces import read_trace, streaming
+from allreduce_bench.replay.traces import streaming
+from allreduce_bench.replay.traces.reading import read_trace
 from tests.support.running import ROOT, hiding, in_process, read_rows, run
 from tests.support.traces import annotation, by_kind, event, nccl_line, profile, record, written
 
@@ -162,7 +163,7 @@ def test_refusals(dry_run, content, message):
 
 @pytest.mark.parametrize("packed", [bytes, gzip.compress])
 def test_the_limit_is_on_the_unpacked_size(dry_run, monkeypatch, packed):
-    monkeypatch.setattr(streaming, "LARGEST_TRACE", 1 << 20)
+    monkeypatch.setattr(streaming, "MAX_TRACE_BYTES", 1 << 20)
     assert "more than the limit of 1 MiB" in dry_run(packed(LOG.encode() * 2000)).error()
 
 
@@ -330,7 +331,7 @@ def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
     filler = [event("aten::mm", stack="frame " * 50_000)]
     deep = profile(record("allreduce", 8), filler, event("deep")).replace('"deep"', "[" * 99)
     assert "nests more than" in dry_run(deep).error()
-    monkeypatch.setattr("allreduce_bench.replay.traces.calls.MOST_DISTINCT_CALLS", 1)
+    monkeypatch.setattr("allreduce_bench.replay.traces.calls.MAX_DISTINCT_CALLS", 1)
     timeline = [
         {"ph": phase, "name": "ALLREDUCE", "ts": 1, "pid": size, "args": args}
         for size in (1, 2)

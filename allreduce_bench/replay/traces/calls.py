@@ -1,4 +1,4 @@
-"""A trace's calls, in our own terms."""
+"""A trace and its calls, in a form that all formats share."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from allreduce_bench.errors import BadInput
 
-MOST_DISTINCT_CALLS = 200_000
-# Each dtype's bytes, and its other names in PyTorch's traces.
+MAX_DISTINCT_CALLS = 200_000
+# Each dtype's size in bytes, and its other names in PyTorch's traces.
 _DTYPES = {
     "float16": (2, "half"),
     "bfloat16": (2,),
@@ -28,60 +28,56 @@ _DTYPES = {
     "f8e5m2": (1, "float8_e5m2", "float8_e5m2fnuz"),
 }
 _OUR_DTYPES = {name: ours for ours, (_, *theirs) in _DTYPES.items() for name in (ours, *theirs)}
-# In the order that they are looked for in a name. The two ends of a message are paired later.
+# A name is searched for these in order. Sends and receives are paired into `sendrecv` later.
 _COLLECTIVES = (
     *("barrier", "reduce_scatter", "allreduce", "allgather", "alltoall", "broadcast", "reduce"),
     *("gather", "scatter", "send", "recv"),
 )
 
 
-def our_dtype(name: str) -> str:
-    """Raises KeyError for one that we do not know."""
-    return _OUR_DTYPES[name.lower().removeprefix("c10::")]
-
-
-def our_collective(name: str) -> str | None:
-    """Of names such as `_all_gather_base`, `all_to_allv` and `ReduceScatter`."""
+def collective_named(name: str) -> str | None:
+    """Return the collective that a name such as `_all_gather_base` or `ReduceScatter` means."""
     plain = name.lower().replace("_", "")
     return next((ours for ours in _COLLECTIVES if ours.replace("_", "") in plain), None)
 
 
-class Kind(NamedTuple):
-    """What a row sums over."""
+class CallKind(NamedTuple):
+    """What the calls that are summed into one row have in common."""
 
     collective: str
     dtype: str | None
-    group_size: int | None  # None where the trace says neither that nor the job's ranks
+    group_size: int | None  # None if the trace gives neither the group's size nor the job's
 
 
-class Call(NamedTuple):
-    kind: Kind
-    elements: int  # in S
+class TracedCall(NamedTuple):
+    kind: CallKind
+    elements: int  # of the whole message, so of all ranks' chunks where it has any
     op: str = "sum"
-    is_strided: bool = False  # its group's ranks are not neighbours
+    is_strided: bool = False  # Its group's ranks are not consecutive.
 
     @property
     def size_bytes(self) -> int:
         return self.elements * int(_DTYPES[self.kind.dtype][0]) if self.kind.dtype else 0
 
 
-def new_call(collective: str, dtype: str, count: int, group_size: int | None) -> Call:
-    """Raises KeyError or ValueError for what no trace should hold."""
+def new_call(collective: str, dtype: str, count: int, group_size: int | None) -> TracedCall:
+    """Return a call. Raise KeyError for an unknown dtype, and ValueError for a bad size."""
     if collective == "barrier":
-        return Call(Kind(collective, None, group_size), 0)
-    is_whole = isinstance(count, int) and isinstance(group_size or 1, int)
-    if not (is_whole and 0 <= count < 1 << 56 and (group_size or 1) > 0):
+        return TracedCall(CallKind(collective, None, group_size), 0)
+    are_integers = isinstance(count, int) and isinstance(group_size or 1, int)
+    if not (are_integers and 0 <= count < 1 << 56 and (group_size or 1) > 0):
         raise ValueError(count)
-    return Call(Kind(collective, our_dtype(dtype), group_size), count)
+    our_dtype = _OUR_DTYPES[dtype.lower().removeprefix("c10::")]
+    return TracedCall(CallKind(collective, our_dtype, group_size), count)
 
 
-class CallTable(dict[Call, int]):
-    """Numbers the distinct calls, so that a long trace costs a few bytes for each."""
+class CallTable(dict[TracedCall, int]):
+    """Numbers the distinct calls, so that a long trace costs only a few bytes a call."""
 
-    def __missing__(self, call: Call) -> int:
-        if len(self) >= MOST_DISTINCT_CALLS:
+    def __missing__(self, call: TracedCall) -> int:
+        if len(self) >= MAX_DISTINCT_CALLS:
             raise BadInput(
-                f"the trace has more than {MOST_DISTINCT_CALLS:,} different calls. Record fewer "
+                f"the trace has more than {MAX_DISTINCT_CALLS:,} different calls. Record fewer "
                 "steps"
             )
         self[call] = len(self)
@@ -90,16 +86,18 @@ class CallTable(dict[Call, int]):
 
 @dataclass
 class Trace:
-    """One rank's."""
+    """The calls of one rank of a job."""
 
     format: str
     ranks: int | None = None
-    calls: list[Call] = field(default_factory=list)  # in order
-    has_ops: bool = False  # if not, each reduction is taken for a sum
+    calls: list[TracedCall] = field(default_factory=list)  # in order
+    has_ops: bool = False  # whether it names each reduction's operation; if not, all are sums
     steps: int | None = None
-    in_steps: Counter[Call] = field(default_factory=Counter)  # the calls that the steps made
-    time_us: dict[Kind, float] = field(default_factory=dict)  # where it has one for every call
+    in_steps: Counter[TracedCall] = field(default_factory=Counter)  # the calls that the steps made
+    time_us: dict[CallKind, float] = field(
+        default_factory=dict
+    )  # if all of a kind's calls have one
     total_us: float | None = None
     notes: list[str] = field(default_factory=list)  # what was assumed
     gaps: list[str] = field(default_factory=list)  # what is missing
-    left_out: Counter[str] = field(default_factory=Counter)  # calls, by the reason
+    left_out: Counter[str] = field(default_factory=Counter)  # how many calls, by reason

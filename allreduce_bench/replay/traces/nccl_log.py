@@ -1,4 +1,4 @@
-"""The lines that NCCL and RCCL print under NCCL_DEBUG_SUBSYS=COLL."""
+"""Reading the lines that NCCL and RCCL print under NCCL_DEBUG_SUBSYS=COLL."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,11 +6,17 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.replay.traces.calls import Call, CallTable, Trace, new_call, our_collective
+from allreduce_bench.replay.traces.calls import (
+    CallTable,
+    Trace,
+    TracedCall,
+    collective_named,
+    new_call,
+)
 from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
 
-_MARK = ": opCount "
+_CALL_MARK = ": opCount "
 _CALL = re.compile(
     r"(?::(\d{1,9}):\d{1,9} \[(\d{1,4})\] )?NCCL INFO (\w{1,30}): opCount \w+ sendbuff \S+ "
     r"recvbuff \S+ (?:acc \S+ )?count (\d{1,16}) datatype (\d{1,2}) op (\d{1,10}) root -?\d+ "
@@ -21,7 +27,7 @@ _CUT_CALL = re.compile(r"NCCL INFO ?(\w{1,30}(: ?\w{0,7})?)?$")
 _GARBLED = "its line is cut short or garbled"
 _FOLDED = "x across cluster]"  # Ray's "[repeated 7x across cluster]"
 _HOST = re.compile(r"[\w.-]*")
-_LONGEST_HOST = 255
+_MAX_HOST_LENGTH = 255
 _DTYPES = (
     *("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"),
     *("bfloat16", "f8e4m3", "f8e5m2"),
@@ -29,92 +35,98 @@ _DTYPES = (
 _OPS = {"1": "prod", "2": "max", "3": "min", "4": "avg"}
 
 
-class _Rank(NamedTuple):
-    host: str  # with any word that unended output left before it
+class _LoggedRank(NamedTuple):
+    """A rank as a line names it. Output with no line break may be stuck to the start of `host`."""
+
+    host: str
     process: str
 
     def __str__(self) -> str:
         return f"{self.host}:{self.process}" if self.process else "unnamed"
 
 
-_UNNAMED = _Rank("", "")
+_UNNAMED = _LoggedRank("", "")
 
 
 def read_nccl_log(file: TraceFile) -> Trace:
-    log = _Log(file, ())
-    if (spellings := log.spellings_of_first()) != log.wanted:
-        log = _Log(file, spellings)
-    return log.finish()
+    """Return the first rank's calls. The log is read twice if it spells that rank in two ways."""
+    log = _NcclLogReader(file, ())
+    if (spellings := log.spellings_of_first_rank()) != log.wanted:
+        log = _NcclLogReader(file, spellings)
+    return log.build_trace()
 
 
-class _Log:
-    """The calls of the `wanted` ranks, which are all one, or else of the first."""
+class _NcclLogReader:
+    """Reads the calls of the rank that has the `wanted` spellings, or else of the first rank."""
 
-    def __init__(self, file: TraceFile, wanted: Collection[_Rank]) -> None:
+    def __init__(self, file: TraceFile, wanted: Collection[_LoggedRank]) -> None:
         self._trace = Trace("NCCL log", has_ops=True)
-        self._table, self._calls = CallTable(), list[Call]()
-        self._by_rank, self.wanted = Counter[_Rank](), set(wanted)
-        self._communicators = defaultdict[_Rank, set[str]](set)
-        self._folded, self._is_nccls = 0, False
+        self._table, self._distinct = CallTable(), list[TracedCall]()
+        self._calls_by_rank, self.wanted = Counter[_LoggedRank](), set(wanted)
+        self._communicators = defaultdict[_LoggedRank, set[str]](set)
+        self._folded_lines, self._has_nccl_lines = 0, False
         for line in file.lines():
-            if _MARK in line:
-                self._take(line)
-            elif not self._is_nccls:
-                self._is_nccls = "NCCL INFO" in line
-        if _CUT_CALL.search(file.unended):
+            if _CALL_MARK in line:
+                self._add_line(line)
+            elif not self._has_nccl_lines:
+                self._has_nccl_lines = "NCCL INFO" in line
+        if _CUT_CALL.search(file.unfinished_line):
             file.damage = file.damage or "its last line is unfinished"
 
-    def _take(self, line: str) -> None:
+    def _add_line(self, line: str) -> None:
         trace = self._trace
         matches = list(_CALL.finditer(line))  # ranks that share a stream may share a line
-        if broken := line.count(_MARK) - len(matches):
+        if broken := line.count(_CALL_MARK) - len(matches):
             trace.left_out[_GARBLED] += broken
-        self._folded += _FOLDED in line
+        self._folded_lines += _FOLDED in line
         for match in matches:
             name, count, datatype, op, communicator, ranks = match.groups()[2:]
             rank = _rank_of(line, match)
-            self._by_rank[rank] += 1
+            self._calls_by_rank[rank] += 1
             self.wanted = self.wanted or {rank}
             self._communicators[rank].add(communicator)
             if rank not in self.wanted:
                 continue
-            if call := _call(name, count, datatype, op, ranks):
-                if self._table[call] == len(self._calls):
-                    self._calls.append(call)
-                trace.calls.append(self._calls[self._table[call]])
+            if call := _parse_call(name, count, datatype, op, ranks):
+                if self._table[call] == len(self._distinct):
+                    self._distinct.append(call)
+                trace.calls.append(self._distinct[self._table[call]])
             else:
                 trace.left_out[f"we do not know {name} of datatype {datatype}"] += 1
 
-    def _true_ranks(self) -> dict[_Rank, _Rank]:
-        """`0.53wren01` is `wren01`, if they share a process and a communicator's address."""
-        true, known = {}, self._communicators
+    def _canonical_ranks(self) -> dict[_LoggedRank, _LoggedRank]:
+        """Map each spelling of a rank to the one with nothing stuck to its host's name.
+
+        `0.53wren01` is `wren01`, if they share a process and a communicator's address.
+        """
+        canonical, known = {}, self._communicators
         for rank, own in known.items():
             endings = (rank._replace(host=rank.host[n:]) for n in range(len(rank.host), 0, -1))
-            true[rank] = next((end for end in endings if own & known.get(end, set())), rank)
-        return true
+            canonical[rank] = next((end for end in endings if own & known.get(end, set())), rank)
+        return canonical
 
-    def spellings_of_first(self) -> set[_Rank]:
-        true = self._true_ranks()
-        first = next((rank for rank in true.values() if rank != _UNNAMED), _UNNAMED)
-        return {rank for rank in true if true[rank] == first}
+    def spellings_of_first_rank(self) -> set[_LoggedRank]:
+        canonical = self._canonical_ranks()
+        first = next((rank for rank in canonical.values() if rank != _UNNAMED), _UNNAMED)
+        return {rank for rank in canonical if canonical[rank] == first}
 
-    def finish(self) -> Trace:
-        trace, by_rank = self._trace, Counter[_Rank]()
-        for rank, true in self._true_ranks().items():
-            by_rank[true] += self._by_rank[rank]
+    def build_trace(self) -> Trace:
+        trace, by_rank = self._trace, Counter[_LoggedRank]()
+        for rank, canonical in self._canonical_ranks().items():
+            by_rank[canonical] += self._calls_by_rank[rank]
         if len(by_rank) > 1 and _UNNAMED in by_rank:
             trace.left_out[_GARBLED] += by_rank.pop(_UNNAMED)
-        notes, kinds = trace.notes, {call.kind for call in self._calls}
+        notes, kinds = trace.notes, {call.kind for call in self._distinct}
         sizes = {kind.group_size or 1 for kind in kinds}
         trace.ranks = max(sizes, default=None)
         if kinds:
-            notes.append("the log does not say the job's ranks, so its largest group's are taken")
-        elif self._is_nccls:
+            notes.append("the log lacks the job's size, so that of its largest group is used")
+        elif self._has_nccl_lines:
             notes.append("NCCL logged no call")
         else:
-            notes.append("it is in no format that we read, or is packed with other than gzip")
+            notes.append("it is in no format that we read, or is compressed other than by gzip")
         if len(sizes - {1}) > 1:
-            notes.append("nor does it say a smaller group's ranks, so neighbours are taken")
+            notes.append("it does not list a smaller group's ranks, so consecutive ones are used")
         if any(kind.collective == "send" and (kind.group_size or 1) > 2 for kind in kinds):
             notes.append("an alltoall may show as a send to each rank, this one included")
         if len(by_rank) > 1:
@@ -122,27 +134,28 @@ class _Log:
                 f"of the log's {len(by_rank)} ranks, which made {min(by_rank.values())} to "
                 f"{max(by_rank.values())} calls, only the first is read: {next(iter(by_rank))}"
             )
-        if self._folded:
+        if self._folded_lines:
             trace.gaps.append(
-                f"Ray folded other calls into {counted(self._folded, 'line')}, so calls may be "
-                "missing. Record with RAY_DEDUP_LOGS=0"
+                f"Ray folded other calls into {counted(self._folded_lines, 'line')}, so calls may "
+                "be missing. Record with RAY_DEDUP_LOGS=0"
             )
         return trace
 
 
-def _rank_of(line: str, match: re.Match[str]) -> _Rank:
-    backwards = _HOST.match(line[max(0, match.start() - _LONGEST_HOST) : match.start()][::-1])
+def _rank_of(line: str, match: re.Match[str]) -> _LoggedRank:
+    """Return the rank that made the matched call. Its host's name ends where the match begins."""
+    backwards = _HOST.match(line[max(0, match.start() - _MAX_HOST_LENGTH) : match.start()][::-1])
     if not (backwards and match[1]):
         return _UNNAMED
-    return _Rank(backwards[0][::-1], f"{match[1]} [{match[2]}]")
+    return _LoggedRank(backwards[0][::-1], f"{match[1]} [{match[2]}]")
 
 
-def _call(name: str, count: str, datatype: str, op: str, ranks: str) -> Call | None:
-    collective = our_collective(name)
+def _parse_call(name: str, count: str, datatype: str, op: str, ranks: str) -> TracedCall | None:
+    collective = collective_named(name)
     if not collective or int(datatype) >= len(_DTYPES) or not int(ranks):
         return None
     record = COLLECTIVES.get(collective)
-    chunks = int(ranks) if record and record.has_chunks else 1  # NCCL counts one rank's
+    chunks = int(ranks) if record and record.has_chunks else 1  # NCCL counts one rank's chunk.
     try:
         call = new_call(collective, _DTYPES[int(datatype)], int(count) * chunks, int(ranks))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Telling a trace's format, and what is done alike for all."""
+"""Reading a trace of any format: detecting which it is, and the steps that all formats share."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.replay.traces.calls import Call, Kind, Trace
+from allreduce_bench.replay.traces.calls import CallKind, Trace
 from allreduce_bench.replay.traces.horovod import read_timeline
 from allreduce_bench.replay.traces.nccl_log import read_nccl_log
 from allreduce_bench.replay.traces.pytorch import read_profile
@@ -22,8 +22,9 @@ _PROFILE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distrib
 
 
 def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fraction: None) -> Trace:
+    """Return one rank's calls, or refuse a file that has none. Progress goes from 0 to 1."""
     file = TraceFile(path, on_progress)
-    first = next(filter(str.strip, file.pieces()), "")
+    first = next(filter(str.strip, file.text_chunks()), "")
     if not (first or file.damage):
         raise BadInput(f"{path} has no collective: it is empty. {_HOW_TO_RECORD}")
     start = "".join(first[:1000].split())
@@ -33,9 +34,9 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
         trace = read_timeline(file)
     else:
         trace = read_nccl_log(file)
-    lone = _drop_lone_ranks(trace)
-    trace.notes += lone
-    _pair_messages(trace)
+    dropped = _drop_single_rank_calls(trace)
+    trace.notes += dropped
+    _pair_sends_and_receives(trace)
     trace.gaps += [
         f"{counted(calls, 'call')} left out: {reason}" for reason, calls in trace.left_out.items()
     ]
@@ -46,50 +47,48 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
         )
     # A barrier needs no shape, so it is all that is left of a profile without them.
     if not trace.calls or (trace.left_out and not any(call.kind.dtype for call in trace.calls)):
-        if why := "; ".join(trace.gaps or lone):
+        if why := "; ".join(trace.gaps or dropped):
             raise BadInput(f"{path} has no collective with a size: {why}")
         why = "".join(f": {note}" for note in trace.notes[-1:])
         raise BadInput(f"{path} has no collective{why}. {_HOW_TO_RECORD}")
     return trace
 
 
-def _drop_lone_ranks(trace: Trace) -> list[str]:
-    """Returns the note on them, if there were any."""
-    dropped = _rewrite(trace, lambda kind: None if kind.group_size == 1 else kind)
+def _drop_single_rank_calls(trace: Trace) -> list[str]:
+    """Drop the calls in groups of one rank, and return a note on them if there were any."""
+    dropped = _change_kinds(trace, lambda kind: None if kind.group_size == 1 else kind)
     return [f"{counted(dropped, 'call')} in groups of one rank, not counted"] if dropped else []
 
 
-def _pair_messages(trace: Trace) -> None:
-    """A receive is another rank's send, so only one of the two ends counts."""
+def _pair_sends_and_receives(trace: Trace) -> None:
+    """Count only the sends or only the receives, as `sendrecv`s: each message has both ends."""
     sizes = Counter[str]()
-    for call, times in Counter(trace.calls).items():
-        sizes[call.kind.collective] += times * call.size_bytes
+    for call, count in Counter(trace.calls).items():
+        sizes[call.kind.collective] += count * call.size_bytes
     if not {"send", "recv"} & set(sizes):
         return
     kept, other = ("recv", "send") if sizes["recv"] > sizes["send"] else ("send", "recv")
 
-    def paired(kind: Kind) -> Kind | None:
+    def paired_kind(kind: CallKind) -> CallKind | None:
         if kind.collective == other:
             return None
         return kind._replace(collective="sendrecv") if kind.collective == kept else kind
 
-    dropped = _rewrite(trace, paired)
+    dropped = _change_kinds(trace, paired_kind)
     trace.notes.append(
         f"each {kept} counts as a sendrecv, in which every rank sends to the next"
         + (f"; not counted: {counted(dropped, other)}" if dropped else "")
     )
 
 
-def _rewrite(trace: Trace, new_kind: Callable[[Kind], Kind | None]) -> int:
-    """Returns how many calls that dropped."""
-    new: dict[Call, Call] = {
-        call: call._replace(kind=kind) for call in set(trace.calls) if (kind := new_kind(call.kind))
-    }
+def _change_kinds(trace: Trace, new_kind: Callable[[CallKind], CallKind | None]) -> int:
+    """Give each call its new kind, or drop it if that is None. Return how many were dropped."""
+    new = {c: c._replace(kind=kind) for c in set(trace.calls) if (kind := new_kind(c.kind))}
     before = len(trace.calls)
     trace.calls = [new[call] for call in trace.calls if call in new]
     trace.in_steps = Counter({new[call]: n for call, n in trace.in_steps.items() if call in new})
     trace.time_us = {kind: us for old, us in trace.time_us.items() if (kind := new_kind(old))}
-    if len(trace.calls) < before:  # the total held their time too
+    if len(trace.calls) < before:  # The total included the dropped calls.
         is_timed = all(call.kind in trace.time_us for call in new.values())
         trace.total_us = sum(trace.time_us.values()) if is_timed else None
     return before - len(trace.calls)

@@ -1,4 +1,4 @@
-"""Reading a large file piece by piece, in bounded memory, whether or not it is gzipped."""
+"""Reading a large file chunk by chunk, in bounded memory, whether or not it is gzipped."""
 
 import codecs
 import gzip
@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,86 +15,89 @@ from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.text import encoding_of
 from allreduce_bench.units import GIB, MIB, format_bytes
 
-LARGEST_TRACE = 4 * GIB
-LARGEST_EVENT = 4 * MIB
-DEEPEST_NESTING = 64
-LONGEST_NUMBER = 4000  # digits; ijson crashes on one that `int` refuses
-_PIECE = 1 << 18
-_FASTEST_READ = 1 << 16  # of gzip, and faster than its `seek`
-_GZIP_MARK = b"\x1f\x8b"
-_MOST_SHRINKING = 1032  # that deflate can reach
-_BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
+MAX_TRACE_BYTES = 4 * GIB
+_MAX_EVENT_BYTES = 4 * MIB
+_MAX_NESTING = 64
+_MAX_DIGITS = 4000  # ijson crashes on a number that `int` refuses.
+_CHUNK_BYTES = 1 << 18
+_GZIP_READ_BYTES = 1 << 16  # Reading in blocks of this size is faster than gzip's `seek`.
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_COMPRESSION = 1032  # the most that deflate can reach
+_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 class TraceFile:
+    """A trace's file, which can be read any number of times as text, lines or JSON."""
+
     def __init__(self, path: Path, on_progress: Callable[[float], None]) -> None:
         self.path, self._on_progress = path, on_progress
         self.damage: str | None = None  # why the last reading ended early
-        self.unended = ""  # what `lines` found after the last line break
+        self.unfinished_line = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
             inside = min([*path.glob("*.json*"), *path.glob("*/*.json*")], default=None)
             example = f", such as {inside}" if inside else ""
             raise BadInput(f"{path} is not a regular file. Give one rank's trace{example}")
         with self._opened() as (raw, file):
             self._size = size = path.stat().st_size
-            if file is not raw and size * _MOST_SHRINKING > LARGEST_TRACE >= size:
-                with suppress(*_BROKEN_GZIP):
+            if file is not raw and size * _MAX_COMPRESSION > MAX_TRACE_BYTES >= size:
+                with suppress(*_GZIP_ERRORS):  # Only unpacking it shows whether it is too large.
                     size = 0
-                    while size <= LARGEST_TRACE and (block := file.read(_FASTEST_READ)):
+                    while size <= MAX_TRACE_BYTES and (block := file.read(_GZIP_READ_BYTES)):
                         size += len(block)
-        if size > LARGEST_TRACE:
+        if size > MAX_TRACE_BYTES:
             raise BadInput(
-                f"{path} holds more than the limit of {format_bytes(LARGEST_TRACE)}. Record fewer "
-                "steps"
+                f"{path} holds more than the limit of {format_bytes(MAX_TRACE_BYTES)}. Record "
+                "fewer steps"
             )
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-        """The file, and what it holds."""
+    def _opened(self) -> Iterator[tuple[io.BufferedIOBase, io.BufferedIOBase]]:
+        """Yield the raw file and its unpacked content, which are one unless it is gzipped."""
         try:
             with self.path.open("rb") as raw:
-                is_packed = raw.peek(2).startswith(_GZIP_MARK)
-                yield raw, cast(BinaryIO, gzip.GzipFile(fileobj=raw)) if is_packed else raw
+                is_packed = raw.peek(2).startswith(_GZIP_MAGIC)
+                yield raw, gzip.GzipFile(fileobj=raw) if is_packed else raw
         except OSError as error:
             raise BadInput(f"cannot read {self.path}: {error.strerror}. Check the path") from None
 
-    def pieces(self) -> Iterator[str]:
+    def text_chunks(self) -> Iterator[str]:
+        """Yield the decoded text. If its compression is damaged, stop there and set `damage`."""
         with self._opened() as (raw, file):
             try:
                 decoder = None
-                while block := cast(io.BufferedIOBase, file).read1(_PIECE):
+                while block := file.read1(_CHUNK_BYTES):
                     if not decoder:
                         encoding = encoding_of(io.BytesIO(block))
                         decoder = codecs.getincrementaldecoder(encoding)("replace")
                     yield decoder.decode(block).replace("\ufeff", "")
                     self._on_progress(raw.tell() / self._size)
-            except _BROKEN_GZIP as error:
+            except _GZIP_ERRORS as error:
                 self.damage = first_line(error)
 
     def lines(self) -> Iterator[str]:
-        unended = ""
-        for piece in self.pieces():
-            plain = piece.replace("\r", "\n").replace("\xa0", " ")  # as pasted from a web page
-            *lines, unended = (unended + plain).split("\n")
+        rest = ""
+        for chunk in self.text_chunks():
+            plain = chunk.replace("\r", "\n").replace("\xa0", " ")  # as pasted from a web page
+            *lines, rest = (rest + plain).split("\n")
             yield from lines
-            unended = unended[-_PIECE:]  # a progress bar may never end its line
-        self.unended = unended
-        if unended:
-            yield unended
+            rest = rest[-_CHUNK_BYTES:]  # a progress bar may never end its line
+        self.unfinished_line = rest
+        if rest:
+            yield rest
 
     def json_items(self, prefix: str) -> Iterator[Any]:
-        """Those under ijson's `prefix`, up to the end or the first damage."""
+        """Yield the JSON values under ijson's `prefix`, up to the end or the first damage."""
         import ijson
 
-        found, shape = ijson.sendable_list(), _Shape(self.path)
+        found, limits = ijson.sendable_list(), _JsonLimits(self.path)
         # Fractions come as Decimal: `use_float` would stop at the first id or address past 2**63.
         parser = ijson.items_coro(found, prefix)
         try:
-            for piece in filter(None, self.pieces()):
-                content = piece.encode()
-                shape.check(content)
+            for chunk in filter(None, self.text_chunks()):
+                content = chunk.encode()
+                limits.check(content)
                 parser.send(content)
                 yield from found
                 found.clear()
@@ -108,22 +111,24 @@ class TraceFile:
         yield from found
 
 
-class _Shape:
-    """Refuses JSON that the parser could not bear, before it sees it."""
+class _JsonLimits:
+    """Refuses JSON that would crash the parser or exhaust memory, before the parser sees it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._depth = self._quotes = self._event_bytes = 0
-        self._backslash = self._tail = b""
+        self._backslash = self._tail = b""  # carried over from the last chunk
 
     def check(self, content: bytes) -> None:
+        """Check the next chunk for the length of numbers, the nesting and the size of events."""
         digits = self._tail + content.translate(_DIGITS_AS_ZEROS)
-        self._tail = digits[-LONGEST_NUMBER:]
-        if b"0" * (LONGEST_NUMBER + 1) in digits:
+        self._tail = digits[-_MAX_DIGITS:]
+        if b"0" * (_MAX_DIGITS + 1) in digits:
             raise BadInput(
-                f"{self._path} has a number of more than {LONGEST_NUMBER:,} digits. Give the trace "
+                f"{self._path} has a number of more than {_MAX_DIGITS:,} digits. Give the trace "
                 "as the profiler wrote it"
             )
+        # Remove escapes, so that each remaining quote starts or ends a string.
         plain = (self._backslash + content).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if plain.endswith(b"\\") else b""
         marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE).replace(b'""', b""), np.uint8)
@@ -133,10 +138,10 @@ class _Shape:
         depths = self._depth + np.where(opens, 1, -1).cumsum()
         self._quotes += int(is_quote.sum())
         self._depth = int(depths[-1]) if depths.size else self._depth
-        has_ended_one = (depths[brackets == ord("}")] <= 2).any()
-        self._event_bytes = 0 if has_ended_one else self._event_bytes + len(content)
-        if depths.max(initial=0) > DEEPEST_NESTING or self._event_bytes > LARGEST_EVENT:
+        ends_an_event = (depths[brackets == ord("}")] <= 2).any()
+        self._event_bytes = 0 if ends_an_event else self._event_bytes + len(content)
+        if depths.max(initial=0) > _MAX_NESTING or self._event_bytes > _MAX_EVENT_BYTES:
             raise BadInput(
-                f"{self._path} nests more than {DEEPEST_NESTING} deep, or has an event of more "
-                f"than {format_bytes(LARGEST_EVENT)}. Give the trace as the profiler wrote it"
+                f"{self._path} nests more than {_MAX_NESTING} deep, or has an event of more "
+                f"than {format_bytes(_MAX_EVENT_BYTES)}. Give the trace as the profiler wrote it"
             )
