@@ -1,1 +1,1 @@
-"""Finding faster settings for a library, and proving them."""
+"""The `tune` command: searching for faster settings of a library, and proving their gain."""

@@ -1,79 +1,71 @@
-"""What is chosen at the measured sizes, and what follows for the sizes between them."""
+"""Candidate settings, and the rules by message size that follow from a choice among them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar, cast
-
-T = TypeVar("T")
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 NO_LIMIT = (1 << 63) - 1
 
 
 class Candidate(NamedTuple):
+    """A setting to try: an algorithm for one collective, or a general setting for them all."""
+
     name: str
-    values: tuple[object, ...]  # in its library's terms; for a general one, names with values
+    values: tuple[object, ...]  # in its library's terms; if it is general, (variable, value) pairs
     # It is wrong for a non-commutative operation, or where ranks pass different datatypes.
     needs_builtin_ops: bool = False
-    least_bytes: int = 0  # it changes nothing for smaller messages
+    min_bytes: int = 0  # It changes nothing for smaller messages.
 
     @property
     def variables(self) -> dict[str, str]:
-        """Return what a general candidate sets."""
+        """The environment variables that a general candidate sets."""
         return dict(cast(Sequence[tuple[str, str]], self.values))
 
 
-class Span(NamedTuple):
-    least: int  # bytes
-    most: int
+class SizeRule(NamedTuple):
+    """The candidate to use for messages in a range of sizes, which includes both ends."""
+
+    min_bytes: int
+    max_bytes: int
     candidate: Candidate
 
 
-Range = tuple[int, int]  # the least and most bytes
-Choice = Mapping[int, Candidate]  # by measured size; the others keep the present settings
-Plan = Mapping[str, Sequence[Span]]  # by collective
+Choice = Mapping[int, Candidate]  # by measured size; sizes that it lacks keep the present settings
+RulesByCollective = Mapping[str, Sequence[SizeRule]]
 
 
-def everywhere(candidate: Candidate) -> list[Span]:
-    return [Span(0, NO_LIMIT, candidate)]
+def for_all_sizes(candidate: Candidate) -> list[SizeRule]:
+    return [SizeRule(0, NO_LIMIT, candidate)]
 
 
-def without_lone_sizes(choice: Choice, sizes: Sequence[int]) -> Choice:
-    """A rule for just the one size that was measured would only flatter the benchmark."""
-    return {
-        size: choice[size]
-        for place, size in enumerate(sizes)
-        if size in choice
-        and (
-            size == sizes[-1] or sum(s in choice for s in sizes[max(0, place - 1) : place + 2]) > 1
-        )
-    }
+def drop_isolated_sizes(choice: Choice, sizes: Sequence[int]) -> Choice:
+    """Drop each chosen size, except the largest measured, that has no chosen size next to it.
 
-
-def spans_of(choice: Choice, sizes: Sequence[int], ruled: Sequence[Range] = ()) -> list[Span]:
-    """The gap between two sizes is changed only if both are.
-
-    The largest goes on upwards, until sizes that are `ruled` already, which it has not beaten.
+    A rule for exactly one measured size would speed up the benchmark, but hardly any program.
     """
-    spans: list[Span] = []
-    ends = (max(least - 1, sizes[-1]) for least, most in ruled if most > sizes[-1])
-    end = min(ends, default=NO_LIMIT)
+
+    def has_neighbour(index: int) -> bool:
+        return sum(size in choice for size in sizes[max(0, index - 1) : index + 2]) > 1
+
+    kept = (size for index, size in enumerate(sizes) if has_neighbour(index) or size == sizes[-1])
+    return {size: choice[size] for size in kept if size in choice}
+
+
+def rules_for(
+    choice: Choice, sizes: Sequence[int], existing: Sequence[tuple[int, int]] = ()
+) -> list[SizeRule]:
+    """Turn a choice into rules. They cover the gap between two sizes only if both were chosen.
+
+    The largest size's rule extends upwards until it meets the range of an `existing` rule, with
+    which it has not been compared.
+    """
+    rules: list[SizeRule] = []
+    ends = (max(low - 1, sizes[-1]) for low, high in existing if high > sizes[-1])
+    last_end = min(ends, default=NO_LIMIT)
     for size, above in zip(sizes, [*sizes[1:], None], strict=True):
-        if size not in choice:
-            continue
-        most = end if above is None else above - 1 if above in choice else size
-        if spans and spans[-1][1:] == (size - 1, choice[size]):
-            spans[-1] = spans[-1]._replace(most=most)
-        else:
-            spans.append(Span(size, most, choice[size]))
-    return spans
-
-
-def overlay(steps: Mapping[int, T], spans: Sequence[tuple[int, int, T]]) -> Iterator[tuple[int, T]]:
-    """`steps` has what holds from each size on, starting at 0. The same, with `spans` over it."""
-    edges = {*steps, *(edge for least, most, _ in spans for edge in (least, most + 1))}
-    last: list[T] = []
-    for edge in sorted(edge for edge in edges if edge <= NO_LIMIT):
-        below = steps[max(start for start in steps if start <= edge)]
-        value = next((value for least, most, value in spans if least <= edge <= most), below)
-        if last != [value]:
-            yield edge, value
-        last = [value]
+        if size in choice:
+            end = last_end if above is None else above - 1 if above in choice else size
+            if rules and (rules[-1].max_bytes, rules[-1].candidate) == (size - 1, choice[size]):
+                rules[-1] = rules[-1]._replace(max_bytes=end)
+            else:
+                rules.append(SizeRule(size, end, choice[size]))
+    return rules

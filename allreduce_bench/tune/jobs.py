@@ -1,4 +1,4 @@
-"""What the ranks run for `tune`: the benchmark in few steps, and the check of legal calls."""
+"""What the ranks run for `tune`: a short benchmark, and the check of legal calls."""
 
 import math
 from argparse import Namespace
@@ -16,13 +16,14 @@ from allreduce_bench.world import SharedRefusal
 from allreduce_bench.world.gpus import hosts_with_gpus
 
 # Launches differ more than steps do, so the time is better spent on more launches.
-_BRIEF = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
-_HOPELESS_FACTOR, _HOPELESS_SIZES = 1.5, 2
-_LONG_CALL_US = 10_000  # a shorter one costs little to try, and may yet be overtaken
+_SHORT_EFFORT = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
+# A trial stops once it is this many times slower than the times to beat, at so many sizes in a row.
+_TOO_SLOW_FACTOR, _MAX_TOO_SLOW_SIZES = 1.5, 2
+_LONG_CALL_US = 10_000  # Shorter calls never count: they cost little, and larger ones may win.
 
 
-class Probe(Measure):
-    """Times a few steps of each size, and gives up on a candidate that is far behind."""
+class TrialJob(Measure):
+    """The benchmark, with few steps for each size. It stops early if it is far too slow."""
 
     command = ("allreduce_bench", "tune-probe")
 
@@ -40,18 +41,18 @@ class Probe(Measure):
         super().run(run)
 
     def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
-        to_beat, lost = dict(self._args.to_beat), 0
-        for measurement in replace(runner, effort=_BRIEF).measure_all(cases):
+        to_beat, slow_sizes = dict(self._args.to_beat), 0
+        for measurement in replace(runner, effort=_SHORT_EFFORT).measure_all(cases):
             yield measurement
             row = measurement.row
-            bar = max(_HOPELESS_FACTOR * to_beat.get(row.size_bytes, math.inf), _LONG_CALL_US)
-            lost = lost + 1 if (row.time_us or 0) > bar else 0
-            if lost == _HOPELESS_SIZES or row.status == "wrong":
+            bar = max(_TOO_SLOW_FACTOR * to_beat.get(row.size_bytes, math.inf), _LONG_CALL_US)
+            slow_sizes = slow_sizes + 1 if (row.time_us or 0) > bar else 0
+            if slow_sizes == _MAX_TOO_SLOW_SIZES or row.status == "wrong":
                 return
 
 
-class Conformance(Job):
-    """Makes the calls of `tune/conformance.py` for one collective."""
+class ConformanceJob(Job):
+    """The job that makes the calls of conformance.py for one collective."""
 
     command = ("allreduce_bench", "tune-check")
     warns_at_start = False

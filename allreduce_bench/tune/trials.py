@@ -1,9 +1,9 @@
-"""Quiet launches under given settings, within a budget."""
+"""Trials: the launches with which `tune` times or checks one set of environment variables."""
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from allreduce_bench.job.console import Console
@@ -14,24 +14,35 @@ from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row, new_run_
 from allreduce_bench.tune.goals import Goal, Times
 from allreduce_bench.units import format_clock
 
-_SECONDS_TO_END = 6  # that ending a launch may take
+_SHUTDOWN_SECONDS = 6  # Ending a launch may take this long.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     times: Times
-    seconds: float
+    seconds: float  # of the whole launch
     exit_code: int = 0
     problem: str | None = None
     rows: Sequence[Row] = ()
 
 
-class _KeptConsole(Console):
-    """Shows a launch's progress after our own, and keeps the rest."""
+class OutOfTime(Exception):
+    """The budget ran out before a choice could be proved."""
 
-    def __init__(self, shown: Console, heading: str) -> None:
-        self._shown, self._heading = shown, heading
-        self._last_line = ""
+
+class TrialFailed(Exception):
+    """A trial gave no usable times. `was_tuned` is false if it ran with the present settings."""
+
+    def __init__(self, result: TrialResult, was_tuned: bool = False) -> None:
+        super().__init__(result.problem or "no case could be measured")
+        self.result, self.was_tuned = result, was_tuned
+
+
+class _QuietConsole(Console):
+    """Shows only a trial's progress line, and keeps its last line of stderr for error messages."""
+
+    def __init__(self, console: Console, heading: str) -> None:
+        self._console, self._heading, self._last_line = console, heading, ""
 
     def say(self, line: str = "") -> None:
         pass
@@ -46,73 +57,53 @@ class _KeptConsole(Console):
         return f"It said: {self._last_line}"
 
     def status(self, text: str) -> None:
-        self._shown.status(text and f"{self._heading}: {text}")
+        self._console.status(text and f"{self._heading}: {text}")
 
 
-class Launches:
-    def __init__(
-        self,
-        launch_command: LaunchCommand,
-        ranks: int,
-        timeout: float | None,
-        budget: float,
-        console: Console,
-    ) -> None:
-        self.arguments: list[str] = []  # that every launch gets
-        self._launch_command, self._ranks, self._timeout, self._console = (
-            launch_command,
-            ranks,
-            timeout,
-            console,
-        )
-        self._end = time.monotonic() + budget
-        self._campaign = new_run_id()
+@dataclass
+class TrialRunner:
+    """Launches trials one at a time, and ends any that would outlast the budget."""
+
+    launch_command: LaunchCommand
+    ranks: int
+    timeout: float | None  # for a trial that makes no progress
+    deadline: float  # when the budget ends, by time.monotonic()
+    console: Console
+    folder: Path  # for the rows of labelled trials
+    arguments: list[str]  # added to every trial's command line
+    campaign: str = field(default_factory=new_run_id)
 
     def seconds_left(self) -> float:
-        return self._end - time.monotonic() - _SECONDS_TO_END
+        return self.deadline - time.monotonic() - _SHUTDOWN_SECONDS
 
     def say(self, line: str = "") -> None:
-        self._console.say(line)
+        self.console.say(line)
 
-    def show(self, text: str) -> None:
+    def log_progress(self, text: str) -> None:
         self.say(f"[at most {format_clock(max(0, self.seconds_left()))} left] {text}")
 
     def run(
         self,
         goal: Goal,
         settings: Mapping[str, str],
-        seconds: float | None = None,
+        time_limit: float | None = None,
         to_beat: Times | None = None,
-        saved_as: tuple[Path, str] | None = None,
-    ) -> Outcome:
-        """`saved_as` is a folder for the rows, and their label."""
-        is_replay, outputs = "replay" in goal.arguments[:1], Outputs()
-        if saved_as:
-            csv = saved_as[0] / ("proof-replay.csv" if is_replay else "proof.csv")
-            outputs = Outputs(csv=csv, label=saved_as[1])
+        label: str | None = None,
+    ) -> TrialResult:
+        """Launch one trial. It stops early if far behind `to_beat`. A `label` saves its rows."""
+        is_replay = "replay" in goal.arguments[:1]
+        csv = self.folder / ("proof-replay.csv" if is_replay else "proof.csv")
+        outputs = Outputs(csv=csv, label=label) if label else Outputs()
         files = ResultFiles("tune", outputs, ReplayRow if is_replay else CollectiveRow, print)
-        files.campaign = self._campaign
+        files.campaign = self.campaign
         job = ["allreduce_bench", *goal.arguments, *self.arguments]
-        if to_beat and not goal.is_whole:
+        if to_beat and not goal.is_workload:
             job += ["--to-beat", json.dumps(list(to_beat.items()))]
-        console, began = _KeptConsole(self._console, goal.name), time.monotonic()
-        time_limit = max(0, min(seconds or self.seconds_left(), self.seconds_left()))
-        how = LaunchSettings(self._launch_command, self._ranks, self._timeout, settings, time_limit)
+        console, began = _QuietConsole(self.console, goal.name), time.monotonic()
+        time_limit = max(0, min(time_limit or self.seconds_left(), self.seconds_left()))
+        how = LaunchSettings(self.launch_command, self.ranks, self.timeout, settings, time_limit)
         exit_code, error = launch(job, how, console, files)
-        problem = None
-        if exit_code:
-            failed = (found.message for found in files.verdicts.findings if found.fails)
-            problem = error or next(failed, f"it ended with status {exit_code}")
-        times = goal.times_in(files.rows)
-        return Outcome(times, time.monotonic() - began, exit_code, problem, files.rows)
-
-    def nonconformance(
-        self, collective: str, settings: Mapping[str, str], builtin_ops_only: bool, seconds: float
-    ) -> str | None:
-        """Make the calls of `conformance.py` under these settings, and say what went wrong."""
-        arguments = ["tune-check", "--collective", collective]
-        arguments += ["--builtin-ops-only"] if builtin_ops_only else []
-        return self.run(Goal(collective, arguments), settings, seconds).problem
-
-    def forwarding_commands(self, names: Iterable[str]) -> list[str]:
-        return self._launch_command.forwarding_commands(names)
+        failures = (found.message for found in files.verdicts.findings if found.fails)
+        problem = error or next(failures, f"it ended with status {exit_code}")
+        times, seconds = goal.times_in(files.rows), time.monotonic() - began
+        return TrialResult(times, seconds, exit_code, problem if exit_code else None, files.rows)

@@ -5,28 +5,26 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from allreduce_bench.job.mpirun import Mpirun
 from allreduce_bench.tune.folder import TuningFolder
-from allreduce_bench.tune.goals import WHOLE, sweep
-from allreduce_bench.tune.launches import Outcome
+from allreduce_bench.tune.goals import WHOLE_WORKLOAD, sweep
+from allreduce_bench.tune.trials import TrialResult
 from allreduce_bench.tune.tuning import Tuning
 
 SIZES = [1 << power for power in range(8, 24)]
 
 
-class MadeUpLaunches:
+class MadeUpTrials:
     """`slowdown(settings, size, is_proof)` is a time over the default's, or how the launch ends."""
 
     def __init__(
         self, slowdown, seed=0, noise=0.03, seconds=1000, nonconforming=(), launch_command=None
     ):
         self._slowdown, self._random, self._noise = slowdown, random.Random(seed), noise
-        self._seconds, self._nonconforming, self._launch_command = (
-            seconds,
-            nonconforming,
-            launch_command,
-        )
+        self._seconds, self._nonconforming = seconds, nonconforming
+        self.launch_command = launch_command or SimpleNamespace(forwarding_commands=lambda _: [])
         self.out, self.findings = "", []
 
     def seconds_left(self):
@@ -35,24 +33,21 @@ class MadeUpLaunches:
     def say(self, line=""):
         self.out += line + "\n"
 
-    show = say
+    log_progress = say
 
-    def nonconformance(self, collective, settings, builtin_ops_only, seconds):
-        return "a wrong sum" if settings.items() & self._nonconforming else None
-
-    def forwarding_commands(self, names):
-        return self._launch_command.forwarding_commands(names) if self._launch_command else []
-
-    def run(self, goal, settings, seconds=None, to_beat=None, saved_as=None):
+    def run(self, goal, settings, time_limit=None, to_beat=None, label=None):
+        if "tune-check" in goal.arguments:
+            is_wrong = settings.items() & self._nonconforming
+            return TrialResult({}, 0, 2, "a wrong sum") if is_wrong else TrialResult({}, 0)
         self._seconds -= 1
-        sizes = [WHOLE] if goal.is_whole else map(int, goal.arguments[-1].split(","))
+        sizes = [WHOLE_WORKLOAD] if goal.is_workload else map(int, goal.arguments[-1].split(","))
         given, times = {**os.environ, **settings, "collective": goal.name}, {}
         for size in sizes:
-            factor = self._slowdown(given, size, bool(saved_as))
-            if isinstance(factor, Outcome):
+            factor = self._slowdown(given, size, bool(label))
+            if isinstance(factor, TrialResult):
                 return factor
             times[size] = (50 + size / 100) * factor * self._random.lognormvariate(0, self._noise)
-        return Outcome(times, 1)
+        return TrialResult(times, 1)
 
 
 def tuned(path, make_library, launches, goals=None, whole=None, builtin_ops_only=False):

@@ -6,12 +6,12 @@ from itertools import zip_longest
 
 import pytest
 
-from allreduce_bench.tune.choices import everywhere
+from allreduce_bench.tune.choices import for_all_sizes
 from allreduce_bench.tune.goals import sweep
 from allreduce_bench.tune.libraries import IntelMpi, Mpich, OpenMpi
 from allreduce_bench.tune.libraries.base import MPI_NAMES
 from tests.support.running import ON_INTEL_MPI, ON_MPICH, mpirun, read_rows, run
-from tests.tune.made_up import MadeUpLaunches, mpirun_of, sourced, tuned
+from tests.tune.made_up import MadeUpTrials, mpirun_of, sourced, tuned
 from tests.tune.real_mpis import INTEL_MPI, OPEN_MPI, each_mpi, only_on_x86
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ def forcing(library, **names):
     """The settings that put each collective on the candidate of this name."""
     return library.settings(
         {
-            collective: everywhere(one)
+            collective: for_all_sizes(one)
             for collective, name in names.items()
             for one in library.candidates(collective)
             if one.name == name
@@ -36,7 +36,7 @@ def side_by_side(library, needs_builtin_ops):
         for name in MPI_NAMES
     ]
     for row in zip_longest(*columns):
-        yield {name: everywhere(candidate) for name, candidate in filter(None, row)}
+        yield {name: for_all_sizes(candidate) for name, candidate in filter(None, row)}
 
 
 @each_mpi
@@ -91,7 +91,7 @@ def test_both_checks_catch_an_unsafe_algorithm(
     in_c = mpi.run(f"{mpi.mpirun(cluster)} {binary} any {collective}", settings)
     assert in_c.code and f"WRONG {collective}" in in_c.out, in_c
     launcher = mpirun(4) if mpi is OPEN_MPI else "mpirun -np 4"
-    check = f"python -m allreduce_bench tune --conformance --collective {collective}"
+    check = f"python -m allreduce_bench tune-check --collective {collective}"
     own = mpi.run(f"{launcher} {check} --supervised 1", settings)
     assert own.code and re.search(r"non-commutative|different datatypes|truncated", own.err), own
 
@@ -124,7 +124,7 @@ def test_a_plain_program_obeys_env_sh_on_every_host_though_the_folder_is_gone(
         is_wanted = all(settings.get(name, "").endswith(value) for name, value in wanted)
         return (0.5 if is_wanted else 1) * (0.5 if "MALLOC_MMAP_MAX_" in settings else 1)
 
-    launches = MadeUpLaunches(slowdown, launch_command=mpirun_of(mpi.programs))
+    launches = MadeUpTrials(slowdown, launch_command=mpirun_of(mpi.programs))
     script = tuned(
         tmp_path / "tuned", lambda: library, launches, [sweep("allreduce", [1 << 20])]
     ).script

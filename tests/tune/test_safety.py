@@ -18,7 +18,7 @@ from allreduce_bench.tune.goals import sweep
 from allreduce_bench.tune.libraries import OpenMpi, open_mpi
 from allreduce_bench.tune.libraries.base import Site
 from tests.support.running import in_process
-from tests.tune.made_up import SIZES, MadeUpLaunches, sourced, tuned
+from tests.tune.made_up import SIZES, MadeUpTrials, sourced, tuned
 
 ALGORITHM = "OMPI_MCA_coll_tuned_allreduce_algorithm"
 RING, RABENSEIFNER, RECURSIVE_DOUBLING = "4", "6", "3"
@@ -37,7 +37,7 @@ def tune(tmp_path, monkeypatch):
 
     def tune(slowdown, present=(), folder="tuned", nonconforming=(), **options):
         os.environ.update(present)
-        launches = MadeUpLaunches(slowdown, nonconforming=nonconforming)
+        launches = MadeUpTrials(slowdown, nonconforming=nonconforming)
         site = Site("Open MPI 4.1.8", 3, 3)
         return tuned(tmp_path / folder, lambda: OpenMpi(site), launches, **options)
 

@@ -8,11 +8,12 @@ import pytest
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.tune.folder import TuningFolder
-from allreduce_bench.tune.goals import WHOLE, Goal, sweep, sweeps_around
-from allreduce_bench.tune.launches import Outcome
-from allreduce_bench.tune.libraries import IntelMpi, intel_mpi
+from allreduce_bench.tune.goals import WHOLE_WORKLOAD, Goal, sweep, sweeps_covering
+from allreduce_bench.tune.libraries import intel_mpi
 from allreduce_bench.tune.libraries.base import Site
-from tests.tune.made_up import SIZES, MadeUpLaunches, sourced, tuned
+from allreduce_bench.tune.libraries.intel_mpi import IntelMpi
+from allreduce_bench.tune.trials import TrialResult
+from tests.tune.made_up import SIZES, MadeUpTrials, sourced, tuned
 
 RING, RABENSEIFNER = 4, 2
 
@@ -46,7 +47,7 @@ def tune(tmp_path, monkeypatch):
         path = tmp_path / "it's $(tuned)"
         if not present:
             (path / "env.sh").unlink(missing_ok=True)
-        launches = MadeUpLaunches(by_preset, seed, **cluster)
+        launches = MadeUpTrials(by_preset, seed, **cluster)
         return tuned(
             path, lambda: IntelMpi(Site("Intel MPI 2021.17", 3, 3)), launches, goals, whole
         )
@@ -118,7 +119,7 @@ def test_rules_that_are_ignored_are_not_called_the_best(tune, sizes):
 def test_a_fast_candidate_that_fails_is_dropped(tune, code, how):
     def slowdown(algorithm, size, is_proof):
         if algorithm == RABENSEIFNER:
-            return Outcome({256: 1e-3}, 1, code, "at 1 MiB") if size == 1 << 20 else 0.01
+            return TrialResult({256: 1e-3}, 1, code, "at 1 MiB") if size == 1 << 20 else 0.01
         return ring_wins_when_large(algorithm, size, is_proof)
 
     ended = tune(slowdown)
@@ -129,7 +130,7 @@ def test_a_fast_candidate_that_fails_is_dropped(tune, code, how):
 def test_a_choice_that_fails_in_its_proof_writes_nothing(tune):
     def slowdown(algorithm, size, is_proof):
         if algorithm and is_proof:
-            return Outcome({}, 1, 1, "a wrong sum")
+            return TrialResult({}, 1, 1, "a wrong sum")
         return ring_wins_when_large(algorithm, size, is_proof)
 
     ended = tune(slowdown)
@@ -148,12 +149,12 @@ def test_a_budget_that_ends_the_search_is_no_pass(tune, seconds):
 @pytest.mark.parametrize("whole_gains", [True, False])
 def test_a_workload_must_gain_as_a_whole(tune, whole_gains):
     def slowdown(algorithm, size, is_proof):
-        if size == WHOLE:
+        if size == WHOLE_WORKLOAD:
             return 0.5 if algorithm and whole_gains else 1
         return ring_wins_when_large(algorithm, size, is_proof)
 
-    goals = sweeps_around({("allreduce", 3000): 50, ("allreduce", 3_000_000): 4})
-    ended = tune(slowdown, goals=goals, whole=Goal("ResNet", [], is_whole=True))
+    goals = sweeps_covering({("allreduce", 3000): 50, ("allreduce", 3_000_000): 4})
+    ended = tune(slowdown, goals=goals, whole=Goal("ResNet", [], is_workload=True))
     assert ("TUNED: ResNet is" in ended.out, bool(sourced(ended.script))) == (whole_gains,) * 2
     assert "already best for ResNet" not in ended.out
 

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, RulesByCollective
 from allreduce_bench.tune.libraries.base import Library
 from allreduce_bench.units import MIB, format_bytes
 
@@ -12,7 +12,11 @@ _CYCLES_MS = (1, 0.1, 5)
 
 class Horovod(Library):
     name = "Horovod"
-    variables = r"HOROVOD_(FUSION_THRESHOLD|CYCLE_TIME)"
+    variable_pattern = r"HOROVOD_(FUSION_THRESHOLD|CYCLE_TIME)"
+    caveat = (
+        "Horovod was timed with no training beside it. Where its polling thread has no core of "
+        "its own, also try: model-bench --backend horovod --vary HOROVOD_CYCLE_TIME=1,10,100"
+    )
 
     def candidates(self, collective: str) -> list[Candidate]:
         return [
@@ -20,13 +24,7 @@ class Horovod(Library):
             for cycle, size in product(_CYCLES_MS, _THRESHOLDS)
         ]
 
-    def settings(self, plan: Plan) -> dict[str, str]:
-        ((span,),) = plan.values()
-        size, cycle = map(str, span.candidate.values)
+    def settings(self, rules: RulesByCollective) -> dict[str, str]:
+        ((rule,),) = rules.values()
+        size, cycle = map(str, rule.candidate.values)
         return {"HOROVOD_FUSION_THRESHOLD": size, "HOROVOD_CYCLE_TIME": cycle}
-
-    def caveat(self) -> str:
-        return (
-            "Horovod was timed with no training beside it. Where its polling thread has no core of "
-            "its own, also try: model-bench --backend horovod --vary HOROVOD_CYCLE_TIME=1,10,100"
-        )

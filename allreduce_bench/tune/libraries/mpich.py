@@ -1,6 +1,6 @@
 """MPICH, whose variables name one algorithm for every size."""
 
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, RulesByCollective
 from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general
 from allreduce_bench.units import KIB
 
@@ -26,9 +26,9 @@ _NEEDS_BUILTIN_OPS = {
 
 class Mpich(Mpi):
     name = "MPICH"
-    algorithm_variables = rf"MPIR_CVAR_{ANY_COLLECTIVE}_INTRA_ALGORITHM"
-    variables = (
-        rf"{algorithm_variables}|{Mpi.SHARED_VARIABLES}|MPIR_CVAR_({ANY_COLLECTIVE}"
+    algorithm_pattern = rf"MPIR_CVAR_{ANY_COLLECTIVE}_INTRA_ALGORITHM"
+    variable_pattern = (
+        rf"{algorithm_pattern}|{Mpi.COMMON_PATTERN}|MPIR_CVAR_({ANY_COLLECTIVE}"
         r"_DEVICE_COLLECTIVE|CH4_(CMA_ENABLE|SHM_POSIX_IQUEUE_CELL_SIZE|PACK_BUFFER_SIZE))"
     )
 
@@ -37,7 +37,7 @@ class Mpich(Mpi):
         names = _ALGORITHMS.get(collective, "").split()
         return [Candidate(name, (), name in unsafe) for name in names]
 
-    def inside_a_host(self) -> list[Candidate]:
+    def shared_memory_candidates(self) -> list[Candidate]:
         # MPICH requires that its packing buffer can hold a cell.
         names = ("SHM_POSIX_IQUEUE_CELL_SIZE", "PACK_BUFFER_SIZE")
         cells = {f"MPIR_CVAR_CH4_{name}": 64 * KIB for name in names}
@@ -46,10 +46,10 @@ class Mpich(Mpi):
             general("no single-copy mechanism", 4 * KIB, MPIR_CVAR_CH4_CMA_ENABLE=0),
         ]
 
-    def settings(self, plan: Plan) -> dict[str, str]:
+    def settings(self, rules: RulesByCollective) -> dict[str, str]:
         settings = {}
-        for collective, (span,) in plan.items():
+        for collective, (rule,) in rules.items():
             prefix = f"MPIR_CVAR_{MPI_NAMES[collective].upper()}"
-            settings[f"{prefix}_INTRA_ALGORITHM"] = span.candidate.name
+            settings[f"{prefix}_INTRA_ALGORITHM"] = rule.candidate.name
             settings[f"{prefix}_DEVICE_COLLECTIVE"] = "0"  # or the device would choose instead
         return settings

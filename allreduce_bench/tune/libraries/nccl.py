@@ -3,7 +3,7 @@
 import os
 from itertools import product
 
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, RulesByCollective
 from allreduce_bench.tune.libraries.base import Library
 
 _ALGORITHMS = {
@@ -15,19 +15,16 @@ _ALGORITHMS = {
 }
 # Never LL128, which corrupts data where the platform lacks it.
 _PROTOCOLS = ("simple", "ll")
-_NAMES_COLLECTIVES_FROM = (2, 24)
+_PER_COLLECTIVE_SINCE = (2, 24)  # From this release on, a variable's entry may name its collective.
 
 
 class Nccl(Library):
     name = "NCCL"
-    variables = r"NCCL_(ALGO|PROTO)"
-
-    @property
-    def _names_collectives(self) -> bool:
-        return self.release >= _NAMES_COLLECTIVES_FROM
+    variable_pattern = r"NCCL_(ALGO|PROTO)"
+    caveat = "Tuning NCCL was not tested on a GPU before this release, so trust only its proof"
 
     def candidates(self, collective: str) -> list[Candidate]:
-        if not (self._names_collectives or collective == "allreduce"):
+        if self.release < _PER_COLLECTIVE_SINCE and collective != "allreduce":
             return []
         return [
             Candidate(f"{algorithm} {protocol}", (algorithm, protocol))
@@ -35,15 +32,12 @@ class Nccl(Library):
             if protocol == "simple" or algorithm in ("ring", "tree")
         ]
 
-    def settings(self, plan: Plan) -> dict[str, str]:
+    def settings(self, rules: RulesByCollective) -> dict[str, str]:
         settings = {}
-        for place, name in enumerate(("NCCL_ALGO", "NCCL_PROTO")):
-            chosen = {c: str(span.candidate.values[place]) for c, (span,) in plan.items()}
+        for index, name in enumerate(("NCCL_ALGO", "NCCL_PROTO")):
+            chosen = {c: str(rule.candidate.values[index]) for c, (rule,) in rules.items()}
             entries = [*chosen.values()]
-            if self._names_collectives:
+            if self.release >= _PER_COLLECTIVE_SINCE:
                 entries = [os.environ.get(name, ""), *(f"{c}:{one}" for c, one in chosen.items())]
             settings[name] = ";".join(filter(None, entries)).replace("_", "")
         return settings
-
-    def caveat(self) -> str:
-        return "NCCL's part of tune has not been run on a GPU before release: trust only its proof"

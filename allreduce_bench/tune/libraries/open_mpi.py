@@ -10,22 +10,24 @@ from typing import NamedTuple
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
-from allreduce_bench.tune.choices import Candidate, Plan
+from allreduce_bench.tune.choices import Candidate, RulesByCollective
 from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, Site, general
 from allreduce_bench.units import KIB, MIB, format_bytes
 
 _PREFIX = "OMPI_MCA_"
-_SWITCH = "coll_tuned_use_dynamic_rules"
+_SWITCH = "coll_tuned_use_dynamic_rules"  # Without it, `tuned` ignores any choice of algorithm.
 _SEGMENT = 128 * KIB
 _TUNED_IN_HAN = "3"  # the number by which HAN knows the `tuned` component
 _HAN_COLLECTIVES = ("allgather", "allreduce", "barrier", "bcast", "gather", "reduce", "scatter")
 
 
 def _safe(name: str, number: int, segment: int = 0) -> Candidate:
+    """Return the candidate for the algorithm that Open MPI knows by this number."""
     return Candidate(f"{name} by {format_bytes(segment)}" if segment else name, (number, segment))
 
 
 def _unsafe(name: str, number: int, segment: int = 0) -> Candidate:
+    """Return the same as `_safe`, for an algorithm that needs --builtin-ops-only."""
     return _safe(name, number, segment)._replace(needs_builtin_ops=True)
 
 
@@ -90,30 +92,30 @@ _ALGORITHMS = {
 }
 
 
-class _Parameter(NamedTuple):
+class _McaParameter(NamedTuple):
     value: str
-    is_set: bool  # in the environment or in one of Open MPI's files
+    is_set_by_user: bool  # in the environment or in one of Open MPI's files
 
 
 class OpenMpi(Mpi):
     name = "Open MPI"
-    algorithm_variables = rf"{_PREFIX}coll_tuned_{ANY_COLLECTIVE}_algorithm(_segmentsize)?"
-    variables = (
-        rf"{algorithm_variables}|{Mpi.SHARED_VARIABLES}|{_PREFIX}({_SWITCH}|smsc"
+    algorithm_pattern = rf"{_PREFIX}coll_tuned_{ANY_COLLECTIVE}_algorithm(_segmentsize)?"
+    variable_pattern = (
+        rf"{algorithm_pattern}|{Mpi.COMMON_PATTERN}|{_PREFIX}({_SWITCH}|smsc"
         r"|coll_han_\w+_dynamic_global_communicator_module|btl_vader_single_copy_mechanism"
         r"|btl_(vader|sm|tcp)_(eager_limit|rndv_eager_limit|max_send_size|sndbuf|rcvbuf))"
     )
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._parameters = _read_parameters()
-        self._require_tuned()
-        self._refuse_dormant_choices()
+        self._parameters = _read_mca_parameters()
+        self._require_tuned_component()
+        self._refuse_inactive_choices()
 
     def candidates(self, collective: str) -> list[Candidate]:
         return _ALGORITHMS.get(collective, [])
 
-    def inside_a_host(self) -> list[Candidate]:
+    def shared_memory_candidates(self) -> list[Candidate]:
         if self.release >= (5, 0):
             component, two_copies = "sm", {f"{_PREFIX}smsc": "^cma,knem,xpmem"}
         else:
@@ -124,25 +126,26 @@ class OpenMpi(Mpi):
             general("no single-copy mechanism", 4 * KIB, **two_copies),
         ]
 
-    def between_hosts(self) -> list[Candidate]:
-        def tcp(size: int, *names: str) -> dict[str, int]:
+    def network_candidates(self) -> list[Candidate]:
+        def tcp_variables(size: int, *names: str) -> dict[str, int]:
             return {f"{_PREFIX}btl_tcp_{name}": size for name in names}
 
-        eager = tcp(MIB, "eager_limit", "rndv_eager_limit", "max_send_size")
+        eager = tcp_variables(MIB, "eager_limit", "rndv_eager_limit", "max_send_size")
+        buffers = tcp_variables(4 * MIB, "sndbuf", "rcvbuf")
         return [
             general("a TCP eager limit of 1 MiB", 32 * KIB, **eager),
-            general("socket buffers of 4 MiB", 32 * KIB, **tcp(4 * MIB, "sndbuf", "rcvbuf")),
-            *super().between_hosts(),
+            general("socket buffers of 4 MiB", 32 * KIB, **buffers),
+            *super().network_candidates(),
         ]
 
-    def is_set(self, variable: str) -> bool:
+    def is_set_by_user(self, variable: str) -> bool:
         parameter = self._parameters.get(variable.removeprefix(_PREFIX))
-        return super().is_set(variable) or bool(parameter and parameter.is_set)
+        return super().is_set_by_user(variable) or bool(parameter and parameter.is_set_by_user)
 
-    def settings(self, plan: Plan) -> dict[str, str]:
+    def settings(self, rules: RulesByCollective) -> dict[str, str]:
         parameters = {}
-        for collective, (span,) in plan.items():
-            name, (number, segment) = MPI_NAMES[collective], span.candidate.values
+        for collective, (rule,) in rules.items():
+            name, (number, segment) = MPI_NAMES[collective], rule.candidate.values
             parameters[_SWITCH] = "1"
             parameters[f"coll_tuned_{name}_algorithm"] = str(number)
             if collective != "barrier":
@@ -152,25 +155,25 @@ class OpenMpi(Mpi):
                 parameters[f"coll_han_{name}_dynamic_global_communicator_module"] = _TUNED_IN_HAN
         return {f"{_PREFIX}{name}": value for name, value in parameters.items()}
 
-    def _value(self, name: str) -> str:
+    def _parameter_value(self, name: str) -> str:
         parameter = self._parameters.get(name)
         return parameter.value if parameter else os.environ.get(f"{_PREFIX}{name}", "")
 
-    def _require_tuned(self) -> None:
-        components = self._value("coll")
+    def _require_tuned_component(self) -> None:
+        components = self._parameter_value("coll")
         if components and ("tuned" in components) == components.startswith("^"):
             raise BadInput(
-                "Open MPI's `tuned` collectives, which alone take a choice of algorithm, are off. "
+                "Open MPI's `tuned` collectives are off, and only they let us choose algorithms. "
                 "Allow them in OMPI_MCA_coll or Open MPI's parameter files"
             )
 
-    def _refuse_dormant_choices(self) -> None:
-        """Any choice of ours turns on the switch, and with it all that the switch held back."""
-        if self._value(_SWITCH) in ("1", "true"):
+    def _refuse_inactive_choices(self) -> None:
+        """Refuse algorithms that are set but inactive, since env.sh would activate them."""
+        if self._parameter_value(_SWITCH) in ("1", "true"):
             return
         for name, parameter in self._parameters.items():
-            is_a_choice = re.fullmatch(r"coll_tuned_(\w+_algorithm|dynamic_rules_filename)", name)
-            if is_a_choice and parameter.value not in ("", "ignore"):
+            is_choice = re.fullmatch(r"coll_tuned_(\w+_algorithm|dynamic_rules_filename)", name)
+            if is_choice and parameter.value not in ("", "ignore"):
                 raise BadInput(
                     f"Open MPI's {name} is set, but has no effect while {_SWITCH} is off, and "
                     "env.sh would turn that on. Remove it from the environment or from Open "
@@ -178,7 +181,7 @@ class OpenMpi(Mpi):
                 )
 
 
-def _read_parameters() -> dict[str, _Parameter]:
+def _read_mca_parameters() -> dict[str, _McaParameter]:
     """Ask Open MPI for its parameters, which may come from the environment or from its files."""
     program = find_program("ompi_info")
     if not program:
@@ -187,6 +190,6 @@ def _read_parameters() -> dict[str, _Parameter]:
     listed = subprocess.run(command, capture_output=True, text=True).stdout
     pattern = r':param:(\w+):value:"?(.*?)"?\n.*:param:\1:source:(.*)'
     return {
-        name: _Parameter(value, source != "default")
+        name: _McaParameter(value, source != "default")
         for name, value, source in re.findall(pattern, listed)
     }
