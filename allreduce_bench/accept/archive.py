@@ -41,7 +41,7 @@ def open_stage_files(folder: Path, warnings: list[str]) -> dict[str, CsvFile]:
     """Return each stage's CSV file. If one is too large or is damaged, archive them all first."""
     paths = {stage: folder / f"{stage}.csv" for stage in STAGES}
     moving = folder / "archive" / ".moving"
-    must_archive = moving.exists()  # a kill interrupted the last move
+    must_archive = moving.exists()  # The last move was interrupted.
     for stage, path in paths.items():
         if not metadata_path(path).exists():
             CsvFile(path, STAGES[stage])  # This refuses someone else's file, which must not move.
@@ -64,8 +64,8 @@ def open_stage_files(folder: Path, warnings: list[str]) -> dict[str, CsvFile]:
 def read_baseline_run(folder: Path, warnings: list[str]) -> Results | None:
     """Return the last run that found no fault, or else the last that finished.
 
-    With the last run as the baseline, a retry would clear any regression. None means that the
-    runs are too damaged to read.
+    If a faulty run could replace a good baseline, a retry would clear any regression. Return None
+    if the runs are too damaged to read.
     """
     damage: list[str] = []
     finished = [
@@ -130,11 +130,8 @@ def _finished_runs(part: Path, warnings: list[str]) -> dict[str, bool]:
     with suppress(OSError, ValueError, AttributeError):
         saved = json.loads((part / _FINISHED_RUNS).read_text())
         return {run_id: bool(found_faults) for run_id, found_faults in saved.items()}
-    return {
-        run_id: bool(facts[FOUND_FAULTS])
-        for run_id, facts in metadata_records(part / "sweep.csv", warnings, _NO_SIZE_LIMIT)
-        if FOUND_FAULTS in facts
-    }
+    records = metadata_records(part / "sweep.csv", warnings, _NO_SIZE_LIMIT)
+    return {run_id: bool(facts[FOUND_FAULTS]) for run_id, facts in records if FOUND_FAULTS in facts}
 
 
 def _cached_slowest_links(part: Path, warnings: list[str]) -> list[Row]:
@@ -176,7 +173,7 @@ def _readable_rows(path: Path, warnings: list[str]) -> list[Row]:
 
 
 def _slowest_links(part: Path, warnings: list[str]) -> list[Row]:
-    """Return the slowest link of each run. There may be millions, so only those become rows."""
+    """Return each run's slowest link. A file has millions of links, so only these become rows."""
     path = part / "links.csv"
     slowest: dict[str, tuple[float, str]] = {}
     try:

@@ -17,6 +17,7 @@ from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import MIB, counted, parse_bytes
 
 _PREFERRED_BACKENDS = ("nccl", "torch-nccl", "cpu", "torch-gloo")  # as for training, best first
+_LINK_BYTES = parse_bytes(USUAL_SIZE)
 _SWEEP_SIZES = [4 << shift for shift in range(0, 27, 2)]
 # The sweep's largest size. On several hosts it must also keep the slowest link busy for this long.
 _ONE_HOST_BYTES, _MIN_LARGEST_BYTES, _MIN_BUSY_SECONDS = 64 * MIB, 4 * MIB, 0.05
@@ -76,8 +77,7 @@ class AcceptanceChecks:
         pairs = counted(world.host_count * (world.host_count - 1) // 2, "pair")
         run.say(f"# The links: {pairs} of hosts")
         carrier = None if backend == "cpu" else backend  # Between hosts, `cpu` sends through MPI.
-        size = parse_bytes(USUAL_SIZE)
-        survey = LinkSurvey(world, size, carrier, DEFAULT_TOLERANCE, self._link_gb_s)
+        survey = LinkSurvey(world, _LINK_BYTES, carrier, DEFAULT_TOLERANCE, self._link_gb_s)
         findings = survey.measure(run.say, Strictness.STRICT)
         run.record(*survey.rows(run.id))
         run.report(*findings)

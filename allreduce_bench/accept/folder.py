@@ -61,6 +61,7 @@ class AcceptanceFolder(ResultFiles):
         self._environments[run_id] = dict(facts)
 
     def add_findings(self, findings: Sequence[Finding]) -> None:
+        """Add findings and save them at once, in case the run is killed."""
         super().add_findings(findings)
         self.verdicts.begin()
 
@@ -83,6 +84,7 @@ class AcceptanceFolder(ResultFiles):
         return missing + (self._baseline_findings() if self._baseline_path and self.rows else [])
 
     def _baseline_findings(self) -> list[Finding]:
+        """Compare this run with the baseline. One that cannot be read gives an `unknown`."""
         from allreduce_bench.accept.baseline import compare_with_baseline
 
         message = f"the baseline in {self._baseline_path} cannot be read"
@@ -98,6 +100,7 @@ class AcceptanceFolder(ResultFiles):
         return found
 
     def _missing_checks(self, has_burn_in: bool, host_count: int) -> Iterator[Finding]:
+        """Yield an `unknown` for each check that should have given a finding, and gave none."""
         if host_count == 1 and not self._baseline_path:
             message = "one host needs a baseline to compare with"
             yield Finding("hosts", "unknown", message, remedy="Give more hosts, or a --baseline")

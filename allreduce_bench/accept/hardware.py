@@ -37,6 +37,7 @@ _COUNTS: dict[str, Callable[[RankFacts], int]] = {
 
 
 def hardware_differences(hosts: Sequence[RankFacts]) -> Iterator[Finding]:
+    """Warn of each difference between the hosts. Fail those that lack GPUs or RDMA ports."""
     for what, describe in _DESCRIPTIONS.items():
         by_value: dict[object, list[str]] = {}
         for host in hosts:

@@ -130,7 +130,8 @@ class Replay:
     def _split_into_parts(self, cases: _Cases, backend: Backend, world: World) -> Iterator[_Cases]:
         """Yield the cases in parts whose buffers fit in every rank's share of the memory."""
         job = self._job
-        own_room = _MEMORY_FRACTION * available_memory() / len(neighbours_of(job.facts, job.rank))
+        local_ranks = len(neighbours_of(job.facts, job.rank))
+        own_room = _MEMORY_FRACTION * available_memory() / local_ranks
         room, part, filled = min(job.allgather(own_room)), _Cases(), 0.0
         for call, case in cases.items():
             size = case.buffer_bytes(world.size) * backend.memory_factor

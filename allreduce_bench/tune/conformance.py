@@ -24,13 +24,13 @@ _PERIOD = 61  # Inputs repeat, so that the expected reduction is cheap for thous
 
 def wrong_calls(world: MPI.Intracomm, collective: str, builtin_ops_only: bool) -> Iterator[str]:
     """Yield a description of each call that is wrong on this rank. After one, ranks may hang."""
-    kinds = (False,) if builtin_ops_only else (False, True)
+    unusual_or_not = (False,) if builtin_ops_only else (False, True)
     has_chunks = collective not in ("allreduce", "reduce", "broadcast")
     for split_at in range(min(4, world.size)):
         # Even ranks go first in a sub-communicator, so that a host's ranks are not neighbours.
         key = world.rank % 2 * world.size + world.rank if split_at else world.rank
         comm = MPI.Intracomm(world.Split(world.rank < split_at, key))
-        for is_unusual, count, in_place in product(kinds, _COUNTS, (False, True)):
+        for is_unusual, count, in_place in product(unusual_or_not, _COUNTS, (False, True)):
             words = count // comm.size if has_chunks and count > comm.size else count
             with ExitStack() as cleanup:
                 call = _CheckedCall(comm, collective, words, in_place, is_unusual, cleanup)
@@ -60,6 +60,8 @@ def _compose_in_mpi(first: Any, second: Any, datatype: MPI.Datatype) -> None:
 
 @dataclass
 class _CheckedCall:
+    """One call of a collective, which makes its own inputs and checks its result."""
+
     comm: MPI.Intracomm
     collective: str
     words: int  # in one rank's chunk

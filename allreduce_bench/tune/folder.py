@@ -73,7 +73,10 @@ class TuningFolder:
         if self.script.exists():
             script = os.fsdecode(self.script.read_bytes())
             if _FIRST_LINE.strip() not in script:
-                raise BadInput(f"{self.script} is not ours, and was left as it is. Change --out")
+                raise BadInput(
+                    f"{self.script} was not written by tune, and was left as it is. Choose another "
+                    "--out"
+                )
             self._exports = dict(_EXPORT.findall(script))
         for name in self._exports_to_keep():
             if name not in os.environ or shlex.quote(os.environ[name]) != self._exports[name]:
@@ -90,6 +93,7 @@ class TuningFolder:
         return bool(self._unset or _old_rule_variables(self._exports))
 
     def refuse_if_script_sets(self, unsafe: Collection[str]) -> None:
+        """Refuse to go on if env.sh sets any of these variables, as the new one would not."""
         if lost := [name for name in self._exports_to_keep() if name in unsafe]:
             raise BadInput(
                 f"{self.script} sets {', '.join(lost)}, which gives wrong results for some legal "

@@ -16,7 +16,7 @@ from allreduce_bench.world import SharedRefusal
 from allreduce_bench.world.gpus import hosts_with_gpus
 
 # Launches differ more than steps do, so the time is better spent on more launches.
-_SHORT_EFFORT = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
+_FEW_STEPS = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
 # A trial stops once it is this many times slower than the times to beat, at so many sizes in a row.
 _TOO_SLOW_FACTOR, _MAX_TOO_SLOW_SIZES = 1.5, 2
 _LONG_CALL_US = 10_000  # Shorter calls never count: they cost little, and larger ones may win.
@@ -32,7 +32,8 @@ class TrialJob(Measure):
         if not self._asked:
             world.progress.enter("the search for backends", slow=True)
             names = ("nccl", "torch-nccl", "mpi") if hosts_with_gpus(world) else ("mpi",)
-            if not (name := next((name for name in names if not why_missing(name, world)), None)):
+            usable = (name for name in names if not why_missing(name, world))
+            if not (name := next(usable, None)):
                 raise SharedRefusal(
                     "there is neither MPI nor NCCL here, and Gloo has no algorithms to choose "
                     "from. Try its variables with --vary, or --backend cpu in its place"
@@ -42,7 +43,7 @@ class TrialJob(Measure):
 
     def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
         to_beat, slow_sizes = dict(self._args.to_beat), 0
-        for measurement in replace(runner, effort=_SHORT_EFFORT).measure_all(cases):
+        for measurement in replace(runner, effort=_FEW_STEPS).measure_all(cases):
             yield measurement
             row = measurement.row
             bar = max(_TOO_SLOW_FACTOR * to_beat.get(row.size_bytes, math.inf), _LONG_CALL_US)

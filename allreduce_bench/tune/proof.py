@@ -16,6 +16,7 @@ PAIRS, _MIN_PAIRS = 5, 3  # of launches; the budget may cut a proof short
 WIN_RATIO = 1.1  # A smaller gain is not worth a setting.
 LOSS_RATIO = 1 / 1.1
 _LARGE_GAIN = 1.5
+_HEADER = ["size", "before(us)", "tuned(us)", "gain", "interval", "setting"]
 
 
 class Proof:
@@ -66,7 +67,7 @@ class Proof:
             setting = tried[size].name if size in tried else "unchanged"
             setting += ": dropped" if size in tried and size not in kept else ""
             rows.append([where, *means, *format_gain(gain), setting])
-        yield from aligned(["size", "before(us)", "tuned(us)", "gain", "interval", "setting"], rows)
+        yield from aligned(_HEADER, rows)
 
 
 def format_gain(gain: Ratio) -> tuple[str, str]:

@@ -128,6 +128,7 @@ class Tuning:
         return search.choice()
 
     def _rules_for(self, choice: Choice, search: Search) -> list[SizeRule]:
+        """Return the rules for a choice: by size if the library allows, or else one for all."""
         if not search.by_size:
             return for_all_sizes(choice[search.sizes[0]])
         return choices.rules_for(choice, search.sizes, self.library.ruled_sizes(search.goal.name))

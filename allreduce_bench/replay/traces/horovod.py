@@ -24,7 +24,7 @@ _COLLECTIVES = {
 
 
 class _TimelineEvent(TypedDict, total=False):
-    ph: str  # the phase: B begins a span, E ends one, and X is a distinct one
+    ph: str  # the phase: B begins a span, E ends one, and X is a complete one
     name: str
     pid: int
     ts: float
@@ -51,6 +51,8 @@ def read_timeline(file: TraceFile) -> Trace:
 
 
 class _TimelineReader:
+    """Matches the beginning and the end of each call, and then builds the trace."""
+
     def __init__(self) -> None:
         self.trace, self._table = Trace("Horovod timeline"), CallTable()
         self._open_calls: dict[int, _OpenCall] = {}
@@ -112,9 +114,7 @@ class _TimelineReader:
                 trace.total_us = busy
         if has_steps:
             trace.steps = steps
-            trace.notes.append(
-                "a timeline marks no steps, so each round of its tensors counts as one"
-            )
+            trace.notes.append("a timeline marks no steps, so each round of its tensors is one")
         if trace.calls:
             trace.notes.append("a timeline names no buckets, so each tensor is a call of its own")
             trace.notes.append("it names no process sets, so each call is taken to be on all ranks")

@@ -45,7 +45,7 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
         trace.gaps.append(
             f"it is cut short or damaged ({file.damage}), so calls may be missing{steps}"
         )
-    # A barrier needs no shape, so it is all that is left of a profile without them.
+    # A barrier needs no shape, so it is all that is left of a profile that has no shapes.
     if not trace.calls or (trace.left_out and not any(call.kind.dtype for call in trace.calls)):
         if why := "; ".join(trace.gaps or dropped):
             raise BadInput(f"{path} has no collective with a size: {why}")
@@ -61,7 +61,7 @@ def _drop_single_rank_calls(trace: Trace) -> list[str]:
 
 
 def _pair_sends_and_receives(trace: Trace) -> None:
-    """Count only the sends or only the receives, as `sendrecv`s: each message has both ends."""
+    """Count each message once, as a `sendrecv`: keep either the sends or the receives."""
     sizes = Counter[str]()
     for call, count in Counter(trace.calls).items():
         sizes[call.kind.collective] += count * call.size_bytes

@@ -30,6 +30,8 @@ class Site(NamedTuple):
 
 
 class Library(ABC):
+    """A communication library, as installed at this site."""
+
     name: ClassVar[str]
     variable_pattern: ClassVar[str]  # matches the variables that tuning it may set
     caveat: ClassVar[str | None] = None  # what whoever uses its tuned settings must know
@@ -66,7 +68,7 @@ class Library(ABC):
         return []
 
 
-def general(name: str, min_bytes: int, **variables: object) -> Candidate:
+def general_setting(name: str, min_bytes: int, **variables: object) -> Candidate:
     """Return a general candidate, which changes nothing for messages below `min_bytes`."""
     values = tuple((variable, str(value)) for variable, value in variables.items())
     return Candidate(name, values, min_bytes=min_bytes)
@@ -82,7 +84,7 @@ class Mpi(Library):
     def shared_memory_candidates(self) -> list[Candidate]: ...
 
     def network_candidates(self) -> list[Candidate]:
-        return [general("a UCX eager limit of 256 KiB", 4 * KIB, UCX_RNDV_THRESH=256 * KIB)]
+        return [general_setting("a UCX eager limit of 256 KiB", 4 * KIB, UCX_RNDV_THRESH=256 * KIB)]
 
     def is_set_by_user(self, variable: str) -> bool:
         return variable in os.environ
@@ -91,7 +93,7 @@ class Mpi(Library):
         # glibc maps a large scratch buffer afresh for each call, and every page of it then faults.
         kept = max(4 * largest_size, 64 * MIB)
         name = f"an allocator that keeps up to {format_bytes(kept)} of freed memory"
-        found = [general(name, 128 * KIB, MALLOC_MMAP_MAX_=0, MALLOC_TRIM_THRESHOLD_=kept)]
+        found = [general_setting(name, 128 * KIB, MALLOC_MMAP_MAX_=0, MALLOC_TRIM_THRESHOLD_=kept)]
         if self.site.ranks > self.site.hosts:
             found += self.shared_memory_candidates()
         if self.site.hosts > 1:

@@ -10,7 +10,7 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
 from allreduce_bench.tune.choices import NO_LIMIT, Candidate, RulesByCollective
-from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general
+from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general_setting
 from allreduce_bench.units import KIB
 
 _MIN_PRESETS = 4  # Every collective has at least this many.
@@ -43,7 +43,7 @@ class IntelMpi(Mpi):
         ]
 
     def shared_memory_candidates(self) -> list[Candidate]:
-        return [general("no single-copy mechanism", 4 * KIB, I_MPI_SHM_CMA=0)]
+        return [general_setting("no single-copy mechanism", 4 * KIB, I_MPI_SHM_CMA=0)]
 
     def unsafe_variables(self, settings: Mapping[str, str]) -> list[str]:
         return [

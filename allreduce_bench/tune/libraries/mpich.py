@@ -1,7 +1,7 @@
 """MPICH, whose variables name one algorithm for every size."""
 
 from allreduce_bench.tune.choices import Candidate, RulesByCollective
-from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general
+from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, general_setting
 from allreduce_bench.units import KIB
 
 _ALGORITHMS = {
@@ -42,8 +42,8 @@ class Mpich(Mpi):
         names = ("SHM_POSIX_IQUEUE_CELL_SIZE", "PACK_BUFFER_SIZE")
         cells = {f"MPIR_CVAR_CH4_{name}": 64 * KIB for name in names}
         return [
-            general("shared-memory cells of 64 KiB", 4 * KIB, **cells),
-            general("no single-copy mechanism", 4 * KIB, MPIR_CVAR_CH4_CMA_ENABLE=0),
+            general_setting("shared-memory cells of 64 KiB", 4 * KIB, **cells),
+            general_setting("no single-copy mechanism", 4 * KIB, MPIR_CVAR_CH4_CMA_ENABLE=0),
         ]
 
     def settings(self, rules: RulesByCollective) -> dict[str, str]:

@@ -11,7 +11,13 @@ from typing import NamedTuple
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import find_program
 from allreduce_bench.tune.choices import Candidate, RulesByCollective
-from allreduce_bench.tune.libraries.base import ANY_COLLECTIVE, MPI_NAMES, Mpi, Site, general
+from allreduce_bench.tune.libraries.base import (
+    ANY_COLLECTIVE,
+    MPI_NAMES,
+    Mpi,
+    Site,
+    general_setting,
+)
 from allreduce_bench.units import KIB, MIB, format_bytes
 
 _PREFIX = "OMPI_MCA_"
@@ -122,8 +128,8 @@ class OpenMpi(Mpi):
             component, two_copies = "vader", {f"{_PREFIX}btl_vader_single_copy_mechanism": "none"}
         eager = {f"{_PREFIX}btl_{component}_eager_limit": 32 * KIB}
         return [
-            general("a shared-memory eager limit of 32 KiB", 4 * KIB, **eager),
-            general("no single-copy mechanism", 4 * KIB, **two_copies),
+            general_setting("a shared-memory eager limit of 32 KiB", 4 * KIB, **eager),
+            general_setting("no single-copy mechanism", 4 * KIB, **two_copies),
         ]
 
     def network_candidates(self) -> list[Candidate]:
@@ -133,8 +139,8 @@ class OpenMpi(Mpi):
         eager = tcp_variables(MIB, "eager_limit", "rndv_eager_limit", "max_send_size")
         buffers = tcp_variables(4 * MIB, "sndbuf", "rcvbuf")
         return [
-            general("a TCP eager limit of 1 MiB", 32 * KIB, **eager),
-            general("socket buffers of 4 MiB", 32 * KIB, **buffers),
+            general_setting("a TCP eager limit of 1 MiB", 32 * KIB, **eager),
+            general_setting("socket buffers of 4 MiB", 32 * KIB, **buffers),
             *super().network_candidates(),
         ]
 
