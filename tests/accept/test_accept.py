@@ -11,7 +11,7 @@ from tests.support.running import WITHOUT_MPI, finish, read_rows, run, started, 
 
 pytestmark = pytest.mark.slow
 
-ACCEPT = "python -m allreduce_bench accept"
+ACCEPT = "python -m tests.accept.short_accept accept"
 SIX = [1] * 6
 
 
@@ -66,7 +66,7 @@ def test_a_slow_rack_uplink(cluster, tmp_path):
 @pytest.mark.alone
 def test_hosts_that_are_down_or_cut_off_are_named_and_the_rest_measured(cluster, tmp_path):
     with cluster.unplugged("node6"), cluster.cut_off("node2", cluster.hosts[2:]):
-        found = accept(cluster, tmp_path, SIX, "--timeout 12")
+        found = accept(cluster, tmp_path, SIX, "--timeout 8")
     lines = ["DRAIN: node[2,6]", "FAIL", "NOT MEASURED: node2", "NOT MEASURED: node6"]
     assert found == (1, lines, "fail", ["node2", "node6"])
     assert {row["src"] for row in read_rows(tmp_path / "links.csv")} == {
@@ -77,7 +77,8 @@ def test_hosts_that_are_down_or_cut_off_are_named_and_the_rest_measured(cluster,
 
 @pytest.mark.alone
 def test_under_mpirun_every_link_at_half_of_its_rate(cluster, tmp_path):
-    finished = run(f"{cluster.mpirun(2, 2)} {ACCEPT} --out {tmp_path} --link-rate 2gbit")
+    at_full_size = "python -m allreduce_bench accept"
+    finished = run(f"{cluster.mpirun(2, 2)} {at_full_size} --out {tmp_path} --link-rate 2gbit")
     code, lines, verdict, drain = outcome(finished, tmp_path)
     assert (code, lines[1][:15], verdict, drain) == (1, "SLOW EVERYWHERE", "fail", [])
     assert len(read_rows(tmp_path / "hosts.csv")) == 2

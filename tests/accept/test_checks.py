@@ -124,8 +124,9 @@ def test_bad_input_leaves_no_pass_standing(tmp_path, flags, message):
     assert '"verdict": "unknown"' in (tmp_path / "findings.json").read_text()
 
 
-@pytest.mark.slow
-def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path):
+def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path, monkeypatch):
+    monkeypatch.setattr(AcceptanceFolder, "_report_html", lambda _: "allreduce-bench")
+
     def accept(run_id, factor, baseline=tmp_path, findings=()):
         folder = AcceptanceFolder(tmp_path, baseline, Outputs(), print)
         folder.read_baseline()

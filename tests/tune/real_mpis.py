@@ -58,7 +58,8 @@ class RealMpi:
 
     def run(self, command, settings=(), seconds=300):
         path = {"PATH": f"{self.programs}:/usr/sbin:/usr/bin:/sbin:/bin"}
-        with started(command, self.env | path | dict(settings)) as process:
+        no_wait = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}  # before it kills an aborted job
+        with started(command, self.env | path | no_wait | dict(settings)) as process:
             return finish(process, seconds)
 
 

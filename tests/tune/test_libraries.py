@@ -9,6 +9,7 @@ from allreduce_bench.tune.choices import NO_LIMIT, Candidate, SizeRule, for_all_
 from allreduce_bench.tune.libraries import LIBRARIES, Horovod, IntelMpi, Mpich, Nccl
 from allreduce_bench.tune.libraries.base import Site
 from tests.support.running import run
+from tests.tune.real_mpis import OPEN_MPI
 
 TREE = Candidate("tree ll", ("tree", "ll"))
 
@@ -76,12 +77,14 @@ def test_a_second_run_would_know_every_variable_that_the_first_may_set(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("variables", "why"),
-    [
-        ({"OMPI_MCA_coll": "^tuned"}, "are off"),
-        ({"OMPI_MCA_coll_tuned_scan_algorithm": "1"}, "turn"),
-    ],
-)
-def test_an_open_mpi_that_cannot_be_tuned_safely_is_refused(tmp_path, variables, why):
-    assert why in run(f"python -m allreduce_bench tune --out {tmp_path}", variables).error()
+def test_an_open_mpi_without_its_tuned_collectives_is_refused(tmp_path):
+    finished = run(f"python -m allreduce_bench tune --out {tmp_path}", {"OMPI_MCA_coll": "^tuned"})
+    assert "are off" in finished.error()
+
+
+@pytest.mark.slow
+def test_an_algorithm_that_env_sh_would_activate_is_refused(monkeypatch):
+    OPEN_MPI.library(monkeypatch)
+    monkeypatch.setenv("OMPI_MCA_coll_tuned_scan_algorithm", "1")
+    with pytest.raises(BadInput, match="would turn that on"):
+        OPEN_MPI.library(monkeypatch)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import ExitStack
 from itertools import zip_longest
 
 import pytest
@@ -12,9 +13,33 @@ from allreduce_bench.tune.libraries import IntelMpi, Mpich, OpenMpi
 from allreduce_bench.tune.libraries.base import MPI_NAMES
 from tests.support.running import ON_INTEL_MPI, ON_MPICH, mpirun, read_rows, run
 from tests.tune.made_up import MadeUpTrials, mpirun_of, sourced, tuned
-from tests.tune.real_mpis import INTEL_MPI, OPEN_MPI, each_mpi, only_on_x86
+from tests.tune.real_mpis import INTEL_MPI, MPICH, OPEN_MPI, each_mpi, only_on_x86
 
 pytestmark = pytest.mark.slow
+
+SHORT_TUNE = "python -m tests.tune.short_tune tune"
+
+
+@pytest.fixture
+def fast_cluster(cluster):
+    """Without the limit of 1 Gbit/s, for tests that time nothing."""
+    with ExitStack() as stack:
+        for host in cluster.hosts[:3]:
+            stack.enter_context(cluster.slow_host(host, "100gbit"))
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def conformance(tmp_path_factory):
+    """Returns conformance.c's binary for an MPI, which is compiled once."""
+    binaries = {}
+
+    def binary(mpi):
+        if mpi.version not in binaries:
+            binaries[mpi.version] = mpi.compile("conformance", tmp_path_factory.mktemp("binary"))
+        return binaries[mpi.version]
+
+    return binary
 
 
 def forcing(library, **names):
@@ -42,20 +67,22 @@ def side_by_side(library, needs_builtin_ops):
 @each_mpi
 @pytest.mark.parametrize("programs", ["any", "builtin"])
 def test_every_algorithm_is_right_for_the_programs_that_it_is_offered_to(
-    cluster, tmp_path, monkeypatch, mpi, programs
+    fast_cluster, conformance, monkeypatch, mpi, programs
 ):
-    library, binary = mpi.library(monkeypatch), mpi.compile("conformance", tmp_path)
+    library, binary = mpi.library(monkeypatch), conformance(mpi)
     plans = [*side_by_side(library, needs_builtin_ops=programs == "builtin")]
     assert plans
     for plan in plans:
-        command = f"{mpi.mpirun(cluster)} {binary} {programs} {' '.join(plan)}"
+        command = f"{mpi.mpirun(fast_cluster)} {binary} {programs} {' '.join(plan)}"
         finished = mpi.run(command, library.settings(plan))
         assert (finished.code, "RIGHT" in finished.out) == (0, True), (plan, finished)
 
 
 @each_mpi
-def test_the_general_settings_are_right_for_any_program(cluster, tmp_path, monkeypatch, mpi):
-    library, binary = mpi.library(monkeypatch), mpi.compile("conformance", tmp_path)
+def test_the_general_settings_are_right_for_any_program(
+    fast_cluster, conformance, tmp_path, monkeypatch, mpi
+):
+    library, binary = mpi.library(monkeypatch), conformance(mpi)
     # Some libraries' own defaults are wrong for mixed datatypes, so safe algorithms are forced.
     plan = next(side_by_side(library, needs_builtin_ops=False))
     del plan["barrier"]  # it sends no data
@@ -67,7 +94,7 @@ def test_the_general_settings_are_right_for_any_program(cluster, tmp_path, monke
             settings["MPIR_CVAR_CH4_NETMOD"] = "ucx"
         forwarding = ";".join(mpirun_of(mpi.programs).forwarding_commands(settings)) or ":"
         (tmp_path / "run").write_text(
-            f"{forwarding}; {mpi.mpirun(cluster)} {binary} any {' '.join(plan)}"
+            f"{forwarding}; {mpi.mpirun(fast_cluster)} {binary} any {' '.join(plan)}"
         )
         assert "RIGHT" in mpi.run(f"sh {tmp_path}/run", settings).ok().out, candidate
 
@@ -83,12 +110,12 @@ def test_the_general_settings_are_right_for_any_program(cluster, tmp_path, monke
     ],
 )
 def test_both_checks_catch_an_unsafe_algorithm(
-    cluster, tmp_path, monkeypatch, mpi, collective, name
+    fast_cluster, conformance, monkeypatch, mpi, collective, name
 ):
-    library, binary = mpi.library(monkeypatch), mpi.compile("conformance", tmp_path)
+    library, binary = mpi.library(monkeypatch), conformance(mpi)
     settings = forcing(library, **{collective: name})
     assert library.unsafe_variables(settings)
-    in_c = mpi.run(f"{mpi.mpirun(cluster)} {binary} any {collective}", settings)
+    in_c = mpi.run(f"{mpi.mpirun(fast_cluster)} {binary} any {collective}", settings)
     assert in_c.code and f"WRONG {collective}" in in_c.out, in_c
     launcher = mpirun(4) if mpi is OPEN_MPI else "mpirun -np 4"
     check = f"python -m allreduce_bench tune-check --collective {collective}"
@@ -144,7 +171,7 @@ def test_a_plain_program_obeys_env_sh_on_every_host_though_the_folder_is_gone(
 @pytest.mark.alone
 def test_on_slow_hosts_only_the_flag_lets_tune_write_the_ring(cluster, tmp_path):
     """The ring is about three times as fast there, and no safe algorithm comes near it."""
-    command = f"{cluster.on()} python -m allreduce_bench tune {cluster.flags(1, 1, 1)} --sizes 2M"
+    command = f"{cluster.on()} {SHORT_TUNE} {cluster.flags(1, 1, 1)} --sizes 2M"
     # With values of the user's own for the general settings, none is tried.
     own = {"MALLOC_MMAP_MAX_": "65536", "UCX_RNDV_THRESH": "auto"}
     own |= {"OMPI_MCA_btl_tcp_eager_limit": "65536", "OMPI_MCA_btl_tcp_sndbuf": "0"}
@@ -162,15 +189,21 @@ def test_on_slow_hosts_only_the_flag_lets_tune_write_the_ring(cluster, tmp_path)
         assert word in run(f"{cluster.mpirun(1, 1, 1)} {binary} {programs} allreduce", settings).out
 
 
+def yielding(mpi):
+    """Only those of its variables that keep its ranks from spinning or being pinned."""
+    return {name: value for name, value in mpi.env.items() if re.search("YIELD|THROTTLE|PIN", name)}
+
+
 @pytest.mark.parametrize(
     ("env", "name", "variable"),
     [
-        (ON_MPICH, "MPICH", "MPIR_CVAR_GATHER_INTRA_ALGORITHM"),
-        pytest.param(ON_INTEL_MPI, "Intel", "I_MPI_ADJUST_GATHER", marks=only_on_x86),
+        (ON_MPICH | yielding(MPICH), "MPICH", "MPIR_CVAR_GATHER_INTRA_ALGORITHM"),
+        pytest.param(
+            ON_INTEL_MPI | yielding(INTEL_MPI), "Intel", "I_MPI_ADJUST_GATHER", marks=only_on_x86
+        ),
     ],
     ids=["mpich", "intel-mpi"],
 )
-@pytest.mark.alone
 def test_the_other_mpis_are_found_and_get_only_what_was_proved(tmp_path, env, name, variable):
     flags = f"-np 2 --collective gather --sizes 1K --out {tmp_path}"
     finished = run(f"python -m allreduce_bench tune {flags}", env).ok()
