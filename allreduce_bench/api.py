@@ -9,13 +9,13 @@ from allreduce_bench.backends.registry import (
     needs_threads,
     parse_backends,
     require_backend,
-    resolved,
+    resolve_torch_alias,
 )
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.defaults import Default
 from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput
-from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.rendezvous.process import at_rank_exit
 from allreduce_bench.results.rows import CollectiveRow, new_run_id
 from allreduce_bench.world import NO_LAUNCHER, World, detect_launcher, join
@@ -48,12 +48,12 @@ def all_reduce_benchmark(
         backends = [world.launcher.own_backend]
     if len(set(world.allgather(repr((counts, case.dtype, backends))))) > 1:
         raise BadInput("the ranks gave different arguments. Give the same on every rank")
-    backends = resolved(backends, world)
+    backends = resolve_torch_alias(backends, world)
     for backend_name in backends:
         require_backend(backend_name, world)
     rows, run_id = [], world.broadcast(new_run_id())
     for backend_name in backends:
-        with running(backend_name, world) as backend:
+        with started_backend(backend_name, world) as backend:
             rows.append(Runner(backend_name, backend, world, run_id).measure(case).row)
     return rows
 

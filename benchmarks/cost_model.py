@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from allreduce_bench.analysis.cost_model import CostModel
-from allreduce_bench.analysis.series import sweeps
+from allreduce_bench.analysis.series import sweep_series
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.models import model_tensors
 from allreduce_bench.results.reading import read_results
@@ -26,7 +26,9 @@ def prediction(report: Report, launches: int) -> None:
             for name, (flag, _) in PACKINGS.items()
         }
         measured = interleave({"sweep": sweep, **runs}, launches)
-        models = {s.settings["backend"]: CostModel(s) for s in sweeps(read_results([saved]).rows)}
+        models = {
+            s.settings["backend"]: CostModel(s) for s in sweep_series(read_results([saved]).rows)
+        }
     counts = model_tensors("ResNet50")[1]
     us = {
         f"{backend}, {name}": (model.fused_us(counts, 4, fusion), measured[name][backend])

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from allreduce_bench.results.host_lists import fold_hosts
+from allreduce_bench.results.console import fold_hosts
 from benchmarks.harness import Figures, bench, interleave, launch, rows_of
 from benchmarks.report import Report
 from tests.support.cluster import Cluster, why_no_namespaces

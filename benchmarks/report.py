@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.console import format_table, number
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PUBLISHED = DOCS / "peers.csv"
@@ -32,7 +32,7 @@ class Report:
             for column, value in zip(header[1:], values, strict=True):
                 cell = {"heading": header[0], "row": name, "column": column}
                 self.figures.append(self._blank | cell | {"value": _saved(value)})
-        print("", *aligned(header, shown), "", sep="\n")
+        print("", *format_table(header, shown), "", sep="\n")
 
     def hold(self, what: str, found: float, least: float = 0, most: float = math.inf) -> None:
         target = self._blank | {

@@ -25,7 +25,7 @@ _LOADERS = {"keras": keras_loading, "torch": torch_loading}
 class Train(Job):
     command = ("model_bench",)
     row_type = TrainingRow
-    wants_all_cores = True
+    uses_all_cores = True
     prefers_threads = True
 
     def __init__(self, args: Namespace) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench.results.formulas import mean_interval
 from allreduce_bench.results.rows import TrainingRow
-from allreduce_bench.results.uncertainty import mean_interval
 from allreduce_bench.units import format_bytes
 from model_bench.settings import Settings
 from model_bench.timing import Interval

@@ -6,8 +6,8 @@ from statistics import fmean, median_low
 import numpy as np
 
 from allreduce_bench.results.findings import Finding
+from allreduce_bench.results.formulas import mean_interval, spread
 from allreduce_bench.results.rows import TrainingRow
-from allreduce_bench.results.uncertainty import mean_interval, spread
 from model_bench.timing import Interval
 
 _SLOW_FACTOR = 1.25

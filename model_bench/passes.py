@@ -60,6 +60,6 @@ def _test_accuracy(trial: Trial) -> float:
     correct = 0
     for step in trainer.real_steps(data.test):
         correct += trainer.count_correct(step)
-        trainer.world.progress.beat()
+        trainer.world.progress.heartbeat()
     trainer.world.sleeping_barrier()
     return sum(trainer.world.allgather(correct)) / data.test.size

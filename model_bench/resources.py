@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import psutil
 
-from allreduce_bench.host import available_memory, neighbours_of
+from allreduce_bench.host import available_memory, ranks_on_same_machine
 from allreduce_bench.world import SharedRefusal, World
 
 
 def cap_memory(world: World) -> None:
     """Limit this rank to its share of memory, so that it gets an error and not the OOM killer."""
-    allowance = available_memory() // len(neighbours_of(world.facts, world.rank))
+    allowance = available_memory() // len(ranks_on_same_machine(world.facts, world.rank))
     untouched_bytes = 1 << 30  # Thread stacks and the like count, though they use no memory.
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_DATA)[1]

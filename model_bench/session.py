@@ -16,7 +16,7 @@ from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.units import counted
 from allreduce_bench.world import SharedRefusal
-from allreduce_bench.world.gpus import hosts_with_gpus, shared_visible_gpu
+from allreduce_bench.world.gpus import describe_shared_visible_gpu, hosts_with_gpus
 from model_bench import checkpoint
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import open_dataset
@@ -35,7 +35,7 @@ _PROFILE_LINES = 25
 class Session:
     def __init__(self, settings: Settings, run: Run, framework: Framework) -> None:
         self._run, self._framework, world = run, framework, run.world
-        self._start = start = world.from_first_rank(lambda: checkpoint.find_start(settings))
+        self._start = start = world.run_on_rank_0(lambda: checkpoint.find_start(settings))
         seed = settings.seed
         if seed is None:
             seed = start.position.seed if start else world.broadcast(secrets.randbelow(10**6))
@@ -43,7 +43,7 @@ class Session:
         if not backend and any(STRATEGIES[name].uses_backend for name in settings.strategies):
             backend = framework.default_backend(world)
         self._settings = replace(settings, seed=seed, backend=backend)
-        run.describe_libraries()
+        run.print_libraries()
         self._warn_about_gpu_use()
         for caveat in framework.caveats:
             run.warn(caveat)
@@ -53,12 +53,12 @@ class Session:
         )
         if start and start.is_own:
             digest = self._data.digest if self._data else None
-            world.from_first_rank(lambda: checkpoint.require_same_training(start, settings, digest))
+            world.run_on_rank_0(lambda: checkpoint.require_same_training(start, settings, digest))
         self._model = framework.select_model(self._settings, self._data)
 
     def _warn_about_gpu_use(self) -> None:
         run, framework = self._run, self._framework
-        if shared := shared_visible_gpu(run.world, framework.gpus):
+        if shared := describe_shared_visible_gpu(run.world, framework.gpus):
             run.warn(Finding("setup", "warn", shared, subject="GPUs"))
         idle = hosts_with_gpus(run.world)
         if idle and framework.device == "CPU" and not self._settings.no_cuda:

@@ -49,7 +49,7 @@ class Countdown:
             progress.enter(progress.phase)
             return
         self._step_seconds = 0.8 * (self._step_seconds or seconds) + 0.2 * seconds
-        progress.beat()
+        progress.heartbeat()
         if now - self._shown > _SECONDS_BETWEEN_UPDATES and self._left > 0:
             self._shown = now
             clock = format_clock(self._left * self._step_seconds)
@@ -57,7 +57,7 @@ class Countdown:
             progress.enter(progress.phase, remark=f"({left})")
             if now - self._printed > _SECONDS_BETWEEN_LINES and self._run.world.rank == 0:
                 self._printed = now
-                self._run.console.aside(f"# {left}")
+                self._run.console.say_on_stderr(f"# {left}")
 
 
 def run_interval(

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.analysis.gates import name_case, wrong_result
+from allreduce_bench.analysis.naming import name_case
+from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.job import Run
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.results.findings import Finding, Status
-from allreduce_bench.results.parameters import format_parameters
-from allreduce_bench.results.rows import TrainingRow, now
+from allreduce_bench.results.rows import TrainingRow, format_parameters, now
 from allreduce_bench.units import counted
 from model_bench import checkpoint, checks
 from model_bench.catalog import STRATEGIES
@@ -73,9 +73,7 @@ class Trial:
     def resume(self, start: checkpoint.StartingPoint) -> None:
         """Load a checkpoint on rank 0, and continue its passes if it is this run's own."""
         folder, saved = start.folder, start.position
-        self.run.world.from_first_rank(
-            lambda: checkpoint.restore(start, self.position, self.trainer)
-        )
+        self.run.world.run_on_rank_0(lambda: checkpoint.restore(start, self.position, self.trainer))
         step = self.trainer.steps_taken
         if not start.is_own:
             self.run.say(f"Starting from {folder}, at step {step}")
@@ -212,7 +210,7 @@ class Trial:
         self.rows.append(row)
         self.run.record(row)
         if row.status == "wrong":
-            self.run.report(wrong_result(row))
+            self.run.report(wrong_result_finding(row))
         elif self.is_finite:
             case = name_case(row)
             self.run.report(Finding("result", "pass", f"{case} passed its checks", subject=case))

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.results.files import check_writable, replace_file
-from allreduce_bench.results.metadata import metadata_path, metadata_records
+from allreduce_bench.results.metadata import metadata_path, read_records
 from allreduce_bench.results.reading import Results, read_rows
 from allreduce_bench.results.rows import CollectiveRow, LinkRow, Row, now
 from allreduce_bench.results.writing import CsvFile, CsvStream
-from allreduce_bench.text import encoding_of, read_lines
+from allreduce_bench.text import is_utf8, read_lines
 from allreduce_bench.units import MIB
 
 STAGES: dict[str, type[Row]] = {
@@ -116,7 +116,7 @@ def _can_append_to(path: Path, row_type: type[Row]) -> bool:
             if _size_or_zero(file):
                 with file.open("rb") as opened:
                     # Damage can look like another encoding. Converting the file would spread it.
-                    if encoding_of(opened) != "utf_8":
+                    if not is_utf8(opened):
                         return False
         if _size_or_zero(path):
             CsvFile(path, row_type).append([])
@@ -130,7 +130,7 @@ def _finished_runs(part: Path, warnings: list[str]) -> dict[str, bool]:
     with suppress(OSError, ValueError, AttributeError):
         saved = json.loads((part / _FINISHED_RUNS).read_text())
         return {run_id: bool(found_faults) for run_id, found_faults in saved.items()}
-    records = metadata_records(part / "sweep.csv", warnings, _NO_SIZE_LIMIT)
+    records = read_records(metadata_path(part / "sweep.csv"), warnings, _NO_SIZE_LIMIT)
     return {run_id: bool(facts[FOUND_FAULTS]) for run_id, facts in records if FOUND_FAULTS in facts}
 
 
@@ -200,7 +200,7 @@ def _slowest_links(part: Path, warnings: list[str]) -> list[Row]:
 
 def _read_run(part: Path, run_id: str) -> Results:
     """Return one run's results, or raise if any is damaged. Other runs' rows are not parsed."""
-    records = metadata_records(part / "sweep.csv", [], _NO_SIZE_LIMIT)
+    records = read_records(metadata_path(part / "sweep.csv"), [], _NO_SIZE_LIMIT)
     environment = {other: facts for other, facts in records if other == run_id}
     results = Results([], environment)
     for stage in ("hosts", "links", "sweep"):

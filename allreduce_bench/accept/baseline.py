@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from allreduce_bench.accept.hosts import HOST_TOLERANCE
-from allreduce_bench.analysis.environment import differences
+from allreduce_bench.analysis.environment import environment_differences
 from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
-from allreduce_bench.analysis.series import measured
+from allreduce_bench.analysis.series import measured_rows
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding, Status, Strictness
-from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.results.rows import CollectiveRow, parse_parameters
 from allreduce_bench.units import counted, format_bytes
 
 _MAX_CHANGES_SHOWN = 5
@@ -29,7 +28,7 @@ def compare_with_baseline(old: Results, new: Results) -> list[Finding]:
     if not any(finding.status in ("pass", "fail") for finding in found):
         message = "the baseline has no host, link or sweep in common with this run"
         found.append(Finding(_CHECK, "unknown", message, remedy="Give a run of the same hosts"))
-    if changed := differences(old, new):
+    if changed := environment_differences(old, new):
         more = len(changed) - _MAX_CHANGES_SHOWN
         listed = "; ".join(changed[:_MAX_CHANGES_SHOWN] + [f"and {more} more"] * (more > 0))
         found.append(Finding(_CHECK, "warn", f"changed since the baseline: {listed}"))
@@ -52,7 +51,7 @@ def _host_rates(results: Results) -> dict[str, float]:
         ranks = {host["name"]: host["ranks"] for host in environment.get("hosts", ())}
         for host, rate in environment.get("memory_gb_s", {}).items():
             rates[f"the memory rate of {host} at {ranks.get(host)} ranks"] = rate
-    for row in measured(results.rows, CollectiveRow):
+    for row in measured_rows(results.rows, CollectiveRow):
         if (host := parse_parameters(row.parameters).get("host")) and row.busbw_gb_s:
             what = f"the all-reduce inside {host} over {row.backend} at {row.np} ranks"
             rates[what] = row.busbw_gb_s
@@ -64,7 +63,7 @@ def _compare_sweeps(old: Results, new: Results) -> Iterator[Finding]:
     before, after = (
         {
             (row.size_bytes or 0, row.backend, row.np, row.hosts): row.busbw_gb_s
-            for row in measured(results.rows, CollectiveRow)
+            for row in measured_rows(results.rows, CollectiveRow)
             if row.busbw_gb_s and "stage" not in parse_parameters(row.parameters)
         }
         for results in (old, new)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
-from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.cases.case import Case
 from allreduce_bench.job import Run
 from allreduce_bench.measure.runner import Runner
@@ -36,7 +36,7 @@ def burn_in(run: Run, runner: Runner, case: Case, step_seconds: float, seconds: 
         row = runner.measure(case, remark=time_left(elapsed, min(1, elapsed / seconds))).row
         run.record(row)
         if row.status == "wrong":
-            found = wrong_result(row)
+            found = wrong_result_finding(row)
             message = f"after {elapsed:.0f} s of the burn-in, {found.message}"
             run.report(replace(found, check="burn-in", kind="WRONG", detail=message))
             return

@@ -3,21 +3,21 @@
 from allreduce_bench.accept.burn_in import burn_in
 from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
 from allreduce_bench.accept.hosts import HostSurvey
-from allreduce_bench.analysis.gates import result_findings
-from allreduce_bench.analysis.links.share import link_share
+from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
+from allreduce_bench.analysis.row_findings import result_findings
 from allreduce_bench.cases.case import Case
 from allreduce_bench.job import Run
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.measure.availability import choose_backends
-from allreduce_bench.measure.link_survey import USUAL_SIZE, LinkSurvey
-from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.measure.link_survey import DEFAULT_LINK_SIZE, LinkSurvey
+from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.console import CollectiveTable, number
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import MIB, counted, parse_bytes
 
 _PREFERRED_BACKENDS = ("nccl", "torch-nccl", "cpu", "torch-gloo")  # as for training, best first
-_LINK_BYTES = parse_bytes(USUAL_SIZE)
+_LINK_BYTES = parse_bytes(DEFAULT_LINK_SIZE)
 _SWEEP_SIZES = [4 << shift for shift in range(0, 27, 2)]
 # The sweep's largest size. On several hosts it must also keep the slowest link busy for this long.
 _ONE_HOST_BYTES, _MIN_LARGEST_BYTES, _MIN_BUSY_SECONDS = 64 * MIB, 4 * MIB, 0.05
@@ -51,7 +51,7 @@ class AcceptanceChecks:
         names, left_out = choose_backends(wanted, self._world, True, Strictness.STRICT)
         # Horovod runs on top of the other libraries, so its faults are not the cluster's.
         self._run.report(*(found for found in left_out if found.subject != "horovod"))
-        self._run.describe_libraries()
+        self._run.print_libraries()
         return next((name for name in _PREFERRED_BACKENDS if name in names), names[0])
 
     def _compare_settings_and_hardware(self) -> None:
@@ -95,7 +95,7 @@ class AcceptanceChecks:
         table, rows = CollectiveTable([name], (), ()), []
         cases = [Case().sized([size], world.size) for size in _SWEEP_SIZES if size <= largest_size]
         run.say(table.header())
-        with running(name, world) as backend:
+        with started_backend(name, world) as backend:
             runner = Runner(name, backend, world, run.id)
             for measurement in runner.measure_all(cases):
                 rows.append(measurement.row)
@@ -104,7 +104,7 @@ class AcceptanceChecks:
             run.report(*result_findings(rows, True, Strictness.STRICT))
             if self._link_gb_s and world.host_count > 1:
                 source = f"{number(self._link_gb_s)} GB/s, from {self._rate_source}"
-                run.report(link_share(rows, self._link_gb_s, source))
+                run.report(link_share_finding(rows, self._link_gb_s, source))
             if (seconds := self._burn_in_seconds) and (time_us := rows[-1].time_us):
                 run.say(f"# A burn-in of {seconds:g} s")
                 burn_in(run, runner, cases[-1], time_us / 1e6, seconds)

@@ -14,12 +14,12 @@ from allreduce_bench.job.console import Console
 from allreduce_bench.job.launch import (
     LaunchSettings,
     choose_launch_command,
-    collecting,
+    collect_findings,
     launch,
     user_console,
 )
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
-from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.finding_files import unfinished_finding
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.world import detect_launcher
@@ -38,7 +38,7 @@ class Accept(Job):
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
         self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
-        self.thread_level = registry.least_thread_level([self._backend] if self._backend else [])
+        self.thread_level = registry.min_thread_level([self._backend] if self._backend else [])
         self._link_gb_s, self._burn_in_seconds = args.link_rate, args.duration
 
     @classmethod
@@ -48,7 +48,7 @@ class Accept(Job):
             return None
         with user_console(args) as console:
             folder = cls.open_files(args, console)
-            with collecting(folder.verdicts, console) as findings:
+            with collect_findings(folder.verdicts, console) as findings:
                 folder.read_baseline()
                 exit_code = cls(args)._launch_and_report(argv, folder, console)
         return exit_code if exit_code > 1 else exit_code_of(findings)
@@ -86,7 +86,7 @@ class Accept(Job):
                 settings = LaunchSettings(command, ranks, options.timeout)
                 exit_code = launch([*self.command, *argv], settings, console, folder).exit_code
         except KeyboardInterrupt:
-            folder.verdicts.findings.append(unfinished("it was interrupted"))
+            folder.verdicts.findings.append(unfinished_finding("it was interrupted"))
             folder.write_report(console.say)
             console.flush()
             raise

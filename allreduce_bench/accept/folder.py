@@ -6,8 +6,9 @@ from pathlib import Path
 
 from allreduce_bench.accept import archive
 from allreduce_bench.errors import BadInput, first_line
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
-from allreduce_bench.results.finding_files import IN_A_FOLDER, unfinished
+from allreduce_bench.results.finding_files import FINDINGS_FILE_NAME, unfinished_finding
 from allreduce_bench.results.findings import (
     STATUSES,
     Finding,
@@ -15,12 +16,10 @@ from allreduce_bench.results.findings import (
     hosts_to_drain,
     verdict_of,
 )
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.metadata import append_metadata
-from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.recording import Outputs, ResultFiles
-from allreduce_bench.results.rows import LinkRow, Row
+from allreduce_bench.results.rows import LinkRow, Row, parse_parameters
 from allreduce_bench.text import one_line
 
 _MAX_FINDINGS_SHOWN, _MAX_WARNINGS_SHOWN = 30, 5
@@ -41,7 +40,7 @@ class AcceptanceFolder(ResultFiles):
         super().__init__("accept", outputs, Row, write_stdout)
         make_output_folder(path)
         self._path, self._report, self._baseline_path = path, path / "report.html", baseline
-        self.verdicts.add_file("json", path / IN_A_FOLDER)
+        self.verdicts.add_file("json", path / FINDINGS_FILE_NAME)
         check_writable(self._report)
         if self._report.exists() and _REPORT_MARK not in self._report.read_bytes()[:1000]:
             raise BadInput(f"{self._report} is not ours, and was left as it is. Use another --out")
@@ -121,7 +120,7 @@ class AcceptanceFolder(ResultFiles):
             replace_file(self._report, self._report_html().encode(errors="replace"))
         except Exception as error:
             # The hosts to drain are known, even if nothing more can be written.
-            _say_summary([*findings, unfinished(first_line(error))], None, say)
+            _say_summary([*findings, unfinished_finding(first_line(error))], None, say)
             raise
         warnings = list(dict.fromkeys(self._warnings))
         for warning in warnings[:_MAX_WARNINGS_SHOWN]:

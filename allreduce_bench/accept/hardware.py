@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from allreduce_bench.host import RankFacts
 from allreduce_bench.host.network import LOCAL_INTERFACES, Interface
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.host_lists import fold_hosts
 
 _MAX_VALUES_SHOWN = 4
 

@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 
 from allreduce_bench.analysis.links.verdict import healthy_level
-from allreduce_bench.backends.registry import record_of
+from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.case import Case
 from allreduce_bench.comm.memory import allocate
 from allreduce_bench.host.limits import largest_cache
-from allreduce_bench.measure.runner import Runner, running
-from allreduce_bench.results.console import number
+from allreduce_bench.measure.runner import Runner, started_backend
+from allreduce_bench.results.console import fold_hosts, number
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import MIB
 from allreduce_bench.world import SharedRefusal, World
@@ -95,7 +94,7 @@ class HostSurvey:
             return result
         result.gb_s[_MEMORY] = _copy_gb_s(host, size)
         try:
-            with running(self._backend, host) as backend:
+            with started_backend(self._backend, host) as backend:
                 case = Case().sized([_ALLREDUCE_BYTES[backend.device]], host.size)
                 parameters = {"stage": "hosts", "host": result.host}
                 runner = Runner(self._backend, backend, host, self._run_id, parameters=parameters)
@@ -160,7 +159,7 @@ class HostSurvey:
             remedy = "Give every host the same number of slots"
             yield Finding("hosts", "unknown", message, remedy=remedy, hosts=peerless)
         idle = tuple(r.host for leader, r in results if r.ranks < len(facts[leader].gpus))
-        if idle and record_of(self._backend).count_gpus:
+        if idle and backend_record(self._backend).count_gpus:
             message = f"there are more GPUs than ranks on {fold_hosts(idle)}, so some are untested"
             yield Finding("hosts", "unknown", message, remedy="Give each GPU a slot", hosts=idle)
         elif single := [r.host for _, r in results if r.ranks == 1]:

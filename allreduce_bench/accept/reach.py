@@ -16,11 +16,11 @@ from typing import TypedDict
 import numpy as np
 
 from allreduce_bench.accept import ping
-from allreduce_bench.analysis.links.causes import explain
+from allreduce_bench.analysis.links.causes import find_causes
 from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.launch_command import LaunchCommand
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import counted
 
 RESPONSE_SECONDS = 20.0
@@ -56,7 +56,7 @@ def _responding_hosts(command: LaunchCommand, seconds: float) -> tuple[list[Host
     """Start one rank on each host separately. Return the hosts where it ran, and the failures."""
 
     def launch_problem(host: Host) -> str | None:
-        with replace(command, hosts=[host]).started(1, _TRIVIAL_PROGRAM) as process:
+        with replace(command, hosts=[host]).start(1, _TRIVIAL_PROGRAM) as process:
             try:
                 stderr = process.communicate(timeout=seconds)[1].decode(errors="replace")
             except subprocess.TimeoutExpired:
@@ -83,7 +83,7 @@ def _run_ping(command: LaunchCommand, hosts: list[Host], seconds: float) -> dict
     program = [sys.executable, "-m", ping.__name__, str(seconds / 2)]
     one_rank_each = replace(command, hosts=[replace(host, slots=1) for host in hosts])
     deadline, output = time.monotonic() + seconds * (1 + len(hosts) / 100), b""
-    with one_rank_each.started(len(hosts), program) as process:
+    with one_rank_each.start(len(hosts), program) as process:
         assert process.stdout and process.stderr
         pipes, report_end = [process.stdout, process.stderr], b"]}"
         while pipes and output.count(report_end) < len(hosts) and time.monotonic() < deadline:
@@ -107,7 +107,7 @@ def _connected_hosts(
     is_cut = np.zeros((len(hosts), len(hosts)), bool)
     for rank, report in reports.items():
         is_cut[rank, report["unheard"]] = is_cut[report["unheard"], rank] = True
-    found = explain(is_cut, ~is_cut & ~np.eye(len(hosts), dtype=bool))
+    found = find_causes(is_cut, ~is_cut & ~np.eye(len(hosts), dtype=bool))
     names, findings = [reports[rank]["host"] for rank in range(len(hosts))], []
     remedy = "If MPI chose the wrong network, name the right one in --mpi-args"
     failure = partial(_unreachable, remedy=remedy)
@@ -115,7 +115,7 @@ def _connected_hosts(
         name, problem = names[node], f"cannot reach {counted(is_cut[node].sum(), 'other host')}"
         message = f"{name} (it starts, but {problem})"
         findings.append(failure(message, hosts=(name,), drains=True, headline=f"{name} {problem}"))
-    for sides in found.sides():
+    for sides in found.cuts_and_links():
         lists = [fold_hosts(names[member] for member in side) for side in sides]
         members = tuple(names[member] for side in sides for member in side)
         message = f"{' '.join(lists)} (they cannot reach each other)"

@@ -15,8 +15,7 @@ from allreduce_bench.analysis.level_shifts import last_speed_change
 from allreduce_bench.analysis.ratios import MIN_LAUNCHES
 from allreduce_bench.analysis.series import CASE_FIELDS, is_measured, log_time
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import BenchmarkRow, Row
-from allreduce_bench.results.timestamps import SESSION_SECONDS, when
+from allreduce_bench.results.rows import SESSION_SECONDS, BenchmarkRow, Row, parse_timestamp
 from allreduce_bench.units import counted
 
 _MIN_PAUSE_SECONDS = 600
@@ -149,7 +148,7 @@ def _points_by_launches(results: Results) -> dict[tuple[_LaunchRows, ...], list[
             continue
         if row.run_id not in launches:
             facts = results.environments.get(row.run_id, {})
-            time = when(row.timestamp) or when(facts.get("timestamp"))
+            time = parse_timestamp(row.timestamp) or parse_timestamp(facts.get("timestamp"))
             campaign = str(facts["campaign"]) if facts.get("campaign") else None
             launches[row.run_id] = _LaunchRows(campaign, time.timestamp() if time else 0)
         size, parameters = getattr(row, "size_bytes", None), getattr(row, "parameters", None)

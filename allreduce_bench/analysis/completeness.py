@@ -9,8 +9,13 @@ from allreduce_bench.analysis.naming import name_case
 from allreduce_bench.analysis.series import CASE_FIELDS
 from allreduce_bench.results.metadata import NO_ROWS, command_without_label
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import BenchmarkRow, Row
-from allreduce_bench.results.timestamps import SESSION_SECONDS, by_time, when
+from allreduce_bench.results.rows import (
+    SESSION_SECONDS,
+    BenchmarkRow,
+    Row,
+    parse_timestamp,
+    unix_time,
+)
 
 _CASE_OF = {row_type: attrgetter("label", *names) for row_type, names in CASE_FIELDS.items()}
 
@@ -49,7 +54,7 @@ def launches_without_rows(results: Results, latest: Sequence[Row]) -> Iterator[s
     campaigns = {str(facts["campaign"]) for _, facts in judged if facts.get("campaign")}
     resumed = _resumed_run_ids(results)
     for run_id, failed in environments.items():
-        began = when(failed.get("timestamp")) if failed.get(NO_ROWS) else None
+        began = parse_timestamp(failed.get("timestamp")) if failed.get(NO_ROWS) else None
         if not began or run_id in last_rows or run_id in resumed:
             continue
         # The command may have been corrected since, so the most similar ones count as retries.
@@ -78,5 +83,5 @@ def _command_distance(a: Mapping[str, object], b: Mapping[str, object]) -> int:
 def _is_from_retry(row: Row, failed: Mapping[str, object], began: float) -> bool:
     """Return whether a row is later than a failed launch, and within a session has its label."""
     has_same_label = (getattr(row, "label", None) or "") == (failed.get("label") or "")
-    is_later = by_time(row) > began + (0 if has_same_label else SESSION_SECONDS)
+    is_later = unix_time(row) > began + (0 if has_same_label else SESSION_SECONDS)
     return is_later and failed[NO_ROWS] == row.SCHEMA

@@ -14,8 +14,7 @@ from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, healthy_le
 from allreduce_bench.analysis.naming import case_in_words
 from allreduce_bench.analysis.series import measured_rows, parameters_of, series_along
 from allreduce_bench.results.findings import Finding, Status
-from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
-from allreduce_bench.results.timestamps import when
+from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow, parse_timestamp
 
 _MIN_DAYS_TO_JUDGE = 3
 _MIN_DAYS_TO_DROP_OUTLIERS = 6
@@ -101,7 +100,11 @@ def _benchmark_trends(rows: Sequence[Row], earlier_ids: Set[int]) -> Iterator[Tr
         # Labels are ignored, as a nightly job may give each run a label of its own.
         for series in series_along(of_one_type, axis, ("label",)):
             point = max(reversed(series.points.values()), key=len)
-            dated = [(time, r) for r in point if (time := when(r.timestamp)) and getattr(r, column)]
+            dated = [
+                (time, r)
+                for r in point
+                if (time := parse_timestamp(r.timestamp)) and getattr(r, column)
+            ]
             last_day = max((time.date() for time, _ in dated), default=None)
             rates = sorted(
                 (time, getattr(row, column))
@@ -114,6 +117,6 @@ def _benchmark_trends(rows: Sequence[Row], earlier_ids: Set[int]) -> Iterator[Tr
 def _link_trends(rows: Sequence[Row]) -> Iterator[Trend]:
     """Yield the trend of the slowest link, for each kind of links run."""
     for kind, runs in group_by(link_runs(rows), lambda run: run.kind).items():
-        points = ((when(run.rows[0].timestamp), run.slowest_gb_s()) for run in runs)
+        points = ((parse_timestamp(run.rows[0].timestamp), run.slowest_gb_s()) for run in runs)
         known = sorted((time, rate) for time, rate in points if time and rate)
         yield Trend(f"the slowest of the {kind}", "GB/s", known)

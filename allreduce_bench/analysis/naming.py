@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from allreduce_bench.analysis import group_by
-from allreduce_bench.results.parameters import parse_parameters
 from allreduce_bench.results.rows import (
     THIS_TOOL,
     BenchmarkRow,
     CollectiveRow,
     ReplayRow,
     TrainingRow,
+    parse_parameters,
 )
 from allreduce_bench.text import one_line
 from allreduce_bench.units import counted, format_bytes

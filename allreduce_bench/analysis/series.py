@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.naming import CaseSettings, distinct_names, format_settings
-from allreduce_bench.results.parameters import format_parameters, parse_parameters
+from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
     BenchmarkRow,
@@ -18,8 +18,9 @@ from allreduce_bench.results.rows import (
     ReplayRow,
     Row,
     TrainingRow,
+    format_parameters,
+    parse_parameters,
 )
-from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 
 R = TypeVar("R", bound=BenchmarkRow)
 

@@ -17,9 +17,9 @@ from allreduce_bench.analysis.series import (
     worker_count,
     wrong_rows,
 )
-from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.console import format_table, number
+from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.results.rows import BenchmarkRow, CollectiveRow, ReplayRow, Row, TrainingRow
-from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes
 
 
@@ -33,7 +33,7 @@ class TitledTable(NamedTuple):
     lacks_intervals: bool = False  # whether a median has too few launches for an interval
 
     def lines(self) -> list[str]:
-        body = aligned(self.header, self.rows) if self.rows else []
+        body = format_table(self.header, self.rows) if self.rows else []
         return [f"# {self.title}", *body, *(f"# {note}" for note in self.notes)]
 
 

@@ -13,16 +13,15 @@ from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, ROOT
 from allreduce_bench.cases.dtypes import is_fp8
 from allreduce_bench.comm.calls import COLLECTIVES, Call
-from allreduce_bench.comm.host.window import NoWindow, Window
+from allreduce_bench.comm.host.window import NoWindow, Placement, Window
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.peers import MpiPeers, Peers
-from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan
 from allreduce_bench.comm.router import HIERARCHICAL, SHM, Router
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.torch import torch_missing
+from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.world import SharedRefusal, World
-from allreduce_bench.world.torch import new_store
+from allreduce_bench.world.framework_groups import new_store
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -120,7 +119,7 @@ class CpuOperation(PlannedOperation):
         if AUTO in self._requested and router.always_widens(self._calls[0]):
             notes.append("avg sends wider integers, so that their sum cannot overflow")
         self._algorithms = [
-            router.choose(call) if name == AUTO else name
+            router.choose_algorithm(call) if name == AUTO else name
             for call, name in zip(self._calls, self._requested, strict=True)
         ]
         self.algorithm = "+".join(sorted(set(self._algorithms)))
@@ -139,7 +138,7 @@ class CpuOperation(PlannedOperation):
         if world.comm:
             super().add_barrier(plan, world)
         else:
-            self._router.add(plan, Call(), _EMPTY, _EMPTY)
+            self._router.add_call(plan, Call(), _EMPTY, _EMPTY)
 
     def build(self, plan: Plan) -> None:
         router, world = self._router, self.world
@@ -148,12 +147,12 @@ class CpuOperation(PlannedOperation):
         arrays = zip(self.inputs or [_EMPTY], self.outputs or [_EMPTY], strict=True)
         for index, (source, result) in enumerate(arrays):
             call, algorithm = self._calls[index], self._algorithms[index]
-            if algorithm == SHM and local_views and router.team:
+            if algorithm == SHM and local_views and router.shm_group:
                 sources = [inputs[index] for inputs, _ in local_views]
                 results = [outputs[index] for _, outputs in local_views]
-                router.team.add_resident(plan, call, sources, results)
+                router.shm_group.add_resident(plan, call, sources, results)
             elif self._requested[index] == AUTO:
-                router.add(plan, call, source, result)
+                router.add_call(plan, call, source, result)
             elif algorithm == "mpi":
                 from allreduce_bench.backends.mpi import add_allreduce
 

@@ -41,7 +41,7 @@ class PlannedOperation(Operation):
         if not (isinstance(self._plan, NativePlan) and self.can_move_inputs):
             super().use_inputs(arrays)
             return
-        self._move_inputs = self._move_inputs or self._plan.mover(self.inputs)
+        self._move_inputs = self._move_inputs or self._plan.make_rebinder(self.inputs)
         self._move_inputs(arrays)
         self.inputs = list(arrays)
 
@@ -84,7 +84,7 @@ class PlannedOperation(Operation):
         self.add_barrier(before, world)
 
         def time(steps: int) -> Array:
-            world.arrive()
+            world.count_arrival()
             return timed.time(before, after, calls, steps)
 
         return time

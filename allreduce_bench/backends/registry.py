@@ -10,10 +10,12 @@ from pathlib import Path
 from allreduce_bench.backends.base import Backend
 from allreduce_bench.backends.nccl.gpu import count_gpus, cupy_missing
 from allreduce_bench.errors import BadInput, choose, first_line
-from allreduce_bench.frameworks.loading import horovod_has_nccl, horovod_missing, tensorflow_missing
-from allreduce_bench.frameworks.torch import (
+from allreduce_bench.frameworks.loading import (
     count_torch_gpus,
+    horovod_has_nccl,
+    horovod_missing,
     load_torch,
+    tensorflow_missing,
     torch_missing,
     torch_nccl_missing,
 )

@@ -10,7 +10,7 @@ from allreduce_bench.cases.collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BR
 from allreduce_bench.cases.dtypes import is_fp8
 from allreduce_bench.frameworks.loading import load_tensorflow, wait_for_local_devices
 from allreduce_bench.world import World
-from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
+from allreduce_bench.world.framework_groups import multi_worker_strategy
 
 if TYPE_CHECKING:
     from tensorflow import Tensor

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from allreduce_bench.accept.reach import PATIENCE_SECONDS
+from allreduce_bench.accept.reach import RESPONSE_SECONDS
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.cli.options import (
     Parser,
@@ -14,7 +14,7 @@ from allreduce_bench.cli.options import (
 )
 from allreduce_bench.frameworks.horovod_build import VERSION
 from allreduce_bench.job.hostfile import DIALECTS
-from allreduce_bench.measure.link_survey import USUAL_SIZE
+from allreduce_bench.measure.link_survey import DEFAULT_LINK_SIZE
 from allreduce_bench.units import parse_duration
 
 
@@ -22,7 +22,7 @@ def accept_parser() -> Parser:
     parser = Parser(
         "allreduce-bench accept",
         "Test a cluster's hosts and links, and name the nodes to drain. Exits with 1 if it finds a "
-        f"fault, or cannot make a check. Each host must respond within {PATIENCE_SECONDS:g} s, or "
+        f"fault, or cannot make a check. Each host must respond within {RESPONSE_SECONDS:g} s, or "
         "within --timeout if that is given.",
         examples=["--hostfile hosts --out results --link-rate 100gbit"],
         required="--out DIR",
@@ -48,7 +48,7 @@ def accept_parser() -> Parser:
 
 
 def tune_parser() -> Parser:
-    from allreduce_bench.tune.command import SIZES_IF_QUICK, USUAL_SIZES
+    from allreduce_bench.tune.command import SIZES_IF_QUICK, SIZES_IF_SLOW
     from allreduce_bench.tune.libraries import BACKENDS
 
     parser = Parser(
@@ -77,7 +77,7 @@ def tune_parser() -> Parser:
     )
     add = parser.group("what to tune for (a LIST is comma-separated)").add
     add("--collective LIST", "the collectives (default: allreduce)")
-    add("--sizes LIST", f"the sizes (default: {SIZES_IF_QUICK}, or {USUAL_SIZES} on slow links)")
+    add("--sizes LIST", f"the sizes (default: {SIZES_IF_QUICK}, or {SIZES_IF_SLOW} on slow links)")
     add("--model MODEL", "the all-reduce of this model's gradients. See allreduce-bench --help")
     add("--dtype NAME", "the type of the model's gradients (default: float32)")
     add("--fusion-size SIZE", "the size of the buckets that your framework packs gradients into")
@@ -105,7 +105,11 @@ def links_parser() -> Parser:
         examples=["--hostfile hosts --csv links.csv", "--from links.csv --plot l.png"],
     )
     add = parser.group("what to measure").add
-    add("--size SIZE", "the message size for bandwidth (default: %(default)s)", default=USUAL_SIZE)
+    add(
+        "--size SIZE",
+        "the message size for bandwidth (default: %(default)s)",
+        default=DEFAULT_LINK_SIZE,
+    )
     add("--backend NAME", "the library to send with (default: the launcher's own, MPI or Gloo)")
     group = parser.group("how to judge it")
     add_link_rate_option(group, "Pairs are compared with it, instead of with the healthy pairs")

@@ -77,8 +77,8 @@ COMMANDS = {
 }
 # `tune` starts these on its ranks. They are not for users.
 INTERNAL_COMMANDS = {
-    "tune-probe": _command("benchmark:tune_probe_parser", "tune.jobs:Probe"),
-    "tune-check": _command("benchmark:tune_check_parser", "tune.jobs:Conformance"),
+    "tune-probe": _command("benchmark:tune_probe_parser", "tune.jobs:TrialJob"),
+    "tune-check": _command("benchmark:tune_check_parser", "tune.jobs:ConformanceJob"),
 }
 _EXIT_BROKEN_PIPE = 141
 
@@ -114,10 +114,10 @@ def run_reporting_errors(
     """
     _prepare_streams()
     try:
-        from allreduce_bench.results.finding_files import no_stale_verdict
+        from allreduce_bench.results.finding_files import reset_verdict_on_error
 
         argv = sys.argv[1:] if argv is None else argv
-        with no_stale_verdict(argv[0] if argv and argv[0] in COMMANDS else name, argv):
+        with reset_verdict_on_error(argv[0] if argv and argv[0] in COMMANDS else name, argv):
             exit_code = command(argv)
         sys.stdout.flush()
     except BrokenPipeError:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
-from allreduce_bench.host.redaction import without_secrets
+from allreduce_bench.host.redaction import redact_message
 from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
 
@@ -68,7 +68,7 @@ class Parser(argparse.ArgumentParser):
         return FlagGroup(self.add_argument_group(heading))
 
     def error(self, message: str) -> NoReturn:
-        message = without_secrets(message)
+        message = redact_message(message)
         if "--mpi-args: expected one" in message:
             message += '. Join them with an equals sign: --mpi-args="--bind-to none"'
         raise BadInput(f"{message}. See `{self.prog} --help`")

@@ -17,8 +17,7 @@ from allreduce_bench.comm.calls import MESSAGE_CODES, NATIVE_CODES, Call, descri
 from allreduce_bench.comm.errors import CommunicatorError, Disagreement
 from allreduce_bench.comm.host.shm_group import NativeShmGroup
 from allreduce_bench.comm.host.window import find_placement
-from allreduce_bench.comm.joining import peers_in, peers_of_the_job
-from allreduce_bench.comm.peers import Peers
+from allreduce_bench.comm.peers import Peers, peers_of_mpi_comm, peers_of_the_job
 from allreduce_bench.comm.plan_cache import PlanCache
 from allreduce_bench.comm.router import Router
 from allreduce_bench.comm.wide import SumMayOverflow
@@ -55,7 +54,7 @@ class Communicator:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise BadInput(f"bad timeout {timeout!r}. Give seconds above 0, or None for no limit")
         if not isinstance(comm, Peers):
-            comm = peers_of_the_job(timeout) if comm is None else peers_in(comm, timeout)
+            comm = peers_of_the_job(timeout) if comm is None else peers_of_mpi_comm(comm, timeout)
         placement = find_placement(comm.rank, comm.allgather)
         self.rank: int = placement.rank
         self.size: int = placement.size

@@ -8,9 +8,9 @@ from functools import cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
-from allreduce_bench.comm.errors import CommunicatorError, ranks_in_words
+from allreduce_bench.comm.errors import CommunicatorError, format_ranks
 from allreduce_bench.comm.messages.transport import Transport
-from allreduce_bench.comm.watch import timed_out
+from allreduce_bench.comm.waiting import timeout_message
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.frameworks.mpi_library import load_mpi
@@ -54,9 +54,9 @@ class Peers(ABC):
 
     def _raise_if_timed_out(self, late_ranks: Callable[[], list[int]], waited: float) -> None:
         if self.timeout and waited > self.timeout:
-            late = ranks_in_words(ranks) if (ranks := late_ranks()) else "the others"
+            late = format_ranks(ranks) if (ranks := late_ranks()) else "the others"
             awaited = f"{late} to make the communicator"
-            raise CommunicatorError(timed_out(self.rank, self.timeout, awaited))
+            raise CommunicatorError(timeout_message(self.rank, self.timeout, awaited))
 
 
 class SingleRank(Peers):

@@ -8,7 +8,7 @@ from allreduce_bench.analysis.cost_model import MIN_SIZES
 from allreduce_bench.analysis.report.findings import report_findings
 from allreduce_bench.cases.dtypes import choose_dtype
 from allreduce_bench.commands.saved import latest_campaigns, load_results
-from allreduce_bench.commands.workload import tensors_of
+from allreduce_bench.commands.workload import read_model_tensors
 from allreduce_bench.errors import EXIT_OK, BadInput
 from allreduce_bench.results.files import check_writable, replace_file
 
@@ -46,5 +46,5 @@ def fit(args: Namespace) -> int:
 
 def _scenario_from(args: Namespace) -> TrainingScenario:
     dtype = choose_dtype(args.dtype)
-    model = tensors_of(args.model, lambda note: print(f"# {note}", file=sys.stderr))
+    model = read_model_tensors(args.model, lambda note: print(f"# {note}", file=sys.stderr))
     return TrainingScenario(*model, dtype, args.link_gb_s, args.latency_us, args.compute_ms)

@@ -4,11 +4,11 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from allreduce_bench.analysis.gates import busbw_findings, result_findings
+from allreduce_bench.analysis.row_findings import busbw_findings, result_findings
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.split import asked_split
+from allreduce_bench.cases.split import requested_split
 from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from allreduce_bench.commands.workload import check_model, make_workload, read_model_tensors
 from allreduce_bench.errors import BadInput
@@ -16,10 +16,10 @@ from allreduce_bench.job import Job, Run
 from allreduce_bench.job.diagnosis import setup_warning
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.groups import Groups
-from allreduce_bench.measure.runner import Measurement, Runner, running
+from allreduce_bench.measure.runner import Measurement, Runner, started_backend
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
 from allreduce_bench.results.findings import Finding, Strictness
-from allreduce_bench.results.rates import equivalent_gib_s
+from allreduce_bench.results.formulas import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import counted, format_time
 from allreduce_bench.version import VERSION
@@ -40,7 +40,7 @@ class Measure(Job):
         if args.model is not None and not detect_launcher():
             check_model(args.model)
         self._strictness = Strictness.STRICT if args.min_busbw else Strictness.LENIENT
-        self._split = asked_split(args.split, os.environ)
+        self._split = requested_split(args.split, os.environ)
         names = None if args.backend is None else registry.parse_backends(args.backend)
         if names and (args.algorithm or args.buffers) and not _has_algorithms(names):
             valid = " or ".join(name for name in registry.BACKENDS if _has_algorithms([name]))
@@ -49,7 +49,7 @@ class Measure(Job):
             )
         self._requested = names  # the backends in --backend, or None for the defaults
         self.prefers_threads = registry.needs_threads(names)
-        self.thread_level = registry.least_thread_level(names or [])
+        self.thread_level = registry.min_thread_level(names or [])
 
     def check_ranks(self, ranks: int) -> None:
         if self._split and not self._split.needs_hosts:
@@ -60,10 +60,10 @@ class Measure(Job):
         if (model := self._args.model) is not None:
             world.progress.enter(f"the reading of {model}", slow=True)
             add_note = self._model_notes.append
-            found = world.from_first_rank(lambda: read_model_tensors(model, add_note))
+            found = world.run_on_rank_0(lambda: read_model_tensors(model, add_note))
             self._workload = make_workload(self._args, lambda _: found)
         self._groups = Groups(world, self._split)
-        records = map(registry.record_of, self._requested or registry.BACKENDS)
+        records = map(registry.backend_record, self._requested or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
         names, left_out = choose_backends(
             self._requested, world, bool(self.launch_options.thread_level), self._strictness
@@ -98,7 +98,7 @@ class Measure(Job):
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
         rows, groups = [], self._groups
-        with running(name, groups.own) as backend:
+        with started_backend(name, groups.own) as backend:
             if caveat := run.world.first_problem(backend.caveat):
                 run.warn(setup_warning(name, f"in {name}, {caveat}"))
             steps = (self._args.steps, self._args.warmup_steps)
@@ -164,7 +164,7 @@ class Measure(Job):
         run.print_libraries()
         if args.check == 0:
             run.say("# -c 0 changes nothing: every step is checked, outside the timed region")
-        if args.gpus and not any(registry.record_of(name).count_gpus for name in backends):
+        if args.gpus and not any(registry.backend_record(name).count_gpus for name in backends):
             message = "-g asks for GPUs, but neither nccl nor torch-nccl is among the backends"
             remedy = "Name one in --backend, to run it or to learn why it cannot"
             self._report_missing(run, "GPUs", message, remedy)
@@ -197,7 +197,7 @@ class Measure(Job):
 
 def _has_algorithms(backends: Sequence[str]) -> bool:
     """Return whether any of these backends takes --algorithm."""
-    return any(registry.record_of(name).has_algorithms for name in backends)
+    return any(registry.backend_record(name).has_algorithms for name in backends)
 
 
 def _describe_step(row: CollectiveRow, time_us: float) -> str:

@@ -10,7 +10,7 @@ from allreduce_bench.analysis.environment import environment_differences
 from allreduce_bench.analysis.series import is_measured
 from allreduce_bench.commands.saved import collecting_findings, load_results
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.console import aligned
+from allreduce_bench.results.console import format_table
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.metadata import NO_ROWS
 from allreduce_bench.results.reading import Results
@@ -145,7 +145,7 @@ def _success_summary(comparison: Comparison) -> str:
 
 
 def _text_lines(conclusion: str, table: list[list[str]], lists: dict[str, list[str]]) -> list[str]:
-    lines = aligned(_HEADER, table) if table else []
+    lines = format_table(_HEADER, table) if table else []
     for title, items in lists.items():
         lines += ["", f"{title}:", *(f"  {item}" for item in items)]
     return [*lines, "", conclusion]

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from allreduce_bench import native
 from allreduce_bench.backends import registry
-from allreduce_bench.commands.saved import judging
+from allreduce_bench.commands.saved import collecting_findings
 from allreduce_bench.errors import EXIT_BAD_INPUT, BadInput
 from allreduce_bench.frameworks import loading
+from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.frameworks.mpi_library import library_name, library_path
-from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job import Job, Run
 from allreduce_bench.job.diagnosis import diagnose, setup_warning
 from allreduce_bench.job.launch import can_start_ranks
 from allreduce_bench.job.mpirun import Mpirun
-from allreduce_bench.measure.probe import probe
+from allreduce_bench.measure.availability import try_backend
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.world import detect_launcher
 
@@ -46,7 +46,7 @@ class Doctor(Job):
         if not warnings:
             run.say("No warnings about the set-up")
         for name in registry.BACKENDS:
-            outcome, finding = probe(name, world, run.id)
+            outcome, finding = try_backend(name, world, run.id)
             run.say(f"{name:12}{outcome}")
             if finding:
                 run.report(finding)
@@ -64,7 +64,7 @@ class Doctor(Job):
             library_name()
             _ = Mpirun().program  # This raises if there is no mpirun.
         except BadInput as error:
-            with judging("doctor", args) as (findings, say):
+            with collecting_findings("doctor", args) as (findings, say):
                 findings.append(Finding("backend", "unknown", f"No backend can be tried: {error}"))
                 say(str(findings[0]))
                 missing = [loading.tensorflow_missing(), loading.horovod_missing(), torch_missing()]

@@ -9,7 +9,7 @@ from allreduce_bench.commands.saved import collecting_findings, load_results
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.link_survey import LinkSurvey
-from allreduce_bench.results.files import check_picture
+from allreduce_bench.results.files import check_image_path
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.rows import LinkRow
 from allreduce_bench.units import GIB, counted, format_bytes, parse_bytes
@@ -26,7 +26,7 @@ class Links(Job):
         self._tolerance = args.tolerance / 100
         self._link_gb_s = args.link_rate
         self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
-        self.thread_level = registry.least_thread_level([self._backend] if self._backend else [])
+        self.thread_level = registry.min_thread_level([self._backend] if self._backend else [])
         self._size = parse_bytes(args.size)
         if self._size > GIB:
             raise BadInput(f"--size {args.size} is above the limit of 1G. Give a smaller one")
@@ -36,7 +36,7 @@ class Links(Job):
             raise BadInput("links are between ranks. Use -np 2 or more")
 
     def run(self, run: Run) -> None:
-        backend = self._backend and registry.resolved([self._backend], run.world)[0]
+        backend = self._backend and registry.resolve_torch_alias([self._backend], run.world)[0]
         survey = LinkSurvey(run.world, self._size, backend, self._tolerance, self._link_gb_s)
         how = f"{format_bytes(self._size)} messages over {survey.backend}"
         run.say(f"# links: {run.describe()}; {how}")
@@ -58,7 +58,7 @@ class Links(Job):
             if args.csv or args.backend:
                 raise BadInput("--from measures nothing. Drop --csv and --backend")
             if args.plot:
-                check_picture(args.plot)
+                check_image_path(args.plot)
             rows = load_results([args.saved]).rows
             runs = SavedLinkRuns(rows, job._tolerance, job._link_gb_s)
             if not runs.current:

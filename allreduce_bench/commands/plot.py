@@ -7,9 +7,9 @@ from allreduce_bench.analysis.report.plots import PlotOptions, save_plot
 from allreduce_bench.analysis.series import wrong_rows
 from allreduce_bench.commands.saved import latest_campaigns, load_results, warn
 from allreduce_bench.errors import EXIT_OK, BadInput, choose, choose_many
-from allreduce_bench.results.files import check_picture
+from allreduce_bench.results.cells import TEXT_GUARD, format_cell
+from allreduce_bench.results.files import check_image_path
 from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
-from allreduce_bench.results.writing import TEXT_GUARD, format_cell
 from allreduce_bench.units import counted, parse_bytes
 
 _MAX_VALUES_SHOWN = 12
@@ -17,7 +17,7 @@ _MAX_VALUES_SHOWN = 12
 
 def run(args: Namespace) -> int:
     """Plot the latest campaigns of the rows that pass --where."""
-    check_picture(args.output)
+    check_image_path(args.output)
     metrics = choose_many("metric", args.metric, METRICS) if args.metric else ()
     results = load_results(args.csv)
     for condition in args.where:

@@ -4,14 +4,13 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from allreduce_bench.cases.algorithms import AUTO, parse_algorithms
-from allreduce_bench.cases.case import SWEEP, Case
+from allreduce_bench.cases.case import SWEEP, Case, Workload
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import OPS, choose_dtype
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.hugging_face import is_on_the_hub
 from allreduce_bench.cases.models import model_tensors, needs_transformers
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
-from allreduce_bench.cases.workload import Workload
 from allreduce_bench.errors import BadInput, choose, choose_many
 from allreduce_bench.frameworks.transformers import (
     gradient_tensors,

@@ -33,6 +33,8 @@ def import_framework(module: str, title: str, remedy: str = "Reinstall it") -> M
     gc.disable()  # scanning its millions of lasting objects slows start-up, steps and exit
     try:
         return import_module(module)
+    except MemoryError:
+        raise  # Reinstalling would not help.
     except Exception as error:  # a build for other libraries fails in many ways
         raise BadInput(f"{title} does not load: {first_line(error)}. {remedy}") from None
     finally:

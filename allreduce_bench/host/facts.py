@@ -37,6 +37,11 @@ class RankFacts:
     compared_settings: dict[str, str]
 
 
+def own_host_id() -> str:
+    """Return an id that is equal for the processes that have one host name on one machine."""
+    return f"{socket.gethostname()} {limits.machine_id()}"
+
+
 def own_facts(library: str = "") -> RankFacts:
     """Collect this process's facts. `library` is the name and version of its MPI."""
     versions = {"allreduce-bench": VERSION, "python": platform.python_version(), "mpi": library}
@@ -48,7 +53,7 @@ def own_facts(library: str = "") -> RankFacts:
     host, machine, settings = socket.gethostname(), limits.machine_id(), own_settings()
     return RankFacts(
         host=host,
-        host_id=f"{host} {machine}",
+        host_id=own_host_id(),
         machine=machine,
         cores=frozenset(os.sched_getaffinity(0)),
         launcher_cores=frozenset(limits.launcher_cores()),

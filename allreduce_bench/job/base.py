@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.host.redaction import command_line
+from allreduce_bench.host.redaction import redact_command_line
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.run import Run
 from allreduce_bench.results.recording import Outputs, ResultFiles
@@ -76,7 +76,7 @@ class Job(ABC):
     @classmethod
     def saved_command(cls, argv: Sequence[str]) -> str:
         """Return the command line for the metadata, by which a later launch is recognized."""
-        return command_line(["python", "-m", *cls.command, *argv])
+        return redact_command_line(["python", "-m", *cls.command, *argv])
 
     @classmethod
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:

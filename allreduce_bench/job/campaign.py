@@ -67,14 +67,14 @@ def _plan_launches(job: Job, command: LaunchCommand, console: Console) -> list[P
 
 def _print_summary(journal: Journal, files: ResultFiles, console: Console) -> None:
     """Print the statistics over all launches, and with --vary the best values for each case."""
+    from allreduce_bench.analysis.fastest import best_settings_table
     from allreduce_bench.analysis.summary import summary_lines
-    from allreduce_bench.analysis.varied import best_settings
 
     lines = ["", *summary_lines(files.rows)]
     if journal.launches[0].variables:
         names = dict.fromkeys(describe_variables(one.variables) for one in journal.launches)
         by_run = {run_id: describe_variables(one.variables) for run_id, one in journal.finished()}
-        lines += ["", *best_settings(files.rows, by_run, [*names]).lines()]
+        lines += ["", *best_settings_table(files.rows, by_run, [*names]).lines()]
     for line in lines:
         console.say(line)
     if failed := journal.exit_codes.count(EXIT_JOB_FAILED):

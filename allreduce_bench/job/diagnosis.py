@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from allreduce_bench.frameworks.mpi_library import ucx_has_threads
-from allreduce_bench.host.cores import bound_cores, by_machine, usable_cores
-from allreduce_bench.host.facts import RankFacts, threads_may_cost_the_network
+from allreduce_bench.host.cores import bound_cores, group_by_machine, usable_cores
+from allreduce_bench.host.facts import RankFacts, thread_multiple_may_disable_ucx
 from allreduce_bench.host.network import LOCAL_INTERFACES
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.units import MIB, counted, format_bytes
@@ -69,7 +69,7 @@ def _check_equal(what: str, values: list[str], hosts: list[str], remedy: str) ->
 
 def _check_oversubscription(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     """Warn of the first machine that has more ranks than usable cores."""
-    for ranks in by_machine(facts):
+    for ranks in group_by_machine(facts):
         cores, first = usable_cores(ranks), ranks[0]
         if len(ranks) > cores:
             counts = f"{counted(cores, 'core')} for {counted(len(ranks), 'rank')} on {first.host}"
@@ -82,7 +82,7 @@ def _check_oversubscription(facts: Sequence[RankFacts]) -> Iterator[Finding]:
 
 def _check_idle_cores(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     """Warn of the first machine on which binding leaves cores unused."""
-    for ranks in by_machine(facts):
+    for ranks in group_by_machine(facts):
         used, host = bound_cores(ranks), ranks[0].host
         available = frozenset().union(*(rank.launcher_cores for rank in ranks))
         if len(used) < min(len(available), ranks[0].cpu_quota):
@@ -113,7 +113,7 @@ def _check_common_interfaces(facts: Sequence[RankFacts]) -> Iterator[Finding]:
 
 
 def _check_ucx_thread_support(facts: Sequence[RankFacts]) -> Iterator[Finding]:
-    if _spans_hosts(facts) and threads_may_cost_the_network(facts[0]) and not ucx_has_threads():
+    if _spans_hosts(facts) and thread_multiple_may_disable_ucx(facts[0]) and not ucx_has_threads():
         yield setup_warning(
             "threads",
             "MPI runs at thread level multiple, at which Open MPI falls back to TCP unless UCX "

@@ -16,9 +16,8 @@ from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput
 from allreduce_bench.host import own_facts
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host
-from allreduce_bench.results.files import remove_drafts, replace_file
+from allreduce_bench.results.files import Lock, remove_stale_temp_files, replace_file
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.results.locks import Lock
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import Row, new_run_id
 
@@ -110,7 +109,7 @@ class Journal:
     def delete(self) -> None:
         if self._path:
             self._path.unlink(missing_ok=True)
-            remove_drafts(self._path)
+            remove_stale_temp_files(self._path)
 
     def unlock(self) -> None:
         if self._lock:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
-from allreduce_bench.frameworks.torch import torch_missing
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_max_slots

@@ -17,7 +17,7 @@ from allreduce_bench.errors import (
     BadInput,
     describe_error,
 )
-from allreduce_bench.host.redaction import command_line
+from allreduce_bench.host.redaction import redact_command_line
 from allreduce_bench.job.base import Job
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.diagnosis import diagnose
@@ -26,14 +26,14 @@ from allreduce_bench.job.outer_mpirun import stderr_reaches_terminal
 from allreduce_bench.job.roll_call import RollCall, open_roll_call
 from allreduce_bench.job.run import Run
 from allreduce_bench.job.watchdog import Watchdog, exit_now
-from allreduce_bench.results.finding_files import no_stale_verdict, unfinished
+from allreduce_bench.rendezvous.gloo import is_lost_peer
+from allreduce_bench.results.finding_files import reset_verdict_on_error, unfinished_finding
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import ResultFiles
 from allreduce_bench.results.rows import new_run_id
 from allreduce_bench.units import counted
 from allreduce_bench.world import Launcher, SharedRefusal, World, join
 from allreduce_bench.world.progress import Progress, name_ranks
-from allreduce_bench.world.torch import is_lost_peer
 
 _LOWER_RANK_SECONDS = 8  # for a lower rank with the same error to print it and end the job
 
@@ -78,7 +78,7 @@ class RankProcess:
         job, refusal = None, None
         argv = self._argv if self._writes_files else ()
         try:
-            with no_stale_verdict(self._job_type.command[-1], argv):
+            with reset_verdict_on_error(self._job_type.command[-1], argv):
                 job = self._make_job()
         except BadInput as error:
             refusal = str(error)
@@ -97,7 +97,7 @@ class RankProcess:
         except SharedRefusal as error:
             exit_code = EXIT_BAD_INPUT
             if self._files:
-                self._files.add_findings([unfinished(str(error))])
+                self._files.add_findings([unfinished_finding(str(error))])
             if world.rank == 0:
                 self._console.error(str(error), exit_code)
         return self._shut_down(world, watchdog, exit_code)
@@ -157,8 +157,8 @@ class RankProcess:
             if command != commands[0]:
                 raise SharedRefusal(
                     f"the ranks were started with different arguments: rank 0 with "
-                    f"`{command_line(commands[0])}`, rank {rank} on {world.hosts[rank]} with "
-                    f"`{command_line(command)}`. Give every rank the same arguments"
+                    f"`{redact_command_line(commands[0])}`, rank {rank} on {world.hosts[rank]} "
+                    f"with `{redact_command_line(command)}`. Give every rank the same arguments"
                 )
         if problem := world.allgather(refusal)[0] or world.first_problem(refusal):
             raise SharedRefusal(problem)

@@ -13,10 +13,10 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from allreduce_bench.frameworks.torch import load_torch
+from allreduce_bench.frameworks.loading import load_torch
+from allreduce_bench.rendezvous.stores import NO_TIMEOUT, master_address
 from allreduce_bench.world import World
 from allreduce_bench.world.progress import Position, Progress, name_ranks
-from allreduce_bench.world.torch import PATIENCE, store_address
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -121,8 +121,8 @@ class StoreRollCall(RollCall):
 
     def __init__(self, world: World) -> None:
         super().__init__(world.rank, world.size, world.progress)
-        dist, (host, port) = load_torch().distributed, store_address()
-        own_connection = dist.TCPStore(host, int(port), timeout=PATIENCE)
+        dist, (host, port) = load_torch().distributed, master_address()
+        own_connection = dist.TCPStore(host, int(port), timeout=NO_TIMEOUT)
         self._store = dist.PrefixStore(world.broadcast(uuid4().hex), own_connection)
         self._store_rank = name_ranks([0], world.hosts)
         self._outbox: SimpleQueue[tuple[int, str] | None] = SimpleQueue()

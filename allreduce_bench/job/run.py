@@ -35,7 +35,7 @@ class Run:
         """Print a line on rank 0, and count that as progress for the watchdog."""
         if self.world.rank == 0:
             self.console.say(line)
-            self.world.progress.beat()
+            self.world.progress.heartbeat()
 
     def report(self, *findings: Finding) -> None:
         """Add findings to the job's verdict, without printing them."""

@@ -15,7 +15,7 @@ from allreduce_bench.job.hostfile import Host
 from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.job.roll_call import ANSWER_SECONDS
 from allreduce_bench.job.watchdog import HEARTBEAT_SECONDS
-from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.finding_files import unfinished_finding
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Recorder
 from allreduce_bench.world.progress import STARTING, Position, describe_hang, name_ranks
@@ -69,7 +69,7 @@ class Supervisor:
         self.error = message
         self._console.error(message, exit_code)
         crashed = exit_code == EXIT_JOB_FAILED
-        finding = Finding("run", "fail", message) if crashed else unfinished(message)
+        finding = Finding("run", "fail", message) if crashed else unfinished_finding(message)
         self._recorder.add_findings([finding])
         return exit_code
 

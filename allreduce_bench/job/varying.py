@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.host.redaction import shown_value
+from allreduce_bench.host.redaction import redact_value
 
 _MAX_COMBINATIONS = 1000
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_]\w*)\s*=(.*)", re.ASCII)
@@ -38,7 +38,7 @@ def parse_vary(flags: Sequence[str]) -> list[dict[str, str]]:
 
 def describe_variables(values: Mapping[str, str]) -> str:
     """Return text such as `A=1 B=unset`, in which values that may be secret are hidden."""
-    return " ".join(f"{name}={shown_value(name, values[name]) or 'unset'}" for name in values)
+    return " ".join(f"{name}={redact_value(name, values[name]) or 'unset'}" for name in values)
 
 
 def vary_warnings(names: Sequence[str], mpi_args: str) -> Iterator[str]:

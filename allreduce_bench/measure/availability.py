@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.host import gpus
@@ -103,6 +103,6 @@ def try_backend(name: str, world: World, run_id: str) -> tuple[str, Finding | No
         return outcome, Finding("backend", "pass", f"{name} {outcome}", subject=name)
     outcome = f"{row.status}: {row.note}"
     if row.status == "wrong":
-        return outcome, wrong_result(row)
+        return outcome, wrong_result_finding(row)
     message = f"{name} is {outcome}"
     return outcome, Finding("backend", "unknown", message, subject=name, tolerated=True)

@@ -212,7 +212,9 @@ class CheckedOperation:
         """Add the equivalents of `_reset_buffers` and `_compare` to the plans of the C loop."""
         extension, poison, offset = native.extension, self._poison, self._poison_offset
         for part, stride in self._parts_to_poison():
-            before.c(extension.spoil, part, part.size, part.itemsize, stride, poison, offset)
+            before.c(
+                extension.poison_elements, part, part.size, part.itemsize, stride, poison, offset
+            )
         if self._refills_inputs:
             for values, period in zip(self._operation.inputs, self._input_periods, strict=True):
                 before.c(extension.fill_periodic, values, values.nbytes, period, period.nbytes)

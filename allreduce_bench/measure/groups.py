@@ -26,7 +26,9 @@ class Groups:
         if split.variable and len(self._members) == 1:
             self.split = None
             return
-        self.own = job.group(next(i for i, ranks in enumerate(self._members) if job.rank in ranks))
+        self.own = job.split_into_groups(
+            next(i for i, ranks in enumerate(self._members) if job.rank in ranks)
+        )
 
     def __len__(self) -> int:
         return len(self._members)

@@ -9,7 +9,7 @@ import numpy as np
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import allocate
-from allreduce_bench.measure.runner import Runner, running
+from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.findings import Finding, Status
 from allreduce_bench.world import SharedRefusal, World
 
@@ -116,7 +116,7 @@ class PointToPointMeter(LinkMeter):
             else:
                 self._receive(message, self._ranks[source])
                 self._send(self._token, self._ranks[source])
-            self._world.progress.beat()
+            self._world.progress.heartbeat()
         return seconds
 
 
@@ -131,7 +131,7 @@ class BackendMeter(LinkMeter):
         pair, readings = self._own_pair(pairs), []
         active = self._world.split(0 if pair else None)
         if pair and active:
-            both = active.group(pair[0])
+            both = active.split_into_groups(pair[0])
             readings = self._measure_pair(pair, both)
             both.close()
             active.close()
@@ -142,7 +142,7 @@ class BackendMeter(LinkMeter):
         """Time an all-reduce of 8 bytes for latency, and one of the full size for bandwidth."""
         cases = (Case().sized([size], 2) for size in (8, self._size_bytes))
         try:
-            with running(self._backend, both) as backend:
+            with started_backend(self._backend, both) as backend:
                 small, large = (
                     Runner(self._backend, backend, both, "", steps, 1).measure(case).row
                     for case, steps in zip(cases, (_PINGS, _TRANSFERS), strict=True)

@@ -25,10 +25,8 @@ from allreduce_bench.measure.stepping import (
     take_steps,
     warm_up,
 )
-from allreduce_bench.results.parameters import format_parameters
-from allreduce_bench.results.rates import equivalent_gib_s, fill_rates
-from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, now
-from allreduce_bench.results.uncertainty import spread
+from allreduce_bench.results.formulas import equivalent_gib_s, fill_rates, spread
+from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, format_parameters, now
 from allreduce_bench.units import MIB, time_left
 from allreduce_bench.world import SharedRefusal, World
 

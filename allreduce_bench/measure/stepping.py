@@ -7,7 +7,7 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.measure.checking import CheckedOperation
-from allreduce_bench.results.uncertainty import median_interval
+from allreduce_bench.results.formulas import median_interval
 
 WARMUP_SECONDS = 0.01
 MIN_SECONDS = 0.04

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.host.cores import is_oversubscribed
-from allreduce_bench.host.facts import RankFacts, own_facts, threads_may_cost_the_network
+from allreduce_bench.host.facts import RankFacts, own_facts, thread_multiple_may_disable_ucx
 from allreduce_bench.host.settings import own_settings
 from allreduce_bench.rendezvous.launchers import Launcher
 
@@ -31,7 +31,7 @@ def start_launchers_mpi(
     # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
     # rank is worth Open MPI's locks, but not MPICH's, which cost several times more.
     wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
-    if wants_threads and not threads_may_cost_the_network(facts):
+    if wants_threads and not thread_multiple_may_disable_ucx(facts):
         thread_level = "multiple"
     comm = mpi_library.start_mpi(thread_level)
     if comm.size < launcher.size:

@@ -5,12 +5,12 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from allreduce_bench.analysis.gates import wrong_result
+from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.backends import registry
 from allreduce_bench.errors import EXIT_OK
 from allreduce_bench.job import Job, Run
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.launch import collecting, user_console
+from allreduce_bench.job.launch import collect_findings, user_console
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.replay import summary
 from allreduce_bench.replay.runner import Replay
@@ -32,7 +32,7 @@ class ReplayJob(Job):
         super().__init__(args)
         self._args = args
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
-        self.thread_level = registry.least_thread_level(self._asked or [])
+        self.thread_level = registry.min_thread_level(self._asked or [])
 
     def run(self, run: Run) -> None:
         world, path = run.world, self._args.trace
@@ -41,7 +41,7 @@ class ReplayJob(Job):
             world.progress.enter(f"the reading of {path.name}", slow=True, remark=text)
 
         show_progress("")
-        trace = world.from_first_rank(lambda: read_with_progress(path, show_progress))
+        trace = world.run_on_rank_0(lambda: read_with_progress(path, show_progress))
         world.progress.enter("the search for backends", slow=True)
         names, left_out = choose_backends(self._asked, world, True, Strictness.LENIENT)
         for finding in left_out:
@@ -59,7 +59,7 @@ class ReplayJob(Job):
         run.say("# Calls keep their size and order, and run one at a time with no compute between")
         ops = "" if trace.has_ops else ", and each reduction is a sum"
         run.say(f"# The traced roots and peers are not kept{ops}")
-        run.describe_libraries()
+        run.print_libraries()
         run.planned_rows = len(names) * (len({call.kind for call in trace.calls}) + 1)
         totals = [self._replay(run, trace, name) for name in names]
         if not any(total.status in ("ok", "wrong") for total in totals):
@@ -88,7 +88,7 @@ class ReplayJob(Job):
             run.say(f"# run in {replay.parts} parts, as the groups differ or memory is short")
         for line in summary.replay_table(trace, rows):
             run.say(line)
-        run.report(*(wrong_result(row) for row in rows[:-1] if row.status == "wrong"))
+        run.report(*(wrong_result_finding(row) for row in rows[:-1] if row.status == "wrong"))
         if total.status == "ok":
             message = f"{backend} gave correct results in {counted(total.calls, 'call')}"
             message += " that could be read" if trace.gaps else ""
@@ -118,7 +118,7 @@ def _dry_run(args: Namespace, console: Console) -> None:
     files, name = ReplayJob.open_files(args, console), args.trace.name
     if unused := [f"--{flag}" for flag in _FLAGS_UNUSED_IN_DRY_RUN if getattr(args, flag)]:
         console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
-    with collecting(files.verdicts, console) as findings:
+    with collect_findings(files.verdicts, console) as findings:
         trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
         rows, total = summary.traced_rows(trace, name, new_run_id())
         files.add_rows([*rows.values(), total])

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, name_of
-from allreduce_bench.host import available_memory, neighbours_of
+from allreduce_bench.host import available_memory, ranks_on_same_machine
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.patterns import why_uncheckable
-from allreduce_bench.measure.runner import prepare, running
-from allreduce_bench.measure.stepping import USUAL_EFFORT
+from allreduce_bench.measure.runner import prepare_checked, started_backend
+from allreduce_bench.measure.stepping import DEFAULT_BUDGET
 from allreduce_bench.replay.fitting import Grouping, cases_for, grouping_for
 from allreduce_bench.replay.traces.calls import CallKind, Trace, TracedCall
-from allreduce_bench.results.parameters import format_parameters
-from allreduce_bench.results.rows import ReplayRow
+from allreduce_bench.results.rows import ReplayRow, format_parameters
 from allreduce_bench.units import time_left
 from allreduce_bench.world import World
 
@@ -71,8 +70,8 @@ class Replay:
             grouped[grouping_for(call, self._trace.ranks, job.size)].append(call)
         for grouping, calls in grouped.items():
             group = grouping.group_of(job.rank, job.size)
-            world = job if grouping.size == job.size else job.group(group)
-            with running(self._name, world) as backend:
+            world = job if grouping.size == job.size else job.split_into_groups(group)
+            with started_backend(self._name, world) as backend:
                 self.device = backend.device
                 cases = self._choose_cases(calls, backend, world)
                 for part in self._split_into_parts(cases, backend, world):
@@ -130,7 +129,7 @@ class Replay:
     def _split_into_parts(self, cases: _Cases, backend: Backend, world: World) -> Iterator[_Cases]:
         """Yield the cases in parts whose buffers fit in every rank's share of the memory."""
         job = self._job
-        local_ranks = len(neighbours_of(job.facts, job.rank))
+        local_ranks = len(ranks_on_same_machine(job.facts, job.rank))
         own_room = _MEMORY_FRACTION * available_memory() / local_ranks
         room, part, filled = min(job.allgather(own_room)), _Cases(), 0.0
         for call, case in cases.items():
@@ -148,15 +147,15 @@ class Replay:
         for call, case in cases.items():
             world.progress.enter("preparation", f"{self._name} {case}")
             try:
-                operation, checked = prepared[call] = prepare(backend, case, world)
-            except NoRoom as shortfall:
+                operation, checked = prepared[call] = prepare_checked(backend, case, world)
+            except InsufficientMemory as shortfall:
                 if prepared:  # a device may have less room than its host
                     rest[call] = case
                 else:
                     self.results[call.kind].fail("skipped", str(shortfall))
                 continue
             self.results[call.kind].add_note(operation.note)
-            checked.time(max(USUAL_EFFORT.min_warmup_steps, checked.settling_steps))
+            checked.time(max(DEFAULT_BUDGET.min_warmup_steps, checked.settling_steps))
         seconds = self._time_passes({call: checked for call, (_, checked) in prepared.items()})
         self.parts += bool(prepared)
         for column, (call, (operation, checked)) in enumerate(prepared.items()):
@@ -182,7 +181,7 @@ class Replay:
             own, shown = np.empty(len(order)), 0.0
             for place, column in enumerate(order):
                 own[place] = checked[column].time(1)[0]
-                job.progress.beat()
+                job.progress.heartbeat()
                 if time.monotonic() > shown + 1:
                     shown = time.monotonic()
                     done = (len(passes) + (place + 1) / len(order)) / wanted

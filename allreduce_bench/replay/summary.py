@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from allreduce_bench.replay.traces.calls import CallKind, Trace, TracedCall
-from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.console import format_table, number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import ALL_COLLECTIVES, ReplayRow, now
 from allreduce_bench.text import one_line
@@ -81,7 +81,7 @@ def dry_run_table(trace: Trace, rows: RowsByKind, total: ReplayRow) -> Iterator[
         in_steps = [*((calls[kind], sizes[kind]) for kind in rows), (calls.total(), sizes.total())]
         for cells, (count, size) in zip(table, in_steps, strict=True):
             cells += [f"{count / steps:.6g}", format_bytes(size / steps)]
-    yield from aligned(header, table)
+    yield from format_table(header, table)
     if trace.steps and (outside := total.calls - calls.total()):
         yield f"# {counted(outside, 'call')} outside the steps, and not in the figures per step"
     if any(kind.collective in ("allgather", "reduce_scatter") for kind in rows):
@@ -101,7 +101,7 @@ def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
         status = row.status + (f": {one_line(row.note)}" if row.note else "")
         measured = [_time_cell(row.time_us), share, rate]
         table.append([*_first_cells(row), *measured, _time_cell(row.trace_time_us), status])
-    yield from aligned([*_HEADER, "time", "share", "GB/s", "traced time", "status"], table)
+    yield from format_table([*_HEADER, "time", "share", "GB/s", "traced time", "status"], table)
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))

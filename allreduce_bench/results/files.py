@@ -20,6 +20,13 @@ MAX_LINE_BYTES = 1 << 16
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # such as Lustre mounted without flock
 
 
+def make_output_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot make {path}: {error.strerror}. Choose another --out") from None
+
+
 def check_writable(path: Path) -> None:
     """Refuse an output that could not be written, without creating or changing it."""
     try:

@@ -8,14 +8,14 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.sizes import parse_sizes
-from allreduce_bench.commands.workload import tensors_of
+from allreduce_bench.commands.workload import read_model_tensors
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
 from allreduce_bench.job.base import LaunchOptions
 from allreduce_bench.job.console import Console
-from allreduce_bench.job.launch import choose_launch_command, collecting, user_console
+from allreduce_bench.job.launch import choose_launch_command, collect_findings, user_console
 from allreduce_bench.replay.command import read_with_progress
 from allreduce_bench.replay.summary import gap_warnings
-from allreduce_bench.results.finding_files import FORMATS, IN_A_FOLDER, FindingFiles
+from allreduce_bench.results.finding_files import FINDINGS_FILE_NAME, FORMATS, FindingFiles
 from allreduce_bench.results.findings import Finding, exit_code_of
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.results.rows import CollectiveRow
@@ -48,8 +48,8 @@ def run(args: Namespace) -> int:
         files = FindingFiles("tune", Outputs.from_args(args).paths(*FORMATS), console.write_stdout)
         with folder.locked():
             folder.read_script()
-            files.add_file("json", args.out / IN_A_FOLDER)
-            with collecting(files, console) as findings:
+            files.add_file("json", args.out / FINDINGS_FILE_NAME)
+            with collect_findings(files, console) as findings:
                 return _tune(args, folder, findings, console)
 
 
@@ -121,7 +121,7 @@ def _choose_goals(
         workload = Goal(args.trace.name, ["replay", str(args.trace.absolute())], is_workload=True)
     elif model:
         dtype = choose_dtype(args.dtype or "float32")
-        name, counts = tensors_of(model, lambda note: console.say(f"# {note}"))
+        name, counts = read_model_tensors(model, lambda note: console.say(f"# {note}"))
         itemsize, flags = dtype_named(dtype).itemsize, [f"--model={model}", f"--dtype={dtype}"]
         if args.fusion_size:
             counts = [*Fusion("buckets", parse_bytes(args.fusion_size)).apply(counts, itemsize)]

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
-from allreduce_bench.results.locks import Lock
+from allreduce_bench.results.files import Lock, check_writable, make_output_folder, replace_file
 from allreduce_bench.text import one_line
 from allreduce_bench.tune.libraries import LIBRARIES
 

@@ -5,18 +5,18 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
-from allreduce_bench.backends.registry import why_missing
+from allreduce_bench.backends.registry import why_unavailable
 from allreduce_bench.cases.case import Case
 from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.runner import Measurement, Runner
-from allreduce_bench.measure.stepping import Effort
+from allreduce_bench.measure.stepping import TimingBudget
 from allreduce_bench.world import SharedRefusal
 from allreduce_bench.world.gpus import hosts_with_gpus
 
 # Launches differ more than steps do, so the time is better spent on more launches.
-_FEW_STEPS = Effort(min_warmup_steps=1, min_steps=3, budget_seconds=0.05)
+_FEW_STEPS = TimingBudget(min_warmup_steps=1, min_steps=3, max_seconds=0.05)
 # A trial stops once it is this many times slower than the times to beat, at so many sizes in a row.
 _TOO_SLOW_FACTOR, _MAX_TOO_SLOW_SIZES = 1.5, 2
 _LONG_CALL_US = 10_000  # Shorter calls never count: they cost little, and larger ones may win.
@@ -29,21 +29,21 @@ class TrialJob(Measure):
 
     def run(self, run: Run) -> None:
         world = run.world
-        if not self._asked:
+        if not self._requested:
             world.progress.enter("the search for backends", slow=True)
             names = ("nccl", "torch-nccl", "mpi") if hosts_with_gpus(world) else ("mpi",)
-            usable = (name for name in names if not why_missing(name, world))
+            usable = (name for name in names if not why_unavailable(name, world))
             if not (name := next(usable, None)):
                 raise SharedRefusal(
                     "there is neither MPI nor NCCL here, and Gloo has no algorithms to choose "
                     "from. Try its variables with --vary, or --backend cpu in its place"
                 )
-            self._asked = [name]
+            self._requested = [name]
         super().run(run)
 
     def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
         to_beat, slow_sizes = dict(self._args.to_beat), 0
-        for measurement in replace(runner, effort=_FEW_STEPS).measure_all(cases):
+        for measurement in replace(runner, budget=_FEW_STEPS).measure_all(cases):
             yield measurement
             row = measurement.row
             bar = max(_TOO_SLOW_FACTOR * to_beat.get(row.size_bytes, math.inf), _LONG_CALL_US)

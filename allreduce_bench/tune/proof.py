@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 
 from allreduce_bench.analysis.ratios import Ratio, add_confidence_intervals
-from allreduce_bench.results.console import aligned, number
+from allreduce_bench.results.console import format_table, number
 from allreduce_bench.tune.choices import Choice
 from allreduce_bench.tune.goals import Goal, Times
 from allreduce_bench.tune.trials import OutOfTime, TrialFailed, TrialRunner
@@ -67,7 +67,7 @@ class Proof:
             setting = tried[size].name if size in tried else "unchanged"
             setting += ": dropped" if size in tried and size not in kept else ""
             rows.append([where, *means, *format_gain(gain), setting])
-        yield from aligned(_HEADER, rows)
+        yield from format_table(_HEADER, rows)
 
 
 def format_gain(gain: Ratio) -> tuple[str, str]:

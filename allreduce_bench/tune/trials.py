@@ -47,7 +47,7 @@ class _QuietConsole(Console):
     def say(self, line: str = "") -> None:
         pass
 
-    def aside(self, line: str) -> None:
+    def say_on_stderr(self, line: str) -> None:
         self._last_line = line if line.strip("-= ") else self._last_line
 
     def error(self, message: str, exit_code: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
 from allreduce_bench.host import limits
-from allreduce_bench.host.cores import is_oversubscribed, neighbours_of
+from allreduce_bench.host.cores import is_oversubscribed, ranks_on_same_machine
 from allreduce_bench.host.facts import RankFacts
 from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.units import format_bytes
@@ -192,7 +192,7 @@ class World(ABC):
 
     def memory_shortfall(self, bytes_per_rank: int) -> str | None:
         """Return a message if some host cannot give each of its ranks this much more memory."""
-        needed = bytes_per_rank * len(neighbours_of(self.facts, self.rank))
+        needed = bytes_per_rank * len(ranks_on_same_machine(self.facts, self.rank))
         self.barrier()  # every rank has freed what it held before
         available = limits.available_memory()
         shortfalls = self.allgather(

@@ -14,7 +14,7 @@ name, (batch_size, warm_up, steps) = sys.argv[1], map(int, sys.argv[2:])
 dist.init_process_group("gloo")
 shape = LANGUAGE_MODELS[name]
 model = LanguageModel(shape)
-inputs, labels = torch.randint(shape.vocabulary, (2, batch_size, shape.usual_length))
+inputs, labels = torch.randint(shape.vocabulary, (2, batch_size, shape.default_length))
 model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 

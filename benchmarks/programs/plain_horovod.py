@@ -8,8 +8,8 @@ from allreduce_bench.frameworks.loading import load_horovod
 
 hvd = load_horovod()  # first, so that MPI's symbols come before TensorFlow's
 
-from model_bench.keras.framework import keras, tf  # noqa: E402
 from model_bench.keras.models import ModelMaker  # noqa: E402
+from model_bench.keras.runtime import keras, tf  # noqa: E402
 from model_bench.settings import Settings  # noqa: E402
 
 name, (batch_size, warm_up, steps) = sys.argv[1], map(int, sys.argv[2:])

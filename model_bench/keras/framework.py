@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 
 from allreduce_bench.frameworks.loading import count_tensorflow_gpus
 from allreduce_bench.world import World
-from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
+from allreduce_bench.world.framework_groups import multi_worker_strategy
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import Dataset
 from model_bench.keras.feeds import image_loader

@@ -3,7 +3,7 @@
 import os
 
 from allreduce_bench.frameworks.loading import horovod_missing, load_tensorflow, tensorflow_missing
-from allreduce_bench.host import cores_of, own_facts
+from allreduce_bench.host import core_share, own_facts
 from allreduce_bench.world import Launcher, World
 from model_bench.settings import Settings
 from model_bench.trainer import Framework
@@ -32,7 +32,7 @@ def before_joining(settings: Settings, launcher: Launcher) -> None:
         from model_bench.keras.runtime import set_threads
 
         local_ranks = [own_facts()] * launcher.local_size
-        set_threads(settings, cores_of(local_ranks, 0), launcher.spans_hosts)
+        set_threads(settings, core_share(local_ranks, 0), launcher.spans_hosts)
 
 
 def load(settings: Settings, world: World) -> Framework:

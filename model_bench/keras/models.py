@@ -6,7 +6,7 @@ from functools import partial
 from inspect import getmembers, isfunction
 from pathlib import Path
 
-from allreduce_bench.backends.registry import import_named
+from allreduce_bench.backends.registry import import_object
 from allreduce_bench.cases.models import HUGGING_FACE
 from allreduce_bench.errors import BadInput, choose, first_line
 from model_bench import catalog, inputs
@@ -50,7 +50,7 @@ class ModelMaker:
         if kind == "keras file":
             self.name, self._build = Path(name).name, lambda: BuiltModel(_load_saved_model(name))
         elif kind == "function":
-            self.name, function = name, import_named(name)
+            self.name, function = name, import_object(name)
             self._build = partial(call_model_function, name, function, settings.sequence_length)
         else:
             applications = [name for name, _ in getmembers(keras.applications, isfunction)]

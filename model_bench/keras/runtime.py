@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.frameworks.loading import load_tensorflow, pin_gpu, quietly
-from allreduce_bench.host import cores_of
+from allreduce_bench.frameworks.loading import load_tensorflow, pin_gpu, silenced_stderr
+from allreduce_bench.host import core_share
 from allreduce_bench.world import SharedRefusal, World
 from model_bench.resources import cap_memory, require_gpus_everywhere_or_nowhere
 from model_bench.settings import Settings
 
 tf: Any = load_tensorflow()
-with quietly():
+with silenced_stderr():
     keras: Any = import_module("keras")
 
 Tensor: TypeAlias = Any
@@ -42,7 +42,7 @@ def set_up_devices(settings: Settings, world: World) -> tuple[str, int]:
     """Set threads and devices before TensorFlow runs. Return `CPU` or `GPU`, and the threads."""
     towers = settings.towers
     if not tf.config.threading.get_intra_op_parallelism_threads():  # not set before joining
-        set_threads(settings, cores_of(world.facts, world.rank), world.host_count > 1)
+        set_threads(settings, core_share(world.facts, world.rank), world.host_count > 1)
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     gpus = len(tf.config.get_visible_devices("GPU"))
     require_gpus_everywhere_or_nowhere(world, "TensorFlow", gpus)

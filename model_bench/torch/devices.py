@@ -8,9 +8,10 @@ from typing import SupportsFloat
 import torch
 from torch.distributed import ProcessGroup
 
-from allreduce_bench.host import cores_of
+from allreduce_bench.host import core_share
+from allreduce_bench.rendezvous.gloo import gloo_connection_error
 from allreduce_bench.world import SharedRefusal, World
-from allreduce_bench.world.torch import gloo_refusal, new_process_group, require_reachable_by_gloo
+from allreduce_bench.world.framework_groups import new_process_group, require_reachable_by_gloo
 from model_bench.resources import require_gpus_everywhere_or_nowhere
 
 
@@ -36,7 +37,7 @@ class CpuDevice:
         try:
             group: ProcessGroup = new_process_group(world, library)
         except RuntimeError as error:
-            raise gloo_refusal(error) from None
+            raise gloo_connection_error(error) from None
         return group
 
 
@@ -97,7 +98,7 @@ def choose_device(world: World) -> CpuDevice:
 
 def set_threads(world: World) -> tuple[int, int]:
     """Use a thread per core, or OMP_NUM_THREADS if fewer. Return the threads and the cores."""
-    cores, asked = cores_of(world.facts, world.rank), os.environ.get("OMP_NUM_THREADS", "")
+    cores, asked = core_share(world.facts, world.rank), os.environ.get("OMP_NUM_THREADS", "")
     threads = min(cores, int(asked) or cores) if asked.isdecimal() else cores
     torch.set_num_threads(threads)
     return threads, cores

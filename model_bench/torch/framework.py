@@ -3,7 +3,7 @@
 import torch
 
 from allreduce_bench.backends.registry import require_backend
-from allreduce_bench.frameworks.torch import is_out_of_memory
+from allreduce_bench.frameworks.loading import is_out_of_memory
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.units import counted
 from allreduce_bench.world import SharedRefusal, World

@@ -1,7 +1,7 @@
 """The entry point of this package. Importing it does not load PyTorch."""
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.frameworks.torch import load_torch, torch_missing
+from allreduce_bench.frameworks.loading import load_torch, torch_missing
 from allreduce_bench.frameworks.transformers import transformers_missing
 from allreduce_bench.world import Launcher, World
 from model_bench.catalog import model_kind

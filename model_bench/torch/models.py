@@ -12,11 +12,11 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from allreduce_bench.backends.registry import import_named
+from allreduce_bench.backends.registry import import_object
 from allreduce_bench.cases.hugging_face import short_name
 from allreduce_bench.cases.models import HUGGING_FACE
 from allreduce_bench.errors import BadInput, choose, first_line
-from allreduce_bench.frameworks.torch import is_out_of_memory
+from allreduce_bench.frameworks.loading import is_out_of_memory
 from allreduce_bench.frameworks.transformers import build_model, load_transformers, read_config
 from allreduce_bench.world import World
 from model_bench import catalog, inputs
@@ -58,10 +58,10 @@ class ModelMaker:
         self._build: Callable[[], BuiltModel] = lambda: BuiltModel(self._build_named_model())
         if self._kind == "function":
             length = settings.sequence_length
-            function = world.run_or_fail_all(lambda: import_named(self.name))
+            function = world.run_or_fail_all(lambda: import_object(self.name))
             self._build = partial(inputs.call_model_function, self.name, function, length)
         elif self._kind == "hugging face":
-            self.name, config = world.from_first_rank(
+            self.name, config = world.run_on_rank_0(
                 lambda: (short_name(settings.model), read_config(settings.model))
             )
             world.run_or_fail_all(load_transformers)

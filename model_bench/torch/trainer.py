@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.frameworks.loading import quietly
+from allreduce_bench.frameworks.loading import silenced_stderr
 from allreduce_bench.units import counted
 from allreduce_bench.world import World
 from model_bench.datasets import Dataset
@@ -96,7 +96,7 @@ class TorchTrainer(Trainer):
 
     def _train(self, batch: Batch) -> StepResult:
         if self.sums_gradients:
-            self.world.arrive()
+            self.world.count_arrival()
         self.begin_step()
         with self._autocast():
             loss = self.task.loss(call_model(self.module, batch.inputs), batch)
@@ -155,7 +155,7 @@ class TorchTrainer(Trainer):
 
     @contextmanager
     def tracing(self, folder: Path) -> Iterator[None]:
-        with quietly():
+        with silenced_stderr():
             profile = torch.profiler.profile(record_shapes=True)
             profile.start()
         self._is_tracing = True
@@ -163,7 +163,7 @@ class TorchTrainer(Trainer):
             yield
         finally:
             self._is_tracing = False
-            with quietly():
+            with silenced_stderr():
                 profile.stop()
         folder.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(folder / "steps.pt.trace.json"))

@@ -9,9 +9,9 @@ from allreduce_bench.accept.baseline import compare_with_baseline
 from allreduce_bench.accept.burn_in import Round, judge_rounds
 from allreduce_bench.accept.folder import AcceptanceFolder
 from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
-from allreduce_bench.analysis.links.share import link_share
+from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.host.network import Interface
-from allreduce_bench.results.finding_files import unfinished
+from allreduce_bench.results.finding_files import unfinished_finding
 from allreduce_bench.results.findings import Finding, verdict_of
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.recording import Outputs
@@ -88,8 +88,8 @@ def test_a_host_that_is_wrong_inside_is_drained(monkeypatch):
 )
 def test_the_share_of_the_links(ranks, busbw, status):
     row = replace(collective_row(1 << 26), np=ranks, hosts=2, busbw_gb_s=busbw)
-    assert link_share([row], 10.0, "given").status == status
-    assert link_share([replace(row, size_bytes=1024)], 10.0, "given").status == "unknown"
+    assert link_share_finding([row], 10.0, "given").status == status
+    assert link_share_finding([replace(row, size_bytes=1024)], 10.0, "given").status == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path, monke
         return lines[-1]
 
     assert accept("lone", 1, None) == accept("good", 1, None) == "FAIL"  # with nothing to go by
-    accept("cut", 5, None, [unfinished("it was interrupted")])
+    accept("cut", 5, None, [unfinished_finding("it was interrupted")])
     assert [accept("slow", 5), accept("again", 5), accept("fixed", 1)] == ["FAIL", "FAIL", "PASS"]
 
 

@@ -11,8 +11,8 @@ from allreduce_bench.analysis.links.verdict import (
     bypassed_rdma_findings,
 )
 from allreduce_bench.errors import BadInput
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Strictness
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import parse_link_rate
 from tests.support.results import link_rows, save
 from tests.support.running import in_process

@@ -97,7 +97,7 @@ def test_gpu_check_on_a_gpu(two_gpu_ranks):
 
 
 OTHER_DEPENDENCIES = (
-    *("mpi4py", "tensorflow", "psutil", "ClusterShell", "scipy", "charset_normalizer", "tabulate"),
+    *("mpi4py", "tensorflow", "psutil", "ClusterShell", "scipy", "chardet", "tabulate"),
     *("matplotlib", "junitparser", "prometheus_client", "safetensors"),
 )
 

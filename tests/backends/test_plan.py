@@ -43,7 +43,7 @@ def test_a_plan_is_pointed_at_moved_inputs_without_being_built_again():
     own, out = np.zeros((2, 16), np.float32), np.zeros(4, np.float32)
     plan = NativePlan()
     plan.combine("sum", own[0][12:], own[1][:4], out)
-    move = plan.mover(list(own))
+    move = plan.make_rebinder(list(own))
     for scale in (1, 10):
         first, second = scale * np.arange(16, dtype=np.float32), np.full(16, 100, np.float32)
         move([first, second])

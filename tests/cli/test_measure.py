@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from allreduce_bench.analysis.gates import busbw_findings, result_findings
+from allreduce_bench.analysis.row_findings import busbw_findings, result_findings
 from allreduce_bench.commands.benchmark import Measure
 from tests.support.results import collective_row
 from tests.support.running import (

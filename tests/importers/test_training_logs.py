@@ -2,7 +2,7 @@
 
 import pytest
 
-from allreduce_bench.analysis.series import scaling
+from allreduce_bench.analysis.series import training_series
 from allreduce_bench.results.reading import read_results
 from tests.importers.test_importers import HOROVOD, KUNGFU
 from tests.support.logs import facts, launches, log, without
@@ -42,7 +42,7 @@ def test_each_result_is_of_its_own_tool_and_path(imported, name, second):
 )
 def test_runs_that_differ_are_not_pooled(imported, tmp_path, change):
     imported(RESULT + RESULT.replace(*change)).ok()
-    assert len(scaling(read_results([tmp_path / "r.csv"]).rows)) == 2
+    assert len(training_series(read_results([tmp_path / "r.csv"]).rows)) == 2
 
 
 def test_kungfu_without_its_result(imported):

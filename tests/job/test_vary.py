@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from allreduce_bench.analysis.varied import best_settings
+from allreduce_bench.analysis.fastest import best_settings_table
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job.varying import parse_vary, vary_warnings
 from tests.support.results import collective_row, training_row
@@ -52,7 +52,7 @@ def verdicts(make_row, figures):
         for number, figure in enumerate(launches)
         for row in make_row(figure, f"{name}{number}")
     ]
-    table = best_settings(rows, {row.run_id: row.run_id[0] for row in rows}, [*figures])
+    table = best_settings_table(rows, {row.run_id: row.run_id[0] for row in rows}, [*figures])
     return [line[-1] for line in table.rows], "\n".join(table.lines())
 
 

@@ -61,7 +61,7 @@ def test_a_rank_that_is_behind_is_named_with_its_phase():
     job = Job()
     job.ranks[1].enter("checking")
     for rank in (0, 2):
-        job.ranks[rank].arrive()
+        job.ranks[rank].count_arrival()
     assert "rank 1 on a did not arrive, and is still in checking" in job.message_after(11)
 
 
@@ -72,7 +72,7 @@ def test_when_all_arrived_the_network_is_suspected():
 def test_a_rank_that_waits_while_others_work_ends_nothing():
     job = Job()
     job.time += 50
-    job.ranks[1].beat()
+    job.ranks[1].heartbeat()
     assert job.message_after(1) is None
 
 
@@ -86,7 +86,7 @@ def test_a_slow_phase_outlasts_a_short_timeout():
 def test_the_default_timeout_grows_with_the_longest_step():
     job = Job(timeout=None, stopped=[1, 2])
     job.time += 100
-    job.ranks[0].beat()
+    job.ranks[0].heartbeat()
     assert job.message_after(900) is None
     assert "rank 1 on a, rank 2 on b" in job.message_after(200)
 

@@ -82,7 +82,12 @@ def test_groups_are_never_pooled(tmp_path):
 
 
 def test_two_groups_of_a_host_take_different_gpus():
-    assert on_threads("aabb", lambda job: job.group(job.rank % 2).gpu_index) == [0, 1, 0, 1]
+    assert on_threads("aabb", lambda job: job.split_into_groups(job.rank % 2).gpu_index) == [
+        0,
+        1,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import numpy as np
 from allreduce_bench.cases.algorithms import ALGORITHMS
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import DTYPES, FP8, OPS, dtype_named
-from allreduce_bench.measure.runner import running
+from allreduce_bench.measure.runner import started_backend
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 
@@ -60,7 +60,7 @@ def cases(algorithm, ranks, count):
         yield case, agrees_with_numpy
 
 
-with joined() as world, running("cpu", world) as backend:
+with joined() as world, started_backend("cpu", world) as backend:
     right, wrong = {}, []
     for algorithm in (*ALGORITHMS, "tree:1K/shm:64K/ring"):
         for case, check in cases(algorithm, world.size, int(sys.argv[1])):

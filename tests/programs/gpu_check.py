@@ -14,7 +14,7 @@ from allreduce_bench.backends.nccl.gpu import count_gpus
 from allreduce_bench.backends.registry import backend_record, why_unavailable
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import DTYPES, FP8
-from allreduce_bench.frameworks.torch import count_torch_gpus
+from allreduce_bench.frameworks.loading import count_torch_gpus
 from allreduce_bench.host import limits, network, own_facts
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.world import Launcher, World, detect_launcher, join

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from model_bench.torch.devices import Gpu
+from model_bench.torch.devices import GpuDevice
 
 GPUS = int(os.environ.get("STAND_IN_GPUS", 8))
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -72,9 +72,9 @@ class Event:
         return 1e3 * (end._at - self._at)
 
 
-def train_on_the_cpu(gpu, index, start=Gpu.__init__):
+def train_on_the_cpu(gpu, index, start=GpuDevice.__init__):
     start(gpu, index)
-    gpu.place = current[-1] = torch.device("cpu")
+    gpu.torch_device = current[-1] = torch.device("cpu")
 
 
 def with_fp8(function):
@@ -98,7 +98,7 @@ vars(torch.cuda).update(
     is_available=lambda: GPUS > 0,
     nccl=SimpleNamespace(version=lambda: (2, 27, 5)),
 )
-Gpu.__init__ = train_on_the_cpu
+GpuDevice.__init__ = train_on_the_cpu
 dist.is_nccl_available = lambda: True
 for replacement in (init_process_group, all_reduce, reduce, reduce_scatter_single):
     setattr(dist, replacement.__name__, replacement)

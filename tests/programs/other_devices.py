@@ -10,8 +10,8 @@ from allreduce_bench.frameworks.loading import wait_for_local_devices
 from allreduce_bench.world.framework_groups import multi_worker_strategy
 from model_bench.keras.exchange.host import HostExchange
 from model_bench.keras.feeds import synthetic_steps
-from model_bench.keras.framework import tf
 from model_bench.keras.replica import Replica
+from model_bench.keras.runtime import tf
 from model_bench.sampling import Assignment
 from model_bench.settings import Settings
 from tests.programs import joined

@@ -1,6 +1,6 @@
 """Holds an operation against numpy, on random data. Shares no code with the product's checker."""
 
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -26,6 +26,17 @@ def expected(case, terms, rank):
     return terms[0] if name == "broadcast" else terms[rank - 1]
 
 
+@cache
+def random_terms(seed, least, most, ranks, *counts):
+    """For each tensor, every rank's input. The same case comes again for each algorithm."""
+    random = np.random.default_rng(seed)
+    return [random.integers(least, most + 1, (ranks, count), np.int16) for count in counts]
+
+
+def is_close(found, wanted, slack):
+    return (abs(found - wanted) <= slack if slack else found == wanted).all()
+
+
 def agrees_with_numpy(operation, seed):
     case, world = operation.case, operation.world
     # Small enough for int8 and bfloat16 to hold every partial result on five ranks.
@@ -33,8 +44,7 @@ def agrees_with_numpy(operation, seed):
     if case.dtype.name.startswith("float8"):
         limit = 1 if case.collective.reduces else 8
     least = 0 if case.dtype.kind == "u" else -limit
-    random = np.random.default_rng(seed)
-    inputs = [random.integers(least, limit + 1, (world.size, a.size)) for a in operation.inputs]
+    inputs = random_terms(seed, least, limit, world.size, *(a.size for a in operation.inputs))
     for output in operation.outputs:
         output[:] = 99
     for values, terms in zip(operation.inputs, inputs, strict=True):
@@ -50,7 +60,7 @@ def agrees_with_numpy(operation, seed):
     )
     right = all(
         (wanted := expected(case, terms, world.rank)) is None
-        or np.allclose(found.astype(np.float64), wanted, rtol=0, atol=slack)
+        or is_close(found.astype(np.float64, copy=False), wanted, slack)
         for found, terms in zip(operation.outputs, inputs, strict=True)
     )
     return all(world.allgather(right))

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from allreduce_bench.cases.case import Case
+from allreduce_bench.results.cells import format_cell
 from allreduce_bench.results.finding_files import FindingFiles
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.reading import read_results
-from allreduce_bench.results.writing import format_cell
 from model_bench.checkpoint import read_position
 from tests.released.surface import surface
 from tests.support.results import collective_row

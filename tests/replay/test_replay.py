@@ -128,7 +128,9 @@ def test_saved_replays_are_compared_and_reported(mixed, tmp_path):
     cut = launches("cut", 1)
     assert in_process("compare", old, cut, "--strict").code == 1
     in_process("report", cut, "-o", tmp_path / "r.html").ok()
-    assert "not of the whole trace: the file is cut short" in (tmp_path / "r.html").read_text()
+    assert (
+        "does not cover the whole trace: the file is cut short" in (tmp_path / "r.html").read_text()
+    )
     assert "replay" in in_process("plot", old, "-o", tmp_path / "p.png").error()
     assert in_process("fit", old).error()
 

@@ -12,14 +12,16 @@ import numpy as np
 from allreduce_bench.cli.main import BENCHMARK, COMMANDS
 from allreduce_bench.host import own_facts
 from allreduce_bench.job import Run
+from allreduce_bench.results.cells import format_cell
 from allreduce_bench.results.findings import exit_code_of
-from allreduce_bench.results.writing import format_cell
 from allreduce_bench.world import Launcher, SharedRefusal, World
 from allreduce_bench.world.progress import Progress
 from model_bench.cli import TRAIN
 from tests.support.running import Finished, words
 
-THREADS = Launcher("threads", own_backend="tests.support.backends:Honest", to_get_mpi="Use mpirun")
+THREADS = Launcher(
+    "threads", own_backend="tests.support.backends:Honest", how_to_get_mpi="Use mpirun"
+)
 
 
 class Meeting:
@@ -39,7 +41,7 @@ class ThreadWorld(World):
         super().__init__(rank, len(meeting.values), THREADS, facts, progress, parent)
 
     def barrier(self):
-        self.arrive()
+        self.count_arrival()
         self._meeting.barrier.wait()
 
     def allgather(self, value):
@@ -110,19 +112,19 @@ class KeptConsole:
     def write_stdout(self, text):
         self.out += text
 
-    def aside(self, line):
+    def say_on_stderr(self, line):
         self.err += line + "\n"
 
     def warn(self, message):
-        self.aside(f"warning: {message}")
+        self.say_on_stderr(f"warning: {message}")
 
     def error(self, message, exit_code):
-        self.aside(f"error: {message}")
+        self.say_on_stderr(f"error: {message}")
 
     def status(self, text):
         pass
 
-    def event(self, kind, **details):
+    def send_event(self, kind, **details):
         pass
 
 

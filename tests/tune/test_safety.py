@@ -171,7 +171,7 @@ def test_a_second_tune_is_kept_out_of_a_folder_until_the_first_has_ended(tmp_pat
         assert "another tune is writing" in in_process("tune", "--out", tmp_path).error()
     assert "the first" in (tmp_path / "findings.json").read_text()
     killed = (
-        "import os, pathlib, sys; from allreduce_bench.results.locks import Lock\n"
+        "import os, pathlib, sys; from allreduce_bench.results.files import Lock\n"
         "lock = Lock(pathlib.Path(sys.argv[1])); lock.acquire(); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", killed, tmp_path / "env.sh"], check=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from allreduce_bench.backends.registry import default_backends, why_missing
+from allreduce_bench.backends.registry import default_backends, why_unavailable
 from allreduce_bench.errors import BadInput
 from allreduce_bench.world import SharedRefusal
 from allreduce_bench.world.progress import Position, describe_hang, name_ranks
@@ -43,7 +43,7 @@ def test_without_mpi_the_launcher_in_use_is_named():
     def work(world):
         with pytest.raises(SharedRefusal, match=r"^links needs MPI, and `threads` .* Use mpirun$"):
             world.require_mpi("links")
-        return why_missing("mpi", world), default_backends(world)
+        return why_unavailable("mpi", world), default_backends(world)
 
     problem, defaults = on_threads(2, work)[0]
     assert problem.endswith("or use --backend tests.support.backends:Honest")

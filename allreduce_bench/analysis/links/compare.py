@@ -7,8 +7,8 @@ import numpy as np
 
 from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, latest_of_each_kind
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict, healthy_latency
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Strictness
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.rows import Row
 from allreduce_bench.units import counted
 

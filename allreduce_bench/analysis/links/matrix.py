@@ -10,9 +10,8 @@ import numpy as np
 from allreduce_bench.analysis import group_by
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.console import aligned, number
-from allreduce_bench.results.rows import LinkRow, Row
-from allreduce_bench.results.timestamps import by_time
+from allreduce_bench.results.console import format_table, number
+from allreduce_bench.results.rows import LinkRow, Row, unix_time
 from allreduce_bench.units import format_bytes
 
 MAX_HOSTS = 5_000
@@ -53,7 +52,7 @@ class LinkMatrix:
                     cells = np.nanquantile(values, (0, 0.5, 1), axis=1).T
             texts = ([number(None if np.isnan(value) else value) for value in row] for row in cells)
             named = [[name, *row] for name, row in zip(self.names, texts, strict=True)]
-            yield from aligned(header, named)
+            yield from format_table(header, named)
 
 
 @dataclass(eq=False)
@@ -103,7 +102,7 @@ class LinkRun:
 def link_runs(rows: Iterable[Row]) -> list[LinkRun]:
     """Return the runs among these rows, oldest first."""
     runs = group_by((row for row in rows if isinstance(row, LinkRow)), lambda row: row.run_id)
-    return sorted(map(LinkRun, runs.values()), key=lambda run: by_time(run.rows[0]))
+    return sorted(map(LinkRun, runs.values()), key=lambda run: unix_time(run.rows[0]))
 
 
 def latest_of_each_kind(rows: Iterable[Row]) -> dict[str, LinkRun]:

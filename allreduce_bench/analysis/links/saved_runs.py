@@ -6,10 +6,9 @@ from dataclasses import replace
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, check_limits, link_runs
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Kind
-from allreduce_bench.results.host_lists import fold_hosts
-from allreduce_bench.results.rows import Row
-from allreduce_bench.results.timestamps import SESSION_SECONDS, by_time
+from allreduce_bench.results.rows import SESSION_SECONDS, Row, unix_time
 
 
 class SavedLinkRuns:
@@ -37,13 +36,13 @@ class SavedLinkRuns:
 
     def _select_current(self, runs: list[LinkRun]) -> None:
         """Add the current runs of one kind, and note the hosts that the others alone cover."""
-        newest = by_time(runs[-1].rows[0])
+        newest = unix_time(runs[-1].rows[0])
         widest: dict[str, int] = {}  # by host, the most hosts of any later run that had it
         seen_by_label: dict[str | None, set[str]] = {}
         chosen = []
         for run in reversed(runs):
             same_label = seen_by_label.setdefault(run.rows[0].label, set())
-            is_recent = newest and newest - by_time(run.rows[0]) <= SESSION_SECONDS
+            is_recent = newest and newest - unix_time(run.rows[0]) <= SESSION_SECONDS
             if run is runs[-1] or (is_recent and same_label.isdisjoint(run.names)):
                 chosen.append(run)
             elif hosts := {host for host in run.names if widest.get(host, 0) < len(run.names)}:

@@ -9,9 +9,8 @@ import numpy as np
 from allreduce_bench.analysis.links.causes import find_causes, pairs_in
 from allreduce_bench.analysis.links.matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.results.console import number
+from allreduce_bench.results.console import fold_hosts, number
 from allreduce_bench.results.findings import Finding, Kind, Strictness
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3

@@ -13,8 +13,7 @@ from allreduce_bench.analysis.series import measured_rows, median_of, training_s
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import CollectiveRow, Row
-from allreduce_bench.results.timestamps import by_time
+from allreduce_bench.results.rows import CollectiveRow, Row, unix_time
 
 
 def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
@@ -51,7 +50,7 @@ def _link_findings(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Fin
 def _link_share_findings(rows: Sequence[Row], link_gb_s: float) -> Iterator[Finding]:
     """Compare the last all-reduce launch on each number of ranks and hosts with the link rate."""
     launches: dict[tuple[int, int], list[CollectiveRow]] = {}
-    for row in sorted(measured_rows(rows, CollectiveRow), key=by_time):
+    for row in sorted(measured_rows(rows, CollectiveRow), key=unix_time):
         if row.collective == "allreduce" and (row.hosts or 0) > 1 and not row.groups:
             last = launches.setdefault((row.np, row.hosts or 0), [])
             if last and last[0].run_id != row.run_id:

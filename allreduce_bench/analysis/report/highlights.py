@@ -17,8 +17,8 @@ from allreduce_bench.analysis.series import (
 )
 from allreduce_bench.analysis.summary import fewer_threads_note, scaling_efficiency
 from allreduce_bench.results.console import number
+from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.results.rows import BenchmarkRow, Row
-from allreduce_bench.results.uncertainty import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.units import counted, format_bytes, format_time
 
 _MAX_SENTENCES_PER_TOPIC = 12

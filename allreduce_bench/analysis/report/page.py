@@ -14,12 +14,10 @@ from allreduce_bench.analysis.report import plots
 from allreduce_bench.analysis.report.highlights import highlights
 from allreduce_bench.analysis.series import parameters_of
 from allreduce_bench.analysis.summary import TitledTable, step_breakdown_table, summary_tables
-from allreduce_bench.results.console import number
+from allreduce_bench.results.console import fold_hosts, number
 from allreduce_bench.results.findings import STATUSES, Finding, hosts_to_drain, verdict_of
-from allreduce_bench.results.host_lists import fold_hosts
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import CollectiveRow, LinkRow, Row, now
-from allreduce_bench.results.timestamps import when
+from allreduce_bench.results.rows import CollectiveRow, LinkRow, Row, now, parse_timestamp
 from allreduce_bench.units import counted
 from allreduce_bench.version import VERSION
 
@@ -101,7 +99,7 @@ class ReportPage:
 
     def _describe_dates(self) -> str:
         stamps = {getattr(row, "timestamp", None) for row in self.results.rows}
-        times = sorted(filter(None, map(when, stamps)))
+        times = sorted(filter(None, map(parse_timestamp, stamps)))
         if not times:
             return f"Not recorded. This page was written on {now()[:10]}"
         if times[0].date() == times[-1].date():

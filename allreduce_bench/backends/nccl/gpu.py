@@ -11,7 +11,7 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.world import World
-from allreduce_bench.world.gpus import nccl_host, shared_gpu
+from allreduce_bench.world.gpus import describe_shared_gpu, nccl_host_id
 
 _INSTALL = "From the checkout, run: pip install '.[cuda12]' (or cuda13)"
 _CUDA_NOT_READY = 600
@@ -72,7 +72,7 @@ def gpu_problem(world: World) -> str | None:
         bus_id = runtime.deviceGetPCIBusId(world.gpu_index % _require_gpus(runtime))
     except BadInput as error:
         problem = str(error)
-    return world.first_problem(problem) or shared_gpu(world, nccl_host(world), bus_id)
+    return world.first_problem(problem) or describe_shared_gpu(world, nccl_host_id(world), bus_id)
 
 
 def nccl_version() -> tuple[int, int, int]:

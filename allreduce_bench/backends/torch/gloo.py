@@ -13,8 +13,9 @@ from allreduce_bench.backends.torch.base import BoundCall, TorchBackend, TorchOp
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, SENDRECV
 from allreduce_bench.cases.dtypes import Array, divide, is_fp8
+from allreduce_bench.rendezvous.gloo import gloo_connection_error
 from allreduce_bench.world import World
-from allreduce_bench.world.torch import gloo_refusal, new_process_group, require_reachable_by_gloo
+from allreduce_bench.world.framework_groups import new_process_group, require_reachable_by_gloo
 
 
 class GlooBackend(TorchBackend):
@@ -25,7 +26,7 @@ class GlooBackend(TorchBackend):
         try:
             self.group = new_process_group(world, "gloo")
         except RuntimeError as error:
-            raise gloo_refusal(error) from None
+            raise gloo_connection_error(error) from None
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if case.in_place and case.collective in (ALLTOALL, SENDRECV):

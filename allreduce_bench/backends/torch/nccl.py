@@ -15,10 +15,10 @@ from allreduce_bench.backends.nccl.common import nccl_facts, nccl_unsupported, r
 from allreduce_bench.backends.torch.base import BoundCall, TorchBackend, TorchOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, is_fp8
-from allreduce_bench.frameworks.torch import count_torch_gpus, torch_nccl_missing
+from allreduce_bench.frameworks.loading import count_torch_gpus, torch_nccl_missing
 from allreduce_bench.world import World
-from allreduce_bench.world.gpus import nccl_host, shared_gpu
-from allreduce_bench.world.torch import new_process_group
+from allreduce_bench.world.framework_groups import new_process_group
+from allreduce_bench.world.gpus import describe_shared_gpu, nccl_host_id
 
 _NO_GPU = "there is no GPU (PyTorch sees none). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
@@ -32,7 +32,7 @@ class TorchNcclBackend(TorchBackend):
             return problem
         # Compare UUIDs, since with CUDA_VISIBLE_DEVICES every rank's GPU may be number 0.
         uuid = torch.cuda.get_device_properties(_gpu_index(world)).uuid
-        return shared_gpu(world, nccl_host(world), str(uuid))
+        return describe_shared_gpu(world, nccl_host_id(world), str(uuid))
 
     def library_facts(self, world: World) -> dict[str, str]:
         return nccl_facts(_nccl_version(), torch.cuda.get_device_properties(_gpu_index(world)).name)

@@ -10,7 +10,6 @@ import socket
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address, round_up
 from allreduce_bench.host.limits import cpu_quota, machine_id
+from allreduce_bench.rendezvous.hosts import shared_memory_host_id
 from allreduce_bench.units import format_bytes
 
 # Each part starts with room for a failure message. A group's ranks all have the extension, or none.
@@ -47,8 +47,7 @@ class Placement:
 
 def find_placement(rank: int, allgather: Callable[[object], list[Any]]) -> Placement:
     """Group the ranks that can share a window: those of one user in one network namespace."""
-    machine, network = machine_id(), Path("/proc/self/ns/net").stat().st_ino
-    host_id = f"{socket.gethostname()} {machine} {network} {os.geteuid()}"
+    host_id, machine = shared_memory_host_id(), machine_id()
     everyone = allgather([host_id, machine, sorted(os.sched_getaffinity(0))])
     neighbours = [cores for _, other, cores in everyone if other == machine]
     cores = min(len(set().union(*neighbours)), cpu_quota())

@@ -6,7 +6,7 @@ from hashlib import blake2b
 import numpy as np
 
 from allreduce_bench.comm.communicator import Communicator
-from allreduce_bench.comm.errors import ranks_in_words
+from allreduce_bench.comm.errors import format_ranks
 from allreduce_bench.errors import BadInput
 
 
@@ -39,7 +39,7 @@ def all_at_stage(comm: Communicator, stage: Stage, subject: object = None) -> bo
 
 def _describe_unequal_stages(stages: list[Stage]) -> str:
     states = ", while ".join(
-        f"{ranks_in_words([rank for rank, at in enumerate(stages) if at is stage])} {stage.value}"
+        f"{format_ranks([rank for rank, at in enumerate(stages) if at is stage])} {stage.value}"
         for stage in dict.fromkeys(stages)
     )
     if Stage.TRAINING_END in stages:

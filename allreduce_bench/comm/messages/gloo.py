@@ -18,7 +18,7 @@ from allreduce_bench.comm.errors import CommunicatorError
 from allreduce_bench.comm.memory import address
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.plan import Plan, PythonPlan
-from allreduce_bench.comm.watch import ASKING_SECONDS, Patience
+from allreduce_bench.comm.waiting import CHECK_INTERVAL_SECONDS, WaitPolicy
 from allreduce_bench.rendezvous.gloo import new_gloo_group
 
 T = TypeVar("T")
@@ -55,14 +55,14 @@ class GlooTransport(Transport):
         plan.python(lambda: works.append(self._explain_lost_peer(peer, call)))
         return works
 
-    def wait(self, plan: Plan, request: Works, peer: int, patience: Patience) -> None:
+    def wait(self, plan: Plan, request: Works, peer: int, policy: WaitPolicy) -> None:
         assert isinstance(plan, PythonPlan)
-        plan.python(partial(self._wait, request, peer, patience))
+        plan.python(partial(self._wait, request, peer, policy))
 
-    def _wait(self, works: Works, peer: int, patience: Patience) -> None:
+    def _wait(self, works: Works, peer: int, policy: WaitPolicy) -> None:
         start, waiting = time.monotonic(), self._waiter.submit(works.pop().wait)
-        while futures.wait([waiting], ASKING_SECONDS).not_done:
-            patience.ask(peer, time.monotonic() - start)
+        while futures.wait([waiting], CHECK_INTERVAL_SECONDS).not_done:
+            policy.check(peer, time.monotonic() - start)
         self._explain_lost_peer(peer, waiting.result)
 
     def _explain_lost_peer(self, peer: int, call: Callable[[], T]) -> T:

@@ -306,7 +306,7 @@ class ProcessGroup(c10d.ProcessGroup):
             seconds = self._gloo_options._timeout.total_seconds()
 
         def timed_action() -> None:
-            self._comm._router.watch.set_timeout(seconds)
+            self._comm._router.monitor.set_timeout(seconds)
             action()
 
         return timed_action

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.errors import BadInput, first_line
-from allreduce_bench.text import encoding_of
+from allreduce_bench.text import detect_encoding
 from allreduce_bench.units import GIB, MIB, format_bytes
 
 MAX_TRACE_BYTES = 4 * GIB
@@ -69,7 +69,7 @@ class TraceFile:
                 decoder = None
                 while block := file.read1(_CHUNK_BYTES):
                     if not decoder:
-                        encoding = encoding_of(io.BytesIO(block))
+                        encoding = detect_encoding(block)
                         decoder = codecs.getincrementaldecoder(encoding)("replace")
                     yield decoder.decode(block).replace("\ufeff", "")
                     self._on_progress(raw.tell() / self._size)

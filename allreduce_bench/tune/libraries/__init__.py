@@ -1,8 +1,7 @@
 """The libraries that `tune` knows: their candidate settings, and the variables that set them."""
 
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.parameters import parse_parameters
-from allreduce_bench.results.rows import CollectiveRow
+from allreduce_bench.results.rows import CollectiveRow, parse_parameters
 from allreduce_bench.tune.libraries.base import Library, Site
 from allreduce_bench.tune.libraries.horovod import Horovod
 from allreduce_bench.tune.libraries.intel_mpi import IntelMpi

@@ -2,7 +2,7 @@
 
 import os
 
-from allreduce_bench.backends.registry import make_backend, record_of
+from allreduce_bench.backends.registry import backend_record, make_backend
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import MIB
 from allreduce_bench.world import World
@@ -39,7 +39,7 @@ def make_exchange(
         threshold = os.environ.get("HOROVOD_FUSION_THRESHOLD", "")
         default = int(threshold) if threshold.isdecimal() else _HOROVOD_BUCKET_BYTES
         return HorovodExchange(replica, dtype, choose_fusion(default))
-    record = record_of(name)
+    record = backend_record(name)
     # NCCL's kernels would compete with the backward pass's, so it overlaps only when asked.
     overlaps = settings.overlaps(world.host_count > 1 and not record.count_gpus)
     buckets = choose_fusion(_OVERLAPPED_BUCKET_BYTES if overlaps else _BUCKET_BYTES)

@@ -3,7 +3,7 @@
 import ctypes
 
 from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
-from allreduce_bench.backends.nccl.hierarchy import Hierarchy, NcclCpuBackend
+from allreduce_bench.backends.nccl.hierarchy import HierarchicalOperation, NcclCpuBackend
 from allreduce_bench.cases.case import Case
 from allreduce_bench.frameworks.loading import wait_for_local_devices
 from allreduce_bench.world import World
@@ -81,7 +81,7 @@ class HierarchicalExchange(DeviceExchange):
         super().disconnect()
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
-        assert isinstance(self._operation, Hierarchy)
+        assert isinstance(self._operation, HierarchicalOperation)
         wait_for_local_devices()
         sources = map(_data_pointer, packed)
         self._operation.run_on([*zip(sources, self._targets, self.counts, strict=True)])

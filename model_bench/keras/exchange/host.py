@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from allreduce_bench.backends.base import Backend, NoRoom, Operation
+from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.world import SharedRefusal, World
@@ -72,7 +72,7 @@ class OverlappedExchange(HostExchange):
 def prepare_operation(backend: Backend, case: Case, world: World) -> Operation:
     try:
         return backend.prepare(case, world)
-    except NoRoom as shortfall:
+    except InsufficientMemory as shortfall:
         raise SharedRefusal(f"the gradients' buffer {shortfall}. Choose a smaller model") from None
 
 

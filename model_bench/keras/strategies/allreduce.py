@@ -41,7 +41,7 @@ class AllReduce(ExchangeStrategy):
         )
 
     def step(self, step: Step) -> StepResult:
-        self.world.arrive()
+        self.world.count_arrival()
         return self._step(step.batches[0])
 
     def regroup(self, world: World) -> None:
@@ -97,5 +97,5 @@ class ModelAveraging(ExchangeStrategy):
         self.replica.apply_gradients(local[0])
 
     def step(self, step: Step) -> StepResult:
-        self.world.arrive()
+        self.world.count_arrival()
         return self._step(step.batches[0])[1]

@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.mpi import wait_asleep
+from allreduce_bench.world.mpi import wait_without_spinning
 from model_bench.keras.replica import flatten, unflatten
 from model_bench.keras.runtime import Tensor, flat_view, tf
 from model_bench.keras.strategies.base import Context, Strategy, TensorsFor
@@ -45,7 +45,7 @@ class PairAveraging(Strategy):
         """Answer peers' requests until `close` sends a negative rank."""
         requester = np.zeros(1, np.int64)
         while True:
-            wait_asleep(self._comm.Irecv(requester, MPI.ANY_SOURCE, _REQUEST_TAG))
+            wait_without_spinning(self._comm.Irecv(requester, MPI.ANY_SOURCE, _REQUEST_TAG))
             if requester[0] < 0:
                 return
             self._comm.Send(self._published, int(requester[0]), _WEIGHTS_TAG)
@@ -62,7 +62,7 @@ class PairAveraging(Strategy):
         peer = (rank + int(self._random.integers(1, max(2, size)))) % size
         peer_weights, arriving = self._request_weights(peer)
         gradients, result = self._gradients(step.batches[0])
-        wait_asleep(arriving)
+        wait_without_spinning(arriving)
         self._publish_weights(self._update(tf.convert_to_tensor(peer_weights), gradients))
         return result
 
@@ -79,7 +79,7 @@ class PairAveraging(Strategy):
         self._publish_weights(flatten(tensors_for(world.rank)))
         world.barrier()
         peer_weights, arriving = self._request_weights(peer)
-        wait_asleep(arriving)
+        wait_without_spinning(arriving)
         world.sleeping_barrier()
         self._published = weights
         world.barrier()

@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.world import SharedRefusal
-from allreduce_bench.world.mpi import wait_asleep
+from allreduce_bench.world.mpi import wait_without_spinning
 from model_bench.keras.feeds import Batch
 from model_bench.keras.replica import flatten, make_optimizer, optimizer_slots
 from model_bench.keras.runtime import Tensor, flat_view, keras, tf
@@ -128,8 +128,8 @@ class ParameterServers(Strategy):
         notice, done = np.zeros(2, np.int64), 0
         gradient = np.empty(self._sizes[self._index], np.float32)
         while done < self.workers:
-            wait_asleep(self._comm.Irecv(notice, MPI.ANY_SOURCE, _NOTICE))
-            self.world.progress.beat()
+            wait_without_spinning(self._comm.Irecv(notice, MPI.ANY_SOURCE, _NOTICE))
+            self.world.progress.heartbeat()
             worker, version = map(int, notice)
             if version == _DONE:
                 done += 1
@@ -151,7 +151,7 @@ class ParameterServers(Strategy):
         if gradients:
             sends += [comm.Isend(gradients[i], rank, _DATA) for i, rank in servers]
         MPI.Request.Waitall(sends)
-        wait_asleep(replies[0])
+        wait_without_spinning(replies[0])
         MPI.Request.Waitall(replies + pulls)
         self._load_weights([tf.convert_to_tensor(shard) for shard in weights])
 

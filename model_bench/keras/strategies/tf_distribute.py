@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.world.tensorflow_cluster import multi_worker_strategy
+from allreduce_bench.world.framework_groups import multi_worker_strategy
 from model_bench.keras.feeds import Batch
 from model_bench.keras.runtime import Tensor, tf
 from model_bench.keras.strategies.base import Context, Strategy, TensorsFor
@@ -39,7 +39,7 @@ class Mirrored(Strategy):
         return StepResult(tf.add_n(losses), tf.reduce_max(times))
 
     def step(self, step: Step) -> StepResult:
-        self.world.arrive()
+        self.world.count_arrival()
         return self._step(step.batches)
 
     def send_tensors(self, tensors_for: TensorsFor) -> tuple[list[Tensor], Sequence[int]]:
