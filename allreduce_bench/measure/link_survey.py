@@ -34,6 +34,8 @@ DEFAULT_LINK_SIZE = "8M"
 _MAX_REMEASUREMENTS = 2
 _SAMPLED_SUSPECTS = 8
 _MIN_HOSTS_TO_BISECT = 4
+_MAX_REFERENCE_PAIRS = 16
+_UNDISTURBED_SHARE = 0.9  # of the healthy rate
 _Item = TypeVar("_Item")
 
 
@@ -161,12 +163,26 @@ class LinkSurvey:
         if world.host_count < _MIN_HOSTS_TO_BISECT:
             return []
         world.progress.enter("the bisection", "links")
+        self._remeasure_reference_rates()
         splits = [(self._slowdown_under_load(p), p) for p in _bisection_pairs(len(self._ranks))]
         slowdown, pairs = max(splits)
         if world.rank or not slowdown:
             return []
         named = [(self.matrix.names[a], self.matrix.names[b]) for a, b in pairs]
         return [bisection_finding(slowdown, named, self._tolerance)]
+
+    def _remeasure_reference_rates(self) -> None:
+        """Measure the bisection's slowest pairs alone, if they are below the healthy rate.
+
+        Others in their round may have slowed them by less than the tolerance, and the slowdown
+        under load would then be understated.
+        """
+        slowest: list[Pair] = []
+        if self._world.rank == 0:
+            rates, limit = self.matrix.gb_s, _UNDISTURBED_SHARE * self.verdict.healthy_gb_s
+            pairs = {pair for split in _bisection_pairs(len(self._ranks)) for pair in split}
+            slowest = sorted((pair for pair in pairs if rates[pair] < limit), key=rates.item)
+        self._measure_rounds([p] for p in self._world.broadcast(slowest[:_MAX_REFERENCE_PAIRS]))
 
     def _slowdown_under_load(self, pairs: list[Pair], retries: int = 1) -> float:
         """Return the pairs' longest time together over their longest apart, or 0 if unknown.
