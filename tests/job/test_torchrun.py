@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from allreduce_bench.cases.collectives import COLLECTIVES
 from tests.support.running import (
     WITHOUT_MPI,
     bench,
@@ -60,6 +61,19 @@ def test_one_table_and_one_runs_rows(launcher, flags, ranks):
     finished = bench(f"{QUICK} {flags}", launcher, WITHOUT_MPI).ok()
     hold_to_one_run(finished.out, finished.rows, ranks, 1)
     assert "under torchrun" in finished.out and "left out" not in finished.err
+
+
+def test_every_collective_is_right_on_one_rank():
+    finished = bench(
+        f"-np 1 --sizes 1K --steps 2 --collective {','.join(COLLECTIVES)}", env=WITHOUT_MPI
+    )
+    gloo = {
+        row["collective"]: row["status"]
+        for row in finished.ok().rows
+        if row["backend"] == "torch-gloo"
+    }
+    assert gloo["gather"] == gloo["scatter"] == "ok"
+    assert set(gloo) == set(COLLECTIVES) and "wrong" not in finished.column("status")
 
 
 def test_on_two_hosts(cluster, tmp_path):

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from allreduce_bench.backends.base import Backend, Operation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import ALLREDUCE, BARRIER, BROADCAST, REDUCE, ROOT, SENDRECV
+from allreduce_bench.cases.collectives import (
+    ALLREDUCE,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    ROOT,
+    SENDRECV,
+)
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address
 from allreduce_bench.world import World
@@ -87,7 +95,7 @@ class TorchOperation(Operation):
         # Later releases of torch have new names for these two.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        whole = max(source, result, key=len)
+        whole = result if self.case.collective is GATHER else source
         chunks = list(whole.chunk(self.world.size)) if self.world.rank == ROOT else None
         calls: dict[str, Callable[..., dist.Work | None]] = {
             "allreduce": partial(dist.all_reduce, result, op),
