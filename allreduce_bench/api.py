@@ -13,8 +13,7 @@ from allreduce_bench.backends.registry import (
 )
 from allreduce_bench.cases.case import SWEEP, Case
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
-from allreduce_bench.defaults import Default
-from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput
+from allreduce_bench.errors import EXIT_JOB_FAILED, BadInput, Default
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.rendezvous.process import at_rank_exit
 from allreduce_bench.results.rows import CollectiveRow, new_run_id

@@ -15,6 +15,10 @@ class BadInput(ValueError):
     """Something asked for is invalid or missing. The message names the cause and the remedy."""
 
 
+class Default(str):
+    """An option's default value. Only `isinstance` tells it from a string that the user gave."""
+
+
 def choose(kind: str, name: str, choices: Iterable[str]) -> str:
     """Return the choice that `name` spells in any letter case, or refuse with the valid ones."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -18,7 +18,7 @@ from allreduce_bench.cli.options import (
     whole_number,
 )
 from allreduce_bench.commands.nccl_tests import FIXED_FLAGS
-from allreduce_bench.defaults import Default
+from allreduce_bench.errors import Default
 
 
 def benchmark_parser() -> Parser:

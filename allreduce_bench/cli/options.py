@@ -114,6 +114,15 @@ def _refuse_n_flag(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError("there is no such flag. For the number of ranks, write -np")
 
 
+def add_np_option(
+    group: FlagGroup, metavar: str, help_text: str, parse: Callable[[str], object]
+) -> None:
+    """Add -np, and refuse -n, which argparse would take as short for it."""
+    group.add(f"-np --np {metavar}", help_text, type=parse)
+    with suppress(argparse.ArgumentError):  # The benchmark has a -n of its own, from nccl-tests.
+        group.add("-n N", argparse.SUPPRESS, type=_refuse_n_flag, nargs="?", const="")
+
+
 def add_link_rate_option(group: FlagGroup, purpose: str) -> None:
     help_text = f"the speed of a link, such as 100gbit or 12.5GB/s. {purpose}"
     group.add("--link-rate RATE", help_text, type=as_flag_type(parse_link_rate))
@@ -125,10 +134,7 @@ def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = 
     add, hosts = group.add, group.exclusive()
     ranks = "the number of ranks (default: all slots of the hosts, or else 2)"
     more, note = ("[,N...]", ". A list gives one launch for each") if rank_lists else ("", "")
-    add(f"-np --np N{more}", ranks + note, type=_parse_rank_counts)
-    # argparse would take -n as short for -np. The benchmark has a -n of its own, from nccl-tests.
-    with suppress(argparse.ArgumentError):
-        add("-n N", argparse.SUPPRESS, type=_refuse_n_flag)
+    add_np_option(group, f"N{more}", ranks + note, _parse_rank_counts)
     hosts.add("--hostfile FILE", "the hosts to run on, in any launcher's format", type=Path)
     hosts.add("-H --hosts HOST:SLOTS,...", "the hosts to run on, such as gpu[01-04]:8")
     add("--oversubscribe", "allow more ranks than the hosts have slots")

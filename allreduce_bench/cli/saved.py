@@ -9,6 +9,7 @@ from allreduce_bench.cli.options import (
     Parser,
     add_finding_options,
     add_link_rate_option,
+    add_np_option,
     positive_number,
     whole_number,
 )
@@ -106,9 +107,9 @@ def import_parser() -> Parser:
         required="--csv FILE LOG [LOG ...]",
     )
     parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="the tool's saved output")
-    add = parser.group("facts that the log may lack").add
-    add("-np --np N", "the number of ranks", type=whole_number(1))
-    add("--collective NAME", "the collective that was measured, such as allreduce")
+    facts = parser.group("facts that the log may lack")
+    add_np_option(facts, "N", "the number of ranks", whole_number(1))
+    facts.add("--collective NAME", "the collective that was measured, such as allreduce")
     add = parser.group("output").add
     add("--csv FILE", "append the results to this file", required=True, type=Path)
     add("--label TEXT", "your own name for these runs, saved in each row")

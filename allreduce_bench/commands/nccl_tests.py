@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from allreduce_bench.cases.dtypes import DTYPES, OPS
 from allreduce_bench.cases.sizes import DEFAULT_SIZES
-from allreduce_bench.defaults import Default
-from allreduce_bench.errors import BadInput
+from allreduce_bench.errors import BadInput, Default
 from allreduce_bench.units import parse_bytes
 
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64", "all": ",".join(DTYPES)}

@@ -94,12 +94,12 @@ def _finding_files_in(command: str, argv: Sequence[str]) -> list[tuple[str, Path
     """Return the format and path of each findings file that the command line names."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     for kind in (*FORMATS, "out"):
-        parser.add_argument(f"--{kind}", type=Path, nargs="?")
-    paths = vars(parser.parse_known_args(argv)[0])
-    files = [(kind, paths[kind]) for kind in FORMATS if paths[kind]]
+        parser.add_argument(f"--{kind}", type=Path, nargs="?", action="append", default=[])
+    paths = vars(parser.parse_known_args([word for word in argv if word != "--"])[0])
+    files = [(kind, path) for kind in FORMATS for path in paths[kind] if path]
     # The findings of `tune` describe its env.sh, which a refused command leaves as it was.
-    if paths["out"] and command == "accept":
-        files.append(("json", paths["out"] / FINDINGS_FILE_NAME))
+    if command == "accept":
+        files += [("json", folder / FINDINGS_FILE_NAME) for folder in paths["out"] if folder]
     return files
 
 

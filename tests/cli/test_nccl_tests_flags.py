@@ -1,8 +1,10 @@
 import pytest
 
+from allreduce_bench.cli.main import COMMANDS
 from allreduce_bench.commands.benchmark import Measure
 from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from model_bench.cli import main as model_bench
+from tests.released.surface import parser_of
 from tests.support.running import STAND_IN_GPU, bench, in_process, mpirun
 from tests.support.threads import job_on_threads, parsed
 
@@ -50,12 +52,19 @@ def test_what_a_pasted_command_means(flags, wanted):
         ("-b 8 -i 0", "-i 0 would"),
         ("-b 8 --sizes 4", "set the same option"),
         ("--back mpi", "unrecognized arguments: --back"),
-        ("links -n 4", "For the number of ranks, write -np"),
-        ("doctor -n 4", "For the number of ranks, write -np"),
     ],
 )
 def test_what_is_refused(flags, message):
     assert message in in_process(*flags.split()).error()
+
+
+@pytest.mark.parametrize("flags", ["-n 4", "-n", "-n4"])
+@pytest.mark.parametrize("name", COMMANDS)
+def test_no_command_takes_n_for_np(name, flags):
+    has_np = "-np" in parser_of(COMMANDS[name]).format_help()
+    assert (
+        "For the number of ranks, write -np" in in_process(name, *flags.split()).error()
+    ) == has_np
 
 
 def test_model_bench_takes_no_flag_by_its_prefix():

@@ -120,12 +120,20 @@ def test_a_file_of_another_kind_is_not_overwritten(tmp_path):
         *("compare no.csv no.csv", "links --from no.csv", "--sizes 4Q", "acept"),
         *("compare a b --threshold 5,5%", "--csv /no/such/folder/r.csv", "--csv - --junit -"),
         *("--junit /no/such/folder/f.xml", "tune --out /dev/null/t", "accept --out /dev/null/a"),
+        "compare -- a b",
     ],
 )
 def test_a_refusal_does_not_leave_the_last_pass_standing(tmp_path, command):
     path = tmp_path / "f.json"
     path.write_text(json_exporter.render("compare", FINDINGS[1:2]))
     in_process(*command.split(), "--json", path).error()
+    assert json.loads(path.read_text())["verdict"] == "unknown"
+
+
+def test_nor_does_a_repeated_flag_with_no_value(tmp_path):
+    path = tmp_path / "f.json"
+    path.write_text(json_exporter.render("compare", FINDINGS[1:2]))
+    in_process("compare", "a", "b", "--json", path, "--json").error()
     assert json.loads(path.read_text())["verdict"] == "unknown"
 
 
