@@ -9,6 +9,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("model_bench", "tune"))
+
+
 def pytest_runtest_setup(item):
     """Keeps `make quick` quick: a test that starts a command must say so."""
     running.may_start = any(map(item.get_closest_marker, ("slow", "quick_launch")))

@@ -49,7 +49,7 @@ def fails(old, new):
 def test_false_alarms_are_rare_and_a_slowdown_is_caught(random, launches, slowdown, least, most):
     alarms = [
         fails(noisy_launches(random, launches[0]), noisy_launches(random, launches[1], slowdown))
-        for _ in range(200)
+        for _ in range(400)
     ]
     assert least <= np.mean(alarms) <= most
 

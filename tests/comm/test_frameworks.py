@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from tests.programs.torch_forked import forked_ranks
 from tests.support.running import WITHOUT_MPI, seen_by_each, torchrun
 
 pytestmark = pytest.mark.slow
@@ -66,7 +65,7 @@ def test_torch_on_one_host(tmp_path):
 
 
 def test_torch_between_hosts(cluster, tmp_path):
-    commands = forked_ranks(cluster, (2, 1), f"{TORCH} {tmp_path}")
+    commands = [f"{launcher} -m {TORCH} {tmp_path}" for launcher in cluster.torchruns(2, 1)]
     seen = seen_by_each(tmp_path, commands, WITHOUT_MPI)
     assert len(seen) == 3
     hold_torch_to_its_results(seen)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.running import STAND_IN_GPU, mpirun, run, train_together
+from tests.support.running import STAND_IN_GPU, mpirun, run, train, train_together
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +104,13 @@ def test_parameter_servers_too_even_across_a_resume(ends, trained):
     assert "at step 4, after pass 1" in finished.out
     assert (finished.column("pass"), finished.column("workers")) == (["2"], ["2"])
     np.testing.assert_allclose(state, trained("alone")[1], rtol=0, atol=1e-5)
+
+
+def test_the_strategies_with_threads_start_and_end_from_the_command_line():
+    names = ["ps-sync", "ps-async", "pair-averaging"]
+    steps = "--batch-size 4 --num-warmup-batches 1 --num-batches-per-iter 2 --num-iters 2"
+    finished = train(f"-np 2 --strategy {','.join(names)} --model SmallCNN --eager {steps}").ok()
+    assert (finished.column("strategy"), finished.column("status")) == (names, ["ok"] * 3)
 
 
 def test_the_exchange_for_gpus_sums_every_bucket():

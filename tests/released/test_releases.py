@@ -95,19 +95,17 @@ def test_its_findings_keep_their_form_and_may_be_replaced(path, tmp_path):
     with FindingFiles(saved["command"], {"json": copied}, print).collecting() as findings:
         for values in saved["findings"]:
             fields = dict(values)
-            first = (fields.pop(name) for name in ("check", "status", "message"))
+            first = [fields.pop(name) for name in ("check", "status", "message")]
             findings.append(Finding(*first, **fields))
-        copied.write_text("")
+        assert json.loads(copied.read_text())["verdict"] == "unknown"
     assert json.loads(copied.read_text()) == saved
 
 
 def test_its_replay_is_compared_and_reported(tmp_path):
     saved = LATEST / "replay" / "replay.csv"
     old, new = ("--old-label", "first"), ("--new-label", "second")
-    assert (
-        "trace.json"
-        in in_process("compare", saved, saved, *old, *new, "--threshold", 1000).ok().out
-    )
+    compared = in_process("compare", saved, saved, *old, *new, "--threshold", 1000).ok()
+    assert "mpi all calls=3 bytes=267264" in compared.out
     in_process("report", saved, "-o", tmp_path / "report.html").ok()
     assert "trace.json" in (tmp_path / "report.html").read_text()
 
