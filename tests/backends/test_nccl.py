@@ -85,7 +85,7 @@ def test_the_library_and_the_gpu_are_recorded_though_another_backend_runs_first(
 
 
 def test_a_size_beyond_the_gpu_is_skipped():
-    finished = bench("--backend nccl --sizes 1K,1G --steps 2", env=STAND_IN_GPU).ok()
+    finished = bench("--backend nccl --sizes 1K,2G --steps 2", env=STAND_IN_GPU).ok()
     assert finished.column("status") == ["ok", "skipped"]
     assert "on a GPU with" in finished.rows[1]["note"]
 

@@ -93,7 +93,7 @@ vars(torch.cuda).update(
     device_count=lambda: GPUS,
     set_device=current.append,
     get_device_properties=lambda index: SimpleNamespace(name="Stand-in", major=9, uuid=f"u{index}"),
-    mem_get_info=lambda device: (1 << 30, 1 << 30),
+    mem_get_info=lambda device: (4 << 30, 4 << 30),
     current_stream=lambda device: SimpleNamespace(query=cycle([False, True]).__next__),
     is_available=lambda: GPUS > 0,
     nccl=SimpleNamespace(version=lambda: (2, 27, 5)),

@@ -148,7 +148,11 @@ def test_a_plain_program_obeys_env_sh_on_every_host_though_the_folder_is_gone(
     wanted = forcing(library, allreduce=name).items()
 
     def slowdown(settings, size, is_proof):
-        is_wanted = all(settings.get(name, "").endswith(value) for name, value in wanted)
+        # The last rule of a list counts. Preset 11 must not pass for preset 1.
+        is_wanted = all(
+            re.search(rf"(?<!\d){re.escape(value)}$", settings.get(name, ""))
+            for name, value in wanted
+        )
         return (0.5 if is_wanted else 1) * (0.5 if "MALLOC_MMAP_MAX_" in settings else 1)
 
     launches = MadeUpTrials(slowdown, launch_command=mpirun_of(mpi.programs))

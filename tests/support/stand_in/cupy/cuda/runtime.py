@@ -10,7 +10,7 @@ memcpyDeviceToHost = 2
 
 _NOT_READY = 600
 _NO_DEVICE = 100
-_MEMORY = 1 << 30
+_MEMORY = 4 << 30  # The pool of --rotate grows with the processor's cache.
 _SPACING = 1 << 40
 _blocks = {}
 _streams = {}
