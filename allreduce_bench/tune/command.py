@@ -60,7 +60,7 @@ def _tune(args: Namespace, folder: TuningFolder, findings: list[Finding], consol
     launch_command = choose_launch_command(asked, console)
     ranks, *others = asked.np or [launch_command.slots or 2]
     if others or ranks == 1:
-        raise BadInput("tune is for one number of ranks, of 2 or more. Give that to -np")
+        raise BadInput("tune needs a single rank count of 2 or more. Give one, such as -np 8")
     launch_command.check_slots(ranks)
     goals, workload = _choose_goals(args, backend == "horovod", findings, console)
     budget = args.budget or _SECONDS_PER_STAGE * (len(goals) + 1 + bool(workload))
@@ -105,7 +105,7 @@ def _choose_goals(
     """Return the goals to search for, and the model or trace that they come from, if any."""
     is_sweep = args.collective or args.sizes
     if sum(map(bool, (is_sweep, args.model, args.trace))) > 1:
-        raise BadInput("--model and --trace each replace --collective and --sizes. Give only one")
+        raise BadInput("give only one of --model, --trace, or --collective with --sizes")
     needs_default_model = is_horovod and not (args.trace or is_sweep)
     model = args.model or (_DEFAULT_HOROVOD_MODEL if needs_default_model else None)
     if (args.dtype or args.fusion_size) and not model:

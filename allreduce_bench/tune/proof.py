@@ -57,15 +57,15 @@ class Proof:
     def table(self, tried: Choice, kept: Choice) -> Iterator[str]:
         """Yield the lines of a table of each size's times, gain and setting."""
         yield (
-            f"# {self.goal.name}: {self.pairs} fresh launches of each, taking turns. The intervals "
-            "hold together with 95% confidence"
+            f"# {self.goal.name}: {self.pairs} fresh launches of each, taking turns. With 95% "
+            "confidence, every gain lies in its interval"
         )
         rows = []
         for size, gain in self.gains.items():
             where = "all" if self.goal.is_workload else format_bytes(size)
             means = (number(math.exp(statistics.fmean(side))) for side in (gain.new, gain.old))
             setting = tried[size].name if size in tried else "unchanged"
-            setting += ": dropped" if size in tried and size not in kept else ""
+            setting += ": not kept" if size in tried and size not in kept else ""
             rows.append([where, *means, *format_gain(gain), setting])
         yield from format_table(_HEADER, rows)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
+from allreduce_bench.analysis.ratios import Ratio, add_confidence_intervals
 from allreduce_bench.errors import EXIT_FAULT_FOUND
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.tune.choices import Candidate, Choice, drop_isolated_sizes
@@ -22,6 +23,11 @@ _CLEAR_DIFFERENCE = 1.25
 _SLACK_FOR_FINAL, _SLACK_FOR_PROOF = 0.7, 0.85
 # A trial has hung if it takes this many times as long as the first one, plus these seconds.
 _HANG_FACTOR, _HANG_SECONDS = 3, 10
+
+
+def estimate_launches(candidates: int, proofs: int) -> int:
+    """Return how many launches it takes to search this many candidates and run these proofs."""
+    return 1 + candidates + (_ROUNDS - 1) * (_MAX_FINALISTS + 2) + 2 * PAIRS * proofs
 
 
 @dataclass
@@ -42,32 +48,37 @@ class Search:
     def __post_init__(self) -> None:
         self._times = defaultdict[Candidate | None, list[Times]](list)  # None: those `before`
         self.findings: list[Finding] = []
+        self.allowed: list[Candidate] = []  # all that are not withheld
         self.untried: list[Candidate] = []
+        self.rounds_left = _ROUNDS - 1  # in which the finalists are timed again
+        self._launched = set[Candidate]()
         first = self._time_present_settings()
         self.sizes, self.launch_seconds = sorted(first.times), first.seconds
         self.time_limit = _HANG_FACTOR * first.seconds + _HANG_SECONDS
 
     def run(self, candidates: Sequence[Candidate]) -> None:
-        """Time the candidates, and then the finalists again, while enough is left for a proof."""
-        proof_seconds = 2 * PAIRS * self.launch_seconds
-        for candidate in sorted(candidates, key=self._is_withheld):
+        """Time the candidates, and then the finalists again, while enough is left for a proof.
+
+        A second call goes on from where the first ran out of time.
+        """
+        proof_seconds, self.untried = 2 * PAIRS * self.launch_seconds, []
+        self.allowed = [candidate for candidate in candidates if not self._is_withheld(candidate)]
+        waiting = [candidate for candidate in candidates if candidate not in self._launched]
+        for candidate in sorted(waiting, key=self._is_withheld):
             if self.seconds_left() >= 0.8 * proof_seconds + self.launch_seconds:
+                self._launched.add(candidate)
                 self._time_candidate(candidate)
             elif not self._is_withheld(candidate):
                 self.untried.append(candidate)
-        for _ in range(_ROUNDS - 1):
+        while self.rounds_left:
             finalists = [*self._finalists(), *filter(None, [self.best_withheld()])]
             round_seconds = (len(finalists) + 1) * self.launch_seconds
             if not finalists or self.seconds_left() < proof_seconds + round_seconds:
                 break
+            self.rounds_left -= 1
             self._time_present_settings()
             for candidate in finalists:
                 self._time_candidate(candidate)
-
-    def estimate_seconds(self, candidates: int) -> float:
-        """Estimate the seconds to search this many candidates and prove the choice."""
-        launches = 1 + candidates + (_ROUNDS - 1) * (_MAX_FINALISTS + 1) + 2 * PAIRS
-        return launches * self.launch_seconds
 
     def _time_present_settings(self) -> TrialResult:
         result = self.trials.run(self.goal, self.before)
@@ -144,9 +155,38 @@ class Search:
         return self._best_beyond(bar, [c for c in self._times if c and self._is_withheld(c)])
 
     def _finalists(self) -> list[Candidate]:
-        """Return the candidates to time again. By size, each adds most to those before it."""
+        """Return the best three, even if they seem slower than a launch that may be a lucky one."""
+
+        def merit(candidate: Candidate) -> tuple[int, float]:
+            times = self._medians(candidate)
+            return len(times), -self._overall_time(times)
+
+        ranked = [*self._promising(), *sorted(self.eligible, key=merit, reverse=True)]
+        return [*dict.fromkeys(ranked)][:_MAX_FINALISTS]
+
+    def _overall_time(self, times: Times) -> float:
+        """Return the time of the workload's calls, or else the geometric mean over the sizes."""
+        goal = self.goal
+        return goal.weighted_time(times) if goal.weights else geometric_mean(times.values())
+
+    def measured_gains(self) -> dict[Candidate, Ratio]:
+        """Return each finalist's overall gain, with an interval from its launches' spread."""
+        gains = {}
+        for candidate in self._retried():
+            sides = self._times[candidate], self._times[None]
+            sizes = set(self.sizes).intersection(*sides[0])  # A launch may have ended early.
+            tuned, before = (
+                [math.log(self._overall_time({s: times[s] for s in sizes})) for times in side]
+                for side in sides
+            )
+            gains[candidate] = Ratio(tuned, before)
+            add_confidence_intervals([gains[candidate]])
+        return gains
+
+    def _promising(self) -> list[Candidate]:
+        """Return the candidates that seem to gain. By size, each adds most to those before it."""
         if not self.by_size:
-            return self._rank_for_all_sizes(self.eligible, _SLACK_FOR_FINAL)[:_MAX_FINALISTS]
+            return self._rank_for_all_sizes(self.eligible, _SLACK_FOR_FINAL)
         chosen, bar = list[Candidate](), dict.fromkeys(self.sizes, WIN_RATIO)
         while len(chosen) < _MAX_FINALISTS and (best := self._best_beyond(bar, self.eligible)):
             chosen.append(best)

@@ -1,5 +1,6 @@
 """One run of `tune`: an algorithm for each goal, then the general settings, and then env.sh."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -13,12 +14,14 @@ from allreduce_bench.tune.folder import TuningFolder, present_settings
 from allreduce_bench.tune.goals import WHOLE_WORKLOAD, Goal, conformance_check
 from allreduce_bench.tune.libraries.base import Library, Mpi
 from allreduce_bench.tune.proof import PAIRS, Proof, is_proved_gain, is_proved_loss, prove
-from allreduce_bench.tune.search import Search
+from allreduce_bench.tune.search import Search, estimate_launches
 from allreduce_bench.tune.trials import OutOfTime, TrialFailed, TrialRunner
 from allreduce_bench.tune.verdicts import RAISE_BUDGET
 from allreduce_bench.units import counted
 
 _GENERAL = "the general settings"
+_MIN_PART_OF_TIME = 0.01  # A collective that takes less of a workload's time is not tuned.
+_BUDGET_MARGIN = 1.2  # for slow candidates, the checks of legal calls, and starting up
 _BUILTIN_OPS_CAVEAT = (
     "These settings are only for programs that reduce with MPI's own operations, and pass the same "
     "datatype on every rank. Other programs get wrong results"
@@ -27,7 +30,7 @@ _BUILTIN_OPS_CAVEAT = (
 
 @dataclass
 class Tuning:
-    """Searches and proves in stages, each with an equal share of what is left of the budget."""
+    """Searches and proves in stages, each with a share of what is left of the budget."""
 
     library: Library
     trials: TrialRunner
@@ -38,7 +41,8 @@ class Tuning:
     def __post_init__(self) -> None:
         self._rules: dict[str, list[SizeRule]] = {}  # the proved algorithms, by collective
         self._general: dict[str, str] = {}  # the proved general settings
-        self._has_untried = False
+        self._was_cut_short = False
+        self._launch_seconds = 0.0  # of the slowest goal so far
         self._verdicts: list[Finding] = []
         self._inherited = present_settings()  # env.sh takes these over
         self._present = "the present settings" if self._inherited else "the defaults"
@@ -47,13 +51,19 @@ class Tuning:
         """Tune each goal. If the goals come from a `workload`, keep the result only if it gains."""
         if not self.builtin_ops_only:
             self._leave_out_unsafe_settings()
+        budget, parts = self.trials.seconds_left(), self._parts_of_time(goals, workload)
+        goals = [goal for goal in goals if parts.get(goal.name, 1) >= _MIN_PART_OF_TIME]
+        goals.sort(key=lambda goal: -parts.get(goal.name, 0))
         stages = [(goal.name, partial(self._tune_algorithm, goal)) for goal in goals]
+        launches = [estimate_launches(len(self.library.candidates(g.name)), 1) for g in goals]
         if general := self.library.general_candidates(max(goal.largest_size for goal in goals)):
             stages.append((_GENERAL, partial(self._tune_general, goals, general)))
+            launches.append(estimate_launches(len(general), len(general) * len(goals)))
+        all_shares = len(stages) + bool(workload)
         for done, (name, stage) in enumerate(stages):
-            share = self.trials.seconds_left() / (len(stages) - done + bool(workload))
+            shares = max(1, parts.get(name, 0) * len(goals))
             try:
-                stage(_countdown(share))
+                stage(_countdown(self.trials.seconds_left() * shares / (all_shares - done)))
             except (OutOfTime, TrialFailed) as error:
                 self._report_unfinished(name, error)
         if workload and self._proved_settings():
@@ -62,7 +72,25 @@ class Tuning:
             except (OutOfTime, TrialFailed) as error:
                 self._discard_gains()
                 self._report_unfinished(workload.name, error)
+        needed = _BUDGET_MARGIN * all_shares * max(launches) * self._launch_seconds
+        minutes = math.ceil(max(needed, 2 * budget, 60) / 60)
+        self._verdicts = [verdicts.with_budget(finding, minutes) for finding in self._verdicts]
         self._print_verdicts_and_write_script()
+
+    def _parts_of_time(self, goals: Sequence[Goal], workload: Goal | None) -> dict[str, float]:
+        """Return the fraction of a workload's time that each collective takes, if that is known."""
+        if not workload or len(goals) == 1:
+            return {}
+        results = [self.trials.run(goal, {}) for goal in goals]
+        if any(result.problem or not result.times for result in results):
+            return {}  # The goal's own stage reports the problem.
+        self._launch_seconds = max(result.seconds for result in results)
+        times = {g.name: g.weighted_time(r.times) for g, r in zip(goals, results, strict=True)}
+        parts = {name: us / sum(times.values()) for name, us in times.items()}
+        why = f"it takes under {_MIN_PART_OF_TIME:.0%} of the time of {workload.name}"
+        for name in (name for name in parts if parts[name] < _MIN_PART_OF_TIME):
+            self._add_verdict(name, Finding("tune", "pass", f"{name} was not searched, as {why}"))
+        return parts
 
     def _proved_settings(self) -> dict[str, str]:
         return (self.library.settings(self._rules) if self._rules else {}) | self._general
@@ -87,10 +115,12 @@ class Tuning:
         by_size = not goal.is_workload and library.chooses_by_size(name)
         settings_of = partial(library.settings_for_all_sizes, name)
         search = Search(goal, settings_of, trials, seconds_left, self.builtin_ops_only, by_size)
+        self._launch_seconds = max(self._launch_seconds, search.launch_seconds)
         search.run(candidates)
-        choice, proof = self._conforming_choice(search), None
+        choice = tried = self._conforming_choice(search)
+        proof = None
         self.findings += search.findings
-        self._has_untried |= bool(search.untried)
+        self._was_cut_short |= bool(search.untried or search.rounds_left)
         for is_last in (False, True):
             if not choice:
                 break
@@ -106,10 +136,11 @@ class Tuning:
             self._rules[name] = self._rules_for(choice, search)
             verdict = verdicts.proved_gain(proof, choice, self._rules[name])
         else:
+            doubt = verdicts.too_noisy(proof, tried) if proof else None
             verdict = (
-                verdicts.unfinished_search(name, search, len(candidates))
-                or (verdicts.too_noisy(proof, tried) if proof else None)
-                or verdicts.no_better_algorithm(search, self._present, library.name)
+                verdicts.unfinished_search(name, search, doubt)
+                or doubt
+                or verdicts.no_better_algorithm(search, self._present, library.name, tried.values())
             )
         self._add_verdict(name, verdicts.with_withheld_gain(verdict, search))
 
@@ -145,19 +176,31 @@ class Tuning:
         search = Search(
             goal, settings_of, self.trials, seconds_left, self.builtin_ops_only, before=before
         )
-        search.run(candidates)
-        self.findings += search.findings
-        self._has_untried |= bool(search.untried)
-        doubt = None
-        for place, candidate in enumerate(search.ranking()):
-            if place and seconds_left() < 2 * PAIRS * len(goals) * search.launch_seconds:
-                search.untried.append(candidate)
-            elif warning := self._prove_general(goals, candidate, search):
-                doubt = doubt or warning
+        self._launch_seconds = max(self._launch_seconds, search.launch_seconds)
+        proof_seconds = 2 * PAIRS * len(goals) * search.launch_seconds
+        doubts: dict[Candidate, Finding | None] = {}  # for each candidate that has had its proof
+        # If nothing wins, the workload gets no proof, and the time that was kept for it is free.
+        for countdown in (seconds_left, self.trials.seconds_left):
+            search.seconds_left = countdown
+            search.run(candidates)
+            self.findings += [found for found in search.findings if found not in self.findings]
+            for candidate in search.ranking():
+                if candidate not in doubts and (not doubts or countdown() >= proof_seconds):
+                    doubts[candidate] = self._prove_general(goals, candidate, search)
+            if self._proved_settings():
+                break
+        unproved = len(set(search.ranking()) - set(doubts))
+        self._was_cut_short |= bool(search.untried or search.rounds_left or unproved)
         if not self._general:
-            message = "no change to the allocator or the transport wins beyond the noise"
-            unfinished = verdicts.unfinished_search(_GENERAL, search, len(candidates))
-            self._add_verdict(_GENERAL, unfinished or doubt or Finding("tune", "pass", message))
+            doubt = next(filter(None, doubts.values()), None)
+            message = "no general setting, of the allocator or the transport, gave a clear gain"
+            verdict = (
+                verdicts.unfinished_search(_GENERAL, search, doubt, unproved)
+                or doubt
+                or verdicts.too_noisy_search(search, doubts)
+                or Finding("tune", "pass", message)
+            )
+            self._add_verdict(_GENERAL, verdict)
 
     def _prove_general(
         self, goals: Sequence[Goal], candidate: Candidate, search: Search
@@ -190,8 +233,8 @@ class Tuning:
         self._discard_gains()
         message = f"the choice did not speed up {workload.name} as a whole"
         verdict = verdicts.too_noisy(proof, choice) or Finding("tune", "pass", message)
-        if self._has_untried:
-            message += ", and the budget left candidates untried"
+        if self._was_cut_short:
+            message += ", and the budget cut the search short"
             verdict = Finding("tune", "unknown", message, remedy=RAISE_BUDGET)
         self._add_verdict(workload.name, verdict)
 

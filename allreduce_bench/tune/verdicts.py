@@ -1,14 +1,14 @@
 """The findings with which `tune` ends. One that has a value reports a gain that was proved."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from allreduce_bench.analysis.ratios import Ratio
 from allreduce_bench.results.findings import Finding
-from allreduce_bench.tune.choices import NO_LIMIT, Choice, SizeRule, rules_for
+from allreduce_bench.tune.choices import NO_LIMIT, Candidate, Choice, SizeRule, rules_for
 from allreduce_bench.tune.proof import Proof, format_gain, is_inconclusive, is_proved_gain
 from allreduce_bench.tune.search import Search
-from allreduce_bench.units import counted, format_bytes, format_clock
+from allreduce_bench.units import counted, format_bytes
 
 RAISE_BUDGET = "Raise --budget, or tune for fewer collectives or sizes"
 
@@ -34,25 +34,52 @@ def too_noisy(proof: Proof, choice: Choice) -> Finding | None:
     if not (doubtful := [size for size in choice if is_inconclusive(proof.gains[size])]):
         return None
     size = max(doubtful, key=lambda size: proof.gains[size].ratio)
-    seen = f"with {choice[size].name}, it seemed {_describe_gain(proof.gains[size], size)}"
-    message = f"too noisy to say for {proof.goal.name}: {seen}"
+    return _noise_warning(proof.goal.name, choice[size], proof.gains[size], size)
+
+
+def too_noisy_search(search: Search, had_proof: Container[Candidate]) -> Finding | None:
+    """Report a finalist that had no proof, and whose launches cannot rule out a large gain."""
+    gains = search.measured_gains()
+    if not (doubtful := [c for c in gains if c not in had_proof and is_inconclusive(gains[c])]):
+        return None
+    best = max(doubtful, key=lambda candidate: gains[candidate].ratio)
+    return _noise_warning(search.goal.name, best, gains[best], None)
+
+
+def _noise_warning(name: str, candidate: Candidate, gain: Ratio, size: int | None) -> Finding:
+    seen = f"with {candidate.name}, it seemed {_describe_gain(gain, size)}"
+    message = f"too noisy to say for {name}: {seen}"
     return Finding("tune", "warn", message, remedy="Tune again on idle hosts")
 
 
-def unfinished_search(name: str, search: Search, candidates: int) -> Finding | None:
-    """Report a search that may have missed a gain, as candidates were untried or all failed."""
+def unfinished_search(
+    name: str, search: Search, doubt: Finding | None, unproved: int = 0
+) -> Finding | None:
+    """Report a search that may have missed a gain, with any `doubt` that its proofs left."""
+    of_all = f"of {counted(len(search.allowed), 'candidate')} for {name}"
     if search.untried:
-        untried = f"{len(search.untried)} of {counted(candidates, 'candidate')}"
-        message = f"the budget left {untried} for {name} untried"
-        message += ", and the others gave no gain" if search.eligible else ""
-        needed = f"{name} needs about {format_clock(search.estimate_seconds(candidates))}"
-        return Finding("tune", "unknown", message, remedy=f"{RAISE_BUDGET}: {needed}")
-    if not search.eligible:
+        message = f"the budget left {len(search.untried)} {of_all} untried"
+    elif not search.eligible:
         return Finding("tune", "unknown", f"every candidate for {name} failed")
-    return None
+    elif unproved:
+        message = f"the budget left no time to prove {unproved} {of_all} that seemed faster"
+    elif search.rounds_left:
+        message = f"the budget left no time to launch the best candidates for {name} three times"
+    else:
+        return None
+    message += f", and it was {doubt.message}" if doubt else ""
+    return Finding("tune", "unknown", message, remedy=RAISE_BUDGET)
 
 
-def no_better_algorithm(search: Search, present: str, library: str) -> Finding:
+def with_budget(finding: Finding, minutes: int) -> Finding:
+    """Name the budget for the whole run in a remedy that asks for a larger one."""
+    advice = f"Run again with --budget {minutes}m, or tune for fewer collectives or sizes"
+    return replace(finding, remedy=finding.remedy and finding.remedy.replace(RAISE_BUDGET, advice))
+
+
+def no_better_algorithm(
+    search: Search, present: str, library: str, had_proof: Container[Candidate]
+) -> Finding:
     """Report that no algorithm of this library beat the settings that `present` describes."""
     goal, name = search.goal, search.goal.name
     if search.had_no_effect():
@@ -68,6 +95,8 @@ def no_better_algorithm(search: Search, present: str, library: str) -> Finding:
             "--sizes, --model or --trace"
         )
         return Finding("tune", "pass", message, remedy=remedy)
+    if warning := too_noisy_search(search, had_proof):
+        return warning
     if search.best_withheld():
         return Finding("tune", "pass", f"no safe algorithm beats {present} for {name}")
     message = f"{present} are already best for {name}: no algorithm wins beyond the noise"

@@ -3,10 +3,12 @@
 import errno
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +16,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.reading import read_results
 from allreduce_bench.tune.folder import TuningFolder
-from allreduce_bench.tune.goals import sweep
+from allreduce_bench.tune.goals import Goal, sweep, sweeps_covering
 from allreduce_bench.tune.libraries import OpenMpi, open_mpi
 from allreduce_bench.tune.libraries.base import Site
 from tests.support.running import in_process
@@ -35,9 +37,11 @@ def tune(tmp_path, monkeypatch):
     monkeypatch.setattr(open_mpi, "find_program", lambda name: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
-    def tune(slowdown, present=(), folder="tuned", nonconforming=(), **options):
+    def tune(slowdown, present=(), folder="tuned", nonconforming=(), seconds=1000, **options):
         os.environ.update(present)
-        launches = MadeUpTrials(slowdown, nonconforming=nonconforming)
+        launches = MadeUpTrials(slowdown, nonconforming=nonconforming, seconds=seconds)
+        clock = SimpleNamespace(monotonic=lambda: -launches.seconds_left())
+        monkeypatch.setattr("allreduce_bench.tune.tuning.time", clock)
         site = Site("Open MPI 4.1.8", 3, 3)
         return tuned(tmp_path / folder, lambda: OpenMpi(site), launches, **options)
 
@@ -145,7 +149,88 @@ def test_a_general_setting_that_slows_another_collective_is_not_written(tune):
         return 1 if ALLOCATOR not in settings else 0.5 if settings["collective"] == "reduce" else 2
 
     ended = tune(slowdown, goals=[sweep("reduce", SIZES), sweep("allgather", SIZES)])
-    assert ": dropped" in ended.out and sourced(ended.script) == {}
+    assert ": not kept" in ended.out and sourced(ended.script) == {}
+
+
+def for_a_model(**other_calls):
+    calls = {("allreduce", 3_000_000): 40} | dict.fromkeys(other_calls.items(), 1)
+    return {"goals": sweeps_covering(calls), "whole": Goal("ResNet", [], is_workload=True)}
+
+
+def with_default_launches(factors, slowdown):
+    """The first launches of the defaults take these times, at each of a model's two sizes."""
+    left = [factor for factor in factors for _ in range(2)]
+    return lambda settings, *rest: (
+        left.pop(0) if left and ALGORITHM not in settings else slowdown(settings, *rest)
+    )
+
+
+def test_one_lucky_launch_of_the_defaults_does_not_hide_a_gain(tune):
+    slowdown = with_default_launches([0.4], by_algorithm({RABENSEIFNER: 0.6}))
+    assert sourced(tune(slowdown, **for_a_model()).script)[ALGORITHM] == RABENSEIFNER
+
+
+@pytest.mark.parametrize(
+    ("defaults", "verdict"), [([1, 1, 1], "already best"), ([0.4, 1, 2.5], "too noisy to say")]
+)
+def test_the_defaults_are_called_best_only_if_repeated_launches_agree(tune, defaults, verdict):
+    slowdown = with_default_launches(defaults, lambda given, *_: 1.4 if ALGORITHM in given else 1)
+    ended = tune(slowdown, **for_a_model())
+    assert verdict in next(found for found in ended.findings if found.subject == "allreduce").detail
+    assert ended.out.count("timed the present settings") == 6  # with the general settings
+
+
+def test_single_launches_are_no_pass(tune):
+    ended = tune(lambda given, *_: 1.4 if ALGORITHM in given else 1, seconds=36)
+    assert "NOT TUNED: the budget left no time to launch the best candidates for allr" in ended.out
+
+
+def noisy_general_settings():
+    """Each general setting halves the time in the search, and is erratic in its proof."""
+    in_proof = itertools.cycle([0.1, 0.1, 3, 3, 0.2, 0.2, 2, 2, 0.5, 0.5])
+
+    def slowdown(settings, size, is_proof):
+        if settings.keys() & {ALLOCATOR, EAGER}:
+            return next(in_proof) if is_proof else 0.5
+        return (
+            1.4 if any(name not in os.environ for name in settings.keys() - {"collective"}) else 1
+        )
+
+    return slowdown
+
+
+def test_a_candidate_with_no_proof_is_not_called_untried_and_the_doubt_is_kept(tune):
+    runs = [tune(noisy_general_settings(), seconds=n, **for_a_model()) for n in range(20, 36)]
+    for ended in runs:
+        timed = set(
+            re.findall(r"^allreduce, (.*): .* as fast", ended.out.split("settings\n", 2)[2], re.M)
+        )
+        untried = re.search(r"left (\d) of 4 candidates for the general", ended.out)
+        assert len(timed) + (int(untried[1]) if untried else 0) == 4
+        assert "too noisy to say" in ended.findings[-1].detail
+    assert any("no time to prove 1 of" in ended.findings[-1].detail for ended in runs)
+
+
+def test_the_time_for_a_workloads_proof_is_used_if_there_is_nothing_to_prove(tune):
+    ended = tune(noisy_general_settings(), seconds=60, **for_a_model())
+    assert not ended.findings[-1].fails and ended.out.count("fresh launches of each") == 2
+
+
+@pytest.mark.parametrize("seconds", [5, 20, 40])
+def test_the_advised_budget_is_enough_for_the_whole_run(tune, seconds):
+    options = for_a_model(broadcast=30_000_000)
+    short = tune(noisy_general_settings(), seconds=seconds, **options)
+    (minutes,) = set(re.findall(r"Run again with --budget (\d+)m", short.out))
+    again = tune(noisy_general_settings(), seconds=60 * int(minutes), **options)
+    assert "NOT TUNED" not in again.out and exit_code_of(again.findings) == 0
+
+
+def test_a_workloads_budget_goes_to_the_collectives_that_take_its_time(tune):
+    options = for_a_model(barrier=0, broadcast=3_000_000)
+    ended = tune(by_algorithm({RABENSEIFNER: 0.5}), seconds=60, **options)
+    assert "barrier was not searched" in ended.out and "barrier, " not in ended.out
+    assert ended.out.startswith("allreduce: ")
+    assert ended.out.split("\nbroadcast: ")[0].count("allreduce, rabenseifner") == 3
 
 
 def test_a_value_of_the_users_own_is_not_replaced(tune):

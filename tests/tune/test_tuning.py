@@ -93,7 +93,7 @@ def test_noise_alone_is_seldom_a_gain(tune):
 
 def test_a_gain_that_the_proof_does_not_repeat_is_dropped(tune):
     ended = tune(lambda algorithm, size, is_proof: 1 if is_proof or not algorithm else 0.5)
-    assert ": dropped" in ended.out and "TUNED" not in ended.out
+    assert ": not kept" in ended.out and "TUNED" not in ended.out
     assert sourced(ended.script) == {}
 
 
@@ -141,9 +141,9 @@ def test_a_choice_that_fails_in_its_proof_writes_nothing(tune):
 @pytest.mark.parametrize("seconds", range(1, 10))
 def test_a_budget_that_ends_the_search_is_no_pass(tune, seconds):
     ended = tune(lambda algorithm, *_: 2 if algorithm else 1, seconds=seconds)
-    assert exit_code_of(ended.findings) == 1 and "Raise --budget" in ended.out
+    assert exit_code_of(ended.findings) == 1 and "Run again with --budget 1m" in ended.out
     assert ended.seconds_left() >= 0
-    assert "allreduce needs about 0:23" in ended.out  # launches of a second each
+    assert "already best" in tune(lambda algorithm, *_: 2 if algorithm else 1, seconds=60).out
 
 
 @pytest.mark.parametrize("whole_gains", [True, False])
