@@ -97,7 +97,9 @@ class Replay:
         if untimed := [row for row in rows if row.status != "ok"]:
             statuses = [row.status for row in untimed]
             total.status = "wrong" if "wrong" in statuses else statuses[0]
-            total.note = f"{sum(r.calls for r in untimed)} of {total.calls} calls have no time"
+            total.note = (
+                f"{sum(r.calls for r in untimed)} of {total.calls} calls could not be timed"
+            )
         else:
             total.time_us = sum(row.time_us or 0 for row in rows)
             total.passes = min(row.passes or 0 for row in rows)

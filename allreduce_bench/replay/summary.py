@@ -89,7 +89,7 @@ def dry_run_table(trace: Trace, rows: RowsByKind, total: ReplayRow) -> Iterator[
     for kind, row in rows.items():
         if kind.collective == "allgather" and kind.group_size:
             chunk = round(row.size_bytes / row.calls / kind.group_size)
-            yield f"# one rank's chunk of the mean {kind.dtype} allgather is {chunk:,} B"
+            yield f"# each rank contributes {chunk:,} B to the average {kind.dtype} allgather"
 
 
 def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
@@ -107,9 +107,9 @@ def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
         steps = trace.steps if trace.in_steps.total() == total.calls and not trace.gaps else None
         each = f", {_time_cell(total.time_us / steps)} a step" if steps else ""
-        whole = "what could be read of the trace" if trace.gaps else "the trace"
+        whole = "the readable part of the trace" if trace.gaps else "the trace"
         yield (
-            f"On {total.backend} {whole} takes {_time_cell(total.time_us)}{each}, and "
+            f"On {total.backend}, {whole} takes {_time_cell(total.time_us)}{each}, and "
             f"{(longest.time_us or 0) / total.time_us:.0%} of that is {what}, in calls of "
             f"{format_bytes(longest.size_bytes / longest.calls)} on average."
         )

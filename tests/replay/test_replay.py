@@ -76,7 +76,7 @@ def test_a_trace_that_ran_only_in_part_has_no_total(tmp_path, monkeypatch):
 def test_the_time_of_a_cut_trace_is_not_called_the_traces(tmp_path):
     path = written(tmp_path / "log", REDUCTIONS[:-80])
     out = job_on_threads(ReplayJob, f"{path} {OURS}:Honest --passes 1").ok().out
-    assert "what could be read of the trace takes" in out
+    assert "the readable part of the trace takes" in out
 
 
 @pytest.fixture(scope="module")

@@ -288,6 +288,13 @@ def test_gloos_reduce_scatters_are_the_allreduces_that_follow_them(dry_run):
     }
 
 
+def test_a_cut_that_hides_gloos_reduce_scatters_warns_of_their_names(dry_run):
+    asked = event("c10d::_reduce_scatter_base_", 1, **{"Input Dims": [[2], [8]]})
+    whole = profile(annotation("gloo:all_reduce", [8], at=2), asked)
+    assert "may be misnamed" in dry_run(whole[: whole.index("c10d::")]).ok().err
+    assert "misnamed" not in dry_run(whole[:-3]).ok().err + dry_run(whole).ok().err
+
+
 def test_annotations_that_are_all_there_is_of_a_call_are_not_dropped(dry_run):
     calls = [annotation("nccl:_broadcast_oop", [8]), annotation("nccl:coalesced", None)]
     finished = dry_run(profile(calls)).ok()

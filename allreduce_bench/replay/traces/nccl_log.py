@@ -1,4 +1,9 @@
-"""Reading the lines that NCCL and RCCL print under NCCL_DEBUG_SUBSYS=COLL."""
+"""Reading the lines that NCCL and RCCL print under NCCL_DEBUG_SUBSYS=COLL.
+
+A line starts with its host's name. If the job printed something with no line break just before,
+that text is stuck to the name, as in `0.53wren01` for `wren01`. The names under which one rank
+appears are its "aliases".
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -23,9 +28,11 @@ _CALL = re.compile(
     r"comm (\S+) \[nranks=(\d{1,7})\]",
     re.ASCII,
 )
-_CUT_CALL = re.compile(r"NCCL INFO ?(\w{1,30}(: ?\w{0,7})?)?$")
+# A call's line that ends before the whole of _CALL_MARK, because the file was cut there.
+_TRUNCATED_CALL = re.compile(r"NCCL INFO ?(\w{1,30}(: ?\w{0,7})?)?$")
 _GARBLED = "its line is cut short or garbled"
-_FOLDED = "x across cluster]"  # Ray's "[repeated 7x across cluster]"
+# Ray prints similar lines only once, and adds "[repeated 7x across cluster]".
+_RAY_REPEAT_MARK = "x across cluster]"
 _HOST = re.compile(r"[\w.-]*")
 _MAX_HOST_LENGTH = 255
 _DTYPES = (
@@ -36,7 +43,7 @@ _OPS = {"1": "prod", "2": "max", "3": "min", "4": "avg"}
 
 
 class _LoggedRank(NamedTuple):
-    """A rank as a line names it. Output with no line break may be stuck to the start of `host`."""
+    """One alias of a rank: the host, process id and device with which a line starts."""
 
     host: str
     process: str
@@ -49,15 +56,15 @@ _UNNAMED = _LoggedRank("", "")
 
 
 def read_nccl_log(file: TraceFile) -> Trace:
-    """Return the first rank's calls. The log is read twice if it spells that rank in two ways."""
+    """Return the first rank's calls. The log is read twice if that rank has several aliases."""
     log = _NcclLogReader(file, ())
-    if (spellings := log.spellings_of_first_rank()) != log.wanted:
-        log = _NcclLogReader(file, spellings)
+    if (aliases := log.aliases_of_first_rank()) != log.wanted:
+        log = _NcclLogReader(file, aliases)
     return log.build_trace()
 
 
 class _NcclLogReader:
-    """Reads the calls of the rank that has the `wanted` spellings, or else of the first rank."""
+    """Reads the calls of the rank that has the `wanted` aliases, or else of the first rank."""
 
     def __init__(self, file: TraceFile, wanted: Collection[_LoggedRank]) -> None:
         self._trace = Trace("NCCL log", has_ops=True)
@@ -70,15 +77,16 @@ class _NcclLogReader:
                 self._add_line(line)
             elif not self._has_nccl_lines:
                 self._has_nccl_lines = "NCCL INFO" in line
-        if _CUT_CALL.search(file.unfinished_line):
-            file.damage = file.damage or "its last line is unfinished"
+        if _TRUNCATED_CALL.search(file.unfinished_line):
+            file.read_error = file.read_error or "its last line is unfinished"
 
     def _add_line(self, line: str) -> None:
+        """Count each call in a line for its rank, and add those of the wanted rank to the trace."""
         trace = self._trace
         matches = list(_CALL.finditer(line))  # ranks that share a stream may share a line
         if broken := line.count(_CALL_MARK) - len(matches):
             trace.left_out[_GARBLED] += broken
-        self._folded_lines += _FOLDED in line
+        self._folded_lines += _RAY_REPEAT_MARK in line
         for match in matches:
             name, count, datatype, op, communicator, ranks = match.groups()[2:]
             rank = _rank_of(line, match)
@@ -92,12 +100,13 @@ class _NcclLogReader:
                     self._distinct.append(call)
                 trace.calls.append(self._distinct[self._table[call]])
             else:
-                trace.left_out[f"we do not know {name} of datatype {datatype}"] += 1
+                trace.left_out[f"we cannot replay {name} with datatype {datatype}"] += 1
 
     def _canonical_ranks(self) -> dict[_LoggedRank, _LoggedRank]:
-        """Map each spelling of a rank to the one with nothing stuck to its host's name.
+        """Map each alias to the rank's real name, which is its shortest alias.
 
-        `0.53wren01` is `wren01`, if they share a process and a communicator's address.
+        Two names are aliases if one host's name ends with the other, and both appear with the same
+        process and the same address of a communicator.
         """
         canonical, known = {}, self._communicators
         for rank, own in known.items():
@@ -105,12 +114,14 @@ class _NcclLogReader:
             canonical[rank] = next((end for end in endings if own & known.get(end, set())), rank)
         return canonical
 
-    def spellings_of_first_rank(self) -> set[_LoggedRank]:
+    def aliases_of_first_rank(self) -> set[_LoggedRank]:
+        """Return every name under which the log's first named rank appears."""
         canonical = self._canonical_ranks()
         first = next((rank for rank in canonical.values() if rank != _UNNAMED), _UNNAMED)
         return {rank for rank in canonical if canonical[rank] == first}
 
     def build_trace(self) -> Trace:
+        """Return the wanted rank's trace, with notes on what was assumed and what is missing."""
         trace, by_rank = self._trace, Counter[_LoggedRank]()
         for rank, canonical in self._canonical_ranks().items():
             by_rank[canonical] += self._calls_by_rank[rank]
@@ -120,15 +131,15 @@ class _NcclLogReader:
         sizes = {kind.group_size or 1 for kind in kinds}
         trace.ranks = max(sizes, default=None)
         if kinds:
-            notes.append("the log lacks the job's size, so that of its largest group is used")
+            notes.append("the job is assumed to have as many ranks as the log's largest group")
         elif self._has_nccl_lines:
             notes.append("NCCL logged no call")
         else:
             notes.append("it is in no format that we read, or is compressed other than by gzip")
         if len(sizes - {1}) > 1:
-            notes.append("it does not list a smaller group's ranks, so consecutive ones are used")
+            notes.append("the log does not list a group's ranks, so consecutive ones are assumed")
         if any(kind.collective == "send" and (kind.group_size or 1) > 2 for kind in kinds):
-            notes.append("an alltoall may show as a send to each rank, this one included")
+            notes.append("NCCL may log an alltoall as a send to every rank, including the sender")
         if len(by_rank) > 1:
             notes.append(
                 f"of the log's {len(by_rank)} ranks, which made {min(by_rank.values())} to "
@@ -151,6 +162,7 @@ def _rank_of(line: str, match: re.Match[str]) -> _LoggedRank:
 
 
 def _parse_call(name: str, count: str, datatype: str, op: str, ranks: str) -> TracedCall | None:
+    """Return the call that a line's fields describe, or None if one is unknown or out of range."""
     collective = collective_named(name)
     if not collective or int(datatype) >= len(_DTYPES) or not int(ranks):
         return None

@@ -32,6 +32,10 @@ from allreduce_bench.units import counted
 
 _NO_SHAPE = "no shape was recorded. Pass record_shapes=True to torch.profiler.profile"
 _NOT_ROOT = "only the trace of a scatter's root has its size"
+_MAY_BE_MISNAMED = (
+    "calls may be misnamed: Gloo records a reduce_scatter as an allreduce, and the events that "
+    "tell them apart may be in the part that could not be read"
+)
 _NOT_CALLS = ("wait", "init")
 # The parts of an uneven all-gather or reduce-scatter. The whole has a record, but no annotation.
 _PARTS = ("_broadcast_oop", "_reduce_oop")
@@ -74,10 +78,13 @@ def read_profile(file: TraceFile) -> Trace:
             f"{file.path} holds the calls of {len(profile.processes)} processes. Give one rank's "
             "trace, as it was before they were merged"
         )
-    damage = file.damage  # The second reading must not change it.
+    read_error = file.read_error  # The second reading must not change it.
     job = next(file.json_items("distributedInfo"), None)
-    file.damage = damage
-    return profile.build_trace(job if isinstance(job, dict) else {})
+    file.read_error = read_error
+    trace = profile.build_trace(job if isinstance(job, dict) else {})
+    if read_error and profile.has_gloo_allreduces():
+        trace.gaps.append(_MAY_BE_MISNAMED)
+    return trace
 
 
 class _ProfileReader:
@@ -223,6 +230,12 @@ class _ProfileReader:
         self._add_notes(used, counts, _group_sizes(job))
         return trace
 
+    def has_gloo_allreduces(self) -> bool:
+        """Return whether the trace that was built counts any call of Gloo as an all-reduce."""
+        return "gloo" in self._sources and any(
+            call.kind.collective == "allreduce" for call in self._trace.calls
+        )
+
     def _calls_of(self, name: str, is_used: bool) -> list[TracedCall]:
         """Return a source's calls, with the group sizes that their events lack filled in."""
         source = self._sources[name]
@@ -275,9 +288,9 @@ class _ProfileReader:
         notes, collectives = self._trace.notes, {kind.collective for kind in counts}
         lacks_groups = bool(counts) and bool(set(used) - {"record", "kernel", "allreduce_bench"})
         if lacks_groups:
-            notes.append("its events name no group, so each is taken to be on all ranks")
+            notes.append("the trace does not say which ranks made a call, so all are assumed")
             if any(kind.group_size != self._trace.ranks for kind in counts):
-                notes[-1] += ", unless its input and output show another size"
+                notes[-1] += ", unless a call's input and output show another group size"
             if smaller := sorted(groups - {self._trace.ranks or 0}):
                 sizes = ", ".join(map(str, smaller))
                 notes.append(f"the job also has groups of size {sizes}, which some may have run on")

@@ -25,7 +25,7 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
     """Return one rank's calls, or refuse a file that has none. Progress goes from 0 to 1."""
     file = TraceFile(path, on_progress)
     first = next(filter(str.strip, file.text_chunks()), "")
-    if not (first or file.damage):
+    if not (first or file.read_error):
         raise BadInput(f"{path} has no collective: it is empty. {_HOW_TO_RECORD}")
     start = "".join(first[:1000].split())
     if start.startswith('{"') and _PROFILE_KEY.search(first):
@@ -40,15 +40,14 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
     trace.gaps += [
         f"{counted(calls, 'call')} left out: {reason}" for reason, calls in trace.left_out.items()
     ]
-    if file.damage:
-        steps = ", from its steps too" if trace.steps else ""
-        trace.gaps.append(
-            f"it is cut short or damaged ({file.damage}), so calls may be missing{steps}"
-        )
+    if file.read_error:
+        steps = " and the figures per step may be too low" if trace.steps else ""
+        cause = f"the file is cut short or damaged ({file.read_error})"
+        trace.gaps.insert(0, f"{cause}, so calls may be missing{steps}")
     # A barrier needs no shape, so it is all that is left of a profile that has no shapes.
     if not trace.calls or (trace.left_out and not any(call.kind.dtype for call in trace.calls)):
         if why := "; ".join(trace.gaps or dropped):
-            raise BadInput(f"{path} has no collective with a size: {why}")
+            raise BadInput(f"{path} has no collective that can be replayed: {why}")
         why = "".join(f": {note}" for note in trace.notes[-1:])
         raise BadInput(f"{path} has no collective{why}. {_HOW_TO_RECORD}")
     return trace
@@ -57,7 +56,8 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
 def _drop_single_rank_calls(trace: Trace) -> list[str]:
     """Drop the calls in groups of one rank, and return a note on them if there were any."""
     dropped = _change_kinds(trace, lambda kind: None if kind.group_size == 1 else kind)
-    return [f"{counted(dropped, 'call')} in groups of one rank, not counted"] if dropped else []
+    note = f"{counted(dropped, 'call')} left out, as groups of one rank communicate nothing"
+    return [note] if dropped else []
 
 
 def _pair_sends_and_receives(trace: Trace) -> None:

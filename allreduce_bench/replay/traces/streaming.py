@@ -18,11 +18,13 @@ from allreduce_bench.units import GIB, MIB, format_bytes
 MAX_TRACE_BYTES = 4 * GIB
 _MAX_EVENT_BYTES = 4 * MIB
 _MAX_NESTING = 64
-_MAX_DIGITS = 4000  # ijson crashes on a number that `int` refuses.
+# Python's `int` refuses a number of over 4,300 digits, and ijson's C parser then crashes.
+_MAX_DIGITS = 4000
+_EVENT_LIST_DEPTH = 2  # A profile's events are in a list inside the outermost object.
 _CHUNK_BYTES = 1 << 18
 _GZIP_READ_BYTES = 1 << 16  # Reading in blocks of this size is faster than gzip's `seek`.
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_COMPRESSION = 1032  # the most that deflate can reach
+_MAX_COMPRESSION_RATIO = 1032  # the most that deflate can reach
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -33,7 +35,7 @@ class TraceFile:
 
     def __init__(self, path: Path, on_progress: Callable[[float], None]) -> None:
         self.path, self._on_progress = path, on_progress
-        self.damage: str | None = None  # why the last reading ended early
+        self.read_error: str | None = None  # why the last reading ended early
         self.unfinished_line = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
             inside = min([*path.glob("*.json*"), *path.glob("*/*.json*")], default=None)
@@ -41,7 +43,7 @@ class TraceFile:
             raise BadInput(f"{path} is not a regular file. Give one rank's trace{example}")
         with self._opened() as (raw, file):
             self._size = size = path.stat().st_size
-            if file is not raw and size * _MAX_COMPRESSION > MAX_TRACE_BYTES >= size:
+            if file is not raw and size * _MAX_COMPRESSION_RATIO > MAX_TRACE_BYTES >= size:
                 with suppress(*_GZIP_ERRORS):  # Only unpacking it shows whether it is too large.
                     size = 0
                     while size <= MAX_TRACE_BYTES and (block := file.read(_GZIP_READ_BYTES)):
@@ -54,7 +56,7 @@ class TraceFile:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[io.BufferedIOBase, io.BufferedIOBase]]:
-        """Yield the raw file and its unpacked content, which are one unless it is gzipped."""
+        """Yield the file on disk and a stream of its content: the same object, unless gzipped."""
         try:
             with self.path.open("rb") as raw:
                 is_packed = raw.peek(2).startswith(_GZIP_MAGIC)
@@ -63,7 +65,7 @@ class TraceFile:
             raise BadInput(f"cannot read {self.path}: {error.strerror}. Check the path") from None
 
     def text_chunks(self) -> Iterator[str]:
-        """Yield the decoded text. If its compression is damaged, stop there and set `damage`."""
+        """Yield the decoded text. If the gzip stream is damaged, stop and set `read_error`."""
         with self._opened() as (raw, file):
             try:
                 decoder = None
@@ -74,12 +76,14 @@ class TraceFile:
                     yield decoder.decode(block).replace("\ufeff", "")
                     self._on_progress(raw.tell() / self._size)
             except _GZIP_ERRORS as error:
-                self.damage = first_line(error)
+                self.read_error = first_line(error)
 
     def lines(self) -> Iterator[str]:
+        """Yield each line without its line break. A carriage return ends a line too."""
         rest = ""
         for chunk in self.text_chunks():
-            plain = chunk.replace("\r", "\n").replace("\xa0", " ")  # as pasted from a web page
+            # A log that was pasted from a web page may have non-breaking spaces.
+            plain = chunk.replace("\r", "\n").replace("\xa0", " ")
             *lines, rest = (rest + plain).split("\n")
             yield from lines
             rest = rest[-_CHUNK_BYTES:]  # a progress bar may never end its line
@@ -103,7 +107,7 @@ class TraceFile:
                 found.clear()
             parser.close()
         except (ijson.JSONError, UnicodeDecodeError, ArithmeticError) as error:
-            self.damage = self.damage or first_line(error)
+            self.read_error = self.read_error or first_line(error)
         except GeneratorExit:
             with suppress(ijson.JSONError):
                 parser.close()
@@ -138,7 +142,7 @@ class _JsonLimits:
         depths = self._depth + np.where(opens, 1, -1).cumsum()
         self._quotes += int(is_quote.sum())
         self._depth = int(depths[-1]) if depths.size else self._depth
-        ends_an_event = (depths[brackets == ord("}")] <= 2).any()
+        ends_an_event = (depths[brackets == ord("}")] <= _EVENT_LIST_DEPTH).any()
         self._event_bytes = 0 if ends_an_event else self._event_bytes + len(content)
         if depths.max(initial=0) > _MAX_NESTING or self._event_bytes > _MAX_EVENT_BYTES:
             raise BadInput(
