@@ -98,6 +98,14 @@ def test_plot_draws_every_kind_of_result(files, tmp_path, kind, start):
     assert "leaves out 1 row with a wrong result" in finished.err
 
 
+@pytest.mark.parametrize("workload", ["sweep", "VGG16"])
+def test_the_rates_of_one_rank_are_refused_and_its_times_are_drawn(tmp_path, workload):
+    rows, image = save(tmp_path / "one.csv", sweep(np=1, workload=workload)), tmp_path / "p.png"
+    refused = in_process("plot", rows, "-o", image, "--metric", "busbw")
+    assert "one rank has no rates" in refused.error() and not image.exists()
+    in_process("plot", rows, "-o", image, "--metric", "time,busbw").ok()
+
+
 def drawn(rows, **view):
     place = Figure().subfigures()
     next(result_panels(rows, PlotOptions(**view))).draw(place)

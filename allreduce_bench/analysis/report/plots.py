@@ -64,7 +64,7 @@ def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
         yield from _line_panels(collective, found, options)
     for found in (series.model_series(rows), series.barrier_series(rows)) if is_by_size else ():
         if shown := found[:_MAX_SERIES]:
-            for metric in options.metrics or ["time"]:
+            for metric in _with_values(options.metrics or ["time"], shown):
                 draw = partial(drawing.draw_bars, shown, metric=metric)
                 yield Panel(_panel_title(found), 1.6 + 0.4 * len(shown), draw)
     if training := series.training_series(rows):
@@ -83,11 +83,17 @@ def _line_panels(
     metrics, shown = defaults.get(collective, ["time", "busbw"]), curves[:_MAX_SERIES]
     if options.metrics:
         possible = metrics if collective == "barrier" else [*metrics, "algbw"]
-        metrics = [metric for metric in options.metrics if metric in possible]
+        metrics = _with_values([metric for metric in options.metrics if metric in possible], shown)
     draw = partial(drawing.draw_lines, shown, x=options.x, link_gb_s=options.link_gb_s)
     by_panel = [[metric] for metric in metrics] if options.one_metric_per_panel else [metrics]
     for own in filter(None, by_panel):
         yield Panel(_panel_title(curves), 3.9 + 0.2 * len(shown), partial(draw, metrics=own))
+
+
+def _with_values(metrics: Sequence[str], found: Sequence[Series[CollectiveRow]]) -> list[str]:
+    """Return the metrics for which some row has a value."""
+    rows = [row for one in found for row in one.rows()]
+    return [name for name in metrics if any(getattr(row, drawing.METRICS[name][0]) for row in rows)]
 
 
 def history_panels(rows: Sequence[Row]) -> Iterator[Panel]:
@@ -112,6 +118,8 @@ def save_plot(
     if not panels:
         if any(isinstance(row, ReplayRow) for row in rows):
             raise BadInput("a replay has no curve to draw. For its tables, use report or compare")
+        if {row.np for row in series.measured_rows(rows, CollectiveRow)} == {1}:
+            raise BadInput("one rank has no rates to draw. Use --metric time, or more ranks")
         remedy = "Choose another --metric" if options.metrics else "Give a file written by --csv"
         raise BadInput(f"there are no measured rows to draw. {remedy}")
     panels += history_panels(history or rows)
