@@ -116,7 +116,7 @@ def test_several_faults_at_once():
 
 def test_a_link_rate_judges_two_hosts_and_a_fabric_that_is_slow_everywhere():
     assert accused(matrix(2)) == [
-        "A single pair has no other to be compared with. Give --link-rate"
+        "There is only one pair, so its rate has nothing to be compared with. Give --link-rate"
     ]
     assert accused(matrix(2), link_gb_s=10) == accused(matrix(6), link_gb_s=10) == []
     for hosts in (2, 6):
@@ -242,7 +242,7 @@ def test_compare_reads_links(tmp_path):
         ("node", link_rows("abcd", lambda a, b: 2.0 if "c" in (a, b) else 10.0), "SLOW NODE: c"),
         ("all", link_rows("abcd", lambda a, b: 1.0), "SLOW EVERYWHERE"),
         ("late", [replace(row, latency_us=500.0) for row in link_rows("abcd")], "500.0 us"),
-        ("gone", link_rows("abc"), "messages of d"),
+        ("gone", link_rows("abc"), "messages, to and from d"),
     ):
         finished = against_old(name, rows)
         assert finished.code == 1 and line in finished.out

@@ -87,6 +87,11 @@ def test_a_pair_whose_result_is_wrong_has_no_rate():
     assert "between a and b is wrong" in finished.out
 
 
+def test_a_problem_on_one_host_names_the_ranks():
+    flags = "--size 1K --backend tests.support.backends:OneWrongElement"
+    assert "between a:1 and a:2 is wrong" in job_on_threads(Links, flags, "aaa").out
+
+
 @pytest.mark.slow
 def test_on_one_host_the_ranks_are_the_members():
     finished = bench("links --size 64K").ok()

@@ -1,4 +1,9 @@
-"""Finding the fewest nodes, cuts and single links that explain a cluster's bad pairs."""
+"""Finding the fewest nodes, cuts and single links that explain a cluster's bad pairs.
+
+A pair of hosts is "bad" if it has the fault in question, such as being slow, and "good" if it was
+measured and does not. `bad` and `good` are boolean matrices, indexed by host. A "cut" is two or
+more groups of hosts that are bad with each other, such as racks behind a slow uplink.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,13 +12,14 @@ import numpy as np
 from allreduce_bench.cases.dtypes import Array
 
 _REFINEMENTS = 3
-_MIN_BAD_SHARE = 0.8  # of the far side of a cut, for a host to count as on its near side
+# A host joins one side of a cut if it is bad with this share of the hosts on the other side.
+_MIN_BAD_SHARE = 0.8
 _MIN_LINKS_FOR_CUT = 8  # This many bad links of one host are reported as one cut.
 
 
 @dataclass
 class Causes:
-    """What is at fault, by host index. A cut is a list of groups with bad pairs between them."""
+    """The hosts, cuts and single links that are at fault. Each host is given by its index."""
 
     nodes: list[int] = field(default_factory=list)
     cuts: list[list[Array]] = field(default_factory=list)
@@ -54,9 +60,11 @@ def _healthy_groups(bad: Array, good: Array) -> list[Array]:
         pivot = int((good_pairs * ungrouped).argmax())
         members = good[pivot] & ungrouped
         members[pivot] = True
+        # Start from the host with the most good pairs and its good partners. Then keep the hosts
+        # that have at least as many good pairs as bad ones with the present members.
         for _ in range(_REFINEMENTS):
-            goods, bads = good[members].sum(axis=0), bad[members].sum(axis=0)
-            members = ungrouped & (goods > 0) & (goods >= bads)
+            good_counts, bad_counts = good[members].sum(axis=0), bad[members].sum(axis=0)
+            members = ungrouped & (good_counts > 0) & (good_counts >= bad_counts)
         if members.sum() >= 2:
             groups.append(np.flatnonzero(members))
         else:
@@ -67,7 +75,10 @@ def _healthy_groups(bad: Array, good: Array) -> list[Array]:
 
 
 def _take_partial_cuts(unexplained: Array) -> list[list[Array]]:
-    """Find sets that are bad with each other but good with the rest, and clear their pairs."""
+    """Return the cuts between two sets of hosts that are both good with all the other hosts.
+
+    The pairs that these cuts explain are cleared in `unexplained`.
+    """
     cuts = []
     for host in np.argsort(-unexplained.sum(axis=1), kind="stable"):
         far = np.flatnonzero(unexplained[host])

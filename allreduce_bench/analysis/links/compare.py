@@ -34,9 +34,13 @@ def _compare_runs(
     """Report the hosts that came or went, and judge the others by their new rate over the old."""
     old_hosts, new_hosts = set(old.names), set(new.names)
     if gone := old_hosts - new_hosts:
-        yield Finding("missing", "fail", f"{old.kind} of {fold_hosts(gone)}", subject=old.kind)
+        yield Finding(
+            "missing", "fail", f"{old.kind}, to and from {fold_hosts(gone)}", subject=old.kind
+        )
     if added := new_hosts - old_hosts:
-        yield _no_baseline_finding(f"{new.kind} of {fold_hosts(added)}", new.kind, strictness)
+        yield _no_baseline_finding(
+            f"{new.kind}, to and from {fold_hosts(added)}", new.kind, strictness
+        )
     common = [name for name in new.names if name in old_hosts]
     if len(common) < 2:
         return

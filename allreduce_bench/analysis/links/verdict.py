@@ -77,7 +77,7 @@ class LinkVerdict:
         if any(finding.status != "warn" for finding in faults):
             return faults
         if len(self._names) <= 2 and not self._link_gb_s:
-            message = "A single pair has no other to be compared with"
+            message = "There is only one pair, so its rate has nothing to be compared with"
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
         slowest = float(np.nanmin(self._gb_s))
@@ -100,13 +100,14 @@ class LinkVerdict:
         rate, best, unit = self._link_gb_s, self.healthy_gb_s, self._unit
         if not rate:
             return
-        figures = f"the best pairs give {number(best)} {unit}, {best / rate:.0%} of {number(rate)}"
+        share = f"{best / rate:.0%} of the expected {number(rate)} {unit}"
+        figures = f"the best pairs give {number(best)} {unit}, which is {share}"
         if self._is_slow_everywhere:
             fault = self._judge_rate(figures, best, rate)
             yield replace(fault, kind="SLOW EVERYWHERE", headline=f"Every link is slow: {figures}")
         elif best > rate / (1 - self._tolerance):
             remedy = "Check that rate, and that the traffic uses the intended network"
-            yield Finding("links", "warn", f"{figures} expected", remedy=remedy)
+            yield Finding("links", "warn", figures, remedy=remedy)
 
     def _report_slow(self) -> Iterator[Finding]:
         """Yield a failure for each slow node, cut and link that explains the slow pairs."""
