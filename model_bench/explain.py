@@ -99,10 +99,10 @@ def _breakdown_lines(times: StepBreakdown) -> Iterator[str]:
 
 
 def _advice(row: TrainingRow, times: StepBreakdown) -> str:
-    """Return a sentence that names the main loss of time and what may reduce it."""
+    """Return a sentence that names where most time is lost, and what may reduce it."""
     exposed = times.exposed
     if (row.input_wait_ms or 0) > max(0.1 * times.step, exposed):
-        return "Loading input is the main loss: use more cores, a faster disk or smaller images."
+        return "Most lost time is loading input: use more cores, a faster disk or smaller images."
     if row.np == 1:
         return "One rank sends nothing, so this says nothing about scaling. Use -np 2 or more."
     if times.efficiency >= _GOOD_EFFICIENCY and times.noise < 0.1 * times.step:
@@ -112,21 +112,22 @@ def _advice(row: TrainingRow, times: StepBreakdown) -> str:
     slowest = max(times.alone)
     if slowest - times.compute >= exposed / 2:
         return (
-            f"Most of the loss is waiting for rank {times.alone.index(slowest)}, whose step takes "
+            f"Most lost time is waiting for rank {times.alone.index(slowest)}, whose step takes "
             f"{_format_ms(slowest)} even with no communication: look for a slow or noisy rank."
         )
     if times.exchange < exposed / 2:
         fix = "start fewer ranks per host" if row.oversubscribed else "raise --batch-size"
-        return f"Most of the loss is waiting for other ranks or a core, not moving bytes: {fix}."
+        return f"Most lost time is waiting for other ranks or a core, not moving bytes: {fix}."
     fixes = ["a larger --batch-size"]
     min_saving = max(_MIN_EXCHANGE_SAVING * times.exchange, _MIN_STEP_SAVING * times.step)
     fixes += [flag for flag, ms in times.alternatives.items() if times.exchange - ms >= min_saving]
     if (row.hosts or 1) > 1 and "--fp16-allreduce" in fixes:  # fewer bytes took less time
         fixes.append("a faster network")
-    gather = times.transfers.get("gather")
-    gather_dominates = gather and gather.ms > times.transfers["reduce"].ms
-    what = "Gathering the weights" if gather_dominates else "Moving the gradients"
-    return f"{what} is the main loss: try {', or '.join(fixes)}."
+    what = "moving the gradients"
+    if gather := times.transfers.get("gather"):
+        share = gather.ms / times.exchange
+        what = f"gathering the weights ({share:.0%} of the transfers) and {what} ({1 - share:.0%})"
+    return f"Most lost time is {what}: try {', or '.join(fixes)}."
 
 
 def _alternative_flags(trial: Trial) -> Iterator[tuple[str, Settings]]:

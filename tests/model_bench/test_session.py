@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from allreduce_bench.host import gpus
+from model_bench.explain import StepBreakdown, TransferTime, _advice
 from model_bench.output import result_lines
 from model_bench.settings import Settings
 from model_bench.trainer import StandaloneTransfer
@@ -184,12 +185,18 @@ def test_the_explanations_figures_agree_and_name_the_slow_rank():
             1,
             "One rank sends nothing, so this says nothing about scaling. Use -np 2 or more.",
         ),
-        (SlowExchange, 2, "Moving the gradients is the main loss: try a larger --batch-size."),
+        (SlowExchange, 2, "Most lost time is moving the gradients: try a larger --batch-size."),
         (SlowNetwork, "ab", "--batch-size, or --fp16-allreduce, or a faster network."),
     ],
 )
 def test_only_what_was_measured_to_help_is_advised(trainer, ranks, advice):
     assert f"{advice}\n" in train_softmax("--explain --num-iters 10", ranks, trainer).ok().out
+
+
+def test_the_advice_for_fsdp_gives_the_share_of_each_transfer():
+    transfers = {"gather": TransferTime(1, 10.0), "reduce": TransferTime(1, 20.0)}
+    advice = _advice(training_row(), StepBreakdown(50.0, [20.0, 20.0], 1.0, transfers, {}))
+    assert "the weights (33% of the transfers) and moving the gradients (67%)" in advice
 
 
 def test_workers_that_do_not_wait_also_get_their_rate_by_the_wall_clock():
