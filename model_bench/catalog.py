@@ -57,14 +57,14 @@ class TransformerConfig(NamedTuple):
     default_length: int
     dropout: float
     # As in BERT: segment inputs, bidirectional attention, and LayerNorm after each sublayer.
-    is_masked: bool = False
+    is_bidirectional: bool = False
 
 
 DEFAULT_SEQUENCE_LENGTH = 128  # for other models than these
 LANGUAGE_MODELS = {
     "TinyGPT": TransformerConfig(2, 64, 4, 512, 256, 32, 0.0),
     "GPT-2": TransformerConfig(12, 768, 12, 50257, 1024, 128, 0.1),
-    "BERT-base": TransformerConfig(12, 768, 12, 30522, 512, 128, 0.1, is_masked=True),
+    "BERT-base": TransformerConfig(12, 768, 12, 30522, 512, 128, 0.1, is_bidirectional=True),
 }
 IMAGE_MODELS = ("ResNet50", "SmallCNN", "DeepMLP")  # those that both frameworks have
 SMALL_IMAGE, SMALL_CLASSES = (32, 32, 3), 10

@@ -1,4 +1,8 @@
-"""Training while the number of workers changes. The group is always the lowest ranks."""
+"""Training while the number of workers changes.
+
+All ranks stay in the job. With N workers, ranks 0 to N - 1 form the "group" that trains, and the
+others wait. A "phase" is a run of iterations with one group.
+"""
 
 import http.client
 import time
@@ -22,6 +26,8 @@ _MAX_ANSWER_BYTES = 1 << 20
 
 
 class ElasticTraining:
+    """Trains with the worker counts that --resize-schedule or --resize-from gives."""
+
     def __init__(self, trial: Trial) -> None:
         settings, world = trial.settings, trial.run.world
         self._trial, self._trainer, self._world = trial, trial.trainer, world
@@ -30,7 +36,7 @@ class ElasticTraining:
         source = settings.resize_from
         self._polled = PolledSize(source, world.size, trial.run.warn) if source else None
         # Rank 0 is in every group, so it keeps these current and broadcasts them between phases.
-        self._done = 0  # iterations
+        self._iterations_done = 0
         self._size = self._wanted_size(world.size) if world.rank == 0 else 0
 
     def _wanted_size(self, current_size: int) -> int:
@@ -38,10 +44,10 @@ class ElasticTraining:
         if self._polled:
             return self._polled.wanted_size(current_size)
         ends = accumulate(count for count, _ in self._schedule)
-        return self._schedule[bisect_right(list(ends), self._done)][1]
+        return self._schedule[bisect_right(list(ends), self._iterations_done)][1]
 
     def train(self) -> None:
-        """Train in phases of constant size, regrouping the ranks between them. Collective."""
+        """Train phase by phase, and form a new group before each. Every rank must call this."""
         trial, trainer, world = self._trial, self._trainer, self._world
         # Every rank warms up, so that one that joins later does not compile in a timed step.
         trial.run.say("Running warmup...")
@@ -51,10 +57,10 @@ class ElasticTraining:
         group: World | None = world
         while True:
             world.sleeping_barrier()
-            progress = (self._done, self._size, trial.rows)
-            self._done, self._size, trial.rows = world.broadcast(progress)
-            is_wrong = any(row.status != "ok" for row in trial.rows)
-            is_over = is_wrong or self._done == self._iterations
+            progress = (self._iterations_done, self._size, trial.rows)
+            self._iterations_done, self._size, trial.rows = world.broadcast(progress)
+            has_failed_check = any(row.status != "ok" for row in trial.rows)
+            is_over = has_failed_check or self._iterations_done == self._iterations
             start = time.perf_counter()
             group = self._regroup(group, world.size if is_over else self._size)
             if is_over:
@@ -64,10 +70,10 @@ class ElasticTraining:
                 resize_ms = 1e3 * max(group.allgather(time.perf_counter() - start))
                 self._train_phase(group, resize_ms, countdown)
             else:
-                world.progress.enter("a wait outside the group")
+                world.progress.enter("the wait to rejoin training")
 
     def _regroup(self, old: World | None, size: int) -> World | None:
-        """Leave the old group, and return one of the lowest `size` ranks, or None outside it."""
+        """Close the old group. Return a new one of ranks below `size`, or None on other ranks."""
         trainer, world = self._trainer, self._world
         world.progress.enter("resizing")
         if old:
@@ -89,14 +95,18 @@ class ElasticTraining:
             return
 
         def after_iteration(_: int, rate: float) -> bool:
-            trial.run.say(trial.iteration_line(self._done, rate))
-            self._done += 1
-            if group.rank == 0 and self._done < self._iterations:
+            """Print the iteration's rate, and return whether this phase should go on."""
+            trial.run.say(trial.iteration_line(self._iterations_done, rate))
+            self._iterations_done += 1
+            if group.rank == 0 and self._iterations_done < self._iterations:
                 self._size = self._wanted_size(group.size)
             return group.broadcast(self._size) == group.size
 
         group.progress.enter(f"phase {phase}", slow=not trial.settings.num_warmup_batches)
-        left, per_iter = self._iterations - self._done, trial.settings.num_batches_per_iter
+        left, per_iter = (
+            self._iterations - self._iterations_done,
+            trial.settings.num_batches_per_iter,
+        )
         steps = trial.steps(trainer, left * per_iter, first_pass=step)
         interval = run_interval(trainer, steps, per_iter, left, countdown, after_iteration)
         row = trial.make_row(interval, f"phase {phase}")
@@ -117,7 +127,13 @@ class PolledSize:
             if first_line(error) != self._last_problem:
                 self._last_problem = first_line(error)
                 problem = f"--resize-from gave no usable size ({self._last_problem})"
-                self._warn(Finding("resizing", "warn", f"{problem}, so it stays {current_size}"))
+                self._warn(
+                    Finding(
+                        "resizing",
+                        "warn",
+                        f"{problem}, so the number of workers stays {current_size}",
+                    )
+                )
             return current_size
         self._last_problem = ""
         return size

@@ -180,8 +180,8 @@ def _conflicts(args: Namespace, s: Settings) -> Iterator[str]:
         yield "resizing counts iterations, not passes. Drop --num-passes"
     if s.explain and (s.is_elastic or s.num_passes or s.strategies not in _EXPLAINABLE_STRATEGIES):
         yield (
-            "--explain works on a plain allreduce or fsdp run. Drop other strategies, --num-passes "
-            "and resizing"
+            "--explain works on one strategy at a time, allreduce or fsdp. Give only that one, "
+            "without --num-passes or resizing"
         )
     if s.num_passes and not s.data_dir:
         yield "--num-passes counts passes over real data. Add --data-dir"

@@ -22,7 +22,9 @@ class _Embeddings(layers.Layer):  # type: ignore[misc,name-defined]
             (config.vocabulary, config.width), _initializer(), name="embeddings"
         )
         self.positions = self.add_weight((config.positions, config.width), _initializer())
-        self.bias = self.add_weight((config.vocabulary,), "zeros") if config.is_masked else None
+        self.bias = (
+            self.add_weight((config.vocabulary,), "zeros") if config.is_bidirectional else None
+        )
 
     def call(self, values: Tensor, scores: bool = False) -> Tensor:
         ops = keras.ops
@@ -35,19 +37,19 @@ class _Embeddings(layers.Layer):  # type: ignore[misc,name-defined]
 def build_transformer(config: TransformerConfig, length: int) -> Any:
     embeddings, inputs = _Embeddings(config), [keras.Input((length,), dtype="int32")]
     hidden = embeddings(inputs[0])
-    if config.is_masked:
+    if config.is_bidirectional:
         inputs.append(keras.Input((length,), dtype="int32"))
         hidden = _layer_norm(hidden + layers.Embedding(2, config.width, _initializer())(inputs[1]))
     hidden = layers.Dropout(config.dropout)(hidden)
     for _ in range(config.layers):
         for sublayer in (_attention, _feed_forward):
-            change = sublayer(config, hidden if config.is_masked else _layer_norm(hidden))
+            change = sublayer(config, hidden if config.is_bidirectional else _layer_norm(hidden))
             hidden += layers.Dropout(config.dropout)(change)
-            hidden = _layer_norm(hidden) if config.is_masked else hidden
-    if config.is_masked:
+            hidden = _layer_norm(hidden) if config.is_bidirectional else hidden
+    if config.is_bidirectional:
         hidden = _dense(config.width, "gelu")(hidden)
     logits = embeddings(_layer_norm(hidden), scores=True)
-    return keras.Model(inputs if config.is_masked else inputs[0], logits)
+    return keras.Model(inputs if config.is_bidirectional else inputs[0], logits)
 
 
 def _attention(config: TransformerConfig, hidden: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def _attention(config: TransformerConfig, hidden: Tensor) -> Tensor:
         dropout=config.dropout,
         kernel_initializer=_initializer(),
     )
-    return attention(hidden, hidden, use_causal_mask=not config.is_masked)
+    return attention(hidden, hidden, use_causal_mask=not config.is_bidirectional)
 
 
 def _feed_forward(config: TransformerConfig, hidden: Tensor) -> Tensor:

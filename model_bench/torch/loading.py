@@ -1,4 +1,4 @@
-"""The entry point of this package. Importing it does not load PyTorch."""
+"""Checking that PyTorch can be used, and loading it. Importing this module does not load it."""
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import load_torch, torch_missing
@@ -9,7 +9,8 @@ from model_bench.settings import Settings
 from model_bench.trainer import Framework
 
 NAME = "PyTorch"
-_MIN_VERSION = "2.8"  # the first in which the collectives of FSDP can be replaced, to time them
+# We time FSDP's collectives by replacing them with our own, which earlier releases do not allow.
+_MIN_VERSION = "2.8"
 
 
 def is_installed() -> bool:
@@ -23,10 +24,11 @@ def missing_dependency(settings: Settings) -> str | None:
 
 
 def before_joining(settings: Settings, launcher: Launcher) -> None:
-    """Do nothing, as torch's threads and devices can still be set after joining."""
+    """Prepare the framework before the ranks connect. PyTorch, unlike Keras, needs nothing."""
 
 
 def load(settings: Settings, world: World) -> Framework:
+    """Import PyTorch and return its Framework. If one rank cannot import it, all ranks fail."""
     world.run_or_fail_all(_load_torch)
     from model_bench.torch.framework import TorchFramework
 

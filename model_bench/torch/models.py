@@ -150,7 +150,9 @@ class ModelMaker:
             return [ArraySpec((channels, height, width))]
         if config := LANGUAGE_MODELS.get(self.name):
             tokens = self._token_spec(config.vocabulary, config.positions, config.default_length)
-            return [tokens, ArraySpec(tokens.shape, range(2))] if config.is_masked else [tokens]
+            return (
+                [tokens, ArraySpec(tokens.shape, range(2))] if config.is_bidirectional else [tokens]
+            )
         if hasattr(model, "main_input_name"):
             return self._hugging_face_specs(model)
         return [self._spec_from_first_layer(model)]

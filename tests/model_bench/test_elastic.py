@@ -25,7 +25,7 @@ def test_a_file_sets_the_size_and_a_spare_rank_sleeps(tmp_path):
         time.sleep(1.5)
         assert sum(spare.cpu_times()[:2]) - before < 0.4
         size.write_text("3")
-        assert "so it stays 2" in finish(process).ok().err
+        assert "so the number of workers stays 2" in finish(process).ok().err
     assert [row["np"] for row in read_rows(tmp_path / "r.csv")] == ["2", "3"]
 
 
