@@ -61,6 +61,7 @@ def slots(hosts):
         ("node slots=1\nb", {"node": 1, "b": 1}),
         ("name:2\nhost\nnode", {"name": 2, "host": 1, "node": 1}),
         ("host", {"host": 1}),
+        ("node\n", {"node": 1}),
         ("w1,w2\nw3,w4", {"w1": 1, "w2": 1, "w3": 1, "w4": 1}),
         ("w1,8\nw2,8\nw3,16", {"w1": 8, "w2": 8, "w3": 16}),
         ("head,2\nw1,8\nw2,8\ntotal slots=18", {"head": 2, "w1": 8, "w2": 8, "total": 18}),

@@ -154,8 +154,9 @@ class _HostList:
         runs = [key for key, _ in groupby(key for key in self._order if key in kept)]
         if len(runs) > len(kept):
             self.warnings.append(
-                "the ranks are reordered: a host that is listed in several places gets all its "
-                "slots at the first. To keep the order, give the hosts to mpirun yourself"
+                "the ranks are reordered: a host that is listed more than once gets consecutive "
+                "ranks, where it is first listed. To keep the order, give the hosts to mpirun "
+                "yourself"
             )
         for warning in self.warnings:
             warn(f"{source}: {warning}")
