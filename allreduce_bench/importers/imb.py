@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.importers.commands import option
+from allreduce_bench.importers.command_lines import option
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
 from allreduce_bench.importers.lines import (
     START_OF_OUTPUT,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from allreduce_bench.importers.commands import LoggedCommand
+from allreduce_bench.importers.command_lines import LoggedCommand
 from allreduce_bench.importers.common import NO_ROWS, GivenFacts, ImportedRun, UnusableRun
 from allreduce_bench.importers.lines import is_number, is_whole
 from allreduce_bench.importers.nccl_ranks import ListedRank, RankList

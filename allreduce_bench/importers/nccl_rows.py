@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES, Collective
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.commands import LoggedCommand
+from allreduce_bench.importers.command_lines import LoggedCommand
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
 from allreduce_bench.importers.lines import is_number, is_whole
 from allreduce_bench.importers.nccl_ranks import RankCounts, RankList

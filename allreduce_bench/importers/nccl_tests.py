@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from math import prod
 
-from allreduce_bench.importers.commands import LoggedCommand, join_continued, parse_command
+from allreduce_bench.importers.command_lines import LoggedCommand, join_continued, parse_command
 from allreduce_bench.importers.common import NO_ROWS, GivenFacts, ImportedRun, UnusableRun
 from allreduce_bench.importers.lines import WHOLE, first_match, is_whole, normalize, split_before
 from allreduce_bench.importers.nccl_ranks import RAN_ALONE, ListedRank, RankList

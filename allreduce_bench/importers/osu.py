@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.errors import BadInput
-from allreduce_bench.importers.commands import LoggedCommand, join_continued, parse_command
+from allreduce_bench.importers.command_lines import LoggedCommand, join_continued, parse_command
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
 from allreduce_bench.importers.lines import START_OF_OUTPUT, is_whole, normalize
 from allreduce_bench.importers.mpi_table import COLLECTIVE_OF_CALL, DTYPES, MpiTable, mpi_row

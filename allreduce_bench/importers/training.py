@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.importers.commands import LoggedCommand, join_continued, option, parse_command
+from allreduce_bench.importers.command_lines import (
+    LoggedCommand,
+    join_continued,
+    option,
+    parse_command,
+)
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun
 from allreduce_bench.importers.kungfu import RESULT, ResultLine, parse_result
 from allreduce_bench.importers.lines import WHOLE, strip_prefixes

@@ -11,10 +11,10 @@ _LAUNCHER = re.compile(
     r"(?:mpirun|mpiexec)(?:[._]\w+)?|srun|orterun|prterun|aprun|horovodrun|kungfu-run"
 )
 _NP_FLAGS = ("-np", "--np", "-n", "--n", "--ntasks", "--num-proc")
-# Programs that a launcher starts in its turn, and whose -n counts something else.
+# Programs that may stand between the launcher and the benchmark. Their -n is not a rank count.
 _WRAPPERS = ("nice", "ionice", "nsys", "ncu", "perf", "strace", "valgrind", "gdb")
-# Words that precede the name of a job or an output file, which may equal the program's name.
-_BEFORE_A_NAME = (">", ">>", "&>", "tee", "-a", "-o", "--output", "-J", "--job-name")
+# The word after one of these names a job or an output file, even if it looks like the program.
+_WORDS_BEFORE_A_NAME = (">", ">>", "&>", "tee", "-a", "-o", "--output", "-J", "--job-name")
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,22 @@ def join_continued(lines: Iterable[str]) -> Iterator[str]:
 
 
 def parse_command(line: str, program: re.Pattern[str]) -> LoggedCommand | None:
-    """Return the command if the line runs `program`, and None if it at most mentions it."""
+    """Return the command if the line runs `program`, and otherwise None. A mention is no run."""
     if not program.search(line):
         return None
     words = line.split()
     names = [word.rpartition("/")[2] for word in words]
     found = [index for index, name in enumerate(names) if program.fullmatch(name)]
-    at = next((i for i in reversed(found) if not i or words[i - 1] not in _BEFORE_A_NAME), None)
+    at = next(
+        (i for i in reversed(found) if not i or words[i - 1] not in _WORDS_BEFORE_A_NAME), None
+    )
     if at is None:
         return None
     arguments = words[at + 1 :]
     launcher = next((i for i in reversed(range(at)) if _LAUNCHER.fullmatch(names[i])), None)
     if launcher is not None:
         launcher_words = list(takewhile(lambda name: name not in _WRAPPERS, names[launcher:at]))
+        # A colon separates several programs of one launch, each with a rank count of its own.
         processes = None if ":" in words else _process_count(names[launcher], launcher_words)
         return LoggedCommand(names[at], processes, arguments)
     has_flag = bool(arguments and re.match(r"--?[A-Za-z]", arguments[0]))
@@ -82,7 +85,10 @@ def _process_count(launcher: str, words: Sequence[str]) -> int | None:
         return None  # One of them belongs to a wrapper that we do not know.
     if is_whole(count := next(iter(counts), None) or ""):
         return int(count) or None
-    nodes, each = option(words, "-N", "--nodes") or "", option(words, "--ntasks-per-node") or ""
+    nodes, each = (
+        option(words, "-N", "--nodes") or "",
+        option(words, "--ntasks-per-node") or "",
+    )
     if launcher == "srun" and is_whole(nodes) and is_whole(each):
         return int(nodes) * int(each) or None
     return None
