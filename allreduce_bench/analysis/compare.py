@@ -69,6 +69,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    has_new_launches: bool = True
 
     def status_of(self, change: Change) -> Status:
         """Fail a clear slowdown beyond the threshold, and warn of one within the noise."""
@@ -135,6 +136,7 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
             "the two sides with --old-label and --new-label"
         )
         comparison.add_finding("missing", "fail", message)
+        comparison.has_new_launches = False
     add_confidence_intervals([change for change in comparison.changes if change.is_sweep_mean])
     add_confidence_intervals([change for change in comparison.changes if not change.is_sweep_mean])
     earlier = [*campaigns.earlier_rows(), *replaced]

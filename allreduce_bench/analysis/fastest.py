@@ -104,5 +104,7 @@ def _describe_winner(best: str, leads: Mapping[str, Ratio], names: Sequence[str]
     close = [f"[{names.index(name) + 1}]" for name, r in leads.items() if r.verdict != SLOWER]
     if close:
         leader = f"[{names.index(best) + 1}]"
-        return f"not clear: {leader} leads, but not beyond the noise of {' '.join(close)}"
+        return (
+            f"not clear: {leader} seems fastest, but its lead over {' '.join(close)} may be noise"
+        )
     return f"{best}, {min(lead.ratio for lead in leads.values()):.2f} times as fast as the next"

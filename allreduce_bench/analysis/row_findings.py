@@ -81,7 +81,7 @@ def busbw_findings(
     """Check that each backend, collective and group reaches `min_gb_s` at its best size."""
     sized = [row for row in rows if row.size_bytes]
     if not sized:
-        message = f"a barrier has no busbw to compare with {min_gb_s:g}"
+        message = f"a barrier has no busbw to compare with --min-busbw {min_gb_s:g}"
         yield Finding("busbw", "unknown", message, remedy="Add a collective that moves data")
     for name, members in group_by(sized, _series_name).items():
         if peak := max(row.busbw_gb_s or 0 for row in members):
@@ -95,7 +95,7 @@ def busbw_findings(
             or _no_backend_supports(members[0], sized)
         ):
             why = "one rank communicates nothing" if members[0].np == 1 else members[-1].note
-            message = f"{name} has no busbw to compare with {min_gb_s:g}: {why}"
+            message = f"{name} has no busbw to compare with --min-busbw {min_gb_s:g}: {why}"
             yield Finding("busbw", "unknown", message, subject=name, limit=min_gb_s, unit="GB/s")
 
 

@@ -20,8 +20,8 @@ def parse_rule(text: str) -> list[tuple[str, float]]:
     limits = [limit for _, limit in rule]
     if limits != sorted(set(limits)) or limits[-1] != math.inf:
         raise BadInput(
-            f"bad algorithm rule {text!r}. Give rising sizes, and none for the last algorithm: "
-            "tree:32K/ring"
+            f"bad algorithm rule {text!r}. Give each algorithm but the last its largest size, "
+            "in increasing order, as in tree:32K/ring"
         )
     return rule
 

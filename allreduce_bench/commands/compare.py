@@ -112,6 +112,8 @@ def _failure_summary(comparison: Comparison) -> str | None:
     }
     faults = Counter(phrases[found.check] for found in failing if found.status == "fail")
     clauses = [f"{counted(count, noun)} {what}" for (noun, what), count in faults.items()]
+    if not comparison.has_new_launches:
+        clauses[0] = "there are no new launches to compare"  # That is the first finding.
     if unjudged := len(failing) - faults.total():
         clauses.append(f"{counted(unjudged, 'result')} could not be judged")
     if slower := sum(map(comparison.looks_slower, comparison.changes)):

@@ -64,8 +64,10 @@ def run(args: Namespace) -> int:
         warn(f"not imported: {failure}")
     runs_added = counted(len({row.run_id for row in rows}), "run")
     summary = f"Imported {counted(len(rows), 'row')} of {runs_added} into {args.csv}"
+    if not rows:
+        summary = f"Imported nothing new into {args.csv}"
     if [] in added:
-        summary += f"; it already had {counted(added.count([]), 'run')}"
+        summary += f"; skipped {counted(added.count([]), 'run')} that it already had"
     if known.revised:
         summary += f"; updated the mean of {counted(len(known.revised), 'run')}"
     print(summary, file=sys.stderr if args.csv == STANDARD_OUTPUT else sys.stdout)

@@ -151,6 +151,7 @@ def test_a_night_that_added_no_launch_fails(command, random):
     old = noisy_launches(random, 7)
     finished = command(old, old)
     assert finished.code == 1 and "No launch is new" in finished.out
+    assert finished.out.endswith("FAILED: there are no new launches to compare\n")
     command(old, [*old, *noisy_launches(random, 7)]).ok()
 
 

@@ -80,7 +80,10 @@ def test_a_table_and_its_json_in_one_command(tmp_path):
     for path, text in zip(paths, (PLAIN, JSON), strict=True):
         path.write_text(text)
     finished = in_process("import", *paths, "--csv", tmp_path / "r.csv").ok()
-    assert finished.out == f"Imported 2 rows of 1 run into {tmp_path}/r.csv; it already had 1 run\n"
+    assert (
+        finished.out
+        == f"Imported 2 rows of 1 run into {tmp_path}/r.csv; skipped 1 run that it already had\n"
+    )
     assert len(read_rows(tmp_path / "r.csv")) == 2
 
 
