@@ -21,7 +21,7 @@ bench: $(VENV)/.core
 	$(BIN)/python -m allreduce_bench -np 2 --csv out/allreduce.csv --plot out/allreduce.png
 	@echo "The rows are in out/allreduce.csv, and the plot is out/allreduce.png"
 
-setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.cupy
+setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.stand-in
 
 quick: $(VENV)/.dev
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m 'not slow' $(TESTS)
@@ -40,7 +40,7 @@ torch-conformance: $(NO_MPI)/.expecttest
 
 # Installs nothing: it runs on the torch or CuPy that $(PYTHON) has.
 gpu-check:
-	$(PYTHON) -m tests.programs.gpu_check
+	$(PYTHON) -m tests.programs.gpu_check $(PARTS)
 
 # mypy checks our calls against the types that torch ships.
 lint: $(VENV)/.torch
@@ -75,9 +75,14 @@ $(VENV)/.torch: pyproject.toml | $(VENV)/.dev
 	$(BIN)/python $(PIP_INSTALL) $(TORCH) transformers
 	@touch $@
 
-# The real CuPy, off the import path: the tests hold their stand-in against its signatures.
-$(VENV)/.cupy: | $(VENV)/.dev
-	$(BIN)/python $(PIP_INSTALL) --upgrade --target $(VENV)/real-cupy cupy-cuda12x nvidia-nccl-cu12
+# NVIDIA's own packages, off the import path. The stand-ins are compiled against their headers.
+$(VENV)/.cuda: | $(VENV)/.dev
+	$(BIN)/python $(PIP_INSTALL) --upgrade --target $(VENV)/cuda cupy-cuda12x nvidia-nccl-cu12 \
+	    nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12 nvidia-cuda-cccl-cu12 nvidia-nvml-dev-cu12
+	@touch $@
+
+$(VENV)/.stand-in: $(VENV)/.cuda $(wildcard tests/support/stand_in/*.[ch]) tests/support/stand_in/build.sh
+	tests/support/stand_in/build.sh $(VENV)/cuda/nvidia $(VENV)/stand-in
 	@touch $@
 
 # No two MPIs can share an environment, and one environment must have none.

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from allreduce_bench.backends.registry import (
+    load_torch_first,
     needs_threads,
     parse_backends,
     require_backend,
@@ -48,6 +49,7 @@ def all_reduce_benchmark(
     if len(set(world.allgather(repr((counts, case.dtype, backends))))) > 1:
         raise BadInput("the ranks gave different arguments. Give the same on every rank")
     backends = resolve_torch_alias(backends, world)
+    load_torch_first(backends)
     for backend_name in backends:
         require_backend(backend_name, world)
     rows, run_id = [], world.broadcast(new_run_id())

@@ -1,4 +1,4 @@
-"""Reading a user's text file, however it was saved."""
+"""Reading a user's text file however it was saved, and the kernel's files."""
 
 import codecs
 import io
@@ -72,6 +72,14 @@ def is_utf8(file: BinaryIO) -> bool:
     except UnicodeDecodeError:
         return False
     return True
+
+
+def read_kernel_file(path: Path) -> str:
+    """Return the stripped text of a file in /proc or /sys, or "" if it cannot be read."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def one_line(text: str) -> str:

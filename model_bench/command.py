@@ -34,13 +34,18 @@ class Train(Job):
         settings = choose_framework(options.settings_from(args), bool(args.framework), installed)
         self._settings, self._loader = settings, _LOADERS[settings.framework]
         self.thread_level = settings.min_thread_level
+        self.uses_gpus = not settings.no_cuda
+
+    def default_ranks(self) -> int:
+        settings = self._settings
         strategies = [STRATEGIES[name] for name in settings.strategies]
         if all(strategy.has_towers for strategy in strategies):
-            self.default_ranks = 1
-        elif any(strategy.has_servers for strategy in strategies):
-            self.default_ranks = max(2, settings.num_ps + 1)
-        elif settings.resize_schedule:
-            self.default_ranks = max(workers for _, workers in settings.resize_schedule)
+            return 1
+        if any(strategy.has_servers for strategy in strategies):
+            return max(2, settings.num_ps + 1)
+        if settings.resize_schedule:
+            return max(workers for _, workers in settings.resize_schedule)
+        return super().default_ranks()
 
     def check_ranks(self, ranks: int) -> None:
         options.check_ranks(self._settings, ranks)

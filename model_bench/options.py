@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.models import HUGGING_FACE
 from allreduce_bench.cli.options import (
     Parser,
@@ -189,7 +190,7 @@ def _conflicts(args: Namespace, s: Settings) -> Iterator[str]:
         yield "one checkpoint cannot hold several strategies. Run them one at a time"
     if s.data_dir and not s.data_dir.exists():
         yield f"there is no {s.data_dir}. Give a folder of images, or an .npz"
-    if s.backend in ("nccl", "nccl+cpu", "torch-nccl") and s.no_cuda:
+    if s.backend and backend_record(s.backend).count_gpus and s.no_cuda:
         yield "NCCL needs a GPU. Drop --no-cuda, or choose another backend"
     if args.thread_level not in (None, "multiple", s.min_thread_level):
         yield "training calls MPI from several threads. Drop --thread-level"

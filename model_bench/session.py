@@ -16,7 +16,7 @@ from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.units import counted
 from allreduce_bench.world import SharedRefusal
-from allreduce_bench.world.gpus import describe_shared_visible_gpu, hosts_with_gpus
+from allreduce_bench.world.gpus import describe_shared_gpu, hosts_with_gpus
 from model_bench import checkpoint
 from model_bench.catalog import STRATEGIES
 from model_bench.datasets import open_dataset
@@ -58,7 +58,7 @@ class Session:
 
     def _warn_about_gpu_use(self) -> None:
         run, framework = self._run, self._framework
-        if shared := describe_shared_visible_gpu(run.world, framework.gpus):
+        if shared := describe_shared_gpu(run.world, uses_gpu=bool(framework.gpus)):
             run.warn(Finding("setup", "warn", shared, subject="GPUs"))
         idle = hosts_with_gpus(run.world)
         if idle and framework.device == "CPU" and not self._settings.no_cuda:

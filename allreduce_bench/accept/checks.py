@@ -6,21 +6,24 @@ from allreduce_bench.accept.hosts import HostSurvey
 from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.row_findings import result_findings
+from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.case import Case
 from allreduce_bench.job import Run
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.measure.availability import choose_backends
-from allreduce_bench.measure.link_survey import DEFAULT_LINK_SIZE, LinkSurvey
+from allreduce_bench.measure.gpu_sizes import LARGEST_GPU_BYTES, largest_allreduce
+from allreduce_bench.measure.link_survey import LinkSurvey
 from allreduce_bench.measure.runner import Runner, started_backend
-from allreduce_bench.results.console import CollectiveTable, number
+from allreduce_bench.results.console import CollectiveTable, fold_hosts, number
 from allreduce_bench.results.findings import Finding, Strictness
-from allreduce_bench.units import MIB, counted, parse_bytes
+from allreduce_bench.units import MIB, counted
+from allreduce_bench.world.gpus import hosts_with_gpus
 
 _PREFERRED_BACKENDS = ("nccl", "torch-nccl", "cpu", "torch-gloo")  # as for training, best first
-_LINK_BYTES = parse_bytes(DEFAULT_LINK_SIZE)
-_SWEEP_SIZES = [4 << shift for shift in range(0, 27, 2)]
+_SWEEP_SIZES = [4 << shift for shift in range(0, 31, 2)] + [LARGEST_GPU_BYTES]
 # The sweep's largest size. On several hosts it must also keep the slowest link busy for this long.
 _ONE_HOST_BYTES, _MIN_LARGEST_BYTES, _MIN_BUSY_SECONDS = 64 * MIB, 4 * MIB, 0.05
+_MAX_BYTES_IN_HOST_MEMORY = 256 * MIB
 
 
 class AcceptanceChecks:
@@ -38,12 +41,15 @@ class AcceptanceChecks:
         run.say(f"# accept: {run.describe()}")
         backend = self._choose_backend(requested_backend)
         self._compare_settings_and_hardware()
-        self._check_each_host(backend)
+        device = self._check_each_host(backend)
+        if requested_backend and device == "cpu" and (idle := hosts_with_gpus(world)):
+            message = f"the GPUs of {fold_hosts(idle)} are not tested with --backend {backend}"
+            run.report(Finding("backend", "warn", message, remedy="Drop --backend", subject="GPUs"))
         if self._has_given_rate and world.host_count == 1:
             message = "one host has no links to compare with --link-rate"
             run.report(Finding("links", "unknown", message))
-        largest = self._check_links(backend) if world.host_count > 1 else _ONE_HOST_BYTES
-        self._sweep_and_burn_in(backend, largest)
+        wanted = self._check_links(backend) if world.host_count > 1 else None
+        self._sweep_and_burn_in(backend, self._choose_sizes(backend, wanted))
 
     def _choose_backend(self, requested: str | None) -> str:
         self._world.progress.enter("the search for backends", slow=True)
@@ -63,21 +69,24 @@ class AcceptanceChecks:
                 found.append(Finding("hardware", "pass", "The hosts have the same hardware"))
             run.report(*diagnose(world.facts, False, world.thread_level), *found)
 
-    def _check_each_host(self, backend: str) -> None:
+    def _check_each_host(self, backend: str) -> str | None:
+        """Measure and judge each host alone, and return the device that the backend ran on."""
         run = self._run
         run.say(f"# Each host alone: its memory, and an all-reduce over {backend}")
         survey = HostSurvey(self._world, backend, run.id)
         run.facts |= {"memory_gb_s": survey.memory_gb_s, "link_gb_s": self._link_gb_s}
-        run.record(*(result.row for result in survey.results.values() if result.row))
+        rows = [result.row for result in survey.results.values() if result.row]
+        run.record(*rows)
         run.report(*survey.findings())
+        return rows[0].device if rows else None
 
-    def _check_links(self, backend: str) -> int:
-        """Measure every pair of hosts, and return the size up to which the sweep should go."""
+    def _check_links(self, backend: str) -> float:
+        """Measure every pair of hosts, and return the bytes that it takes to fill the links."""
         run, world = self._run, self._world
         pairs = counted(world.host_count * (world.host_count - 1) // 2, "pair")
         run.say(f"# The links: {pairs} of hosts")
         carrier = None if backend == "cpu" else backend  # Between hosts, `cpu` sends through MPI.
-        survey = LinkSurvey(world, _LINK_BYTES, carrier, DEFAULT_TOLERANCE, self._link_gb_s)
+        survey = LinkSurvey(world, None, carrier, DEFAULT_TOLERANCE, self._link_gb_s)
         findings = survey.measure(run.say, Strictness.STRICT)
         run.record(*survey.rows(run.id))
         run.report(*findings)
@@ -86,16 +95,26 @@ class AcceptanceChecks:
         healthy, slowest = world.broadcast(known)
         if not self._link_gb_s:
             self._link_gb_s, self._rate_source = healthy, "the best pairs"
-        wanted = max(_MIN_LARGEST_BYTES, slowest * 1e9 * _MIN_BUSY_SECONDS, self._link_gb_s * 1e6)
-        return next((size for size in _SWEEP_SIZES if size >= wanted), _SWEEP_SIZES[-1])
+        return max(_MIN_LARGEST_BYTES, slowest * 1e9 * _MIN_BUSY_SECONDS, self._link_gb_s * 1e6)
 
-    def _sweep_and_burn_in(self, name: str, largest_size: int) -> None:
+    def _choose_sizes(self, backend: str, to_fill_links: float | None) -> list[int]:
+        """Return the sweep's sizes: on one host all that fit, and on several until links fill."""
+        if backend_record(backend).count_gpus:
+            limit = largest_allreduce(backend, self._world, _ONE_HOST_BYTES, LARGEST_GPU_BYTES)
+        else:
+            limit = _MAX_BYTES_IN_HOST_MEMORY if to_fill_links else _ONE_HOST_BYTES
+        sizes = [size for size in _SWEEP_SIZES if size <= limit]
+        largest = next((size for size in sizes if size >= (to_fill_links or limit)), sizes[-1])
+        return [size for size in sizes if size <= largest]
+
+    def _sweep_and_burn_in(self, name: str, sizes: list[int]) -> None:
         run, world = self._run, self._world
         run.say(f"# A checked all-reduce on all {counted(world.size, 'rank')}")
         table, rows = CollectiveTable([name], (), ()), []
-        cases = [Case().sized([size], world.size) for size in _SWEEP_SIZES if size <= largest_size]
-        run.say(table.header())
+        cases = [Case().sized([size], world.size) for size in sizes]
         with started_backend(name, world) as backend:
+            run.print_connection(name, backend.connection)
+            run.say(table.header())
             runner = Runner(name, backend, world, run.id)
             for measurement in runner.measure_all(cases):
                 rows.append(measurement.row)
@@ -105,6 +124,6 @@ class AcceptanceChecks:
             if self._link_gb_s and world.host_count > 1:
                 source = f"{number(self._link_gb_s)} GB/s, from {self._rate_source}"
                 run.report(link_share_finding(rows, self._link_gb_s, source))
-            if (seconds := self._burn_in_seconds) and (time_us := rows[-1].time_us):
+            if (seconds := self._burn_in_seconds) and measurement.steps:
                 run.say(f"# A burn-in of {seconds:g} s")
-                burn_in(run, runner, cases[-1], time_us / 1e6, seconds)
+                burn_in(run, runner, cases[-1], measurement.steps, seconds)

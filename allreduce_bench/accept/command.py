@@ -39,6 +39,7 @@ class Accept(Job):
         super().__init__(args)
         self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
         self.thread_level = registry.min_thread_level([self._backend] if self._backend else [])
+        self.uses_gpus = registry.may_use_gpus([self._backend] if self._backend else None)
         self._link_gb_s, self._burn_in_seconds = args.link_rate, args.duration
 
     @classmethod
@@ -82,7 +83,7 @@ class Accept(Job):
                 folder.add_findings(findings)
                 command = replace(command, hosts=hosts)
             if command.hosts or host_count == 1:
-                ranks = command.slots or (options.np or [self.default_ranks])[0]
+                ranks = command.slots or (options.np or [self.default_ranks()])[0]
                 settings = LaunchSettings(command, ranks, options.timeout)
                 exit_code = launch([*self.command, *argv], settings, console, folder).exit_code
         except KeyboardInterrupt:

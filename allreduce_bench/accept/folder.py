@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.accept import archive
+from allreduce_bench.accept.gpus import RATE_CHECK
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
@@ -100,7 +101,9 @@ class AcceptanceFolder(ResultFiles):
 
     def _missing_checks(self, has_burn_in: bool, host_count: int) -> Iterator[Finding]:
         """Yield an `unknown` for each check that should have given a finding, and gave none."""
-        if host_count == 1 and not self._baseline_path:
+        rated = (found for found in self.verdicts.findings if found.check == RATE_CHECK)
+        has_rating = any(found.status in ("pass", "fail") for found in rated)
+        if host_count == 1 and not (self._baseline_path or has_rating):
             message = "one host needs a baseline to compare with"
             yield Finding("hosts", "unknown", message, remedy="Give more hosts, or a --baseline")
         made = {finding.check for finding in self.verdicts.findings}

@@ -7,11 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from allreduce_bench.accept.gpus import GpuHost, gpu_findings
+from allreduce_bench.accept.marks import GpuState, published_mark
 from allreduce_bench.analysis.links.verdict import healthy_level
 from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.case import Case
 from allreduce_bench.comm.memory import allocate
+from allreduce_bench.devices.driver import gpu_of_rank
 from allreduce_bench.host.limits import largest_cache
+from allreduce_bench.measure.gpu_sizes import LARGEST_GPU_BYTES, largest_allreduce
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.console import fold_hosts, number
 from allreduce_bench.results.findings import Finding
@@ -23,7 +27,7 @@ HOST_TOLERANCE = 0.4  # wider than for links: a host's speed varies more from mi
 _MAX_RETRIES = 3
 _PAUSE_SECONDS = 1.0  # before a retry, so that whatever disturbed the host may end
 _COPIES, _MIN_COPY_BYTES = 5, 64 * MIB
-_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}
+_MIN_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}
 _MEMORY, _ALLREDUCE = "the memory rate", "the all-reduce inside it"  # the two measurements
 
 
@@ -34,6 +38,8 @@ class HostResult:
     gb_s: dict[str, float]  # by measurement
     row: CollectiveRow | None = None  # the all-reduce's
     problem: str | None = None  # why a measurement is missing
+    gpus: Sequence[GpuState] = ()  # those of its ranks, if the backend runs on them
+    network: str = "unknown"  # the one that NCCL chose
 
     @property
     def is_wrong(self) -> bool:
@@ -93,9 +99,16 @@ class HostSurvey:
             result.problem = f"{_MEMORY} {shortfall}"
             return result
         result.gb_s[_MEMORY] = _copy_gb_s(host, size)
+        if backend_record(self._backend).count_gpus:
+            result.gpus = host.allgather(_own_gpu_state(host))
+        mark = published_mark(result.gpus)
+        limit = max(LARGEST_GPU_BYTES, mark.size_bytes if mark else 0)
         try:
             with started_backend(self._backend, host) as backend:
-                case = Case().sized([_ALLREDUCE_BYTES[backend.device]], host.size)
+                result.network = backend.connection.get("network", result.network)
+                smallest = _MIN_ALLREDUCE_BYTES[backend.device]
+                size = largest_allreduce(self._backend, host, smallest, limit)
+                case = Case().sized([size], host.size)
                 parameters = {"stage": "hosts", "host": result.host}
                 runner = Runner(self._backend, backend, host, self._run_id, parameters=parameters)
                 row = result.row = runner.measure(case).row
@@ -120,7 +133,24 @@ class HostSurvey:
                     yield what, rates, healthy_level(usual, HOST_TOLERANCE)
 
     def findings(self) -> list[Finding]:
-        return [*self._wrong_or_unmeasured(), *self._rate_findings(), *self._coverage_findings()]
+        return [
+            *self._wrong_or_unmeasured(),
+            *self._rate_findings(),
+            *gpu_findings(list(self._gpu_hosts())),
+            *self._coverage_findings(),
+        ]
+
+    def _gpu_hosts(self) -> Iterator[GpuHost]:
+        for leader, result in self.results.items():
+            if result.gpus:
+                yield GpuHost(
+                    result.host,
+                    result.gpus,
+                    has_rdma_ports=bool(self._world.facts[leader].rdma_ports),
+                    network=result.network,
+                    busbw_gb_s=result.gb_s.get(_ALLREDUCE, 0),
+                    size_bytes=(result.row and result.row.size_bytes) or 0,
+                )
 
     def _wrong_or_unmeasured(self) -> Iterator[Finding]:
         for result in self.results.values():
@@ -165,6 +195,13 @@ class HostSurvey:
         elif single := [r.host for _, r in results if r.ranks == 1]:
             message = f"with one rank a host, there is no traffic to time in {fold_hosts(single)}"
             yield Finding("hosts", "warn", message, remedy="Give each host two slots or more")
+
+
+def _own_gpu_state(world: World) -> GpuState:
+    gpu = gpu_of_rank(world.gpu_index)
+    return GpuState(
+        gpu.name, gpu.pci.address, gpu.capability, gpu.vendor.read_health(gpu.pci.address)
+    )
 
 
 def _slow(rates: dict[int, float], healthy: float) -> dict[int, float]:

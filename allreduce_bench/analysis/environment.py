@@ -6,8 +6,11 @@ from allreduce_bench.analysis.series import parameters_of
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import BenchmarkRow
 
-# These come from flags, so the rows have them and the metadata does not.
-_FLAG_PARAMETERS = ("rotate", "split", "overlap", "fusion_size", "cprofile")
+# The rows have these and the metadata does not.
+_ROW_PARAMETERS = (
+    *("rotate", "split", "calls", "graph", "register", "network", "transport"),
+    *("overlap", "fusion_size", "cprofile"),
+)
 # Keys that start with one of these describe a launch, not its environment.
 _PER_LAUNCH_KEYS = (
     *("timestamp", "hosts.ranks", "planned_rows", "replaces", "campaign", "command"),
@@ -30,7 +33,7 @@ def environment_differences(old: Results, new: Results) -> list[str]:
     lines = []
     if not (old.environments and new.environments):
         lines.append("not all is known: one side has no .meta.jsonl file beside its CSV")
-        names &= (before.keys() & after.keys()) | set(_FLAG_PARAMETERS)
+        names &= (before.keys() & after.keys()) | set(_ROW_PARAMETERS)
     return lines + [
         f"{name}: {before.get(name, 'unset')} -> {after.get(name, 'unset')}"
         for name in sorted(names)
@@ -46,7 +49,7 @@ def _environment_facts(results: Results) -> Iterator[tuple[str, str]]:
     for row in results.rows:
         if isinstance(row, BenchmarkRow):
             yield "source", row.source
-            yield from (fact for fact in parameters_of(row).items() if fact[0] in _FLAG_PARAMETERS)
+            yield from (fact for fact in parameters_of(row).items() if fact[0] in _ROW_PARAMETERS)
             if row.oversubscribed is not None:
                 yield "oversubscribed", str(row.oversubscribed).lower()
 

@@ -2,17 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from allreduce_bench.backends.buffers import Pool, block_bytes, split_block
+from allreduce_bench.backends.buffers import Step, block_bytes, split_block
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import allocate
+from allreduce_bench.devices.arrays import NUMPY, ArrayLibrary
 from allreduce_bench.world import World
-
-PIPELINED_CALLS = 20  # as in nccl-tests
 
 
 class InsufficientMemory(Exception):
@@ -22,8 +21,9 @@ class InsufficientMemory(Exception):
 class Operation(ABC):
     """One case, ready to run.
 
-    `inputs` and `outputs` are flat host arrays, one of each per tensor. A backend whose data
-    lives elsewhere copies from them in `write`, and back in `read`.
+    `inputs` and `outputs` are flat arrays, one of each per tensor, in the memory that
+    `allocate_block` gives. A backend whose data lives elsewhere copies from them in `write`, and
+    back in `read`.
     """
 
     loop = "python"  # this and the next three go into the CSV columns of the same names
@@ -33,12 +33,22 @@ class Operation(ABC):
     settling_steps = 0  # the warm-up steps that it needs to reach its steady speed
     # Switches between two alignments of the library's queues, which may differ in speed.
     switch_alignment: Callable[[], None] | None = None
+    array_library: ArrayLibrary = NUMPY  # reads and writes the memory of `allocate_block`
 
     def __init__(self, case: Case, world: World, block: Array | None = None) -> None:
         self.case = case
         self.world = world
-        self.block = allocate(block_bytes(case, world.size)) if block is None else block
+        self.block = self.allocate_block(block_bytes(case, world.size)) if block is None else block
         self.inputs, self.outputs = split_block(case, world.rank, world.size, self.block)
+
+    def allocate_block(self, size_bytes: int) -> Array:
+        """Return bytes that last until `close`, or raise InsufficientMemory on every rank."""
+        return allocate(size_bytes)
+
+    @property
+    def keeps_data_elsewhere(self) -> bool:
+        """Whether `inputs` and `outputs` are only copies, which it is no use to overwrite."""
+        return type(self).write is not Operation.write or type(self).read is not Operation.read
 
     def write(self) -> None:  # noqa: B027
         """Copy `inputs` and `outputs` to wherever the backend keeps its data."""
@@ -60,8 +70,11 @@ class Operation(ABC):
         for _ in range(calls):
             self.run()
 
-    def make_pool(self, slots: int) -> Pool:
-        """Allocate the pool for --rotate, or raise InsufficientMemory on every rank."""
+    def make_step_on(self, blocks: Sequence[Array]) -> Step:
+        """Return a function that runs the collective on each block in turn, and waits for all.
+
+        The blocks are laid out like the operation's own.
+        """
         raise NotImplementedError
 
     def line_up(self) -> None:
@@ -70,7 +83,7 @@ class Operation(ABC):
 
     @property
     def calls_per_step(self) -> int:
-        return PIPELINED_CALLS if self.case.timing == "pipelined" else 1
+        return self.case.calls_per_step
 
     def time(self, steps: int) -> Array:
         """Run `steps` steps, each after an untimed barrier, and return this rank's seconds."""
@@ -78,13 +91,20 @@ class Operation(ABC):
 
     def time_calls(self, calls: int, steps: int) -> Array:
         """Run `steps` steps of `calls` calls each, and return the seconds per call of each step."""
-        seconds, clock = np.empty(steps), time.perf_counter
         run = self.run if calls == 1 else lambda: self.run_back_to_back(calls)
+        return self._time_in_python(run, steps) / calls
+
+    def time_on(self, blocks: Sequence[Array]) -> float:
+        """Run one step with a call on each of these blocks, and return the seconds per call."""
+        return float(self._time_in_python(self.make_step_on(blocks), 1)[0]) / self.calls_per_step
+
+    def _time_in_python(self, run: Step, steps: int) -> Array:
+        seconds, clock = np.empty(steps), time.perf_counter
         for step in range(steps):
             self.line_up()
             start = clock()
             run()
-            seconds[step] = (clock() - start) / calls
+            seconds[step] = clock() - start
         return seconds
 
     def close(self) -> None:  # noqa: B027
@@ -97,7 +117,10 @@ class Backend(ABC):
     device = "cpu"
     # The host memory that it uses, as a multiple of the input and output.
     memory_factor = 1.0
-    can_rotate = False  # its operations implement `make_pool`
+    can_rotate = False  # its operations implement `make_step_on`
+    has_graphs_and_registration = False  # it takes --graph and --register
+    # `start` may set this to what it found or chose, such as the transport, for `parameters`.
+    connection: Mapping[str, str] = {}
     # `start` may set this to why the figures will be misleading, with the remedy.
     caveat: str | None = None
 
@@ -108,6 +131,10 @@ class Backend(ABC):
     def library_facts(self, world: World) -> dict[str, str]:
         """Return the libraries and devices in use, under the same keys on every rank."""
         return {}
+
+    def max_gpu_bytes(self, world: World) -> int | None:
+        """Return the bytes of buffers that fit on every GPU, if it keeps them there. Collective."""
+        return None
 
     def start(self, world: World) -> None:  # noqa: B027
         """Set up the library. Called on every rank before this backend's first case."""

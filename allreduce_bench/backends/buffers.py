@@ -1,12 +1,11 @@
-"""The block of memory that holds a case's inputs and outputs, and pools of such blocks."""
+"""The block of memory that holds a case's inputs and outputs."""
 
 import mmap
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, DType
-from allreduce_bench.comm.memory import address, allocate, round_up
+from allreduce_bench.comm.memory import address, round_up
 
 Step = Callable[[], None]
 _TENSOR_ALIGNMENT = 64
@@ -50,38 +49,6 @@ def _aligned_views(block: Array, counts: Sequence[int], dtype: DType) -> list[Ar
         views.append(block[start : start + count * dtype.itemsize].view(dtype))
         start += round_up(count * dtype.itemsize, _TENSOR_ALIGNMENT)
     return views
-
-
-class Pool(ABC):
-    """Slots for --rotate, each laid out like the operation's block. Together they exceed caches."""
-
-    @abstractmethod
-    def copy_to_slot(self, slot: int, block: Array) -> None: ...
-
-    @abstractmethod
-    def copy_from_slot(self, slot: int, block: Array) -> None: ...
-
-    @abstractmethod
-    def make_step(self, slots: Sequence[int]) -> Step:
-        """Return a function that runs the collective on each slot in turn, and waits for all."""
-
-    def close(self) -> None:  # noqa: B027
-        """Free what the garbage collector cannot."""
-
-
-class HostPool(Pool):
-    def __init__(self, slots: int, slot_bytes: int, make_step_on: Callable[[Array], Step]) -> None:
-        self.blocks = allocate(slots * slot_bytes).reshape(slots, slot_bytes)
-        self._make_step_on = make_step_on
-
-    def copy_to_slot(self, slot: int, block: Array) -> None:
-        self.blocks[slot] = block
-
-    def copy_from_slot(self, slot: int, block: Array) -> None:
-        block[:] = self.blocks[slot]
-
-    def make_step(self, slots: Sequence[int]) -> Step:
-        return chain_calls([self._make_step_on(self.blocks[slot]) for slot in slots])
 
 
 def chain_calls(calls: Sequence[Callable[[], object]]) -> Step:

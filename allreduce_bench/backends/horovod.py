@@ -7,9 +7,9 @@ from allreduce_bench.backends.tensorflow import GraphBackend, GraphOperation, Te
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import REDUCE_SCATTER, ROOT
 from allreduce_bench.cases.dtypes import is_integer
-from allreduce_bench.frameworks.loading import count_tensorflow_gpus, load_horovod, pin_gpu
+from allreduce_bench.frameworks.loading import load_horovod, pin_gpu
 from allreduce_bench.world import World
-from allreduce_bench.world.gpus import describe_shared_visible_gpu
+from allreduce_bench.world.gpus import describe_shared_gpu
 
 _OPS = {"sum": "Sum", "avg": "Average", "min": "Min", "max": "Max", "prod": "Product"}
 _COLLECTIVES = ("allreduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
@@ -22,7 +22,7 @@ class HorovodBackend(GraphBackend):
         on_gpu = pin_gpu(world.gpu_index) and self._hvd.nccl_built()
         self.device = "gpu" if all(world.allgather(on_gpu)) else "cpu"
         if self.device == "gpu":
-            self.caveat = describe_shared_visible_gpu(world, count_tensorflow_gpus())
+            self.caveat = describe_shared_gpu(world)
         # Under --gloo the World itself runs on Horovod, and keeps it running.
         self._is_over_mpi = world.launcher.transport != "horovod"
         if self._is_over_mpi:

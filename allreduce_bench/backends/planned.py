@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import Operation
-from allreduce_bench.backends.buffers import HostPool, rebase_views
+from allreduce_bench.backends.buffers import Step, chain_calls, rebase_views
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.plan import NativePlan, Plan, new_plan
 from allreduce_bench.world import World
@@ -56,8 +56,8 @@ class PlannedOperation(Operation):
         self.inputs, self.outputs = original
         return plan
 
-    def make_pool(self, slots: int) -> HostPool:
-        return HostPool(slots, self.block.size, lambda block: self.make_plan_on(block).run)
+    def make_step_on(self, blocks: Sequence[Array]) -> Step:
+        return chain_calls([self.make_plan_on(block).run for block in blocks])
 
     def time_calls(self, calls: int, steps: int) -> Array:
         if self.loop != "native":

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from allreduce_bench.backends.base import Backend
-from allreduce_bench.backends.nccl.gpu import count_gpus, cupy_missing
+from allreduce_bench.devices.arrays import gpu_arrays_missing
+from allreduce_bench.devices.driver import count_gpus
 from allreduce_bench.errors import BadInput, choose, first_line
 from allreduce_bench.frameworks.loading import (
     count_torch_gpus,
@@ -19,7 +21,6 @@ from allreduce_bench.frameworks.loading import (
     torch_missing,
     torch_nccl_missing,
 )
-from allreduce_bench.host.facts import CUPY_PACKAGES
 from allreduce_bench.world import SharedRefusal, World
 
 
@@ -34,7 +35,8 @@ class BackendRecord:
     has_algorithms: bool = False  # it takes --algorithm and --buffers
     uses_shared_memory: bool = False  # so a call inside a host costs very little
     count_gpus: Callable[[], int] | None = None  # None if it needs no GPU
-    is_installed_anyway: bool = False  # having it installed does not mean that it should work here
+    # Whether having it installed means that it should work here, even where no GPU shows.
+    is_expected_to_work: Callable[[], bool] = lambda: True
     packages: tuple[str, ...] = ()  # those whose versions can change its speed
     is_default: bool = False  # it is measured without --backend wherever it can run
     why_not_installed: Callable[[], str | None] = lambda: None
@@ -42,7 +44,12 @@ class BackendRecord:
 
 
 _HERE = "allreduce_bench.backends"
-_on_cupy = partial(BackendRecord, count_gpus=count_gpus, why_not_installed=cupy_missing)
+_on_nccl = partial(
+    BackendRecord,
+    count_gpus=count_gpus,
+    why_not_installed=gpu_arrays_missing,
+    is_expected_to_work=lambda: bool(find_spec("cupy")),  # PyTorch has other uses
+)
 _on_torch = partial(BackendRecord, packages=("torch",), load_framework=load_torch)
 # Backends run in this order, whatever order they are asked for in. Loading TensorFlow changes the
 # process under MPI, and TensorFlow's collectives must be set up before Horovod first uses it.
@@ -58,17 +65,15 @@ BACKENDS = {
         packages=("allreduce-bench",),
         is_default=True,
     ),
-    "nccl": _on_cupy(f"{_HERE}.nccl.backend:NcclBackend", packages=CUPY_PACKAGES, is_default=True),
-    "nccl+cpu": _on_cupy(
-        f"{_HERE}.nccl.hierarchy:NcclCpuBackend",
-        needs_mpi=True,
-        packages=("allreduce-bench", *CUPY_PACKAGES),
+    "nccl": _on_nccl(f"{_HERE}.nccl.backend:NcclBackend", is_default=True),
+    "nccl+cpu": _on_nccl(
+        f"{_HERE}.nccl.hierarchy:NcclCpuBackend", needs_mpi=True, packages=("allreduce-bench",)
     ),
     "torch-gloo": _on_torch(f"{_HERE}.torch.gloo:GlooBackend", why_not_installed=torch_missing),
     "torch-nccl": _on_torch(
         f"{_HERE}.torch.nccl:TorchNcclBackend",
         count_gpus=count_torch_gpus,
-        is_installed_anyway=True,  # pip's usual torch is a CUDA build
+        is_expected_to_work=lambda: False,  # pip's usual torch is a CUDA build
         why_not_installed=torch_nccl_missing,
     ),
     "tensorflow": BackendRecord(
@@ -143,6 +148,20 @@ def default_training_backend(world: World, on_gpu: bool) -> str:
     name = "horovod" if all(world.allgather(has_horovod)) else "nccl"
     require_backend(name, world)
     return name
+
+
+def may_use_gpus(names: Iterable[str] | None) -> bool:
+    """Return whether any of these backends runs on GPUs. None means the default backends."""
+    return names is None or any(name == TORCH or backend_record(name).count_gpus for name in names)
+
+
+def load_torch_first(names: Iterable[str]) -> None:
+    """Load PyTorch now if torch-nccl is among the backends. Later, it would get nccl's library.
+
+    The dynamic linker would give it the site's NCCL in place of its own, and that may be too old.
+    """
+    if "torch-nccl" in names and count_gpus():
+        torch_nccl_missing()
 
 
 def needs_threads(names: Iterable[str] | None) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from allreduce_bench.cases.algorithms import AUTO
-from allreduce_bench.cases.collectives import ALLREDUCE, COLLECTIVES, Collective
+from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALL, COLLECTIVES, SENDRECV, Collective
 from allreduce_bench.cases.dtypes import DType, dtype_named, name_of
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.units import format_bytes
 
 SWEEP = "sweep"
+PIPELINED_CALLS = 20  # as in nccl-tests
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Case:
     asked_bytes: int | None = None  # before rounding down
     in_background: bool = False  # it runs beside other work, so its waits should sleep
     rotates: bool = False  # each call is on buffers that have left the cache
+    # nccl-tests' -e. Its rotation has as many buffers as fit into that, whatever the cache holds.
+    rotation_bytes: int | None = None
+    pipelined_calls: int = PIPELINED_CALLS
+    graph_launches: int = 0  # per step, of a graph that holds `calls_in_a_row` calls
+    register: str | None = None  # how the buffers are registered with NCCL
 
     def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
         """Return this case on buffers of `sizes` bytes, rounded down. Any too small are dropped."""
@@ -42,6 +48,14 @@ class Case:
     @property
     def size_bytes(self) -> int:
         return sum(self.counts) * self.dtype.itemsize
+
+    @property
+    def calls_in_a_row(self) -> int:
+        return self.pipelined_calls if self.timing == "pipelined" else 1
+
+    @property
+    def calls_per_step(self) -> int:
+        return self.calls_in_a_row * max(1, self.graph_launches)
 
     @property
     def largest_count(self) -> int:
@@ -84,6 +98,8 @@ class Workload:
     ops: Sequence[str] = ("sum",)
     algorithms: Sequence[str] = (AUTO,)  # this and `buffers` are for a backend with algorithms
     buffers: str = "private"
+    # As in nccl-tests, buffers rotate, and each size runs out of place and then in place.
+    is_like_nccl_tests: bool = False
 
     def cases(self, ranks: int, has_algorithms: bool) -> list[Case]:
         """List the cases. Sizes that round alike, and ops that a collective ignores, run once."""
@@ -95,12 +111,16 @@ class Workload:
 
     def _cases_with_duplicates(self, ranks: int, has_algorithms: bool) -> Iterator[Case]:
         base = replace(self.base, buffers=self.buffers) if has_algorithms else self.base
+        if self.is_like_nccl_tests:
+            base = replace(base, rotation_bytes=base.rotation_bytes or max(self.sizes))
         algorithms = self.algorithms if has_algorithms else [AUTO]
         variants = product(self.collectives, map(dtype_named, self.dtypes), self.ops, algorithms)
         for name, dtype, op, algorithm in variants:
             collective = COLLECTIVES[name]
             if not collective.moves_data:
-                yield Case(collective=collective, timing=base.timing, algorithm=algorithm)
+                barrier = Case(collective=collective, timing=base.timing, algorithm=algorithm)
+                calls, launches = base.pipelined_calls, base.graph_launches
+                yield replace(barrier, pipelined_calls=calls, graph_launches=launches)
                 continue
             op = op if collective.reduces else "sum"
             case = replace(base, collective=collective, dtype=dtype, op=op, algorithm=algorithm)
@@ -109,3 +129,6 @@ class Workload:
                 yield case.sized([count * dtype.itemsize for count in counts], ranks)
             for size in self.sizes:
                 yield case.sized([size], ranks)
+                # NCCL lacks these two in place, and nccl-tests does not check them there.
+                if self.is_like_nccl_tests and collective not in (ALLTOALL, SENDRECV):
+                    yield replace(case, in_place=True).sized([size], ranks)

@@ -43,6 +43,8 @@ def benchmark_parser() -> Parser:
     )
     add("--steps N", "timed steps (default: until the median is steady)", type=whole_number(1))
     add("--warmup-steps N", "untimed steps (default: 2 or more, for 10 ms)", type=whole_number(0))
+    add("--graph", "capture each step's calls in a CUDA graph, and time its launch (nccl only)")
+    add("--register KIND", "register the buffers with NCCL: local or symmetric (nccl only)")
     add("--verbose", "print the time of every step")
     add(
         "--min-busbw GB/S",
@@ -74,7 +76,7 @@ def _add_workload_options(parser: Parser) -> None:
     add(
         "--sizes LIST",
         "sizes in bytes, such as 1K,1.5M, or a range FIRST:LAST[:STEP], such as 4:64M:x4 or "
-        f"1M:8M:+1M (default: {DEFAULT_SIZES}, doubling)",
+        f"1M:8M:+1M (default: {DEFAULT_SIZES}, doubling; on GPUs, up to 8G or what fits)",
     )
     models = f"{', '.join(MODELS)}, {CHECKPOINT}, or {HUGGING_FACE}"
     add("--model MODEL", f"instead of --sizes, use the gradients of {models}")
@@ -110,19 +112,23 @@ def _add_workload_options(parser: Parser) -> None:
 
 
 def _add_nccl_tests_options(parser: Parser) -> None:
-    add = parser.group("flags of nccl-tests, so that its command lines work here").add
+    add = parser.group(
+        "flags of nccl-tests. With -b, -e or -g, its timing, rotation and both placements are used"
+    ).add
     add("-b --minbytes SIZE", "the first size")
     add("-e --maxbytes SIZE", "the last size")
     add("-f --stepfactor FACTOR", "multiply each size by this to get the next (default: 2)")
     add("-i --stepbytes SIZE", "add this to each size to get the next")
     gpus = "the number of GPUs for each of -np. Every GPU gets a rank of its own"
     add("-g --ngpus N", gpus, dest="gpus", type=whole_number(1, 1024))
-    add("-n --iters N", "the same as --steps; needs -b, -e or -g", type=whole_number(1))
-    add("-w --warmup_iters N", "the same as --warmup-steps", type=whole_number(0))
+    add("-n --iters N", "calls back to back in a step; needs -b, -e or -g", type=whole_number(1))
+    add("-w --warmup_iters N", "untimed calls, rounded up to steps", type=whole_number(0))
     add("-d --datatype NAME", "the same as --dtype; also takes half, float, double and all")
     add("-o NAME", "the same as --op; also takes all", dest="redop")
     add("-c --check N", "ignored, as every step is always checked", type=whole_number(0))
     add("-z --blocking 0|1", "0 is --timing pipelined, and 1 is isolated", type=whole_number(0))
+    add("-G --cudagraph N", "--graph, launched N times in a step", type=whole_number(0, 100_000))
+    add("-R --local_register 0|1|2", "1 is --register local, 2 symmetric", type=whole_number(0, 2))
     add("-T SECONDS", "the same as --timeout", dest="test_timeout", type=_parse_timeout)
     for fixed in FIXED_FLAGS:
         add(f"{fixed.flags} VALUE", argparse.SUPPRESS)

@@ -12,9 +12,9 @@ from allreduce_bench.cli.options import (
     as_flag_type,
     whole_number,
 )
+from allreduce_bench.errors import Default
 from allreduce_bench.frameworks.horovod_build import VERSION
 from allreduce_bench.job.hostfile import DIALECTS
-from allreduce_bench.measure.link_survey import DEFAULT_LINK_SIZE
 from allreduce_bench.units import parse_duration
 
 
@@ -105,11 +105,8 @@ def links_parser() -> Parser:
         examples=["--hostfile hosts --csv links.csv", "--from links.csv --plot l.png"],
     )
     add = parser.group("what to measure").add
-    add(
-        "--size SIZE",
-        "the message size for bandwidth (default: %(default)s)",
-        default=DEFAULT_LINK_SIZE,
-    )
+    size = "the message size for bandwidth (default: 8M, or 256M between GPUs)"
+    add("--size SIZE", size, default=Default("8M"))
     add("--backend NAME", "the library to send with (default: the launcher's own, MPI or Gloo)")
     group = parser.group("how to judge it")
     add_link_rate_option(group, "Pairs are compared with it, instead of with the healthy pairs")

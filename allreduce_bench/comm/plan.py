@@ -29,13 +29,23 @@ if native.AVAILABLE:
     _ERROR_CODES[wide.SumMayOverflow] = native.extension.MAY_OVERFLOW
 
 
+ErrorFor = Callable[[int], Exception]  # turns a library's error code into an exception
+
+
+def _mpi_error(code: int) -> Exception:
+    from mpi4py import MPI
+
+    return MPI.Exception(code)
+
+
 class Plan(ABC):
     """A list of calls, which `run` makes in order. The caller must keep their arrays alive.
 
     Methods such as `copy` only add a call. Here it is to the extension; PythonPlan uses numpy.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, error_for: ErrorFor = _mpi_error) -> None:
+        self._error_for = error_for
         self.status = np.zeros(8, np.int64)  # larger than any MPI_Status
         self.temporaries: list[Array] = []
 
@@ -96,8 +106,8 @@ class Plan(ABC):
 class NativePlan(Plan):
     """A plan held as a table that the extension runs and times. It cannot call Python."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, error_for: ErrorFor = _mpi_error) -> None:
+        super().__init__(error_for)
         self._calls: list[list[int]] = []
         self._pointers: list[int] = []  # the indices in the flat table that hold an array's address
         self._table = np.empty(0, np.uint64)
@@ -107,7 +117,7 @@ class NativePlan(Plan):
         return len(self._calls)
 
     def run(self) -> None:
-        _raise_on_error(native.extension.run(*self._pack()))
+        _raise_on_error(native.extension.run(*self._pack()), self._error_for)
 
     def c(self, function: int, *arguments: object) -> None:
         words = [function, *map(_machine_word, arguments)]
@@ -126,7 +136,8 @@ class NativePlan(Plan):
         `before` and `after` run around each step, and are not timed.
         """
         seconds, plans = np.empty(steps), (*before._pack(), *self._pack(), *after._pack())
-        bind(native.extension.time_plan, *plans, repeats, steps, seconds)()
+        arguments = (*plans, repeats, steps, seconds)
+        bind(native.extension.time_plan, *arguments, error_for=self._error_for)()
         return seconds
 
     def make_rebinder(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
@@ -171,8 +182,8 @@ class NativePlan(Plan):
 class PythonPlan(Plan):
     """A plan of Python callables, for Gloo and for when the extension is not built."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, error_for: ErrorFor = _mpi_error) -> None:
+        super().__init__(error_for)
         self._calls: list[Callable[[], object]] = []
 
     def run(self) -> None:
@@ -185,7 +196,7 @@ class PythonPlan(Plan):
         self._calls.append(call)
 
     def c(self, function: int, *arguments: object) -> None:
-        self.python(bind(function, *arguments))
+        self.python(bind(function, *arguments, error_for=self._error_for))
 
     def copy(self, source: Array, target: Array) -> None:
         if address(source) != address(target):
@@ -219,19 +230,19 @@ class PythonPlan(Plan):
         self.python(partial(wide.take_means, sums, out, ranks))
 
 
-def new_plan() -> Plan:
-    return NativePlan() if native.AVAILABLE else PythonPlan()
+def new_plan(error_for: ErrorFor = _mpi_error) -> Plan:
+    return NativePlan(error_for) if native.AVAILABLE else PythonPlan(error_for)
 
 
-def bind(function: int, *arguments: object) -> Callable[[], None]:
+def bind(function: int, *arguments: object, error_for: ErrorFor = _mpi_error) -> Callable[[], None]:
     """Return a callable that calls the C function at this address, and raises on an error."""
     if native.AVAILABLE:  # ctypes would lose an exception that a wait in the extension raises
-        plan = NativePlan()
+        plan = NativePlan(error_for)
         plan.c(function, *arguments)
         return plan.run
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arguments))
     call = partial(prototype(function), *map(_machine_word, arguments))
-    return lambda: _raise_on_error(call())
+    return lambda: _raise_on_error(call(), error_for)
 
 
 def _machine_word(argument: Any) -> int:
@@ -243,11 +254,9 @@ def _machine_word(argument: Any) -> int:
     return int(getattr(argument, "handle", argument) or 0) & _WORD_MASK
 
 
-def _raise_on_error(code: int) -> None:
+def _raise_on_error(code: int, error_for: ErrorFor) -> None:
     if code:
         for error, own_code in _ERROR_CODES.items():
             if code == own_code:
                 raise error(_ERROR_MESSAGES[error])
-        from mpi4py import MPI
-
-        raise MPI.Exception(code)
+        raise error_for(code)

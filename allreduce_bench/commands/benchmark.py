@@ -13,17 +13,22 @@ from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from allreduce_bench.commands.workload import check_model, make_workload, read_model_tensors
 from allreduce_bench.errors import BadInput
 from allreduce_bench.job import Job, Run
-from allreduce_bench.job.diagnosis import setup_warning
+from allreduce_bench.job.diagnosis import SOCKETS_REMEDY, setup_warning
 from allreduce_bench.measure.availability import choose_backends
+from allreduce_bench.measure.gpu_sizes import extend_to_fit_gpus
 from allreduce_bench.measure.groups import Groups
 from allreduce_bench.measure.runner import Measurement, Runner, started_backend
+from allreduce_bench.measure.stepping import DEFAULT_BUDGET, TimingBudget
 from allreduce_bench.results.console import CollectiveTable, collective_result_line, number
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.formulas import equivalent_gib_s
 from allreduce_bench.results.rows import CollectiveRow
 from allreduce_bench.units import counted, format_time
 from allreduce_bench.version import VERSION
-from allreduce_bench.world import SharedRefusal, detect_launcher
+from allreduce_bench.world import SharedRefusal, World, detect_launcher
+
+# nccl-tests times one loop of calls. So do we, where one loop uses up the time for a case.
+_LIKE_NCCL_TESTS = TimingBudget(min_warmup_steps=1, min_steps=1)
 
 
 class Measure(Job):
@@ -47,6 +52,13 @@ class Measure(Job):
             raise BadInput(
                 f"--algorithm and --buffers apply to the {valid} backend. Add it to --backend"
             )
+        if args.graph_launches or args.register:
+            names = names or ["nccl"]
+            if "nccl" not in names:
+                raise BadInput(
+                    "--graph and --register apply to the nccl backend. Add it to --backend"
+                )
+        self.uses_gpus = registry.may_use_gpus(names)
         self._requested = names  # the backends in --backend, or None for the defaults
         self.prefers_threads = registry.needs_threads(names)
         self.thread_level = registry.min_thread_level(names or [])
@@ -65,12 +77,17 @@ class Measure(Job):
         self._groups = Groups(world, self._split)
         records = map(registry.backend_record, self._requested or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
+        if self._args.is_pasted and not (
+            self._requested or registry.why_unavailable("nccl", world)
+        ):
+            self._requested = ["nccl"]
         names, left_out = choose_backends(
             self._requested, world, bool(self.launch_options.thread_level), self._strictness
         )
         for finding in left_out:
             run.warn(finding)
-        run.planned_rows = len(self._groups) * sum(len(self._cases_for(name)) for name in names)
+        self._cases = {name: self._list_cases(name, world) for name in names}
+        run.planned_rows = len(self._groups) * sum(map(len, self._cases.values()))
         self._table = self._make_table(names)
         self._print_header(run, names)
         rows: list[CollectiveRow] = []
@@ -93,21 +110,34 @@ class Measure(Job):
             Finding("backend", "unknown", message, remedy=remedy, subject=what, tolerated=tolerated)
         )
 
-    def _cases_for(self, backend: str) -> list[Case]:
-        return self._workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
+    def _list_cases(self, backend: str, world: World) -> list[Case]:
+        workload = self._workload
+        if self._args.sizes is None and self._args.model is None:
+            workload = extend_to_fit_gpus(workload, backend, world)
+        return workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
         rows, groups = [], self._groups
         with started_backend(name, groups.own) as backend:
             if caveat := run.world.first_problem(backend.caveat):
                 run.warn(setup_warning(name, f"in {name}, {caveat}"))
-            steps = (self._args.steps, self._args.warmup_steps)
-            runner = Runner(name, backend, groups.own, run.id, *steps, {"split": groups.split})
-            for measurement in self._measure_all(runner, self._cases_for(name)):
+            run.print_connection(name, backend.connection)
+            steps, parameters = (self._args.steps, self._args.warmup_steps), {"split": groups.split}
+            budget = _LIKE_NCCL_TESTS if self._args.is_pasted else DEFAULT_BUDGET
+            runner = Runner(name, backend, groups.own, run.id, *steps, parameters, budget)
+            self._warn_of_sockets(run, runner)
+            for measurement in self._measure_all(runner, self._cases[name]):
                 found = groups.rows(measurement.row)
                 self._record_and_print(run, measurement, found)
                 rows += found
         return rows
+
+    def _warn_of_sockets(self, run: Run, runner: Runner) -> None:
+        world = runner.world
+        could_use_rdma = world.host_count > 1 and any(rank.rdma_ports for rank in world.facts)
+        if could_use_rdma and "Socket" in runner.backend.connection.get("network", ""):
+            message = f"{runner.name} uses sockets, although there are RDMA ports"
+            run.warn(setup_warning("transport", message, SOCKETS_REMEDY))
 
     def _measure_all(self, runner: Runner, cases: list[Case]) -> Iterator[Measurement]:
         """Measure the cases in order. `tune` overrides this to stop early."""
@@ -120,6 +150,7 @@ class Measure(Job):
         if any(row.status == "ok" for row in rows):
             settings = filter(None, (first.backend, first.algorithm_requested, first.buffers))
             label = f"{' '.join(settings)} {case} ({case.size_bytes} B)"
+            label += " in place" * (case.in_place and not self._args.in_place)
             run.record_samples(label, own.steps.own if own.steps else (), run.world)
         if own.warmup and own.steps and self._args.verbose:
             whose = "rank 0's group, " if self._groups.split else ""
@@ -133,6 +164,8 @@ class Measure(Job):
         workload = self._workload
         lists = {"collective": workload.collectives, "dtype": workload.dtypes, "op": workload.ops}
         varying = [name for name, values in lists.items() if len(values) > 1]
+        if workload.is_like_nccl_tests:
+            varying.append("place")
         if self._groups.split:
             varying.insert(0, "group")
         algorithms = workload.algorithms if _has_algorithms(backends) else ()
@@ -147,11 +180,17 @@ class Measure(Job):
             what.append(",".join(workload.dtypes))
         if any(COLLECTIVES[name].reduces for name in collectives):
             what.append(",".join(workload.ops))
-        if moves_data:
-            what.append("in place" if args.in_place else "out of place")
+        if moves_data and args.in_place:
+            what.append("in place")
+        elif moves_data:
+            what.append("both placements" if args.is_pasted else "out of place")
         what.append(f"{args.timing.lower()} timing")
-        if args.rotate:
+        if args.rotate or args.is_pasted:
             what.append("rotating buffers")
+        if args.graph_launches:
+            what.append("in a graph")
+        if args.register:
+            what.append(f"{workload.base.register} registration")
         if workload.tensors:
             model = workload.base
             what.append(
@@ -171,7 +210,7 @@ class Measure(Job):
         if "mpi" in backends and run.world.thread_level != "single":
             run.say(
                 "# MPI takes locks at this thread level, which adds up to a microsecond or so to "
-                "a call; to avoid it use --thread-level single, without horovod"
+                "a call; to avoid it, add --backend mpi,cpu --thread-level single"
             )
         if run.world.size == 1:
             message = "one rank communicates nothing, so there are no rates"
@@ -181,7 +220,8 @@ class Measure(Job):
     def _report_verdict(self, run: Run, rows: list[CollectiveRow]) -> None:
         """Report the findings on wrong results and --min-busbw. Raise if nothing was measured."""
         if not any(row.status in ("ok", "wrong") for row in rows):
-            reason = rows[-1].note if rows else "no backend could start"
+            by_backend = {row.backend: str(row.note) for row in rows}
+            reason = "; ".join(dict.fromkeys(by_backend.values())) or "no backend could start"
             raise SharedRefusal(
                 f"nothing could be measured: {reason}. Change the backend or the case"
             )

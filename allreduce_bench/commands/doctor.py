@@ -40,11 +40,15 @@ class Doctor(Job):
         if problem := world.first_problem(None if native.AVAILABLE else _NO_EXTENSION):
             remedy = "Install a C compiler and Python's headers, then reinstall"
             warnings.append(setup_warning("C extension", problem, remedy))
+        if world.size == 1:
+            message = "one rank communicates nothing, so no transport is tried"
+            warnings.append(setup_warning("ranks", message, "Use -np 2 or more"))
         run.report(*warnings)
         for warning in warnings:
             run.say(f"warning: {warning}")
         if not warnings:
             run.say("No warnings about the set-up")
+        registry.load_torch_first(registry.BACKENDS)
         for name in registry.BACKENDS:
             outcome, finding = try_backend(name, world, run.id)
             run.say(f"{name:12}{outcome}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.backends import registry
 from allreduce_bench.commands.saved import collecting_findings, load_results
-from allreduce_bench.errors import BadInput
+from allreduce_bench.errors import BadInput, Default
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.link_survey import LinkSurvey
 from allreduce_bench.results.files import check_image_path
@@ -27,8 +27,9 @@ class Links(Job):
         self._link_gb_s = args.link_rate
         self._backend = args.backend and registry.parse_backend_for_pairs(args.backend)
         self.thread_level = registry.min_thread_level([self._backend] if self._backend else [])
-        self._size = parse_bytes(args.size)
-        if self._size > GIB:
+        self.uses_gpus = registry.may_use_gpus([self._backend] if self._backend else [])
+        self._size = None if isinstance(args.size, Default) else parse_bytes(args.size)
+        if self._size and self._size > GIB:
             raise BadInput(f"--size {args.size} is above the limit of 1G. Give a smaller one")
 
     def check_ranks(self, ranks: int) -> None:
@@ -38,7 +39,7 @@ class Links(Job):
     def run(self, run: Run) -> None:
         backend = self._backend and registry.resolve_torch_alias([self._backend], run.world)[0]
         survey = LinkSurvey(run.world, self._size, backend, self._tolerance, self._link_gb_s)
-        how = f"{format_bytes(self._size)} messages over {survey.backend}"
+        how = f"{format_bytes(survey.size_bytes)} messages over {survey.backend}"
         run.say(f"# links: {run.describe()}; {how}")
         findings = survey.measure(run.say)
         if run.world.rank == 0:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import NamedTuple
 
+from allreduce_bench.cases.case import PIPELINED_CALLS
 from allreduce_bench.cases.dtypes import DTYPES, OPS
 from allreduce_bench.cases.sizes import DEFAULT_SIZES
 from allreduce_bench.errors import BadInput, Default
@@ -11,6 +12,7 @@ from allreduce_bench.units import parse_bytes
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64", "all": ",".join(DTYPES)}
 _NEAREST = {"uint32": "int32", "uint64": "int64", "mulsum": "avg"}
 _TIMINGS = {0: "pipelined", 1: "isolated"}
+_REGISTRATIONS = {1: "local", 2: "symmetric"}
 _DEFAULT_INCREMENT = "1M"
 
 
@@ -31,7 +33,6 @@ FIXED_FLAGS = (
     _FixedFlag("-N --run_cycles", "1", "Use --repeats"),
     _FixedFlag("-r --root", "0", "The root is always rank 0, so list that host first"),
     _FixedFlag("-a --average", "1", "The slowest rank is shown. --csv also has time_mean_us"),
-    _FixedFlag("-G --cudagraph", "0", "The nearest is -z 0, which queues calls back to back"),
     _FixedFlag("-J --output_file", None, "Use --csv for the rows, or --json for the verdict"),
     _FixedFlag("-S --report_timestamps", "0", "Every row that --csv saves has a timestamp"),
     _FixedFlag("-I --per_iter_timing", "0", _STEPS),
@@ -43,25 +44,41 @@ FIXED_FLAGS = (
         _FixedFlag(flags, "0", _NO_EQUIVALENT)
         for flags in (
             *("-p --parallel_init", "-y --stream_null", "-C --report_cputime"),
-            *("-R --local_register", "-M --memory", "-u --unalign"),
+            *("-M --memory", "-u --unalign"),
         )
     ),
 )
 
 
 def translate_nccl_tests_flags(args: Namespace) -> Namespace:
-    """Return a copy of the arguments in which each nccl-tests flag has set its equivalent."""
+    """Return a copy of the arguments in which each nccl-tests flag has set its equivalent.
+
+    It also has `is_pasted`, which asks for nccl-tests' method, `pipelined_calls` and
+    `graph_launches`.
+    """
     _refuse_unsupported_flags(args)
-    translated = vars(args).copy()
+    translated, sizes = vars(args).copy(), _translate_sizes(args)
+    is_pasted = bool(sizes or (args.gpus and args.sizes is None and args.model is None))
+    if is_pasted and isinstance(args.timing, Default):
+        translated["timing"] = Default(_TIMINGS[args.blocking or 0])
+    # nccl-tests times its -n calls in one loop, which is one step of ours.
+    is_one_loop = is_pasted and translated["timing"].strip().lower() == "pipelined"
+    calls = args.iters if is_one_loop and args.iters else PIPELINED_CALLS
+    warmup_steps = args.warmup_iters
+    if is_one_loop and warmup_steps:
+        warmup_steps = -(-warmup_steps // calls)
+    launches = args.cudagraph or int(args.graph)
+    translated |= {"is_pasted": is_pasted, "pipelined_calls": calls, "graph_launches": launches}
     op = args.redop or args.op  # nccl-tests also accepts --op.
     if op.strip().lower() == "all":
         op = ",".join(OPS)
     if not args.redop:
         translated["op"] = op
     for their_flags, name, value in (
-        ("-b, -e, -f, -i", "sizes", _translate_sizes(args)),
-        ("-n", "steps", args.iters),
-        ("-w", "warmup_steps", args.warmup_iters),
+        ("-b, -e, -f, -i", "sizes", sizes),
+        ("-n", "steps", None if is_one_loop else args.iters),
+        ("-w", "warmup_steps", warmup_steps),
+        ("-R", "register", _REGISTRATIONS.get(args.local_register)),
         ("-d", "dtype", args.datatype and _DTYPES.get(args.datatype.lower(), args.datatype)),
         ("-o", "op", args.redop and op),
         ("-z", "timing", _TIMINGS.get(args.blocking)),

@@ -19,6 +19,8 @@ from allreduce_bench.frameworks.transformers import (
 )
 from allreduce_bench.units import parse_bytes
 
+_REGISTRATIONS = ("local", "symmetric")
+
 
 def read_model_tensors(model: str, say: Callable[[str], None]) -> tuple[str, list[int]]:
     """Return a model's name, and the number of elements in each of its gradients.
@@ -55,6 +57,8 @@ def make_workload(
         raise BadInput("the fusion flags and --max-count apply to a model's tensors. Add --model")
     elif not sizes:
         sizes = parse_sizes(DEFAULT_SIZES)
+    if args.graph_launches and args.rotate:
+        raise BadInput("a graph's buffers are fixed, so they cannot leave the cache. Drop --rotate")
     base = Case(
         in_place=args.in_place,
         timing=choose("timing", args.timing, ("isolated", "pipelined")),
@@ -62,6 +66,10 @@ def make_workload(
         tensors=len(tensors) or 1,
         fusion=fusion,
         rotates=args.rotate,
+        rotation_bytes=args.maxbytes and parse_bytes(args.maxbytes),
+        pipelined_calls=args.pipelined_calls,
+        graph_launches=args.graph_launches,
+        register=args.register and choose("kind of registration", args.register, _REGISTRATIONS),
     )
     return Workload(
         base,
@@ -72,6 +80,7 @@ def make_workload(
         ops=choose_many("op", args.op, OPS),
         algorithms=parse_algorithms(AUTO if args.algorithm is None else args.algorithm),
         buffers=choose("kind of buffers", args.buffers or "private", ("private", "resident")),
+        is_like_nccl_tests=args.is_pasted,
     )
 
 

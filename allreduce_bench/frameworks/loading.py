@@ -4,6 +4,7 @@ Each `*_missing` function returns a message with the remedy, or None if nothing 
 `load_*` function imports its framework, or raises BadInput.
 """
 
+import ctypes
 import gc
 import logging
 import os
@@ -57,6 +58,11 @@ def load_torch() -> ModuleType:
     return sys.modules["torch"]
 
 
+def torch_libraries() -> ctypes.CDLL:
+    """Return a handle that finds symbols in every library that PyTorch is linked with."""
+    return ctypes.CDLL(load_torch()._C.__file__)
+
+
 def torch_nccl_missing() -> str | None:
     try:
         load_torch()
@@ -64,7 +70,7 @@ def torch_nccl_missing() -> str | None:
         return str(error)
     import torch.distributed as dist
 
-    message = "this PyTorch was built without NCCL. Install a build for CUDA"
+    message = "this PyTorch was built without NCCL. Install a build for CUDA or ROCm"
     return None if dist.is_nccl_available() else message
 
 

@@ -1,6 +1,6 @@
 """How the cores of a machine are divided among its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from allreduce_bench.host.facts import RankFacts
 
@@ -38,3 +38,14 @@ def core_share(facts: Sequence[RankFacts], rank: int) -> int:
     own = sum(1 / sum(core in other.cores for other in sharers) for core in facts[rank].cores)
     within_quota = usable_cores(sharers) / len(bound_cores(sharers))
     return max(1, int(own * within_quota + 1e-6))
+
+
+def choose_cores_near(near: Set[int], own: Set[int], allowed: Set[int]) -> Set[int]:
+    """Return the cores for a rank that drives a GPU, given those near it and those it has now.
+
+    mpirun binds with no regard to GPUs, and NCCL only ever narrows that binding. So a rank keeps
+    its own cores only if two of them are near, as NCCL's proxy thread needs one too.
+    """
+    if len(own & near) >= 2:
+        return own & near
+    return (allowed & near) or own

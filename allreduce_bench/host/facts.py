@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
-from allreduce_bench.host import gpus, limits, network
+from allreduce_bench.devices.vendors import VENDORS, own_vendor
+from allreduce_bench.host import limits, network
 from allreduce_bench.host.settings import own_settings
 from allreduce_bench.version import VERSION
 
-CUPY_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+_CUDA_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 _PACKAGES = ("numpy", "mpi4py", "tensorflow", "keras", "horovod", "torch", "transformers")
 
 
@@ -36,6 +37,12 @@ class RankFacts:
     settings: dict[str, str]
     compared_settings: dict[str, str]
 
+    @property
+    def gpu_driver(self) -> dict[str, str]:
+        """The entry of `versions` for the GPUs' driver, if there is one."""
+        keys = [vendor.driver_key for vendor in VENDORS]
+        return {name: version for name, version in self.versions.items() if name in keys}
+
 
 def own_host_id() -> str:
     """Return an id that is equal for the processes that have one host name on one machine."""
@@ -45,11 +52,12 @@ def own_host_id() -> str:
 def own_facts(library: str = "") -> RankFacts:
     """Collect this process's facts. `library` is the name and version of its MPI."""
     versions = {"allreduce-bench": VERSION, "python": platform.python_version(), "mpi": library}
-    for package in (*_PACKAGES, *CUPY_PACKAGES):
+    for package in (*_PACKAGES, *_CUDA_PACKAGES):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    if driver := gpus.driver_version():
-        versions["nvidia-driver"] = driver
+    vendor = own_vendor()
+    if driver := vendor.driver_version():
+        versions[vendor.driver_key] = driver
     host, machine, settings = socket.gethostname(), limits.machine_id(), own_settings()
     return RankFacts(
         host=host,
@@ -64,7 +72,7 @@ def own_facts(library: str = "") -> RankFacts:
         kernel=platform.release(),
         interfaces=network.interfaces(),
         rdma_ports=network.rdma_ports(),
-        gpus=gpus.model_names(),
+        gpus=vendor.model_names(),
         versions=versions,
         settings=settings.recorded,
         compared_settings=settings.compared,
@@ -98,7 +106,7 @@ def describe_environment(facts: Sequence[RankFacts]) -> dict[str, object]:
                 "kernel": rank.kernel,
                 "gpus": rank.gpus,
                 "rdma_ports": len(rank.rdma_ports),
-                "gpu_driver": rank.versions.get("nvidia-driver"),
+                "gpu_driver": next(iter(rank.gpu_driver.values()), None),
                 "interfaces": {
                     name: interface._asdict()
                     for name, interface in (rank.interfaces | rank.rdma_ports).items()

@@ -6,6 +6,10 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
+from allreduce_bench.text import read_kernel_file
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _MEMORY_FILES = (
@@ -16,8 +20,6 @@ _MEMORY_FILES = (
 
 def available_memory() -> int:
     """Return the bytes that can be allocated without swapping or reaching a cgroup's limit."""
-    import psutil  # `make gpu-check` runs without it
-
     room = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
@@ -85,11 +87,3 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for folder in (group, *group.parents):
                 yield _CGROUPS / controllers / folder
-
-
-def read_kernel_file(path: Path) -> str:
-    """Return the stripped text of a file in /proc or /sys, or "" if it cannot be read."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -5,7 +5,9 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from allreduce_bench.host.limits import read_kernel_file
+import psutil
+
+from allreduce_bench.text import read_kernel_file
 
 LOCAL_INTERFACES = ("lo", "docker", "virbr", "br-", "cni")
 _INTERFACES = Path("/sys/class/net")
@@ -21,8 +23,6 @@ class Interface(NamedTuple):
 
 def interfaces() -> dict[str, Interface]:
     """Return the interfaces that are up and have an IPv4 address, by name."""
-    import psutil  # `make gpu-check` runs without it
-
     addresses = psutil.net_if_addrs()
     return {
         name: Interface(state.speed or None, state.mtu, _is_physical(name))

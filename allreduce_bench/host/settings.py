@@ -23,8 +23,8 @@ class LibrarySettings(NamedTuple):
     compared: dict[str, str]  # expected to be equal on all ranks
 
 
-def own_settings(open_mpi_files: Sequence[Path] = ()) -> LibrarySettings:
-    """Return this process's settings by variable name. The environment overrides the files.
+def configured_variables(open_mpi_files: Sequence[Path] = ()) -> dict[str, str]:
+    """Return the environment, with the variables that only the libraries' files set.
 
     `open_mpi_files` are Open MPI's parameter files, highest priority first.
     """
@@ -33,7 +33,12 @@ def own_settings(open_mpi_files: Sequence[Path] = ()) -> LibrarySettings:
         text = os.fsdecode(_read_or_empty(path))
         for name, value in (*_ASSIGNMENT.findall(text), *_MCA_FLAG.findall(text)):
             found[prefix + name] = value
-    found |= os.environ
+    return found | dict(os.environ)
+
+
+def own_settings(open_mpi_files: Sequence[Path] = ()) -> LibrarySettings:
+    """Return those of the `configured_variables` that are saved, and those that are compared."""
+    found = configured_variables(open_mpi_files)
     settings = LibrarySettings(variables.recorded(found), variables.compared(found))
     for name in [*settings.recorded]:
         # Rules or a topology may change while their file keeps its name.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
+from allreduce_bench.devices.vendors import count_visible_gpus
 from allreduce_bench.errors import BadInput
 from allreduce_bench.host.redaction import redact_command_line
 from allreduce_bench.job.console import Console
@@ -37,6 +38,10 @@ class LaunchOptions:
         return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
 
 
+def default_rank_count(uses_gpus: bool) -> int:
+    return max(2, count_visible_gpus() if uses_gpus else 0)
+
+
 class Job(ABC):
     """A command that runs on many ranks.
 
@@ -45,7 +50,7 @@ class Job(ABC):
 
     command: ClassVar[Sequence[str]] = ("allreduce_bench",)  # what follows `python -m`
     row_type: ClassVar[type[Row]] = Row
-    default_ranks = 2
+    uses_gpus = True  # whether it takes a rank for each GPU, where it is not told how many
     uses_all_cores = False  # whether a rank computes on many threads, so must not be bound
     thread_level = "single"  # the lowest MPI thread level that the job can run at
     prefers_threads = False  # whether to start MPI at `multiple` where that is safe
@@ -85,6 +90,10 @@ class Job(ABC):
         Return None to go on as usual: as a rank under a launcher, or else by launching ranks.
         """
         return None
+
+    def default_ranks(self) -> int:
+        """Return how many ranks to start on this machine, if neither -np nor hosts are given."""
+        return default_rank_count(self.uses_gpus)
 
     def check_ranks(self, ranks: int) -> None:  # noqa: B027
         """Refuse a number of ranks that the arguments cannot work with."""

@@ -53,7 +53,7 @@ def run_campaign(job: Job, argv: Sequence[str], files: ResultFiles, console: Con
 def _plan_launches(job: Job, command: LaunchCommand, console: Console) -> list[PlannedLaunch]:
     """Check -np and --vary, and return a launch for each combination of their values."""
     options = job.launch_options
-    default_ranks = command.slots or options.gpus or job.default_ranks
+    default_ranks = command.slots or options.gpus or job.default_ranks()
     rank_counts = [count * (options.gpus or 1) for count in options.np or ()] or [default_ranks]
     for ranks in rank_counts:
         command.check_slots(ranks)

@@ -18,6 +18,7 @@ from allreduce_bench.units import MIB, counted, format_bytes
 from allreduce_bench.world.progress import name_ranks
 
 _MIN_SHARED_MEMORY = 256 * MIB
+SOCKETS_REMEDY = "Check /dev/infiniband, libibverbs, NCCL's network plugin and NCCL_IB_DISABLE"
 _UNBIND = "Start mpirun with --bind-to none"
 
 
@@ -143,7 +144,7 @@ def _check_shadowed_mpi() -> Iterator[Finding]:
 
 
 def check_shadowed_nccl(libraries: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
-    """Warn if CuPy or PyTorch loaded pip's NCCL although the site's is on LD_LIBRARY_PATH."""
+    """Warn if PyTorch loaded pip's NCCL although the site's is on LD_LIBRARY_PATH."""
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     candidates = (Path(folder, "libnccl.so.2") for folder in folders if "-packages" not in folder)
     other = next((path for path in candidates if path.exists()), None)

@@ -1,6 +1,6 @@
 """What a `Job` is given on each rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -65,12 +65,17 @@ class Run:
 
     def print_libraries(self) -> None:
         """Print the library versions of the usable backends, and warn of a shadowed NCCL."""
-        driver = self.world.facts[0].versions.get("nvidia-driver", "unknown")
+        driver = next(iter(self.world.facts[0].gpu_driver.values()), "unknown")
         for name, facts in self.world.libraries.items():
             shown = ", ".join(f"{key} {value}" for key, value in facts.items())
             self.say(f"# {name}: {shown}, driver {driver}")
         for warning in check_shadowed_nccl(self.world.libraries):
             self.warn(warning)
+
+    def print_connection(self, backend: str, connection: Mapping[str, str]) -> None:
+        """Print what a backend chose when it started, such as NCCL's transport."""
+        if connection:
+            self.say(f"# {backend}: {', '.join(' '.join(item) for item in connection.items())}")
 
     def record(self, *rows: Row) -> None:
         """Save rows on rank 0. The first call also saves the launch's metadata."""

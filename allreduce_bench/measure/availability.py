@@ -6,7 +6,7 @@ from functools import partial
 from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
-from allreduce_bench.host import gpus
+from allreduce_bench.devices.vendors import gpus_are_hidden
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.world import SharedRefusal, World
@@ -22,6 +22,7 @@ def choose_backends(
     """Return the backends to measure, and findings about those left out. Collective."""
     if asked:
         names = registry.resolve_torch_alias(asked, world)
+        registry.load_torch_first(names)
         for name in names:
             registry.require_backend(name, world)
         skipped = {"torch-nccl"} - set(names) if registry.TORCH in asked else set()
@@ -65,7 +66,7 @@ def _missing_backend_finding(
     )
     if not record.count_gpus:
         return broken if is_installed else None
-    if all(world.allgather(gpus.are_hidden())):
+    if all(world.allgather(gpus_are_hidden())):
         return None
     working, present = world.allgather(record.count_gpus()), hosts_with_gpus(world)
     max_gpus = max(working)
@@ -74,7 +75,8 @@ def _missing_backend_finding(
         hosts = tuple(dict.fromkeys(lacking))
         message += f". Fewer GPUs work on {', '.join(hosts)} than elsewhere"
         return finding("fail", message, hosts=hosts, drains=True)
-    if is_installed and not max_gpus and (present or not record.is_installed_anyway):
+    is_expected = any(world.allgather(record.is_expected_to_work()))
+    if is_installed and not max_gpus and (present or is_expected):
         return broken
     # The GPUs may well be healthy: there are more ranks than GPUs, or nothing to try them with.
     return untested if max_gpus or present else None

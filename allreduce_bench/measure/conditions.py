@@ -17,7 +17,7 @@ def conditions(world: World, backend: str, packages: Iterable[str] = ()) -> dict
     libraries = world.libraries.get(backend, {})
     if libraries:
         used |= {name: value for name, value in libraries.items() if not name.endswith("_path")}
-        used["nvidia-driver"] = versions.get("nvidia-driver")
+        used |= world.facts[0].gpu_driver
     return _job_conditions(world) | used
 
 

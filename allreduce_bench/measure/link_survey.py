@@ -16,6 +16,7 @@ from allreduce_bench.analysis.links.verdict import (
     max_slowdown,
 )
 from allreduce_bench.backends.registry import require_backend
+from allreduce_bench.measure.gpu_sizes import largest_allreduce
 from allreduce_bench.measure.links import (
     BackendMeter,
     LinkMeter,
@@ -27,10 +28,11 @@ from allreduce_bench.measure.links import (
 )
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import LinkRow, now
-from allreduce_bench.units import counted, time_left
+from allreduce_bench.units import MIB, counted, time_left
 from allreduce_bench.world import SharedRefusal, World
 
-DEFAULT_LINK_SIZE = "8M"
+DEFAULT_LINK_BYTES = 8 * MIB
+DEFAULT_GPU_LINK_BYTES = 256 * MIB  # At 8 MiB, NCCL reaches only 70% of a 400 Gbit/s link.
 _MAX_REMEASUREMENTS = 2
 _SAMPLED_SUSPECTS = 8
 _MIN_HOSTS_TO_BISECT = 4
@@ -45,16 +47,17 @@ class LinkSurvey:
     def __init__(
         self,
         world: World,
-        size_bytes: int,
+        size_bytes: int | None,
         backend: str | None,
         tolerance: float,
         link_gb_s: float | None,
     ) -> None:
         if backend:
             require_backend(backend, world)
+        size_bytes = size_bytes or _default_size(backend, world)
         if shortfall := world.memory_shortfall(size_bytes):
             raise SharedRefusal(f"links {shortfall}. Lower --size")
-        self._world, self._size_bytes = world, size_bytes
+        self._world, self.size_bytes = world, size_bytes
         self._tolerance, self._link_gb_s = tolerance, link_gb_s
         self._ranks = world.leaders if world.host_count > 1 else range(world.size)
         names = [world.hosts[rank] for rank in self._ranks]
@@ -108,7 +111,7 @@ class LinkSurvey:
                 run_id=run_id,
                 src=src,
                 dst=dst,
-                size_bytes=self._size_bytes,
+                size_bytes=self.size_bytes,
                 latency_us=latency_us[a][b],
                 gb_s=gb_s[a][b],
                 timestamp=timestamp,
@@ -209,3 +212,9 @@ def _bisection_pairs(members: int) -> Iterator[list[Pair]]:
         first, second = order[:half], order[-half:]
         yield list(zip(first, second, strict=True))
         yield list(zip(second, first, strict=True))
+
+
+def _default_size(backend: str | None, world: World) -> int:
+    if not backend:
+        return DEFAULT_LINK_BYTES
+    return largest_allreduce(backend, world, DEFAULT_LINK_BYTES, DEFAULT_GPU_LINK_BYTES)

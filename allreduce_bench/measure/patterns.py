@@ -14,6 +14,7 @@ import numpy as np
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import OPS, Array, is_fp8, is_integer, max_exact_integer, name_of
 from allreduce_bench.comm.wide import largest_safe_term
+from allreduce_bench.devices.arrays import Integers
 
 PERIOD = 4093  # a prime, so that a piece that lands in the wrong place does not line up
 _MAX_MAGNITUDE = 1 << 62
@@ -156,12 +157,12 @@ def _hash(keys: Array) -> Array:
     return bits.view(np.int64)
 
 
-def within_tolerance(found: Array, wanted: Array, tolerance: int) -> Array:
-    """Return which elements are within `tolerance` units in the last place of `wanted`.
+def mismatches(found: Integers, wanted: Integers, tolerance: int) -> Integers:
+    """Return which elements are more than `tolerance` units in the last place from `wanted`.
 
-    It compares bits, since adjacent floats of one sign have adjacent bit patterns.
+    Both hold the elements' bits, since adjacent floats of one sign have adjacent bit patterns.
     """
-    bits = np.dtype(f"u{found.itemsize}")
     if not tolerance:
-        return np.asarray(found.view(bits) == wanted.view(bits))
-    return np.asarray(found.view(bits) - wanted.view(bits) + bits.type(tolerance) <= 2 * tolerance)
+        return found != wanted
+    distance = found - wanted
+    return (distance > tolerance) | (distance < -tolerance)

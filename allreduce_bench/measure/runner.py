@@ -4,14 +4,14 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
 from allreduce_bench.backends.buffers import block_bytes
 from allreduce_bench.backends.registry import backend_record, make_backend
-from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.case import PIPELINED_CALLS, Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import name_of
 from allreduce_bench.measure.checking import CheckedOperation
@@ -62,36 +62,53 @@ class Runner:
 
     def measure(self, case: Case, remark: str = "") -> Measurement:
         """Time and check one case. With --split, all groups measure it or all leave it out."""
-        row, world = self._blank_row(case), self.world
-        world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
-        if case.collective.moves_data and not case.counts:
-            ranks = math.lcm(*world.job.allgather(world.size))
-            unit = case.collective.size_unit(case.dtype.itemsize, ranks)
-            row.status, row.note = "skipped", f"{TOO_SMALL} {unit} B"
-            return Measurement(case, row)
-        if reason := world.job.first_problem(self._why_unsupported(case)):
-            row.status, row.note = "unsupported", reason
-            return Measurement(case, row)
-        if reason := world.job.first_problem(why_uncheckable(case, world.size)):
-            row.status, row.note = "skipped", reason
-            return Measurement(case, row)
+        with self.prepared(case, remark) as (row, checked):
+            if not checked:
+                return Measurement(case, row)
+            self.world.progress.enter("timing", remark=remark)
+            warmup = warm_up(checked, self.warmup_steps, self.budget)
+            steps = take_steps(checked, self.steps, self.budget)
+            self.world.progress.enter("checking", remark=remark)
+            checked.finish(float(np.median(steps.slowest)))
+            row = self.completed_row(row, checked, steps)
+        return Measurement(case, row, *((warmup, steps) if row.status == "ok" else ()))
+
+    @contextmanager
+    def prepared(
+        self, case: Case, remark: str = ""
+    ) -> Iterator[tuple[CollectiveRow, CheckedOperation | None]]:
+        """Yield the case's row, still without figures, and its operation, ready to be timed.
+
+        If the case cannot run, there is no operation, and the row says why.
+        """
+        if not self.backend.can_rotate:
+            case = replace(case, rotation_bytes=None)
+        row = self._blank_row(case)
+        self.world.progress.enter("preparation", f"{self.name} {case}", remark=remark)
+        if left_out := self._why_left_out(case):
+            yield replace(row, status=left_out[0], note=left_out[1]), None
+            return
         try:
-            operation, checked = prepare_checked(self.backend, case, world)
+            operation, checked = prepare_checked(self.backend, case, self.world)
         except InsufficientMemory as shortfall:
-            row.status, row.note = "skipped", str(shortfall)
-            return Measurement(case, row)
+            yield replace(row, status="skipped", note=str(shortfall)), None
+            return
         row.algorithm, row.buffers = operation.algorithm, operation.buffers
         row.loop, row.parameters = operation.loop, self._format_parameters(case, operation.loop)
         row.note = "; ".join(filter(None, [operation.note, checked.note])) or None
-        warmup, steps, error = self._time_and_check(checked, remark)
-        checked.release()
+        yield row, checked
         operation.close()
-        if error:
+
+    def completed_row(
+        self, row: CollectiveRow, checked: CheckedOperation, steps: StepTimes
+    ) -> CollectiveRow:
+        """Return a copy of the row with the figures of these steps, or with any rank's error."""
+        row = replace(row, timestamp=now())
+        if error := self.world.first_problem(checked.error):
             # The speed of a wrong answer is meaningless, so the row gets no figures.
-            row.status, row.note = "wrong", error
-            return Measurement(case, row)
+            return replace(row, status="wrong", note=error)
         self._fill_times_and_rates(row, steps)
-        return Measurement(case, row, warmup, steps)
+        return row
 
     def measure_all(self, cases: Sequence[Case]) -> Iterator[Measurement]:
         """Measure each case in turn, and show the progress and the time left."""
@@ -103,25 +120,36 @@ class Runner:
             yield self.measure(case, remark=f"[{index}/{len(cases)}] {left}".strip())
             done += own
 
+    def _why_left_out(self, case: Case) -> tuple[str, str] | None:
+        """Return the status and the note of a case that cannot be measured, or else None."""
+        world = self.world
+        if case.collective.moves_data and not case.counts:
+            ranks = math.lcm(*world.job.allgather(world.size))
+            unit = case.collective.size_unit(case.dtype.itemsize, ranks)
+            return "skipped", f"{TOO_SMALL} {unit} B"
+        if reason := world.job.first_problem(self._why_unsupported(case)):
+            return "unsupported", reason
+        if reason := world.job.first_problem(why_uncheckable(case, world.size)):
+            return "skipped", reason
+        return None
+
     def _why_unsupported(self, case: Case) -> str | None:
         if case.rotates and not self.backend.can_rotate:
             return f"{self.name} cannot move its buffers, as --rotate needs"
+        if (case.graph_launches or case.register) and not self.backend.has_graphs_and_registration:
+            return "only the nccl backend has --graph and --register"
         return self.backend.unsupported(case, self.world)
 
     def _format_parameters(self, case: Case, loop: str | None = None) -> str | None:
-        own = {"loop": loop, "rotate": "on" if case.rotates else None}
-        return format_parameters({**conditions(self.world, self.name), **own, **self.parameters})
-
-    def _time_and_check(
-        self, checked: CheckedOperation, remark: str
-    ) -> tuple[StepTimes, StepTimes, str | None]:
-        """Return the warm-up's times, the steps' times, and the first error of any rank."""
-        self.world.progress.enter("timing", remark=remark)
-        warmup = warm_up(checked, self.warmup_steps, self.budget)
-        steps = take_steps(checked, self.steps, self.budget)
-        self.world.progress.enter("checking", remark=remark)
-        checked.finish(float(np.median(steps.slowest)))
-        return warmup, steps, self.world.first_problem(checked.error)
+        own = {
+            "loop": loop,
+            "rotate": "on" if case.rotates else "nccl-tests" if case.rotation_bytes else None,
+            "calls": None if case.calls_in_a_row in (1, PIPELINED_CALLS) else case.calls_in_a_row,
+            "graph": case.graph_launches or None,
+            "register": case.register,
+        }
+        shared = conditions(self.world, self.name)
+        return format_parameters({**shared, **self.backend.connection, **own, **self.parameters})
 
     def _blank_row(self, case: Case) -> CollectiveRow:
         has_algorithms, moves_data = (
@@ -170,20 +198,19 @@ def prepare_checked(
 ) -> tuple[Operation, CheckedOperation]:
     """Create the operation and its checker, or raise InsufficientMemory on every rank."""
     needed = int(case.buffer_bytes(world.size) * backend.memory_factor)
-    if case.rotates:
-        needed += (pool_slots(case, world.size) + 1) * block_bytes(case, world.size)
+    slots = pool_slots(case, world.size)
+    if backend.memory_factor:  # Otherwise the pool is on a GPU too.
+        needed += slots * block_bytes(case, world.size)
     if shortfall := world.job.memory_shortfall(needed):
         is_a_model = case.tensors > 1
         raise InsufficientMemory(f"{shortfall}. {_MODEL_REMEDY}" if is_a_model else shortfall)
     operation = checked = None
     try:
         operation = backend.prepare(case, world)
-        checked = (RotatedOperation if case.rotates else CheckedOperation)(operation)
+        checked = (RotatedOperation if slots else CheckedOperation)(operation)
     except InsufficientMemory as error:
         shortfall = str(error)
     if shortfall := world.job.first_problem(shortfall):
-        if checked:
-            checked.release()
         if operation:
             operation.close()
         raise InsufficientMemory(shortfall)

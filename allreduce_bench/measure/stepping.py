@@ -38,6 +38,7 @@ class StepTimes:
 
     own: Array
     slowest: Array
+    wall_seconds: float  # of all the steps, with their barriers and checks, on the slowest rank
 
 
 class _StepTimer:
@@ -48,6 +49,7 @@ class _StepTimer:
         # Decisions use the slowest rank of the whole job, so that all groups take the same steps.
         self.own = self.slowest = self.job_slowest = np.empty(0)
         self.seconds = 0.0  # spent of the budget
+        self._wall_seconds = 0.0
 
     def run_batch(self, max_steps: int) -> None:
         """Time one batch. Batches start at one step, and grow once the cost of a step is known."""
@@ -63,14 +65,15 @@ class _StepTimer:
         self.slowest = np.append(self.slowest, slowest[:-1])
         self.job_slowest = np.append(self.job_slowest, job_slowest[:-1])
         timed = float(job_slowest[:-1].sum()) * operation.calls_per_step
-        # Copying a result back from a device to check it can take far longer than the step.
+        self._wall_seconds += float(job_slowest[-1])
+        # A check from Python can take far longer than the step.
         self.seconds += max(timed, float(job_slowest[-1]) / _MAX_WALL_TIME_RATIO)
 
     def run_until(self, steps: int) -> StepTimes:
         """Run batches until `steps` steps have been taken, and return the times of all."""
         while self.slowest.size < steps:
             self.run_batch(steps)
-        return StepTimes(self.own, self.slowest)
+        return StepTimes(self.own, self.slowest, self._wall_seconds)
 
 
 def warm_up(

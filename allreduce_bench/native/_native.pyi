@@ -10,6 +10,7 @@ OP_SHIFT: int
 ROOT_SHIFT: int
 DISAGREED: int
 MAY_OVERFLOW: int
+DRIVER_ERROR: int
 FAILURE_BYTES: int
 MAX_ARGUMENTS: int
 TRIAL_CALLS: int
@@ -31,6 +32,9 @@ rotate_pointers: int
 fill_periodic: int
 poison_elements: int
 compare_periodic: int
+wait_for_stream: int
+launch_graph: int
+was_interrupted: int
 init_shm_group: int
 shm_collective: int
 shm_allreduce_resident: int

@@ -4,7 +4,7 @@
 #include "dtypes.h"
 #include "shm_group.h"
 
-/* An abort has already set a Python exception, in `check_in_python`. */
+/* An abort has already set a Python exception, in one of the next two functions. */
 static PyObject *error_code_or_raise(int error) { return error == ABORTED ? NULL : PyLong_FromLong(error); }
 
 /* Serves as a WaitPolicy's `should_abort`. The context is a Python function, which raises to abort. */
@@ -15,6 +15,14 @@ static int check_in_python(void *function, size_t awaited_rank, double seconds_w
     Py_XDECREF(result);
     PyGILState_Release(state);
     return !result;
+}
+
+/* Returns whether a signal's handler has raised, as Ctrl-C's does. With no signal, no Python runs. */
+static int was_interrupted(void) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    int has_raised = PyErr_CheckSignals();
+    PyGILState_Release(state);
+    return has_raised;
 }
 
 static PyObject *run(PyObject *self, PyObject *arguments) {
@@ -154,6 +162,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                    EXPORT(wait_for_request) || EXPORT(require_equal) || EXPORT(check_in_python) ||
                    EXPORT(repeat_plan) || EXPORT(time_plan) || EXPORT(rotate_pointers) ||
                    EXPORT(fill_periodic) || EXPORT(poison_elements) || EXPORT(compare_periodic) ||
+                   EXPORT(DRIVER_ERROR) || EXPORT(wait_for_stream) || EXPORT(launch_graph) ||
+                   EXPORT(was_interrupted) ||
                    EXPORT(init_shm_group) || EXPORT(shm_collective) || EXPORT(shm_allreduce_resident)))
         Py_CLEAR(module);
     return module;

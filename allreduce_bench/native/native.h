@@ -4,8 +4,8 @@
 #include <stdint.h>
 
 /* plan.c. A plan is an array of calls. A call is a function's address and its arguments, each one
- * machine word. That fits every MPI function that we use on 64-bit Linux, so no MPI header or library
- * is needed here. A function that a plan calls returns 0 for success, as MPI's do. */
+ * machine word. That fits every function of MPI and NCCL that we use on 64-bit Linux, so neither's
+ * header or library is needed here. A function that a plan calls returns 0 for success, as theirs do. */
 enum { MAX_ARGUMENTS = 12 };
 enum { ABORTED = -1, DISAGREED = -2, MAY_OVERFLOW = -3 }; /* MPI's error codes are positive */
 typedef struct {
@@ -40,6 +40,12 @@ WaitAction next_wait_action(const WaitPolicy *policy, WaitState *wait, size_t aw
 double monotonic_seconds(void);
 int wait_for_request(const WaitPolicy *policy, int (*mpi_test)(void *, int *, void *), void *request,
                      void *status, size_t peer);
+
+/* stream.c. A status of the GPU's driver is added to DRIVER_ERROR, to tell it from NCCL's. */
+enum { DRIVER_ERROR = 1 << 20 };
+int wait_for_stream(int (*query)(void *), void *stream, int (*get_async_error)(void *, int *),
+                    void *communicator, int (*was_interrupted)(void));
+int launch_graph(int (*launch)(void *, void *), void *graph, void *stream);
 
 /* check.c. A periodic array repeats one block of values, and may end partway through it. */
 typedef struct {

@@ -33,6 +33,7 @@ class ReplayJob(Job):
         self._args = args
         self._asked = None if args.backend is None else registry.parse_backends(args.backend)
         self.thread_level = registry.min_thread_level(self._asked or [])
+        self.uses_gpus = registry.may_use_gpus(self._asked)
 
     def run(self, run: Run) -> None:
         world, path = run.world, self._args.trace

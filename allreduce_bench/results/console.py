@@ -13,9 +13,11 @@ _FOLDABLE = re.compile(r"[A-Za-z][\w.-]*|[\d.]+", re.ASCII)
 
 def fold_hosts(names: Iterable[str]) -> str:
     """Fold names into Slurm's `node[1-3,7]`. One that would be read as an expression is kept."""
+    unique = dict.fromkeys(names)
+    if len(unique) < 2:
+        return "".join(unique)
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
-    unique = dict.fromkeys(names)
     plain = [name for name in unique if _FOLDABLE.fullmatch(name)]
     # Only the last number is folded, since older Slurm releases take no more.
     folded = NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP)
@@ -100,6 +102,7 @@ class CollectiveTable:
             "collective": _Column("collective", -14, lambda row: row.collective),
             "dtype": _Column("dtype", -8, lambda row: row.dtype),
             "op": _Column("op", -4, lambda row: row.op),
+            "place": _Column("place", -5, lambda row: "in" if row.in_place else "out"),
         }
         algorithm_width = max(map(len, [*algorithms, "halving-doubling"]))
         algorithm_columns = [

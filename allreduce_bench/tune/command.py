@@ -4,13 +4,14 @@ import time
 from argparse import Namespace
 from collections import Counter
 
+from allreduce_bench.backends.registry import may_use_gpus
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.dtypes import choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.sizes import parse_sizes
 from allreduce_bench.commands.workload import read_model_tensors
 from allreduce_bench.errors import EXIT_BAD_INPUT, EXIT_FAULT_FOUND, BadInput, choose, choose_many
-from allreduce_bench.job.base import LaunchOptions
+from allreduce_bench.job.base import LaunchOptions, default_rank_count
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.launch import choose_launch_command, collect_findings, user_console
 from allreduce_bench.replay.command import read_with_progress
@@ -58,7 +59,8 @@ def _tune(args: Namespace, folder: TuningFolder, findings: list[Finding], consol
     backend = args.backend and choose("backend to tune", args.backend, BACKENDS)
     asked = LaunchOptions.from_args(args)
     launch_command = choose_launch_command(asked, console)
-    ranks, *others = asked.np or [launch_command.slots or 2]
+    uses_gpus = may_use_gpus([backend] if backend else None)
+    ranks, *others = asked.np or [launch_command.slots or default_rank_count(uses_gpus)]
     if others or ranks == 1:
         raise BadInput("tune needs a single rank count of 2 or more. Give one, such as -np 8")
     launch_command.check_slots(ranks)

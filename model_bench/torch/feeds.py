@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -65,6 +64,8 @@ def _load_images(data: Dataset, samples: Array, shape: Shape) -> Tensor:
 
 
 def _read_image(file: Path, shape: Shape) -> Array:
+    from PIL import Image  # Synthetic data needs no Pillow.
+
     try:
         with Image.open(file) as image:
             # Converting would clip 16-bit values, not scale them.

@@ -32,7 +32,7 @@ def accept(cluster, folder, slots, flags=""):
 @pytest.mark.alone
 def test_a_healthy_cluster_and_then_one_that_is_slower_than_that(cluster, tmp_path):
     # Its warning is that the hosts share two cores.
-    assert accept(cluster, tmp_path, [1] * 3, "--duration 1s") == (0, ["PASS"], "warn", [])
+    assert accept(cluster, tmp_path, [1] * 3, "--duration 4s") == (0, ["PASS"], "warn", [])
     assert "from the best pairs" in (tmp_path / "report.html").read_text()
     assert len(read_rows(tmp_path / "burn-in.csv")) >= 9
     with ExitStack() as stack:

@@ -1,16 +1,23 @@
 """Each check's verdict, on made-up hosts."""
 
+import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from allreduce_bench.accept import hosts
 from allreduce_bench.accept.baseline import compare_with_baseline
-from allreduce_bench.accept.burn_in import Round, judge_rounds
+from allreduce_bench.accept.burn_in import Round, burn_in, judge_rounds
 from allreduce_bench.accept.folder import AcceptanceFolder
 from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
 from allreduce_bench.analysis.links.share import link_share_finding
+from allreduce_bench.backends.registry import make_backend
+from allreduce_bench.cases.case import Case
 from allreduce_bench.host.network import Interface
+from allreduce_bench.job import Run
+from allreduce_bench.measure.runner import Runner
+from allreduce_bench.measure.stepping import StepTimes
 from allreduce_bench.results.finding_files import unfinished_finding
 from allreduce_bench.results.findings import Finding, verdict_of
 from allreduce_bench.results.reading import Results
@@ -18,7 +25,7 @@ from allreduce_bench.results.recording import Outputs
 from allreduce_bench.units import parse_duration
 from tests.support.results import collective_row, sweep
 from tests.support.running import in_process
-from tests.support.threads import facts_on, on_threads
+from tests.support.threads import KeptConsole, facts_on, on_threads
 
 ETHERNET = {"lo": Interface(None, 65536), "eth0": Interface(100_000, 9000)}
 ALIKE = [replace(facts_on(f"n{n}"), gpus=["H100"] * 8, interfaces=ETHERNET) for n in range(3)]
@@ -59,7 +66,7 @@ def test_only_a_physical_interface_gives_the_rate():
 def surveyed(monkeypatch, places, rate=lambda host: 10.0, backend="Honest"):
     monkeypatch.setattr(hosts, "_copy_gb_s", lambda host, size: rate(host.hosts[0]))
     monkeypatch.setattr(hosts, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(hosts, "_ALLREDUCE_BYTES", {"cpu": 1024})
+    monkeypatch.setattr(hosts, "_MIN_ALLREDUCE_BYTES", {"cpu": 1024})
     name = f"tests.support.backends:{backend}"
     findings = on_threads(places, lambda world: hosts.HostSurvey(world, name, "r1").findings())[0]
     return [
@@ -104,6 +111,31 @@ def test_the_share_of_the_links(ranks, busbw, status):
 def test_the_burn_in(seconds, rate, said):
     (found,) = judge_rounds([Round(at, seconds(at), rate(at)) for at in range(60)])
     assert found.message.startswith(said) and found.fails == said.isupper()
+
+
+def test_a_burn_in_too_short_to_show_a_fall_is_no_pass():
+    (found,) = judge_rounds([Round(at, 1, 10) for at in range(3)])
+    assert found.status == "unknown" and found.fails
+
+
+def burn_in_on_threads(backend, seconds):
+    def work(world):
+        run = Run("r1", world, KeptConsole(), None)
+        name = f"tests.support.backends:{backend}"
+        runner = Runner(name, make_backend(name), world, "r1", steps=2, warmup_steps=0)
+        isolated = StepTimes(np.array([1e-3]), np.array([1e-3]), wall_seconds=2e-3)
+        began = time.monotonic()
+        burn_in(run, runner, Case((256,)), isolated, seconds)
+        return run.findings, time.monotonic() - began
+
+    return on_threads(2, work)[0]
+
+
+def test_a_burn_in_lasts_as_long_as_it_was_asked_to_or_until_a_result_is_wrong():
+    findings, seconds = burn_in_on_threads("Honest", 1.0)
+    assert 0.9 < seconds < 3 and all(found.kind != "WRONG" for found in findings)
+    (found,), seconds = burn_in_on_threads("OneWrongElement", 60.0)
+    assert found.kind == "WRONG" and seconds < 30
 
 
 def test_durations():

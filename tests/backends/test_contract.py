@@ -19,14 +19,18 @@ pytestmark = pytest.mark.slow
 
 ON_STAND_IN_CUDA = "-m tests.programs.on_stand_in_cuda tests.programs.contract"
 CONTRACT = "-m tests.programs.contract"
+NCCL = "nccl nccl/graph+local nccl/symmetric"
 LAUNCHES = {
     "native": (
-        f"{mpirun(3)} python {CONTRACT} mpi mpi-in-segments cpu nccl nccl+cpu torch-gloo",
+        f"{mpirun(3)} python {CONTRACT} mpi mpi-in-segments cpu nccl+cpu torch-gloo {NCCL}",
         STAND_IN_GPU,
     ),
     "numpy": (f"{mpirun(3)} python {CONTRACT} mpi cpu", NO_EXTENSION),
     "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
-    "torchrun": (f"{torchrun(2)} python {ON_STAND_IN_CUDA} cpu torch-nccl", WITHOUT_MPI),
+    "torchrun": (
+        f"{torchrun(2)} python {ON_STAND_IN_CUDA} cpu torch-nccl {NCCL}",
+        STAND_IN_GPU | WITHOUT_MPI | hiding("cupy"),
+    ),
 }
 # A backend, the launch that it shares, and how many of the 421 cases it has.
 SUBJECTS = [
@@ -36,7 +40,7 @@ SUBJECTS = [
     ("torch-gloo", "native", 321),
     ("mpi", "numpy", 337),
     ("cpu", "numpy", 289),
-    ("nccl", "native", 401),
+    *((way, launch, 401) for way in NCCL.split() for launch in ("native", "torchrun")),
     ("nccl+cpu", "native", 80),
     ("tensorflow", "graph", 46),
     ("horovod", "graph", 57),
@@ -66,7 +70,6 @@ def test_contract(backend, launch, supported):
     [
         ("mpi", "native", "allreduce float16 sum"),
         ("mpi", "native", "reduce float32 avg"),
-        ("nccl", "native", "alltoall int32 sum"),
         ("nccl", "native", "barrier float32 sum"),
         ("nccl+cpu", "native", "allreduce float32 avg"),
     ],
@@ -74,6 +77,12 @@ def test_contract(backend, launch, supported):
 def test_what_is_emulated_says_so(backend, launch, case):
     assert "emulated" in outcomes(launch)[backend][case]
     assert outcomes(launch)[backend]["allreduce float32 sum"] == "ok: None"
+
+
+def test_nccl_uses_its_own_functions_and_torch_times_no_copy():
+    for collective in ("alltoall", "gather", "scatter"):
+        assert outcomes("native")["nccl"][f"{collective} int32 sum"] == "ok: None"
+    assert "run in place" in outcomes("torchrun")["torch-nccl"]["allreduce float32 sum"]
 
 
 def test_counts_that_mpi_cannot_take_at_once_say_so():
@@ -89,28 +98,3 @@ def test_the_hierarchy_on_uneven_hosts(cluster):
 def test_the_hierarchy_on_a_gpu(two_gpu_ranks):
     finished = run(f"{two_gpu_ranks} python {CONTRACT} nccl+cpu").ok()
     hold_to_contract(json.loads(finished.out.splitlines()[-1])["nccl+cpu"], 80)
-
-
-@pytest.mark.gpu
-def test_gpu_check_on_a_gpu(two_gpu_ranks):
-    assert run("make gpu-check").ok().out.endswith("PASS\n")
-
-
-OTHER_DEPENDENCIES = (
-    *("mpi4py", "tensorflow", "psutil", "ClusterShell", "scipy", "chardet", "tabulate"),
-    *("matplotlib", "junitparser", "prometheus_client", "safetensors"),
-)
-
-
-@pytest.mark.parametrize("also_hidden", [(), ("torch",)])
-def test_gpu_check_needs_only_numpy_and_a_way_to_nccl(also_hidden):
-    env = hiding(*OTHER_DEPENDENCIES, *also_hidden) | {"STAND_IN_GPUS": "1"}
-    env["PYTHONPATH"] = STAND_IN_GPU["PYTHONPATH"]
-    out = run("make --silent gpu-check PYTHON=python", env).ok().out
-    assert "share one GPU" in out and "401 ok, 0 wrong" in out and out.count(" ok: ") == 4
-    assert "torch-nccl  not run" in out and out.endswith("PASS\n")
-
-
-def test_gpu_check_fails_with_no_gpu():
-    finished = run("make gpu-check PYTHON=python", {"CUDA_VISIBLE_DEVICES": "-1"})
-    assert finished.code and "FAIL: neither torch nor CuPy sees a GPU" in finished.err

@@ -45,7 +45,7 @@ def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     outputs = "--csv r.csv --samples s.csv --plot p.svg --label '=cost $5_{ <b> $'"
     env = hiding("tensorflow", "horovod", "cupy") | {"NCCL_ALGO": "Ring", "NCCL_TOKEN": "hunter2"}
-    command = f"python -m allreduce_bench -np 3 -b 4 -e 1M -f 64 --steps 9 {outputs}"
+    command = f"python -m allreduce_bench -np 3 --sizes 4:1M:x64 --steps 9 {outputs}"
     finished = run(command, env, folder).ok()
     finished.rows = read_rows(folder / "r.csv")
     return folder, finished

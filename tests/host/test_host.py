@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from allreduce_bench.host import core_share, gpus, limits, network, variables
+from allreduce_bench.host import core_share, limits, network, variables
+from tests.support.gpu_hosts import write_files
 from tests.support.threads import facts_on
 
 
@@ -19,31 +20,6 @@ def test_a_ranks_cores(affinities, quota, wanted):
     facts = [replace(facts_on("a"), cores=frozenset(a), cpu_quota=quota) for a in affinities]
     elsewhere = [facts_on("b")]
     assert [core_share(facts + elsewhere, rank) for rank in range(len(facts))] == wanted
-
-
-def test_a_gpu_is_seen_on_the_bus_without_its_driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(gpus, "_DEVICE_FILES", tmp_path)
-    for kind, is_gpu in (("0x068000", False), ("0x030200", True)):  # an NVSwitch, then a GPU
-        (tmp_path / kind).mkdir()
-        (tmp_path / kind / "vendor").write_text("0x10de\n")
-        (tmp_path / kind / "class").write_text(f"{kind}\n")
-        assert gpus.has_nvidia_gpu() == is_gpu
-
-
-def write_files(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-@pytest.mark.parametrize("kind", ["x86_64 Kernel Module ", "Open Kernel Module for x86_64 "])
-def test_the_driver_and_the_models(tmp_path, monkeypatch, kind):
-    version = f"NVRM version: NVIDIA UNIX {kind} 550.54.15  Tue Mar  5 2024\nGCC version: 12.3.0 "
-    card = "Model: \t\t NVIDIA H100 80GB HBM3\nIRQ:   \t\t 16\n"
-    write_files(tmp_path, {"version": version, "gpus/0000:18:00.0/information": card})
-    monkeypatch.setattr(gpus, "_DRIVER", tmp_path)
-    assert (gpus.driver_version(), gpus.model_names()) == ("550.54.15", ["NVIDIA H100 80GB HBM3"])
 
 
 def test_only_active_rdma_ports_count(tmp_path, monkeypatch):

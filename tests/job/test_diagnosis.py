@@ -77,14 +77,13 @@ def test_doctor_alone_tries_every_backend():
     out = run("python -m allreduce_bench doctor", hiding("cupy")).ok().out
     for name in ("mpi", "cpu", "torch-gloo", "tensorflow", "horovod"):
         assert re.search(rf"^{name} +works", out, re.M), out
-    assert re.search(r"^nccl +cannot run: CuPy .*pip install", out, re.M)
+    assert re.search(r"^nccl +cannot run: there is no GPU .*Check nvidia-smi", out, re.M)
 
 
 @pytest.mark.slow
 def test_doctor_under_a_launcher_compares_the_ranks(tmp_path):
     (tmp_path / "mpirun").touch()
-    env = hiding("tensorflow") | {"STAND_IN_GPUS": "1"}
-    env["PYTHONPATH"] += f":{STAND_IN_GPU['PYTHONPATH']}"
+    env = STAND_IN_GPU | hiding("tensorflow") | {"STAND_IN_GPUS": "1"}
     settings = "NCCL_ALGO=a$OMPI_COMM_WORLD_RANK HOROVOD_SECRET_KEY=hunter$OMPI_COMM_WORLD_RANK"
     rank = f"{settings} PATH=$PATH:{tmp_path} python -m allreduce_bench doctor"
     out = run(f"{mpirun(2)} sh -c '{rank}'", env).ok().out

@@ -9,6 +9,7 @@ import pytest
 
 from allreduce_bench.cases.collectives import COLLECTIVES
 from tests.support.running import (
+    STAND_IN_GPU,
     WITHOUT_MPI,
     bench,
     finish,
@@ -182,10 +183,13 @@ def test_a_child_that_is_forked_after_the_function_can_exit(tmp_path):
 def test_torch_picks_nccl_on_gpus_and_refuses_to_share_one(tmp_path):
     program = "python -m tests.programs.on_stand_in_cuda allreduce_bench --backend torch --rotate"
     command = f"{program} --sizes 4M --steps 3 --csv {tmp_path}/r.csv"
-    assert "nccl 2.27.5" in run(f"{torchrun(2)} {command}", WITHOUT_MPI).ok().out
+    # torch's version is the one that it was compiled with, and not the one that it has loaded.
+    out = run(f"{torchrun(2)} {command}", STAND_IN_GPU | WITHOUT_MPI).ok().out
+    assert "stand-in/nccl/libnccl.so.2" in out and "2.27.5" not in out and "network IB" in out
     (row,) = read_rows(tmp_path / "r.csv")
     assert (row["backend"], row["device"], row["status"]) == ("torch-nccl", "gpu", "ok")
-    first, _ = run_all(two_ranks(command, "STAND_IN_GPUS=1"))
+    stand_in = " ".join(f"{name}={value}" for name, value in STAND_IN_GPU.items())
+    first, _ = run_all(two_ranks(command, f"STAND_IN_GPUS=1 {stand_in}"))
     assert "ranks 0 and 1 share GPU" in first.err
 
 

@@ -30,7 +30,7 @@ def test_in_place_data_stays_right_through_many_steps(timing):
 @pytest.mark.parametrize(
     ("name", "note"),
     [
-        ("FirstRunAfterWrite", "is nan"),
+        ("FirstRunAfterWrite", "ended before rank 1 had begun"),
         ("FirstRunAfterWriteOnADevice", "ended before rank 1 had begun"),
         ("WaitsInRead", "ended before rank 1 had begun"),
         ("WrongEveryTenthCall", "element 77 is"),
@@ -49,6 +49,11 @@ def test_calls_back_to_back_in_place_are_checked_too(name):
     finished = job_on_threads(Measure, f"--backend {FAULTS}:Honest,{FAULTS}:{name} {flags}")
     assert finished.column("status") == ["ok", "wrong"]
     assert finished.rows[0]["note"] == "timed on zeros"
+
+
+def test_a_backend_that_keeps_its_result_elsewhere_cannot_drop_one_step():
+    flags = f"--backend {FAULTS}:OnADevice,{FAULTS}:DropsAStepOnADevice --sizes 4,64K --steps 9"
+    assert job_on_threads(Measure, flags).column("status") == ["ok", "ok", "wrong", "wrong"]
 
 
 def test_a_part_that_one_step_left_unwritten_is_caught():

@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import DTYPES, OPS, divide, dtype_named
-from allreduce_bench.measure.patterns import Pattern, why_uncheckable, within_tolerance
+from allreduce_bench.devices.arrays import as_integers
+from allreduce_bench.measure.patterns import Pattern, mismatches, why_uncheckable
+
+
+def within_tolerance(found, wanted, tolerance):
+    return ~mismatches(as_integers(found), as_integers(wanted), tolerance)
 
 
 def in_a_line(op, terms):

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from allreduce_bench.cases.case import Case
@@ -9,12 +7,10 @@ from allreduce_bench.measure.rotation import pool_slots
 from tests.support.running import (
     NO_EXTENSION,
     STAND_IN_GPU,
-    Finished,
     bench,
     compiled,
     mpirun,
-    run,
-    words,
+    several_runs,
 )
 from tests.support.threads import job_on_threads
 
@@ -46,20 +42,18 @@ def watched(tmp_path_factory):
 
 @pytest.mark.parametrize("count", [1, 1 << 20, 7 << 20, 11 << 20, 1 << 28])
 def test_the_pool_outgrows_the_cache(count):
-    slots = pool_slots(Case((count,), timing="pipelined"), 2)
+    slots = pool_slots(Case((count,), timing="pipelined", rotates=True), 2)
     assert slots >= 2 and slots * max(8 * count, 8192) >= 2 * largest_cache()
     assert slots >= 20 or 20 % slots == 0
 
 
+@pytest.mark.parametrize(("size", "slots"), [(8, 20), (4 << 20, 20), (16 << 20, 8), (128 << 20, 0)])
+def test_nccl_tests_rotates_within_its_largest_size(size, slots):
+    assert pool_slots(Case((size // 4,), timing="pipelined", rotation_bytes=128 << 20), 2) == slots
+
+
 def test_a_backend_that_cannot_rotate_is_not_timed_as_if_it_did():
     assert "cannot move its buffers" in job_on_threads(Measure, "--sizes 4 --rotate").error()
-
-
-def with_a_small_pool(folder, launcher, env, *command_lines):
-    """How each command line ended. Each has the whole launch's output."""
-    program = ["python", "-m", "tests.programs.small_pool", folder / "ends", *command_lines]
-    out = run([*words(launcher), *program], env).ok().out
-    return [Finished(**end | {"out": out}) for end in json.loads((folder / "ends").read_text())]
 
 
 @pytest.mark.slow
@@ -73,7 +67,9 @@ def with_a_small_pool(folder, launcher, env, *command_lines):
     ],
 )
 def test_every_slot_is_used_and_every_call_checked(watched, tmp_path, timing, env, pool):
-    size, slots = ("4M", pool_slots(Case((1 << 20,)), 2)) if pool == "real" else ("256K", 32)
+    size, slots = (
+        ("4M", pool_slots(Case((1 << 20,), rotates=True), 2)) if pool == "real" else ("256K", 32)
+    )
     steps = slots + 10 if timing == "isolated" else slots // 20 + 2
     flags = f"--backend mpi --sizes {size} --rotate --timing {timing} --steps {steps}"
     flags += " --warmup-steps 0"
@@ -81,7 +77,7 @@ def test_every_slot_is_used_and_every_call_checked(watched, tmp_path, timing, en
     def measure(env):
         if pool == "real":
             return bench(flags, watched, env)
-        return with_a_small_pool(tmp_path, watched, env, flags)[0]
+        return several_runs(tmp_path, watched, env, flags)[0]
 
     finished = measure(env).ok()
     assert f"saw {slots + 1}" in finished.out  # the last checks run on the operation's own block
@@ -95,6 +91,6 @@ def test_each_backend_that_rotates(tmp_path):
     flags = "--backend mpi,cpu,nccl,torch-gloo --algorithm shm,ring --collective allreduce,scatter"
     flags += " --op avg --sizes 256K --steps 2 --warmup-steps 1 --rotate"
     ways = (flags, f"{flags} --in-place --timing pipelined")
-    isolated, pipelined = with_a_small_pool(tmp_path, mpirun(2), STAND_IN_GPU, *ways)
+    isolated, pipelined = several_runs(tmp_path, mpirun(2), STAND_IN_GPU, *ways)
     for rows in (isolated.ok().rows, pipelined.ok().rows):
         assert [row["status"] for row in rows if row["note"] != "cpu has no scatter"] == ["ok"] * 8

@@ -4,11 +4,12 @@ import re
 import sys
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from allreduce_bench.host import gpus
+from allreduce_bench.world import gpus
 from model_bench.explain import StepBreakdown, TransferTime, _advice
 from model_bench.output import result_lines
 from model_bench.settings import Settings
@@ -233,16 +234,18 @@ def test_when_a_run_overlaps(settings, inside_a_host, across_hosts):
 
 @pytest.mark.parametrize(("flags", "is_warned"), [("", True), ("--no-cuda", False)])
 def test_a_gpu_host_that_trains_on_its_cpu_is_warned_of(monkeypatch, flags, is_warned):
-    monkeypatch.setattr(gpus, "has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(gpus, "has_gpu", lambda: True)
     err = train_softmax(flags).ok().err
     assert ("training runs on the CPU, though there is a GPU on here" in err) == is_warned
 
 
 @pytest.mark.parametrize(("count", "is_warned"), [(1, True), (2, False)])
 def test_ranks_that_share_a_gpu_are_warned_of(monkeypatch, count, is_warned):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(Numpy, "gpus", count)
-    assert ("ranks 0 and 1 share GPU 0" in train_softmax().ok().err) == is_warned
+    """Each rank sees one GPU, its number 0, as under `srun --gpus-per-task`."""
+    monkeypatch.setattr(Numpy, "gpus", 1)
+    monkeypatch.setattr(gpus, "count_gpus", lambda: 1)
+    monkeypatch.setattr(gpus, "gpu_of_rank", lambda n: SimpleNamespace(uuid=f"GPU-{n % count}"))
+    assert ("ranks 0 and 1 share GPU-0" in train_softmax().ok().err) == is_warned
 
 
 def test_the_loss_is_fetched_only_once_the_devices_are_done():

@@ -2,11 +2,11 @@
 
 from contextlib import contextmanager
 
-from allreduce_bench.world import detect_launcher, join
-
 
 @contextmanager
 def joined():
+    from allreduce_bench.world import detect_launcher, join  # gpu_check starts without psutil
+
     world = join(detect_launcher(), thread_level="multiple")
     yield world
     world.leave()

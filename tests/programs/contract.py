@@ -7,6 +7,7 @@ from itertools import product
 from unittest import mock
 
 from allreduce_bench.backends.registry import require_backend
+from allreduce_bench.backends.staged import with_host_arrays
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named, name_of
@@ -14,33 +15,40 @@ from allreduce_bench.measure.runner import started_backend
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 
+WAYS = {  # of running nccl, which a name asks for after a slash
+    "": {},
+    "graph+local": {"graph_launches": 2, "register": "local"},
+    "symmetric": {"register": "symmetric"},
+}
 
-def cases(ranks, dtypes):
-    yield Case((), BARRIER)
+
+def cases(ranks, dtypes, **settings):
+    yield Case((), BARRIER, **settings)
     for collective, dtype, in_place in product(COLLECTIVES.values(), dtypes, (False, True)):
         counts = (16 * ranks, 1008 * ranks) if collective.has_chunks else (1, 1001)
         for op in OPS if collective.reduces else ["sum"] if collective.moves_data else []:
-            yield Case(counts, collective, dtype_named(dtype), op, in_place)
+            yield Case(counts, collective, dtype_named(dtype), op, in_place, **settings)
 
 
 def outcome(backend, case, world):
     if reason := backend.unsupported(case, world):
         return f"unsupported: {reason}"
     operation = backend.prepare(case, world)
-    right = agrees_with_numpy(operation, 0)
+    on_host = with_host_arrays(operation)
+    right = agrees_with_numpy(on_host, 0)
     steps = 2 if case.dtype.name == "float32" else 1
     seconds = operation.time(steps)
-    right_again = agrees_with_numpy(operation, 1)
+    right_again = agrees_with_numpy(on_host, 1)
     operation.close()
     timed = seconds.shape == (steps,) and seconds.min() > 0
     return f"ok: {operation.note}" if right and right_again and timed else "wrong"
 
 
-def outcomes_of(backend, world, dtypes=DTYPES):
+def outcomes_of(backend, world, dtypes=DTYPES, **settings):
     own = {
         f"{case.collective.name} {name_of(case.dtype)} {case.op}"
         + " in-place" * case.in_place: outcome(backend, case, world)
-        for case in cases(world.size, dtypes)
+        for case in cases(world.size, dtypes, **settings)
     }
     wrong = world.allgather([case for case, found in own.items() if found == "wrong"])
     return own | {case: "wrong" for ranks_cases in wrong for case in ranks_cases}
@@ -50,9 +58,10 @@ def outcomes_by_name(name, world):
     if name == "mpi-in-segments":  # the paths for counts of 2^31 and more, on small buffers
         with mock.patch("allreduce_bench.backends.mpi.COUNT_LIMIT", 600):
             return outcomes_by_name("mpi", world)
+    name, _, way = name.partition("/")
     require_backend(name, world)
     with started_backend(name, world) as backend:
-        return outcomes_of(backend, world)
+        return outcomes_of(backend, world, **WAYS[way])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The exchange for GPUs, on the stand-in, with host memory playing the device's."""
 
+import ctypes
+
 import numpy as np
-from cupy.cuda import runtime
 
 from allreduce_bench.cases.fusion import Fusion
 from model_bench.keras.exchange.device import (
@@ -15,7 +16,7 @@ from model_bench.settings import Settings
 from tests.programs import joined
 from tests.support.models import normalised_task
 
-runtime._on_device = runtime._on_host
+ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "stand_in_takes_host_memory").value = 1
 
 
 def buckets_and_right_sums(kind, world):

@@ -20,13 +20,15 @@ class Honest(Backend):
             def run(self):
                 backend.step(self, world)
 
+        class StepWithCopies(Step):
             def write(self):
                 backend.write(self)
 
             def read(self):
                 backend.read(self)
 
-        return Step(case, world)
+        has_copies = type(self).write is not Honest.write or type(self).read is not Honest.read
+        return (StepWithCopies if has_copies else Step)(case, world)
 
     def write(self, operation):
         pass
@@ -93,6 +95,24 @@ class FirstRunAfterWriteOnADevice(FirstRunAfterWrite):
 
     def read(self, operation):
         operation.outputs[0][:] = operation.on_device
+
+
+class OnADevice(Honest):
+    """Its `write` copies only the inputs, so nothing ever overwrites its result."""
+
+    dropped_call = None
+
+    def step(self, operation, world):
+        operation.calls = getattr(operation, "calls", 0) + 1
+        if operation.calls != self.dropped_call:
+            operation.result = sum(world.allgather(operation.inputs[0]))
+
+    def read(self, operation):
+        operation.outputs[0][:] = operation.result
+
+
+class DropsAStepOnADevice(OnADevice):
+    dropped_call = 5
 
 
 class WaitsInRead(Honest):

@@ -22,7 +22,11 @@ ROOT = Path(__file__).resolve().parents[2]
 SUPPORT = ROOT / "tests" / "support"
 PROGRAMS = Path(sys.executable).parent
 _PYTHONPATH = f"{ROOT}:{SUPPORT / 'hiding'}"
-STAND_IN_GPU = {"PYTHONPATH": f"{_PYTHONPATH}:{SUPPORT / 'stand_in'}"}
+STAND_INS = ROOT / ".venv" / "stand-in"
+STAND_IN_GPU = {
+    "PYTHONPATH": f"{_PYTHONPATH}:{SUPPORT / 'stand_in' / 'python'}",
+    "LD_LIBRARY_PATH": f"{STAND_INS / 'driver'}:{STAND_INS / 'nccl'}",
+}
 
 ENVIRONMENT = {
     **os.environ,
@@ -72,7 +76,7 @@ class Finished:
 
 
 def hiding(*modules):
-    return {"PYTHONPATH": _PYTHONPATH, "HIDDEN_MODULES": " ".join(["sklearn", *modules])}
+    return {"HIDDEN_MODULES": " ".join(["sklearn", *modules])}
 
 
 NO_EXTENSION = hiding("allreduce_bench.native._native")
@@ -165,6 +169,13 @@ def train_together(launcher, runs, env=None):
             finish(process).ok()
         ends = json.loads(Path(folder, "ends").read_text())
     return {name: Finished(**end) for name, end in ends.items()}
+
+
+def several_runs(folder, launcher, env, *command_lines):
+    """How each of the benchmark's command lines ended. Each has the whole launch's output."""
+    program = ["python", "-m", "tests.programs.several_runs", folder / "ends", *command_lines]
+    out = run([*words(launcher), *program], env).ok().out
+    return [Finished(**end | {"out": out}) for end in json.loads((folder / "ends").read_text())]
 
 
 def compiled(source, path):

@@ -1,1 +1,1 @@
-"""NCCL through CuPy, one GPU per rank."""
+"""NCCL, or AMD's RCCL, called by address, with one GPU per rank."""

@@ -1,149 +1,215 @@
-"""The nccl backend, which calls NCCL through CuPy and times until the GPU has finished."""
+"""The nccl backend, which calls NCCL from a C loop and times until the GPU has finished."""
 
-from collections.abc import Sequence
+import mmap
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from allreduce_bench.backends.base import Backend, Operation
-from allreduce_bench.backends.buffers import Pool, Step, chain_calls
-from allreduce_bench.backends.nccl.common import nccl_facts, nccl_unsupported, require_gpu_memory
-from allreduce_bench.backends.nccl.gpu import CupyGpu, device_properties, gpu_problem, nccl_version
+import numpy as np
+
+from allreduce_bench import native
+from allreduce_bench.backends.base import InsufficientMemory, Operation
+from allreduce_bench.backends.buffers import Step, rebase_views
+from allreduce_bench.backends.nccl.common import GpuBackend, require_gpu_memory
+from allreduce_bench.backends.nccl.communicator import REGISTRATIONS, NcclCommunicator
+from allreduce_bench.backends.nccl.library import DATATYPES, OPS, Nccl, Version, load_nccl
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import ALLTOALL, BARRIER, GATHER, ROOT, SCATTER, SENDRECV
+from allreduce_bench.cases.collectives import BARRIER, GATHER, ROOT, SCATTER, SENDRECV, Collective
 from allreduce_bench.cases.dtypes import Array, name_of
 from allreduce_bench.comm.memory import address
+from allreduce_bench.comm.plan import NativePlan, Plan
+from allreduce_bench.devices.arrays import ArrayLibrary, gpu_bytes, load_gpu_arrays
+from allreduce_bench.devices.driver import Gpu
 from allreduce_bench.world import World
 
-# The codes in nccl.h. Older CuPy releases have no names for bfloat16 and avg, but pass them on.
-DATATYPES = {
-    "int8": 0,
-    "uint8": 1,
-    "int32": 2,
-    "int64": 4,
-    "float16": 6,
-    "float32": 7,
-    "float64": 8,
-    "bfloat16": 9,
-    "f8e4m3": 10,
-    "f8e5m2": 11,
+# NCCL has had the last three since 2.28. RCCL has had them for longer, one with another spelling.
+_FUNCTIONS = {
+    "allreduce": ["ncclAllReduce"],
+    "reduce": ["ncclReduce"],
+    "reduce_scatter": ["ncclReduceScatter"],
+    "broadcast": ["ncclBroadcast"],
+    "allgather": ["ncclAllGather"],
+    "alltoall": ["ncclAlltoAll", "ncclAllToAll"],
+    "gather": ["ncclGather"],
+    "scatter": ["ncclScatter"],
 }
-OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+_MIN_VERSION_TO_REGISTER = {"local": "2.19", "symmetric": "2.27"}
 
 Parts = list[tuple[int, Array]]  # pairs of a peer, and the array that goes to it or comes from it
 
 
-class NcclBackend(Backend):
-    device = "gpu"
-    can_rotate = True
+class NcclBackend(GpuBackend):
+    has_graphs_and_registration = True
 
-    def missing(self, world: World) -> str | None:
-        return gpu_problem(world)
+    def load(self, gpu: Gpu) -> None:
+        # PyTorch must load first. It would take our NCCL for its own, though that may be too old.
+        self._arrays = load_gpu_arrays(gpu.index)
+        load_nccl()
 
-    def library_facts(self, world: World) -> dict[str, str]:
-        return nccl_facts(nccl_version(), device_properties(world)["name"].decode())
+    def loaded_nccl(self) -> tuple[Version, str]:
+        return load_nccl().version, load_nccl().path
 
     def start(self, world: World) -> None:
-        self.gpu = CupyGpu(world, peers=world)
-        self._capability = device_properties(world)["major"]
+        super().start(world)
+        self.communicator = NcclCommunicator(self.gpu, self._peers(world))
+        self.connection = {**self.connection, **self.communicator.connection}
+
+    def _peers(self, world: World) -> World:
+        """Return the ranks that NCCL connects this one with."""
+        return world
 
     def unsupported(self, case: Case, world: World) -> str | None:
-        return nccl_unsupported(case, nccl_version(), self._capability)
+        if case.register and not load_nccl().has(REGISTRATIONS[case.register][0]):
+            version = _MIN_VERSION_TO_REGISTER[case.register]
+            return f"NCCL has {case.register} registration from version {version}"
+        return super().unsupported(case, world)
 
     def prepare(self, case: Case, world: World) -> Operation:
-        return NcclOperation(case, world, self.gpu)
+        return NcclOperation(case, world, self.communicator, self._arrays)
 
     def stop(self) -> None:
-        self.gpu.close()
+        self.communicator.close()
+        super().stop()
 
 
 class DeviceOperation(Operation):
-    """An operation that keeps a copy of the host block in GPU memory."""
+    """An operation whose buffers are in the memory of the communicator's GPU."""
 
-    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
+    def __init__(
+        self, case: Case, world: World, communicator: NcclCommunicator, arrays: ArrayLibrary
+    ) -> None:
+        self.communicator, self.array_library = communicator, arrays
+        self._clean_ups: list[Callable[[], None]] = []
         super().__init__(case, world)
-        self.gpu = gpu
-        self.memory = self.allocate_on_gpu(self.block.size + 1)
-        self._barrier_byte = self.memory + self.block.size
 
-    def allocate_on_gpu(self, size_bytes: int) -> int:
-        require_gpu_memory(self.world, size_bytes, self.gpu.runtime.memGetInfo()[0])
-        pointer: int = self.gpu.runtime.malloc(size_bytes)
-        return pointer
-
-    def device_address(self, array: Array, memory: int | None = None) -> int:
-        """Return the address of a view of `block` in its GPU copy, or in the copy at `memory`."""
-        return (memory or self.memory) + address(array) - address(self.block)
-
-    def write(self) -> None:
-        self.gpu.make_current()
-        self.gpu.enqueue_upload(self.memory, self.block)
-        self.gpu.wait()
-
-    def read(self) -> None:
-        for output in self.outputs:
-            self.gpu.enqueue_download(output, self.device_address(output))
-        self.gpu.wait()
-
-    def enqueue_barrier(self) -> None:
-        arguments = (1, DATATYPES["uint8"], OPS["max"], self.gpu.stream)
-        self.gpu.communicator.allReduce(self._barrier_byte, self._barrier_byte, *arguments)
+    def allocate_block(self, size_bytes: int) -> Array:
+        gpu, kind = self.communicator.gpu, self.case.register
+        allocated_bytes = max(size_bytes, mmap.PAGESIZE)  # a barrier has no buffers
+        require_gpu_memory(self.world, gpu, allocated_bytes)
+        if kind:
+            memory, free = self.communicator.allocate_registered(allocated_bytes, kind)
+        else:
+            memory = gpu.allocate(allocated_bytes)
+            free = partial(gpu.free, memory)
+        declined = f"NCCL declined {kind} registration here. NCCL_DEBUG=INFO may say why"
+        if problem := self.world.first_problem(None if memory else declined):
+            free()
+            raise InsufficientMemory(problem)
+        self._clean_ups.append(free)
+        return gpu_bytes(memory, size_bytes)
 
     def line_up(self) -> None:
         """Wait on the GPUs too: a TCP barrier leaves more skew than a small NCCL call takes."""
         super().line_up()
-        self.enqueue_barrier()
-        self.gpu.wait()
+        self.communicator.run(self.communicator.barrier)
 
     def close(self) -> None:
-        self.gpu.runtime.free(self.memory)
+        while self._clean_ups:
+            self._clean_ups.pop()()
 
 
 class NcclOperation(DeviceOperation):
-    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
-        super().__init__(case, world, gpu)
-        if case.collective in (ALLTOALL, GATHER, SCATTER):
-            self.note = f"{case.collective.name} emulated with grouped sends and receives"
+    loop = "native" if native.AVAILABLE else "python"
+
+    def __init__(
+        self, case: Case, world: World, communicator: NcclCommunicator, arrays: ArrayLibrary
+    ) -> None:
+        super().__init__(case, world, communicator, arrays)
+        self._function = _own_function(communicator.nccl, case.collective)
+        self._graphs: dict[tuple[int, ...], int] = {}  # by the addresses of their calls' blocks
+        self._plans: dict[int, Plan] = {}  # on the operation's own block, by their calls
         if case.collective is BARRIER:
-            self.note = "barrier emulated with an all-reduce of one byte"
-        self._calls = self.bind_calls(self.memory)
+            self.note = "barrier emulated with an all-reduce of one value"
+        elif not self._function and case.collective is not SENDRECV:
+            self.note = f"{case.collective.name} emulated with grouped sends and receives"
 
-    def bind_calls(self, memory: int) -> list[Step]:
-        """Return functions that enqueue one step on the copy of `block` at the address `memory`."""
-        if self.case.collective is BARRIER:
-            return [self.enqueue_barrier]
-        pairs = zip(self.inputs, self.outputs, strict=True)
-        return [call for pair in pairs for call in self._bind_collective(*pair, memory)]
+    def run(self) -> None:
+        self.run_back_to_back(1)
 
-    def _bind_collective(self, source: Array, result: Array, memory: int) -> list[Step]:
-        """Return the NCCL calls that run the case on one tensor."""
-        comm, stream = self.gpu.communicator, self.gpu.stream
-        datatype, op = DATATYPES[name_of(self.case.dtype)], OPS[self.case.op]
-        # NCCL counts what a rank sends for allgather, and what it receives for reduce_scatter.
-        count = min(source.size, result.size)
-        buffers = [self.device_address(array, memory) for array in (source, result)]
-        data = (*buffers, count, datatype)
-        single_calls = {
-            "allreduce": partial(comm.allReduce, *data, op, stream),
-            "reduce": partial(comm.reduce, *data, op, ROOT, stream),
-            "reduce_scatter": partial(comm.reduceScatter, *data, op, stream),
-            "broadcast": partial(comm.broadcast, *data, ROOT, stream),
-            "allgather": partial(comm.allGather, *data, stream),
-        }
-        if self.case.collective.name in single_calls:
-            return [single_calls[self.case.collective.name]]
+    def run_back_to_back(self, calls: int) -> None:
+        self.communicator.run(self._plan_of(calls))
+
+    def make_step_on(self, blocks: Sequence[Array]) -> Step:
+        return partial(self.communicator.run, self._make_plan(blocks, self.case.graph_launches))
+
+    def time_calls(self, calls: int, steps: int) -> Array:
+        plan = self._plan_of(calls)
+        if not isinstance(plan, NativePlan):
+            return super().time_calls(calls, steps)
+        return np.array([self._time(plan) / calls for _ in range(steps)])
+
+    def time_on(self, blocks: Sequence[Array]) -> float:
+        if self.loop != "native":
+            return super().time_on(blocks)
+        plan = self._make_plan(blocks, self.case.graph_launches)
+        assert isinstance(plan, NativePlan)
+        return self._time(plan) / self.calls_per_step
+
+    def _time(self, plan: NativePlan) -> float:
+        self.world.job.barrier()
+        return self.communicator.time(plan)
+
+    def _plan_of(self, calls: int) -> Plan:
+        """Return a plan of this many calls. Only a whole step launches its graph several times."""
+        if calls not in self._plans:
+            launches = max(1, self.case.graph_launches) if calls == self.calls_per_step else 1
+            self._plans[calls] = self._make_plan([self.block] * (calls // launches), launches)
+        return self._plans[calls]
+
+    def _make_plan(self, blocks: Sequence[Array], launches: int) -> Plan:
+        """Return a plan that calls the collective on each block in turn, and then waits."""
+        plan = self.communicator.new_plan()
+        if self.case.graph_launches:
+            graph = self._graph_of(blocks)
+            for _ in range(launches):
+                self.communicator.add_launch(plan, graph)
+        else:
+            self._add_calls(plan, blocks)
+        self.communicator.add_wait(plan)
+        return plan
+
+    def _graph_of(self, blocks: Sequence[Array]) -> int:
+        key, communicator = tuple(map(address, blocks)), self.communicator
+        if key not in self._graphs:
+            calls = communicator.new_plan()
+            self._add_calls(calls, blocks)
+            graph = self._graphs[key] = communicator.stream.capture_graph(calls.run)
+            self._clean_ups.append(partial(communicator.stream.destroy_graph, graph))
+        return self._graphs[key]
+
+    def _add_calls(self, plan: Plan, blocks: Sequence[Array]) -> None:
+        for block in blocks:
+            if self.case.collective is BARRIER:
+                self.communicator.add_barrier(plan)
+            sides = (rebase_views(side, self.block, block) for side in (self.inputs, self.outputs))
+            for source, result in zip(*sides, strict=True):
+                self._add_collective(plan, source, result)
+
+    def _add_collective(self, plan: Plan, source: Array, result: Array) -> None:
+        """Add the NCCL calls that run the case on one tensor."""
+        communicator, collective = self.communicator, self.case.collective
+        datatype = DATATYPES[name_of(self.case.dtype)]
+        if self._function:
+            # Where ranks have chunks, NCCL counts the elements of one.
+            chunks = self.world.size if collective.has_chunks else 1
+            count = max(source.size, result.size) // chunks
+            options = [OPS[self.case.op]] * collective.reduces + [ROOT] * collective.has_root
+            buffers = (address(source), address(result))
+            communicator.add_call(plan, self._function, *buffers, count, datatype, *options)
+            return
+        plan.c(communicator.nccl.address("ncclGroupStart"))
         sends, receives = self._sends_and_receives(source, result)
-        transfers = [
-            partial(call, self.device_address(part, memory), part.size, datatype, peer, stream)
-            for call, parts in ((comm.send, sends), (comm.recv, receives))
-            for peer, part in parts
-        ]
-        return [self.gpu.nccl.groupStart, *transfers, self.gpu.nccl.groupEnd]
+        for function, parts in (("ncclSend", sends), ("ncclRecv", receives)):
+            for peer, part in parts:
+                communicator.add_call(plan, function, address(part), part.size, datatype, peer)
+        plan.c(communicator.nccl.address("ncclGroupEnd"))
 
     def _sends_and_receives(self, source: Array, result: Array) -> tuple[Parts, Parts]:
-        """Return this rank's transfers for a collective that NCCL lacks."""
+        """Return this rank's transfers for a collective that NCCL has no function for."""
         rank, size, collective = self.world.rank, self.world.size, self.case.collective
 
         def chunks(whole: Array) -> Parts:
-            return list(enumerate(whole.reshape(size, -1)))
+            length = whole.size // size
+            return [(peer, whole[peer * length : (peer + 1) * length]) for peer in range(size)]
 
         if collective is SENDRECV:
             return [((rank + 1) % size, source)], [((rank - 1) % size, result)]
@@ -153,36 +219,7 @@ class NcclOperation(DeviceOperation):
             return chunks(source) if rank == ROOT else [], [(ROOT, result)]
         return chunks(source), chunks(result)
 
-    def run(self) -> None:
-        self.run_back_to_back(1)
 
-    def run_back_to_back(self, calls: int) -> None:
-        for _ in range(calls):
-            for enqueue in self._calls:
-                enqueue()
-        self.gpu.wait()
-
-    def make_pool(self, slots: int) -> Pool:
-        return _CupyPool(self, slots)
-
-
-class _CupyPool(Pool):
-    def __init__(self, operation: NcclOperation, slots: int) -> None:
-        self._operation, self._gpu, slot_bytes = operation, operation.gpu, operation.block.size
-        memory = operation.allocate_on_gpu(slots * slot_bytes)
-        self._slots = range(memory, memory + slots * slot_bytes, slot_bytes)
-
-    def copy_to_slot(self, slot: int, block: Array) -> None:
-        self._gpu.enqueue_upload(self._slots[slot], block)
-        self._gpu.wait()
-
-    def copy_from_slot(self, slot: int, block: Array) -> None:
-        self._gpu.enqueue_download(block, self._slots[slot])
-        self._gpu.wait()
-
-    def make_step(self, slots: Sequence[int]) -> Step:
-        calls = [call for slot in slots for call in self._operation.bind_calls(self._slots[slot])]
-        return chain_calls([*calls, self._gpu.wait])
-
-    def close(self) -> None:
-        self._gpu.runtime.free(self._slots[0])
+def _own_function(nccl: Nccl, collective: Collective) -> str | None:
+    """Return the name of this NCCL's function for a collective, if it has one."""
+    return next(filter(nccl.has, _FUNCTIONS.get(collective.name, ())), None)

@@ -1,39 +1,103 @@
-"""NCCL's facts and limits, which are the same whether CuPy or PyTorch calls it."""
+"""What the backends on NCCL share, whether they call it themselves or through PyTorch."""
 
-from allreduce_bench.backends.base import InsufficientMemory
+import os
+
+from allreduce_bench.backends.base import Backend, InsufficientMemory
+from allreduce_bench.backends.nccl.library import Version
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, SENDRECV
 from allreduce_bench.cases.dtypes import is_fp8
-from allreduce_bench.frameworks.mpi_library import loaded_library
-from allreduce_bench.units import MIB, format_bytes
+from allreduce_bench.devices.driver import Gpu, GpuError, gpu_of_rank
+from allreduce_bench.errors import BadInput
+from allreduce_bench.host.cores import choose_cores_near
+from allreduce_bench.units import GIB, format_bytes
 from allreduce_bench.world import World
+from allreduce_bench.world.gpus import describe_shared_gpu, nccl_host_id
 
-Version = tuple[int, ...]
-_RESERVED_FOR_NCCL = 512 * MIB
+_RESERVED_BYTES = GIB  # for connections that NCCL makes later, and the checker's temporary arrays
+_COMMUNICATOR_SHARE, _MAX_COMMUNICATOR_BYTES = 1 / 16, 4 * GIB  # as nccl-tests sets aside
 _MIN_VERSION_FOR_FP8 = (2, 24)
-_MIN_CAPABILITY_FOR_FP8 = 9
+_MIN_CAPABILITY_FOR_FP8 = (9, 0)
 
 
-def nccl_facts(version: Version, gpu: str) -> dict[str, str]:
-    """Return NCCL's version and path, and the GPU's name, for the header and the metadata."""
-    path = loaded_library("libnccl.so") or "linked in"
-    return {"nccl": ".".join(map(str, version)), "nccl_path": path, "gpu": gpu}
+class GpuBackend(Backend):
+    """A backend on NCCL. Its buffers are on this rank's GPU, and it runs near that GPU."""
+
+    device = "gpu"
+    memory_factor = 0.0
+    can_rotate = True
+
+    def load(self, gpu: Gpu) -> None:
+        """Load the libraries that it needs on this GPU, or raise BadInput."""
+        raise NotImplementedError
+
+    def loaded_nccl(self) -> tuple[Version, str]:
+        """Return the version and the path of its NCCL."""
+        raise NotImplementedError
+
+    def missing(self, world: World) -> str | None:
+        try:
+            gpu = gpu_of_rank(world.gpu_index)
+        except BadInput as error:
+            return world.first_problem(str(error))
+        problem = world.first_problem(None) or describe_shared_gpu(world, nccl_host_id(world))
+        if problem:
+            return problem
+        try:
+            gpu.make_current()
+            self.load(gpu)
+        except (BadInput, GpuError) as error:
+            return str(error)
+        return None
+
+    def library_facts(self, world: World) -> dict[str, str]:
+        gpu, (version, path) = gpu_of_rank(world.gpu_index), self.loaded_nccl()
+        name = gpu.vendor.nccl
+        return {name: ".".join(map(str, version)), f"{name}_path": path, "gpu": gpu.name}
+
+    def max_gpu_bytes(self, world: World) -> int:
+        gpu = gpu_of_rank(world.gpu_index)
+        gpu.make_current()
+        free = min(world.allgather(gpu.free_bytes()))
+        for_communicator = min(int(_COMMUNICATOR_SHARE * free), _MAX_COMMUNICATOR_BYTES)
+        return max(0, free - for_communicator - _RESERVED_BYTES)
+
+    def start(self, world: World) -> None:
+        """Select the GPU, and bind this thread near it. The threads that NCCL starts follow."""
+        self.gpu = gpu_of_rank(world.gpu_index)
+        self.gpu.make_current()
+        self.load(self.gpu)
+        self._cores_before = os.sched_getaffinity(0)
+        allowed = world.facts[world.rank].launcher_cores
+        cores = choose_cores_near(self.gpu.pci.near_cores(), self._cores_before, allowed)
+        os.sched_setaffinity(0, cores)
+        counts = world.distinct_values(str(len(os.sched_getaffinity(0))))
+        self.connection = {"cores": counts}
+
+    def unsupported(self, case: Case, world: World) -> str | None:
+        name = self.gpu.vendor.nccl.upper()
+        if case.in_place and case.collective in (ALLTOALL, SENDRECV):
+            return f"{name} has no {case.collective.name} in place"
+        if not is_fp8(case.dtype):
+            return None
+        if self.loaded_nccl()[0] < _MIN_VERSION_FOR_FP8:
+            return f"{name} has fp8 from version 2.24"
+        if case.collective.reduces and not self.gpu.capability:
+            return f"{name} may reduce fp8 in another encoding than the one that we check"
+        if case.collective.reduces and (self.gpu.capability or ()) < _MIN_CAPABILITY_FOR_FP8:
+            return "NCCL reduces fp8 on GPUs of compute capability 9.0 and above"
+        return None
+
+    def stop(self) -> None:
+        os.sched_setaffinity(0, self._cores_before)
 
 
-def nccl_unsupported(case: Case, version: Version, compute_capability: int) -> str | None:
-    """Return why this NCCL and GPU cannot run the case, or None if they can."""
-    if case.in_place and case.collective in (ALLTOALL, SENDRECV):
-        return f"NCCL has no {case.collective.name} in place"
-    if is_fp8(case.dtype) and version < _MIN_VERSION_FOR_FP8:
-        return "NCCL has fp8 from version 2.24"
-    is_too_old = compute_capability < _MIN_CAPABILITY_FOR_FP8
-    if is_fp8(case.dtype) and case.collective.reduces and is_too_old:
-        return "NCCL reduces fp8 on GPUs of compute capability 9.0 and above"
-    return None
-
-
-def require_gpu_memory(world: World, needed: int, free: int) -> None:
+def require_gpu_memory(world: World, gpu: Gpu, needed: int) -> None:
     """Raise InsufficientMemory on all ranks if any rank's GPU lacks `needed` bytes. Collective."""
-    shortfall = f"needs {format_bytes(needed)} on a GPU with {format_bytes(free)} free"
-    if problem := world.first_problem(shortfall if needed + _RESERVED_FOR_NCCL > free else None):
+    free = gpu.free_bytes()
+    shortfall = (
+        f"needs {format_bytes(needed)}, and {format_bytes(_RESERVED_BYTES)} to spare, on a GPU "
+        f"with {format_bytes(free)} free"
+    )
+    if problem := world.first_problem(shortfall if needed + _RESERVED_BYTES > free else None):
         raise InsufficientMemory(problem)

@@ -4,25 +4,31 @@ from dataclasses import replace
 
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.cpu import CpuBackend
-from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, DeviceOperation, NcclBackend
-from allreduce_bench.backends.nccl.gpu import CupyGpu
+from allreduce_bench.backends.nccl.backend import DeviceOperation, NcclBackend
+from allreduce_bench.backends.nccl.communicator import NcclCommunicator
+from allreduce_bench.backends.nccl.library import DATATYPES, OPS
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLREDUCE
 from allreduce_bench.cases.dtypes import is_fp8
+from allreduce_bench.comm.memory import address
 from allreduce_bench.comm.plan import new_plan
+from allreduce_bench.devices.arrays import ArrayLibrary
 from allreduce_bench.world import World
 
 
 class NcclCpuBackend(NcclBackend):
-    memory_factor = 1.5
-    can_rotate = False
+    memory_factor = 0.5  # a host's first rank holds one copy of the result
+    can_rotate = has_graphs_and_registration = False
 
     def start(self, world: World) -> None:
         self._host, self._leaders = world.split_by_host()
-        self.gpu = CupyGpu(world, peers=self._host)
+        super().start(world)
         self._cpu = CpuBackend()
         if self._leaders:
             self._cpu.start(self._leaders)
+
+    def _peers(self, world: World) -> World:
+        return self._host
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if is_fp8(case.dtype):
@@ -30,7 +36,7 @@ class NcclCpuBackend(NcclBackend):
         return None if case.collective is ALLREDUCE else "nccl+cpu has only allreduce"
 
     def prepare(self, case: Case, world: World) -> "HierarchicalOperation":
-        operation = HierarchicalOperation(case, world, self.gpu)
+        operation = HierarchicalOperation(case, world, self.communicator, self._arrays)
         # One host has nothing to send, unless the sum must be divided.
         if self._leaders and (self._leaders.size > 1 or case.op == "avg"):
             summed = replace(case, op=operation.op, in_place=True)
@@ -48,8 +54,10 @@ class NcclCpuBackend(NcclBackend):
 class HierarchicalOperation(DeviceOperation):
     """An all-reduce that reduces to each host's first GPU, then between hosts, and broadcasts."""
 
-    def __init__(self, case: Case, world: World, gpu: CupyGpu) -> None:
-        super().__init__(case, world, gpu)
+    def __init__(
+        self, case: Case, world: World, communicator: NcclCommunicator, arrays: ArrayLibrary
+    ) -> None:
+        super().__init__(case, world, communicator, arrays)
         # A mean of the hosts' means would be wrong for uneven hosts.
         self.op = "sum" if case.op == "avg" else case.op
         if case.op == "avg":
@@ -57,7 +65,7 @@ class HierarchicalOperation(DeviceOperation):
         self._between_hosts: Operation | None = None
         self._division = new_plan()
         self._tensors = [
-            (self.device_address(source), self.device_address(result), result.size)
+            (address(source), address(result), result.size)
             for source, result in zip(self.inputs, self.outputs, strict=True)
         ]
 
@@ -73,21 +81,22 @@ class HierarchicalOperation(DeviceOperation):
 
     def run_on(self, tensors: list[tuple[int, int, int]]) -> None:
         """Run one step on tensors given as (source address, result address, element count)."""
-        gpu, datatype = self.gpu, DATATYPES[self.case.dtype.name]
+        nccl, datatype = self.communicator, DATATYPES[self.case.dtype.name]
         for source, result, count in tensors:
-            gpu.communicator.reduce(source, result, count, datatype, OPS[self.op], 0, gpu.stream)
+            nccl.enqueue("ncclReduce", source, result, count, datatype, OPS[self.op], 0)
         if self._between_hosts:
             staged = list(zip(self._between_hosts.inputs, tensors, strict=True))
+            nccl.wait()  # A copy to ordinary pages would block, and never learn of an error.
             for values, (_, result, _) in staged:
-                gpu.enqueue_download(values, result)
-            gpu.wait()
+                nccl.stream.enqueue_download(address(values), result, values.nbytes)
+            nccl.wait()
             self._between_hosts.run()
             self._division.run()
             for values, (_, result, _) in staged:
-                gpu.enqueue_upload(result, values)
+                nccl.stream.enqueue_upload(result, address(values), values.nbytes)
         for _, result, count in tensors:
-            gpu.communicator.broadcast(result, result, count, datatype, 0, gpu.stream)
-        gpu.wait()
+            nccl.enqueue("ncclBroadcast", result, result, count, datatype, 0)
+        nccl.wait()
 
     def close(self) -> None:
         if self._between_hosts:

@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from allreduce_bench.backends.base import Backend, Operation
+from allreduce_bench.backends.buffers import rebase_views
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import (
     ALLREDUCE,
@@ -20,7 +21,7 @@ from allreduce_bench.cases.collectives import (
     SENDRECV,
 )
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.comm.memory import address
+from allreduce_bench.devices.arrays import as_integers
 from allreduce_bench.world import World
 
 BoundCall = Callable[[], "dist.Work | None"]  # an asynchronous call returns its Work
@@ -46,6 +47,11 @@ class TorchBackend(Backend):
         del self.group
 
 
+def needs_copy(case: Case) -> bool:
+    """Return whether the case is out of place, although torch has its collective only in place."""
+    return case.collective in (ALLREDUCE, REDUCE) and not case.in_place
+
+
 class TorchOperation(Operation):
     is_async = False
     has_avg = True
@@ -53,7 +59,7 @@ class TorchOperation(Operation):
     def __init__(self, case: Case, world: World, group: dist.ProcessGroup) -> None:
         super().__init__(case, world)
         self._group = group
-        self._copies_input = case.collective in (ALLREDUCE, REDUCE) and not case.in_place
+        self._copies_input = needs_copy(case)
         self._emulates_avg = case.collective.reduces and case.op == "avg" and not self.has_avg
         if case.collective is BROADCAST and world.rank == ROOT:
             self.outputs = self.inputs
@@ -68,25 +74,20 @@ class TorchOperation(Operation):
             yield "avg emulated as a sum, then a division"
 
     @abstractmethod
-    def bind_copy(self, source: Tensor, target: Tensor) -> BoundCall:
-        """Return a call that copies `source` into `target`."""
+    def as_tensor(self, array: Array) -> Tensor:
+        """Return a tensor that shares the memory and the dtype of one of the buffers."""
 
-    def bind_calls(self, memory: Tensor) -> list[BoundCall]:
-        """Return one step's calls on `memory`, whose bytes are laid out like `block`."""
+    def bind_calls(self, block: Array) -> list[BoundCall]:
+        """Return one step's calls on a block that is laid out like the operation's own."""
         if self.case.collective is BARRIER:
             return [partial(dist.barrier, group=self._group, async_op=self.is_async)]
-
-        def as_tensor(array: Array) -> Tensor:
-            start, dtype = address(array) - address(self.block), getattr(torch, array.dtype.name)
-            return memory[start : start + array.nbytes].view(dtype)
-
         bind = self._bind_sendrecv if self.case.collective is SENDRECV else self._bind_collective
-        calls = []
-        for arrays in zip(self.inputs, self.outputs, strict=True):
-            source, result = map(as_tensor, arrays)
-            if self._copies_input:
-                calls.append(self.bind_copy(source, result))
-            calls.append(bind(source, result))
+        sides = (rebase_views(side, self.block, block) for side in (self.inputs, self.outputs))
+        calls: list[BoundCall] = []
+        for source, result in zip(*sides, strict=True):
+            if self._copies_input:  # torch's own copy would wake a thread on every core
+                calls.append(partial(np.copyto, as_integers(result), as_integers(source)))
+            calls.append(bind(self.as_tensor(source), self.as_tensor(result)))
         return calls
 
     def _bind_collective(self, source: Tensor, result: Tensor) -> BoundCall:

@@ -1,18 +1,18 @@
 """The torch-gloo backend, which runs on the CPU."""
 
-from functools import partial
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from allreduce_bench.backends.base import Operation
-from allreduce_bench.backends.buffers import HostPool, Pool, Step, rebase_views
-from allreduce_bench.backends.torch.base import BoundCall, TorchBackend, TorchOperation
+from allreduce_bench.backends.buffers import Step, chain_calls, rebase_views
+from allreduce_bench.backends.torch.base import TorchBackend, TorchOperation
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, SENDRECV
 from allreduce_bench.cases.dtypes import Array, divide, is_fp8
+from allreduce_bench.devices.arrays import as_integers
 from allreduce_bench.rendezvous.gloo import gloo_connection_error
 from allreduce_bench.world import World
 from allreduce_bench.world.framework_groups import new_process_group, require_reachable_by_gloo
@@ -49,14 +49,12 @@ class GlooOperation(TorchOperation):
         super().__init__(case, world, group)
         self._step = self._make_step_on(self.block)
 
-    def bind_copy(self, source: Tensor, target: Tensor) -> BoundCall:
-        # torch's own copy wakes a thread on every core, in every rank.
-        to, from_ = (tensor.view(torch.uint8).numpy() for tensor in (target, source))
-        return partial(np.copyto, to, from_)
+    def as_tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(as_integers(array)).view(getattr(torch, array.dtype.name))
 
     def _make_step_on(self, block: Array) -> Step:
         """Return a function that runs one step on `block`, and waits for it."""
-        calls, ranks = self.bind_calls(torch.from_numpy(block)), self.world.size
+        calls, ranks = self.bind_calls(block), self.world.size
         totals = rebase_views(self.outputs, self.block, block) if self._emulates_avg else []
 
         def step() -> None:
@@ -71,8 +69,8 @@ class GlooOperation(TorchOperation):
     def run(self) -> None:
         self._step()
 
-    def make_pool(self, slots: int) -> Pool:
-        return HostPool(slots, self.block.size, self._make_step_on)
+    def make_step_on(self, blocks: Sequence[Array]) -> Step:
+        return chain_calls([self._make_step_on(block) for block in blocks])
 
     def close(self) -> None:
         del self._step, self._group  # or the group's threads would outlive the backend

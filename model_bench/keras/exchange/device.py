@@ -2,8 +2,9 @@
 
 import ctypes
 
-from allreduce_bench.backends.nccl.backend import DATATYPES, OPS, NcclBackend
+from allreduce_bench.backends.nccl.backend import NcclBackend
 from allreduce_bench.backends.nccl.hierarchy import HierarchicalOperation, NcclCpuBackend
+from allreduce_bench.backends.nccl.library import DATATYPES, OPS
 from allreduce_bench.cases.case import Case
 from allreduce_bench.frameworks.loading import wait_for_local_devices
 from allreduce_bench.world import World
@@ -33,13 +34,13 @@ class DeviceExchange(TwoGraphExchange):
         wait_for_local_devices()  # TensorFlow computes on a stream of its own
         for index, bucket in enumerate(packed):
             self._enqueue_allreduce(index, bucket)
-        self._backend.gpu.wait()
+        self._backend.communicator.wait()
         return self._sums
 
     def _enqueue_allreduce(self, index: int, bucket: Tensor) -> None:
-        gpu, datatype = self._backend.gpu, DATATYPES[self.dtype.name]
         buffers = (_data_pointer(bucket), self._targets[index], self.counts[index])
-        gpu.communicator.allReduce(*buffers, datatype, OPS["sum"], gpu.stream)
+        datatype = DATATYPES[self.dtype.name]
+        self._backend.communicator.enqueue("ncclAllReduce", *buffers, datatype, OPS["sum"])
 
 
 class OverlappedDeviceExchange(DeviceExchange):
@@ -61,7 +62,7 @@ class OverlappedDeviceExchange(DeviceExchange):
         self._enqueue_allreduce(index, self._in_flight[-1])
 
     def sum(self, packed: list[Tensor]) -> list[Tensor]:
-        self._backend.gpu.wait()
+        self._backend.communicator.wait()
         self._in_flight.clear()
         return self._sums
 

@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
+from allreduce_bench.backends.staged import with_host_arrays
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.world import SharedRefusal, World
@@ -24,7 +25,8 @@ class HostExchange(TwoGraphExchange):
 
     def connect(self, world: World) -> None:
         self._backend.start(world)
-        self.operations = [prepare_operation(self._backend, case, world) for case in self.cases()]
+        prepared = (prepare_operation(self._backend, case, world) for case in self.cases())
+        self.operations = list(map(with_host_arrays, prepared))
 
     def output_tensors(self) -> list[Tensor]:
         """Return new views of the sums. TensorFlow would reuse an old view's copy on a GPU."""

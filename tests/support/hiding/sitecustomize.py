@@ -28,3 +28,9 @@ def is_hidden(name):
 PathFinder.find_spec = classmethod(
     lambda _, name, *rest: None if is_hidden(name) else find_spec(name, *rest)
 )
+
+if "--multiprocessing-fork" in sys.orig_argv and "RANKS_IMPORT" in os.environ:
+    from tests.programs.gpu_check.absent import tolerate_absent_packages
+
+    tolerate_absent_packages()
+    __import__(os.environ["RANKS_IMPORT"])  # in the ranks of gpu_check, which starts its own

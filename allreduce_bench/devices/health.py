@@ -1,0 +1,62 @@
+"""Reading the state of a GPU's links."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from allreduce_bench.devices.pci import PciDevice, short_address
+
+SWITCH = "NVSwitch"
+
+
+@dataclass(frozen=True)
+class GpuHealth:
+    pcie_lanes: int | None = None
+    # The far end of each active NVLink: a GPU's PCI address, SWITCH, or "" for anything else.
+    nvlinks: tuple[str, ...] = ()
+    problem: str | None = None  # why the links could not be read
+
+
+def read_amd_health(address: str) -> GpuHealth:
+    lanes = PciDevice(address).read("current_link_width")
+    if not lanes.isdecimal():
+        return GpuHealth(problem="the kernel does not show the PCIe link's width")
+    return GpuHealth(int(lanes))
+
+
+def read_nvidia_health(address: str) -> GpuHealth:
+    try:
+        nvml = import_module("pynvml")
+    except ImportError:
+        return GpuHealth(problem="nvidia-ml-py is not installed")
+    try:
+        nvml.nvmlInit()
+        try:
+            return _query_links(nvml, nvml.nvmlDeviceGetHandleByPciBusId(address))
+        finally:
+            nvml.nvmlShutdown()
+    except nvml.NVMLError as error:
+        return GpuHealth(problem=f"NVML failed: {error}")
+
+
+def _query_links(nvml: ModuleType, gpu: object) -> GpuHealth:
+    def ask(query: Callable[..., Any], *arguments: int) -> Any:
+        """Return NVML's answer, or None if this GPU has no such link or property."""
+        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_InvalidArgument):
+            return query(gpu, *arguments)
+
+    def far_end(link: int) -> str:
+        kind = ask(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, link)
+        if kind == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            return SWITCH
+        is_gpu = kind == nvml.NVML_NVLINK_DEVICE_TYPE_GPU
+        peer = is_gpu and ask(nvml.nvmlDeviceGetNvLinkRemotePciInfo, link)
+        return short_address(peer.busId) if peer else ""
+
+    links = range(nvml.NVML_NVLINK_MAX_LINKS)
+    active = [link for link in links if ask(nvml.nvmlDeviceGetNvLinkState, link)]
+    # The link's generation is not read, as a healthy GPU lowers it while it is idle.
+    return GpuHealth(ask(nvml.nvmlDeviceGetCurrPcieLinkWidth), tuple(map(far_end, active)))
