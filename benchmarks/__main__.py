@@ -24,6 +24,7 @@ SECTIONS = {
     "halves": ("collectives", 21),
     "growth": ("collectives", 21),
     "accept": ("network", 10),
+    "burn_in": ("burn_in", 5),
     "tune": ("tuning", 21),
     "tune_host": ("tuning", 21),
     "traces": ("tuning", 1),
