@@ -26,6 +26,7 @@ class Train(Job):
     command = ("model_bench",)
     row_type = TrainingRow
     uses_all_cores = True
+    needs_gpus = True
     prefers_threads = True
 
     def __init__(self, args: Namespace) -> None:

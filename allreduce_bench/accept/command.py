@@ -28,6 +28,7 @@ from allreduce_bench.world import detect_launcher
 class Accept(Job):
     command = ("allreduce_bench", "accept")
     warns_at_start = False
+    needs_gpus = True
 
     @classmethod
     def open_files(cls, args: Namespace, console: Console) -> AcceptanceFolder:

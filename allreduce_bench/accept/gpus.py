@@ -8,6 +8,7 @@ from allreduce_bench.accept.marks import (
     MARKS_SOURCE,
     NVLINK_SOURCE,
     GpuState,
+    nominal_nvlinks,
     nvlink_gb_s,
     published_mark,
 )
@@ -66,6 +67,18 @@ def _link_findings(hosts: Sequence[GpuHost]) -> Iterator[Finding]:
 
 
 def _lesser_gpus(host: GpuHost) -> Iterator[Finding]:
+    most_links, nominal = (
+        max(len(gpu.health.nvlinks) for gpu in host.gpus),
+        nominal_nvlinks(host.gpus),
+    )
+    if 0 < most_links < nominal:  # A switch that has failed takes the same links from every GPU.
+        message = (
+            f"no GPU in {host.name} has more than {most_links} of its {nominal} NVLinks active"
+        )
+        found = Finding.against_limit(
+            "gpu-links", message, value=most_links, limit=nominal, unit="active NVLinks"
+        )
+        yield replace(found, hosts=(host.name,), drains=True)
     readable = [gpu for gpu in host.gpus if not gpu.health.problem]
     for siblings in group_by(readable, lambda gpu: gpu.name).values():
         counts = {

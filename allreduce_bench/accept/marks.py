@@ -48,6 +48,23 @@ _NVLINK_GB_S = {
 }
 
 
+# How many NVLinks the GPUs of a board have, from NCCL's src/graph/xml.cc. Cards have fewer.
+_NVLINKS_BY_MODEL = {
+    r"\bV100-SXM": 6,
+    r"\bA100-SXM": 12,
+    r"\bH100 80GB HBM3|\bH200$|\bG?B[23]00\b": 18,
+}
+_MIN_GPUS_OF_A_BOARD = 4  # Fewer are a part of one, whose other links may be switched off.
+
+
+def nominal_nvlinks(gpus: Sequence[GpuState]) -> int:
+    """Return how many NVLinks each of these GPUs should have, or 0 if we do not know."""
+    for model, links in _NVLINKS_BY_MODEL.items():
+        if len(gpus) >= _MIN_GPUS_OF_A_BOARD and all(re.search(model, gpu.name) for gpu in gpus):
+            return links
+    return 0
+
+
 def published_mark(gpus: Sequence[GpuState]) -> Mark | None:
     def fits(mark: Mark) -> bool:
         are_alike = all(re.search(mark.model, gpu.name, re.IGNORECASE) for gpu in gpus)
@@ -59,8 +76,14 @@ def published_mark(gpus: Sequence[GpuState]) -> Mark | None:
 def nvlink_gb_s(gpus: Sequence[GpuState]) -> float | None:
     """Return the bus bandwidth that NVLinks allow a ring of these GPUs, if they join all of them.
 
-    It is the rate of the GPU with the fewest links to a switch or to the others.
+    It is the rate of the GPU with the fewest links to a switch or to the others. Where NVML shows
+    no such links, as in some virtual machines, those of the model count.
     """
+    link_gb_s = min(_NVLINK_GB_S.get(gpu.capability or (0, 0), 0) for gpu in gpus)
+    return link_gb_s * (_joining_nvlinks(gpus) or nominal_nvlinks(gpus)) or None
+
+
+def _joining_nvlinks(gpus: Sequence[GpuState]) -> int:
     ends = {SWITCH, *(gpu.address for gpu in gpus)}
     links = {gpu.address: [end for end in gpu.health.nvlinks if end in ends] for gpu in gpus}
     joined = {gpus[0].address}
@@ -68,8 +91,5 @@ def nvlink_gb_s(gpus: Sequence[GpuState]) -> float | None:
         joined |= {end for address in joined for end in links.get(address, ())}
         joined |= {address for address, own in links.items() if joined.intersection(own)}
     if len(gpus) < 2 or not joined >= links.keys():
-        return None  # Some of the traffic crosses PCIe, as with cards that are bridged in pairs.
-    rates = (
-        len(links[gpu.address]) * _NVLINK_GB_S.get(gpu.capability or (0, 0), 0) for gpu in gpus
-    )
-    return min(rates) or None
+        return 0  # Some of the traffic crosses PCIe, as with cards that are bridged in pairs.
+    return min(map(len, links.values()))

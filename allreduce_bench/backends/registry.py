@@ -156,11 +156,11 @@ def may_use_gpus(names: Iterable[str] | None) -> bool:
 
 
 def load_torch_first(names: Iterable[str]) -> None:
-    """Load PyTorch now if torch-nccl is among the backends. Later, it would get nccl's library.
+    """Load PyTorch now if a backend needs it. Later, it would get the nccl backend's library.
 
     The dynamic linker would give it the site's NCCL in place of its own, and that may be too old.
     """
-    if "torch-nccl" in names and count_gpus():
+    if any(name.startswith(TORCH) for name in names) and count_gpus():
         torch_nccl_missing()
 
 

@@ -59,6 +59,7 @@ class Measure(Job):
                     "--graph and --register apply to the nccl backend. Add it to --backend"
                 )
         self.uses_gpus = registry.may_use_gpus(names)
+        self.needs_gpus = bool(names) or args.is_pasted
         self._requested = names  # the backends in --backend, or None for the defaults
         self.prefers_threads = registry.needs_threads(names)
         self.thread_level = registry.min_thread_level(names or [])

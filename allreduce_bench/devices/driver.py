@@ -94,9 +94,11 @@ class Gpu:
         driver.call(symbols.get_device, byref(device), index)
         self._device = device.value
         driver.call(symbols.device_name, text, len(text), self._device)
-        self.name = text.value.decode()
+        name = text.value.decode()
         driver.call(symbols.device_address, text, len(text), self._device)
         self.pci = PciDevice(short_address(text.value.decode()))
+        # Where ROCm lacks its table of names, it calls every GPU "AMD Radeon Graphics".
+        self.name = self.pci.read("product_name") or name
         driver.call(symbols.device_uuid, text, self._device)
         self.uuid = f"GPU-{UUID(bytes=text.raw[:16])}"
 

@@ -21,10 +21,11 @@ class GpuHealth:
 
 
 def read_amd_health(address: str) -> GpuHealth:
-    lanes = PciDevice(address).read("current_link_width")
-    if not lanes.isdecimal():
+    # The GPU's own link is inside the card. The link to the slot is that of its topmost bridge.
+    widths = [device.read("current_link_width") for device in PciDevice(address).with_own_bridges()]
+    if not (lanes := [int(width) for width in widths if width.isdecimal() and int(width)]):
         return GpuHealth(problem="the kernel does not show the PCIe link's width")
-    return GpuHealth(int(lanes))
+    return GpuHealth(min(lanes))
 
 
 def read_nvidia_health(address: str) -> GpuHealth:

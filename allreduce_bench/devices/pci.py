@@ -1,6 +1,7 @@
 """The devices on this machine's PCI bus."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from allreduce_bench.text import read_kernel_file
@@ -24,6 +25,12 @@ class PciDevice:
     def kind(self) -> str:
         """Its PCI class, in hexadecimal."""
         return self.read("class")
+
+    def with_own_bridges(self) -> list["PciDevice"]:
+        """Return the device, and the bridges of its vendor above it, which are part of the card."""
+        path = (_DEVICES / self.address).resolve()
+        upward = (PciDevice(place.name) for place in (path, *path.parents))
+        return list(takewhile(lambda device: device.vendor == self.vendor, upward))
 
     def near_cores(self) -> set[int]:
         """Return the cores of the device's NUMA node, or none if the kernel does not say."""

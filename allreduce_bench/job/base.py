@@ -38,8 +38,10 @@ class LaunchOptions:
         return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
 
 
-def default_rank_count(uses_gpus: bool) -> int:
-    return max(2, count_visible_gpus() if uses_gpus else 0)
+def default_rank_count(uses_gpus: bool, needs_gpus: bool = False) -> int:
+    """Return a rank for each GPU, or 2. One GPU gets 2 as well if the job has work on the CPU."""
+    gpus = count_visible_gpus() if uses_gpus else 0
+    return gpus if needs_gpus and gpus else max(2, gpus)
 
 
 class Job(ABC):
@@ -51,6 +53,7 @@ class Job(ABC):
     command: ClassVar[Sequence[str]] = ("allreduce_bench",)  # what follows `python -m`
     row_type: ClassVar[type[Row]] = Row
     uses_gpus = True  # whether it takes a rank for each GPU, where it is not told how many
+    needs_gpus = False  # whether, on a GPU host, all of its work is on GPUs
     uses_all_cores = False  # whether a rank computes on many threads, so must not be bound
     thread_level = "single"  # the lowest MPI thread level that the job can run at
     prefers_threads = False  # whether to start MPI at `multiple` where that is safe
@@ -93,7 +96,7 @@ class Job(ABC):
 
     def default_ranks(self) -> int:
         """Return how many ranks to start on this machine, if neither -np nor hosts are given."""
-        return default_rank_count(self.uses_gpus)
+        return default_rank_count(self.uses_gpus, self.needs_gpus)
 
     def check_ranks(self, ranks: int) -> None:  # noqa: B027
         """Refuse a number of ranks that the arguments cannot work with."""

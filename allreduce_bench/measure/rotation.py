@@ -17,7 +17,8 @@ from allreduce_bench.host.limits import largest_cache
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.units import MIB
 
-_MIN_POOL_BYTES = 256 * MIB  # at least twice a GPU's cache
+_MIN_POOL_BYTES = 256 * MIB
+_MAX_GPU_CACHE_BYTES = 256 * MIB  # MI300X's
 
 
 def pool_slots(case: Case, ranks: int, is_on_gpu: bool = False) -> int:
@@ -29,7 +30,7 @@ def pool_slots(case: Case, ranks: int, is_on_gpu: bool = False) -> int:
     if not case.rotates:
         slots = min(case.pipelined_calls, (case.rotation_bytes or 0) // max(1, case.size_bytes))
         return slots if slots > 1 else 0
-    pool_bytes = max(_MIN_POOL_BYTES, 0 if is_on_gpu else 2 * largest_cache())
+    pool_bytes = max(_MIN_POOL_BYTES, 2 * (_MAX_GPU_CACHE_BYTES if is_on_gpu else largest_cache()))
     slots, calls = max(2, -(-pool_bytes // block_bytes(case, ranks))), case.calls_in_a_row
     # If a step uses slots twice, their number must divide its calls, so that the coldest is next.
     while slots < calls and calls % slots:

@@ -46,9 +46,10 @@ def cube_mesh(gpu):
         (gpus(capability=(7, 0), links=cube_mesh), 120),
         (gpus(capability=(7, 0), links=cube_mesh)[:2], 20),  # Only their own link counts.
         (gpus(count=2, capability=(8, 0), links=bridged), 240),
-        (gpus(count=4, capability=(8, 0), links=bridged), None),
-        (gpus(links=lambda gpu: []), None),
-        (gpus(links=lambda gpu: [""] * 18), None),
+        (gpus("NVIDIA A100 80GB PCIe", 4, (8, 0), bridged), None),
+        (gpus(links=lambda gpu: []), 370.8),  # The model has them, whatever NVML shows.
+        (gpus("NVIDIA L40S", links=lambda gpu: []), None),
+        (gpus("NVIDIA H800", links=lambda gpu: [""] * 8), None),
         (gpus(capability=(99, 0)), None),
         (gpus(count=1), None),
     ],
@@ -96,6 +97,8 @@ PCIE = gpus("NVIDIA A100 80GB PCIe", 4, (8, 0), **NO_NVLINKS)
             [("gpu-rate", "fail", "a", False), ("gpu-rate", "warn", "a", False)],
         ),
         ([host(own=with_health(3, nvlinks=(SWITCH,) * 17))], [("gpu-links", "fail", "a", True)]),
+        ([host(own=gpus(links=lambda gpu: [SWITCH] * 14))], [("gpu-links", "fail", "a", True)]),
+        ([host(own=gpus(**NO_NVLINKS))], []),  # in a virtual machine that hides them
         ([host(own=with_health(0, pcie_lanes=8))], [("gpu-links", "fail", "a", True)]),
         ([host(own=with_health(2, problem="no NVML"))], [("gpu-links", "unknown", "a", False)]),
         ([host(network="Socket")], [("transport", "fail", "a", False)]),

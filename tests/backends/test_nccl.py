@@ -165,7 +165,7 @@ def test_one_dropped_timed_call_is_wrong(tmp_path, launcher):
 
 def test_what_cannot_be_measured_as_asked_has_no_figures(tmp_path):
     piped = "--backend nccl --sizes 1K --steps 2 --warmup-steps 0 --timing pipelined --in-place"
-    too_large, declined, other, all_dropped, registered = several_runs(
+    too_large, declined, other, all_dropped, registered, refilled = several_runs(
         tmp_path,
         mpirun(2),
         STAND_IN_GPU,
@@ -174,11 +174,13 @@ def test_what_cannot_be_measured_as_asked_has_no_figures(tmp_path):
         f"--backend mpi,nccl --graph {QUICK}",
         f"STAND_IN_DROP=1,40 {piped}",
         f"--register LOCAL -G 4 {QUICK}",
+        "STAND_IN_MEMORY_MIB=1027 --graph --sizes 512K:1M:+128K --steps 1 --warmup-steps 0",
     )
     assert too_large.ok().column("status") == ["ok", "skipped"]
     assert "on a GPU with" in too_large.rows[1]["note"]
     assert "NCCL declined symmetric registration" in declined.error()
     assert other.ok().column("status") == ["unsupported", "ok"]
+    assert refilled.ok().column("status") == ["ok"] * 5  # Together their buffers do not fit.
     assert all_dropped.column("status") == ["wrong"]
     assert {"graph=4", "register=local"} <= set(registered.ok().rows[0]["parameters"].split(";"))
 

@@ -107,6 +107,26 @@ def test_only_a_job_on_gpus_takes_a_rank_for_each(kernel, job, flags, ranks):
     assert job(parsed(job, flags + " --out o" * (job is Accept))).default_ranks() == ranks
 
 
+@pytest.mark.parametrize(("job", "flags"), [(Measure, "--backend nccl"), (Train, "")])
+def test_one_gpu_gets_one_rank(kernel, job, flags):
+    kernel(nvidia_host(1))
+    assert job(parsed(job, flags)).default_ranks() == 1
+
+
+def test_an_amd_gpus_lanes_are_those_of_its_slot(kernel):
+    places = {
+        "0000:00:01.0": ("0x8086", 4),
+        "0000:01:00.0": ("0x1002", 8),
+        "0000:02:00.0": ("0x1002", 16),
+    }
+    folder = kernel({"sys/bus/pci/devices/none/vendor": ""}) / "sys"
+    listed = folder / "bus/pci/devices"
+    for address, (vendor, lanes) in places.items():  # each one below the one before
+        folder = write_files(folder / address, {"vendor": vendor, "current_link_width": lanes})
+        (listed / address).symlink_to(folder)
+    assert vendors.AMD.read_health("0000:02:00.0").pcie_lanes == 8
+
+
 def test_a_rank_is_bound_near_its_gpu(kernel):
     kernel(pci_device(4, "0x10de", "0x030200", local_cpulist="56-111,168-223"))
     near, machine = PciDevice("0000:4a:00.0").near_cores(), set(range(224))

@@ -24,7 +24,8 @@ def end_of(words, world):
         return asdict(run_in(world, Measure, words[len(assigned) :]))
 
 
-rotation._MIN_POOL_BYTES, rotation.largest_cache = 16 << 20, lambda: 0
+rotation._MIN_POOL_BYTES, rotation._MAX_GPU_CACHE_BYTES = 16 << 20, 0
+rotation.largest_cache = lambda: 0
 path, *command_lines = sys.argv[1:]
 with joined() as world:
     ends = [end_of(line.split(), world) for line in command_lines]

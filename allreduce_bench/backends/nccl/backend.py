@@ -8,8 +8,12 @@ import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import InsufficientMemory, Operation
-from allreduce_bench.backends.buffers import Step, rebase_views
-from allreduce_bench.backends.nccl.common import GpuBackend, require_gpu_memory
+from allreduce_bench.backends.buffers import Step, block_bytes, rebase_views
+from allreduce_bench.backends.nccl.common import (
+    GpuBackend,
+    gpu_memory_shortfall,
+    require_gpu_memory,
+)
 from allreduce_bench.backends.nccl.communicator import REGISTRATIONS, NcclCommunicator
 from allreduce_bench.backends.nccl.library import DATATYPES, OPS, Nccl, Version, load_nccl
 from allreduce_bench.cases.case import Case
@@ -33,6 +37,7 @@ _FUNCTIONS = {
     "scatter": ["ncclScatter"],
 }
 _MIN_VERSION_TO_REGISTER = {"local": "2.19", "symmetric": "2.27"}
+_ADMITS_FALLBACK = (2, 29, 7)  # Older ones give a local registration in place of a symmetric one.
 
 Parts = list[tuple[int, Array]]  # pairs of a peer, and the array that goes to it or comes from it
 
@@ -61,9 +66,21 @@ class NcclBackend(GpuBackend):
         if case.register and not load_nccl().has(REGISTRATIONS[case.register][0]):
             version = _MIN_VERSION_TO_REGISTER[case.register]
             return f"NCCL has {case.register} registration from version {version}"
+        is_beyond_p2p = {"NET", "SHM"}.intersection(self.connection["transport"].split("+"))
+        if (
+            case.register == "symmetric"
+            and is_beyond_p2p
+            and load_nccl().version < _ADMITS_FALLBACK
+        ):
+            return "this NCCL has symmetric registration only between GPUs with P2P"
         return super().unsupported(case, world)
 
     def prepare(self, case: Case, world: World) -> Operation:
+        if self.communicator.retired:
+            needed = block_bytes(case, world.size) + 2 * (case.rotation_bytes or 0)
+            if gpu_memory_shortfall(world, self.gpu, needed):  # Only closing frees retired memory.
+                self.communicator.close()
+                self.communicator = NcclCommunicator(self.gpu, world)
         return NcclOperation(case, world, self.communicator, self._arrays)
 
     def stop(self) -> None:
@@ -82,20 +99,20 @@ class DeviceOperation(Operation):
         super().__init__(case, world)
 
     def allocate_block(self, size_bytes: int) -> Array:
-        gpu, kind = self.communicator.gpu, self.case.register
+        communicator, kind = self.communicator, self.case.register
         allocated_bytes = max(size_bytes, mmap.PAGESIZE)  # a barrier has no buffers
-        require_gpu_memory(self.world, gpu, allocated_bytes)
-        if kind:
-            memory, free = self.communicator.allocate_registered(allocated_bytes, kind)
-        else:
-            memory = gpu.allocate(allocated_bytes)
-            free = partial(gpu.free, memory)
+        require_gpu_memory(self.world, communicator.gpu, allocated_bytes)
+        memory = communicator.allocate(allocated_bytes, kind)
         declined = f"NCCL declined {kind} registration here. NCCL_DEBUG=INFO may say why"
-        if problem := self.world.first_problem(None if memory else declined):
-            free()
+        if kind and (
+            problem := self.world.first_problem(None if memory.is_registered else declined)
+        ):
+            communicator.release(memory, was_in_a_graph=False)
             raise InsufficientMemory(problem)
-        self._clean_ups.append(free)
-        return gpu_bytes(memory, size_bytes)
+        self._clean_ups.append(
+            partial(communicator.release, memory, bool(self.case.graph_launches))
+        )
+        return gpu_bytes(memory.address, size_bytes)
 
     def line_up(self) -> None:
         """Wait on the GPUs too: a TCP barrier leaves more skew than a small NCCL call takes."""

@@ -16,7 +16,7 @@ from allreduce_bench.world.gpus import describe_shared_gpu, nccl_host_id
 
 _RESERVED_BYTES = GIB  # for connections that NCCL makes later, and the checker's temporary arrays
 _COMMUNICATOR_SHARE, _MAX_COMMUNICATOR_BYTES = 1 / 16, 4 * GIB  # as nccl-tests sets aside
-_MIN_VERSION_FOR_FP8 = (2, 24)
+_MIN_VERSION_FOR_FP8, _MOVES_FP8_ON_ANY_GPU = (2, 24), (2, 28)
 _MIN_CAPABILITY_FOR_FP8 = (9, 0)
 
 
@@ -80,24 +80,31 @@ class GpuBackend(Backend):
             return f"{name} has no {case.collective.name} in place"
         if not is_fp8(case.dtype):
             return None
-        if self.loaded_nccl()[0] < _MIN_VERSION_FOR_FP8:
+        version, capability = self.loaded_nccl()[0], self.gpu.capability
+        if version < _MIN_VERSION_FOR_FP8:
             return f"{name} has fp8 from version 2.24"
-        if case.collective.reduces and not self.gpu.capability:
-            return f"{name} may reduce fp8 in another encoding than the one that we check"
-        if case.collective.reduces and (self.gpu.capability or ()) < _MIN_CAPABILITY_FOR_FP8:
-            return "NCCL reduces fp8 on GPUs of compute capability 9.0 and above"
+        if not capability:
+            different = f"{name} may reduce fp8 in another encoding than the one that we check"
+            return different if case.collective.reduces else None
+        needs_capability = case.collective.reduces or version < _MOVES_FP8_ON_ANY_GPU
+        if needs_capability and capability < _MIN_CAPABILITY_FOR_FP8:
+            return f"this NCCL has an fp8 {case.collective.name} from compute capability 9.0"
         return None
 
     def stop(self) -> None:
         os.sched_setaffinity(0, self._cores_before)
 
 
-def require_gpu_memory(world: World, gpu: Gpu, needed: int) -> None:
-    """Raise InsufficientMemory on all ranks if any rank's GPU lacks `needed` bytes. Collective."""
+def gpu_memory_shortfall(world: World, gpu: Gpu, needed: int) -> str | None:
+    """Return a message if any rank's GPU lacks `needed` bytes. Collective."""
     free = gpu.free_bytes()
     shortfall = (
         f"needs {format_bytes(needed)}, and {format_bytes(_RESERVED_BYTES)} to spare, on a GPU "
         f"with {format_bytes(free)} free"
     )
-    if problem := world.first_problem(shortfall if needed + _RESERVED_BYTES > free else None):
-        raise InsufficientMemory(problem)
+    return world.first_problem(shortfall if needed + _RESERVED_BYTES > free else None)
+
+
+def require_gpu_memory(world: World, gpu: Gpu, needed: int) -> None:
+    if shortfall := gpu_memory_shortfall(world, gpu, needed):
+        raise InsufficientMemory(shortfall)

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
+from functools import partial
+from typing import NamedTuple
 
 from allreduce_bench import native
 from allreduce_bench.backends.nccl.library import (
@@ -28,6 +30,13 @@ REGISTRATIONS = {
 }
 
 
+class Allocation(NamedTuple):
+    address: int
+    is_registered: bool  # NCCL reports success even where it declines
+    deregister: Callable[[], None]
+    free: Callable[[], None]
+
+
 class NcclCommunicator:
     """A communicator over the ranks of `peers`, on this rank's GPU. Creating it is collective."""
 
@@ -35,6 +44,7 @@ class NcclCommunicator:
         self.gpu, self.nccl = gpu, load_nccl()
         gpu.make_current()
         self.stream = Stream(gpu.driver)
+        self.retired: list[Allocation] = []  # out of use, but not yet safe to free
         self._barrier_value = gpu.allocate(4)
         with recording_transport(self.nccl.path, peers) as self.connection:
             self.handle = self._join(peers)
@@ -132,26 +142,40 @@ class NcclCommunicator:
             abort.join(_ABORT_SECONDS)
             raise
 
-    def allocate_registered(self, size_bytes: int, kind: str) -> tuple[int, Callable[[], None]]:
-        """Return the address of registered memory and a function that frees it. Collective.
-
-        The address is 0 if NCCL declines to register it, which NCCL reports as a success.
-        """
+    def allocate(self, size_bytes: int, register: str | None) -> Allocation:
+        """Return memory on the GPU, registered in the way that --register names. Collective."""
+        if not register:
+            plain = self.gpu.allocate(size_bytes)
+            return Allocation(plain, False, lambda: None, partial(self.gpu.free, plain))
         memory, registration = c_void_p(), c_void_p()
-        register, deregister = REGISTRATIONS[kind]
-        flags = [SYMMETRIC_WINDOW] if kind == "symmetric" else []
+        register_function, deregister_function = REGISTRATIONS[register]
+        flags = [SYMMETRIC_WINDOW] if register == "symmetric" else []
         self.call("ncclMemAlloc", byref(memory), size_bytes)
-        self.call(register, self.handle, memory, size_bytes, byref(registration), *flags)
+        self.call(register_function, self.handle, memory, size_bytes, byref(registration), *flags)
 
-        def free() -> None:
+        def deregister() -> None:
             if registration:
-                self.call(deregister, self.handle, registration)
-            self.call("ncclMemFree", memory)
+                self.call(deregister_function, self.handle, registration)
 
-        return (memory.value or 0) if registration else 0, free
+        free = partial(self.call, "ncclMemFree", memory)
+        return Allocation(memory.value or 0, bool(registration), deregister, free)
+
+    def release(self, allocation: Allocation, was_in_a_graph: bool) -> None:
+        """Deregister memory, and free it now or else when the communicator is closed.
+
+        NCCL registers a graph's buffers by itself, and forgets them only some time after the
+        graph is gone. A new buffer at the same address would be taken for the old one.
+        """
+        allocation.deregister()
+        if was_in_a_graph:
+            self.retired.append(allocation)
+        else:
+            allocation.free()
 
     def close(self) -> None:
         self.call("ncclCommDestroy", self.handle)
         self.stream.close()
         self.gpu.free(self._barrier_value)
+        for allocation in self.retired:
+            allocation.free()
         flush_log(self.nccl.path)

@@ -110,10 +110,10 @@ def clock(world, save):
     add_calls, ratios = NcclOperation._add_calls, {}
     with started("nccl", world) as backend:
         driver, stream = backend.gpu.driver, backend.communicator.stream.handle
-        if not hasattr(driver.library, "cuEventRecord"):
-            raise NotRun("it needs CUDA's events")
-        start, end = (driver.create("cuEventCreate", 0) for _ in range(2))
-        record, milliseconds = function_address(driver.library, "cuEventRecord"), ctypes.c_float()
+        is_cuda = driver.vendor.runtime == "CUDA"
+        event, create = ("cuEvent", "Create") if is_cuda else ("hipEvent", "CreateWithFlags")
+        start, end = (driver.create(event + create, 0) for _ in range(2))
+        record, milliseconds = function_address(driver.library, f"{event}Record"), ctypes.c_float()
 
         def between_events(operation, plan, blocks):
             plan.c(record, start, stream)
@@ -122,7 +122,7 @@ def clock(world, save):
 
         def ratio(operation):
             ours = operation.time(1)[0] * operation.calls_per_step
-            driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+            driver.call(f"{event}ElapsedTime", ctypes.byref(milliseconds), start, end)
             return ours / (milliseconds.value / 1e3)
 
         for size in (MIB, 8 * MIB):
@@ -192,7 +192,9 @@ PARTS = {
     "nccl": Part(contract),
     "nccl --graph": Part(partial(contract, graph_launches=1)),
     "nccl --register local": Part(partial(contract, register="local")),
-    "nccl --register symmetric": Part(partial(contract, register="symmetric")),
+    "nccl --graph --register local": Part(partial(contract, graph_launches=1, register="local")),
+    # NCCL declines this between ranks that it takes to be on different hosts.
+    "nccl --register symmetric": Part(partial(contract, register="symmetric"), partial(min, 2)),
     "a dropped call": Part(dropped_call),
     "torch-nccl": Part(partial(contract, name="torch-nccl")),
     "training": Part(training),

@@ -35,6 +35,7 @@ typedef struct Allocation {
     char *storage;
     size_t bytes;
     struct Allocation *next;
+    int is_held;
 } Allocation;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -145,7 +146,7 @@ CUresult cuMemFree(CUdeviceptr on_gpu) {
     pthread_mutex_lock(&lock);
     Allocation **at = &allocations;
     while (*at && ((uintptr_t)(*at)->storage | ON_GPU) != on_gpu) at = &(*at)->next;
-    Allocation *found = *at;
+    Allocation *found = *at && !(*at)->is_held ? *at : NULL;
     if (found) *at = found->next, allocated_bytes -= found->bytes;
     pthread_mutex_unlock(&lock);
     REQUIRE(found, CUDA_ERROR_INVALID_VALUE);
@@ -164,6 +165,15 @@ char *stand_in_storage(const void *on_gpu, size_t bytes) {
         if (one->storage <= start && start + bytes <= one->storage + one->bytes) found = start;
     pthread_mutex_unlock(&lock);
     return found;
+}
+
+void stand_in_hold_if_capturing(void *stream, const char *storage) {
+    for (Allocation *one = allocations; one && ((CUstream)stream)->capture; one = one->next)
+        one->is_held |= one->storage <= storage && storage < one->storage + one->bytes;
+}
+
+void stand_in_release_all(void) {
+    for (Allocation *one = allocations; one; one = one->next) one->is_held = 0;
 }
 
 static void append(CUgraph list, Work work, void *argument, int owns_argument) {

@@ -145,6 +145,7 @@ static ncclResult_t enqueue(Call *call) {
         if (comm->spans_hosts) say("INFO", "Channel 00/0 : 0[0] -> 1[0] [send] via NET/%s/0%s", network, direct);
         else say("INFO", "Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM");
     }
+    for (int peer = 0; peer < comm->size; peer++) stand_in_hold_if_capturing(call->stream, call->to[peer].storage);
     stand_in_enqueue(call->stream, run_call, memcpy(malloc(sizeof *call), call, sizeof *call));
     return ncclSuccess;
 }
@@ -319,6 +320,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     REQUIRE(!stand_in_live_graphs(), ncclInvalidUsage, "NCCL would wait for ever for a graph to be destroyed");
     REQUIRE(!comm->registrations, ncclInvalidUsage, "a buffer is still registered");
+    stand_in_release_all();
     munmap(comm->shared, sizeof *comm->shared);
     free(comm);
     return ncclSuccess;

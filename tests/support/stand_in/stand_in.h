@@ -34,6 +34,9 @@ int stand_in_enqueue(void *stream, Work work, void *argument); /* takes over the
 char *stand_in_storage(const void *on_gpu, size_t bytes);      /* NULL if that is not GPU memory */
 int stand_in_current_gpu(void);                                /* the host's number for it, or -1 */
 int stand_in_live_graphs(void);
+/* NCCL may remember a graph's buffers until its communicator is destroyed, so freeing one is refused. */
+void stand_in_hold_if_capturing(void *stream, const char *storage);
+void stand_in_release_all(void);
 
 /* reduce.c */
 size_t size_of(int datatype);
