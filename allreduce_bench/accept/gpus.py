@@ -131,7 +131,7 @@ def _rate_findings(alike: Sequence[GpuHost]) -> Iterator[Finding]:
 def _against_hardware(host: GpuHost) -> Finding | None:
     """Compare a host's rate with that of its NVLinks, or without those with its kind's mark."""
     expected, mark = nvlink_gb_s(host.gpus), published_mark(host.gpus)
-    basis = f"that its NVLinks allow, by {NVLINK_SOURCE}"
+    basis = f"expected from its NVLinks, by {NVLINK_SOURCE}"
     if not expected and mark and mark.is_one_board:
         expected, basis = mark.busbw_gb_s, f"that {MARKS_SOURCE} asks of {host.kind}"
     if not expected or host.size_bytes < _MIN_BYTES_TO_JUDGE:
@@ -158,6 +158,7 @@ def _mark_findings(alike: Sequence[GpuHost], is_alone: bool) -> Iterator[Finding
                 f"the mark for {kind} is at {format_bytes(mark.size_bytes)}, which did not fit"
             )
         if is_alone:  # Missing the mark would only be a warning, so lacking one fails nothing.
+            message += ", which by itself fails nothing"
             yield Finding(RATE_CHECK, "unknown", message, subject="mark", tolerated=True)
         return
     below = tuple(host.name for host in comparable if host.busbw_gb_s < mark.busbw_gb_s)

@@ -27,7 +27,7 @@ HOST_TOLERANCE = 0.4  # wider than for links: a host's speed varies more from mi
 _MAX_RETRIES = 3
 _PAUSE_SECONDS = 1.0  # before a retry, so that whatever disturbed the host may end
 _COPIES, _MIN_COPY_BYTES = 5, 64 * MIB
-_MIN_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}
+_MIN_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}  # NCCL takes as much as fits.
 _MEMORY, _ALLREDUCE = "the memory rate", "the all-reduce inside it"  # the two measurements
 
 
@@ -106,7 +106,7 @@ class HostSurvey:
         try:
             with started_backend(self._backend, host) as backend:
                 result.network = backend.connection.get("network", result.network)
-                smallest = _MIN_ALLREDUCE_BYTES[backend.device]
+                smallest = _MIN_ALLREDUCE_BYTES["cpu" if result.gpus else backend.device]
                 size = largest_allreduce(self._backend, host, smallest, limit)
                 case = Case().sized([size], host.size)
                 parameters = {"stage": "hosts", "host": result.host}

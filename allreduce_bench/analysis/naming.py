@@ -36,6 +36,7 @@ def name_case(row: BenchmarkRow) -> str:
     parts: list[str | None] = []
     if isinstance(row, CollectiveRow):
         size = f"{format_bytes(row.size_bytes)} {row.dtype}" if row.size_bytes else None
+        size = size and size + " in place" * bool(row.in_place)
         parts = [row.collective, size, None if row.group is None else f"group {row.group}"]
     elif isinstance(row, TrainingRow):
         parts = [row.model, row.strategy]

@@ -119,9 +119,13 @@ def _add_nccl_tests_options(parser: Parser) -> None:
     add("-e --maxbytes SIZE", "the last size")
     add("-f --stepfactor FACTOR", "multiply each size by this to get the next (default: 2)")
     add("-i --stepbytes SIZE", "add this to each size to get the next")
-    gpus = "the number of GPUs for each of -np. Every GPU gets a rank of its own"
+    gpus = "start N times -np ranks, one per GPU"
     add("-g --ngpus N", gpus, dest="gpus", type=whole_number(1, 1024))
-    add("-n --iters N", "calls back to back in a step; needs -b, -e or -g", type=whole_number(1))
+    add(
+        "-n --iters N",
+        "the calls in a step, or with -z 1 the steps; needs -b, -e or -g",
+        type=whole_number(1),
+    )
     add("-w --warmup_iters N", "untimed calls, rounded up to steps", type=whole_number(0))
     add("-d --datatype NAME", "the same as --dtype; also takes half, float, double and all")
     add("-o NAME", "the same as --op; also takes all", dest="redop")

@@ -58,6 +58,8 @@ class Measure(Job):
                 raise BadInput(
                     "--graph and --register apply to the nccl backend. Add it to --backend"
                 )
+        if args.is_pasted and args.gpus:  # As with nccl-tests, a lack of GPUs is then an error.
+            names = names or ["nccl"]
         self.uses_gpus = registry.may_use_gpus(names)
         self.needs_gpus = bool(names) or args.is_pasted
         self._requested = names  # the backends in --backend, or None for the defaults
@@ -187,7 +189,9 @@ class Measure(Job):
             what.append("both placements" if args.is_pasted else "out of place")
         what.append(f"{args.timing.lower()} timing")
         if args.rotate or args.is_pasted:
-            what.append("rotating buffers")
+            what.append(
+                "rotating buffers" if args.rotate else "nccl-tests' rotation where possible"
+            )
         if args.graph_launches:
             what.append("in a graph")
         if args.register:

@@ -32,7 +32,9 @@ FIXED_FLAGS = (
     _FixedFlag("-m --agg_iters", "1", "For many tensors in a step, use --model"),
     _FixedFlag("-N --run_cycles", "1", "Use --repeats"),
     _FixedFlag("-r --root", "0", "The root is always rank 0, so list that host first"),
-    _FixedFlag("-a --average", "1", "The slowest rank is shown. --csv also has time_mean_us"),
+    _FixedFlag(
+        "-a --average", "1", "Drop it: the table has the slowest rank, and --csv the mean too"
+    ),
     _FixedFlag("-J --output_file", None, "Use --csv for the rows, or --json for the verdict"),
     _FixedFlag("-S --report_timestamps", "0", "Every row that --csv saves has a timestamp"),
     _FixedFlag("-I --per_iter_timing", "0", _STEPS),

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from uuid import UUID
 
 from allreduce_bench.devices.pci import PciDevice, short_address
-from allreduce_bench.devices.vendors import Vendor, own_vendor
+from allreduce_bench.devices.vendors import Vendor, count_visible_gpus, own_vendor
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.frameworks.loading import torch_libraries
 
@@ -82,6 +82,17 @@ def count_gpus() -> int:
         return load_driver().gpu_count
     except BadInput:
         return 0
+
+
+def describe_lost_gpus() -> str | None:
+    """Return a message if the driver can use only some of the GPUs that the kernel shows."""
+    working, present, vendor = count_gpus(), count_visible_gpus(), own_vendor()
+    if not 0 < working < present:
+        return None
+    return (
+        f"there are {present} GPUs, but {vendor.runtime} finds only {working}. Check "
+        f"{vendor.status_tool} and the kernel's log"
+    )
 
 
 class Gpu:

@@ -6,6 +6,7 @@ from functools import partial
 from allreduce_bench.analysis.row_findings import wrong_result_finding
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
+from allreduce_bench.devices.driver import describe_lost_gpus
 from allreduce_bench.devices.vendors import gpus_are_hidden
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.findings import Finding, Strictness
@@ -75,6 +76,8 @@ def _missing_backend_finding(
         hosts = tuple(dict.fromkeys(lacking))
         message += f". Fewer GPUs work on {', '.join(hosts)} than elsewhere"
         return finding("fail", message, hosts=hosts, drains=True)
+    if any(world.allgather(describe_lost_gpus())):
+        return finding("fail", message, remedy=None)
     is_expected = any(world.allgather(record.is_expected_to_work()))
     if is_installed and not max_gpus and (present or is_expected):
         return broken

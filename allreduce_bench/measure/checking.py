@@ -55,9 +55,12 @@ class CheckedOperation:
 
     def _time_and_check_one(self) -> float:
         keeps_data_elsewhere = self._operation.keeps_data_elsewhere
-        if keeps_data_elsewhere and not self._repeats_in_place:
+        if keeps_data_elsewhere:
             # We cannot overwrite its last result, so we make that the wrong answer for this step.
             self._values.select(next(self._next_rounds))
+            if self.note:  # Repeatable inputs always have the same answer, so get another first.
+                self._check_one_call()
+                self._values.select_repeatable()
         if keeps_data_elsewhere or self._case.in_place:
             self._values.fill()
         else:
@@ -86,10 +89,13 @@ class CheckedOperation:
             calls = max(rounds, min(self.calls_per_step, PIPELINED_CALLS))
         for call in range(1, calls + 1):
             self._values.select(call % rounds)
-            self._values.fill()
-            self.world.barrier()
-            self._operation.run()
-            self._read_and_compare()
+            self._check_one_call()
+
+    def _check_one_call(self) -> None:
+        self._values.fill()
+        self.world.barrier()
+        self._operation.run()
+        self._read_and_compare()
 
     def _check_that_a_step_waits(self, step_seconds: float) -> None:
         """Start one rank late, and record an error if a rank that needs its data finishes early."""

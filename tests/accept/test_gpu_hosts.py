@@ -137,7 +137,7 @@ def test_8_healthy_h100s_pass_with_no_baseline(tmp_path):
     assert finished.ok().out.endswith("PASS\n")
     assert {check for check, status in found if status != "pass"} <= {"setup"}  # few cores
     assert {("gpu-links", "pass"), ("transport", "pass"), ("burn-in", "pass")} <= set(found)
-    assert "of the 370.8 GB/s that its NVLinks allow" in finished.out
+    assert "of the 370.8 GB/s expected from its NVLinks" in finished.out
     assert "against 460, from Azure/azurehpc-health-checks" in finished.out
     (row,) = read_rows(tmp_path / "hosts.csv")
     assert (row["np"], row["backend"], row["size_bytes"]) == ("8", "nccl", str(16 << 16))
@@ -163,6 +163,12 @@ def test_8_h100s_with_a_fault(tmp_path, variables, check, text, drains):
     assert finished.code == 1 and [one for one, status in found if status == "fail"] == [check]
     assert text.format(host=name.partition(";")[0]) in found[check, "fail"]
     assert bool(drain) == drains
+
+
+@pytest.mark.slow
+def test_a_gpu_that_cuda_has_lost_is_a_fault(tmp_path):
+    finished, found, _ = accept(tmp_path, nvidia_host(3), STAND_IN_GPUS="2")
+    assert finished.code == 1 and "3 GPUs, but CUDA finds only 2" in found["backend", "fail"]
 
 
 AMD = {"STAND_IN_MODEL": MI300X, "MADE_UP_GB_S": "320", "LD_LIBRARY_PATH": ""}

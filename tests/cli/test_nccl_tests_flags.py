@@ -79,7 +79,10 @@ def test_model_bench_takes_no_flag_by_its_prefix():
 
 
 def test_a_gate_does_not_pass_on_the_cpu_when_gpus_were_asked_for():
-    finished = job_on_threads(Measure, "-b 1K -e 3K -i 1K -g 1 -n 2 --min-busbw 1e-9")
+    flags = "-b 1K -e 3K -i 1K -g 1 -n 2"
+    assert "the nccl backend cannot run" in job_on_threads(Measure, flags).error()
+    on_the_cpu = "--backend tests.support.backends:Honest --min-busbw 1e-9"
+    finished = job_on_threads(Measure, f"{flags} {on_the_cpu}")
     assert finished.column("size_bytes") == ["1024", "1024", "2048", "2048", "3072", "3072"]
     assert finished.code == 1 and "-g asks for GPUs" in finished.err
 

@@ -56,6 +56,13 @@ def test_a_backend_that_keeps_its_result_elsewhere_cannot_drop_one_step():
     assert job_on_threads(Measure, flags).column("status") == ["ok", "ok", "wrong", "wrong"]
 
 
+@pytest.mark.parametrize("op", ["sum", "max", "prod"])
+def test_nor_all_but_the_first_of_its_calls_in_place(op):
+    flags = f"--backend {FAULTS}:OnADevice,{FAULTS}:DropsManyCallsOnADevice --sizes 4K --op {op}"
+    flags += " --steps 5 --warmup-steps 0 --timing pipelined --in-place"
+    assert job_on_threads(Measure, flags).column("status") == ["ok", "wrong"]
+
+
 def test_a_part_that_one_step_left_unwritten_is_caught():
     flags = f"--backend {FAULTS}:SkipsAChunkNowAndThen --sizes 256,1M --steps 9"
     assert job_on_threads(Measure, flags).column("status") == ["wrong"] * 2

@@ -100,19 +100,23 @@ class FirstRunAfterWriteOnADevice(FirstRunAfterWrite):
 class OnADevice(Honest):
     """Its `write` copies only the inputs, so nothing ever overwrites its result."""
 
-    dropped_call = None
+    dropped_calls = ()
 
     def step(self, operation, world):
         operation.calls = getattr(operation, "calls", 0) + 1
-        if operation.calls != self.dropped_call:
-            operation.result = sum(world.allgather(operation.inputs[0]))
+        if operation.calls not in self.dropped_calls:
+            operation.result = reduce(OPS[operation.case.op], world.allgather(operation.inputs[0]))
 
     def read(self, operation):
         operation.outputs[0][:] = operation.result
 
 
 class DropsAStepOnADevice(OnADevice):
-    dropped_call = 5
+    dropped_calls = (5,)
+
+
+class DropsManyCallsOnADevice(OnADevice):
+    dropped_calls = range(2, 101)
 
 
 class WaitsInRead(Honest):

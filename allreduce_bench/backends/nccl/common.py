@@ -7,7 +7,7 @@ from allreduce_bench.backends.nccl.library import Version
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, SENDRECV
 from allreduce_bench.cases.dtypes import is_fp8
-from allreduce_bench.devices.driver import Gpu, GpuError, gpu_of_rank
+from allreduce_bench.devices.driver import Gpu, GpuError, describe_lost_gpus, gpu_of_rank
 from allreduce_bench.errors import BadInput
 from allreduce_bench.host.cores import choose_cores_near
 from allreduce_bench.units import GIB, format_bytes
@@ -40,9 +40,10 @@ class GpuBackend(Backend):
             gpu = gpu_of_rank(world.gpu_index)
         except BadInput as error:
             return world.first_problem(str(error))
-        problem = world.first_problem(None) or describe_shared_gpu(world, nccl_host_id(world))
-        if problem:
+        if problem := world.first_problem(None):
             return problem
+        if shared := describe_shared_gpu(world, nccl_host_id(world)):
+            return world.first_problem(describe_lost_gpus()) or shared
         try:
             gpu.make_current()
             self.load(gpu)

@@ -49,6 +49,8 @@ def main(folder, only):
     from tests.programs.gpu_check.launching import run_parts
     from tests.programs.gpu_check.parts import PARTS
 
+    if unknown := set(only) - PARTS.keys():
+        sys.exit(f"There is no part {unknown.pop()!r}. Choose from: {', '.join(map(repr, PARTS))}")
     try:
         gpus = load_driver().gpu_count
     except BadInput as error:

@@ -174,6 +174,8 @@ def accept(world, save):
         AcceptanceChecks(run, None, burn_in_seconds=5).run_all("nccl")
     save({"output": run.console.out, "findings": [*map(asdict, run.findings)]})
     findings = world.broadcast(run.findings)
+    if unmeasured := [str(found) for found in findings if found.kind == "NOT MEASURED"]:
+        raise NotRun(unmeasured[0])
     # Ranks that share a GPU use sockets on purpose, and their rate may be anything.
     excused = [found for found in findings if found.check == "transport" or found.kind == "SINKING"]
     faults = [found for found in findings if found.status == "fail"]
