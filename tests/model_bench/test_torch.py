@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.running import (
+    STAND_IN_GPU,
     WITHOUT_MPI,
     bench,
     hiding,
@@ -308,7 +309,7 @@ def test_without_torch():
 def test_on_a_stand_in_gpu_it_takes_nccl_and_times_by_events():
     program = "python -m tests.programs.on_stand_in_cuda model_bench"
     flags = f"{MINE}:slow_on_rank_1 --strategy allreduce,fsdp --num-iters 4"
-    finished = run_for_rows(f"{torchrun(2)} {program} {flags}", WITHOUT_MPI).ok()
+    finished = run_for_rows(f"{torchrun(2)} {program} {flags}", STAND_IN_GPU | WITHOUT_MPI).ok()
     used = [(row["status"], row["device"], row["backend"]) for row in finished.rows]
     assert used == [("ok", "gpu", "torch-nccl")] * 2
     assert finished.err.count("SLOW RANK") == finished.err.count("SLOW RANK: 1 on ") == 1
