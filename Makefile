@@ -26,7 +26,8 @@ setup: $(VENV)/.horovod $(VENV)/.torch $(VENV)/.stand-in
 quick: $(VENV)/.dev
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m 'not slow' $(TESTS)
 
-test: setup $(PEERS)/.mpich $(OPEN_MPI_5)/.mpi $(NO_MPI)/.torch $(call ON_X86,$(INTEL)/.mpi)
+test: setup $(PEERS)/.mpich $(OPEN_MPI_5)/.mpi $(NO_MPI)/.torch $(call ON_X86,$(INTEL)/.mpi) \
+    $(if $(wildcard /etc/debian_version),$(VENV)/.slurm)
 ifdef TESTS
 	$(BIN)/python -m pytest $(TESTS)
 else
@@ -83,6 +84,11 @@ $(VENV)/.cuda: | $(VENV)/.dev
 
 $(VENV)/.stand-in: $(VENV)/.cuda $(wildcard tests/support/stand_in/*.[ch]) tests/support/stand_in/build.sh
 	tests/support/stand_in/build.sh $(VENV)/cuda/nvidia $(VENV)/stand-in
+	@touch $@
+
+$(VENV)/.slurm: tests/support/unpack_slurm.sh | $(VENV)/pyvenv.cfg
+	rm -rf $(VENV)/slurm
+	tests/support/unpack_slurm.sh $(VENV)/slurm
 	@touch $@
 
 # No two MPIs can share an environment, and one environment must have none.

@@ -4,6 +4,7 @@ from hypothesis import settings
 from tests.support import running
 from tests.support.cluster import Cluster, why_no_namespaces
 from tests.support.running import ROOT, mpirun, run
+from tests.support.slurm import UNPACKED, Slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -26,6 +27,17 @@ def cluster(tmp_path_factory):
         pytest.skip(reason)
     with Cluster(tmp_path_factory.mktemp("cluster"), 6) as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def slurm(tmp_path_factory):
+    """A real Slurm of four nodes, joined at 1 Gbit/s."""
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    if not UNPACKED.exists():
+        pytest.skip("Slurm is not unpacked. `make test` does that on Debian and Ubuntu")
+    with Slurm(tmp_path_factory.mktemp("slurm"), 4) as nodes:
+        yield nodes
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from allreduce_bench.analysis.series import measured_rows
 from allreduce_bench.results.console import number
 from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
+from allreduce_bench.results.renaming import rename_hosts
 from allreduce_bench.results.rows import CollectiveRow, parse_parameters
 from allreduce_bench.units import counted, format_bytes
 
@@ -20,6 +21,7 @@ _CHECK = "baseline"
 
 def compare_with_baseline(old: Results, new: Results) -> list[Finding]:
     """Compare the links, hosts and sweeps of two runs. Runs are noisy: only a large drop fails."""
+    rename_hosts(old, like=new)
     found = [
         *map(_as_baseline_finding, compare_links(old.rows, new.rows, 0, Strictness.NORMAL)),
         *_compare_rates(_host_rates(old), _host_rates(new), HOST_TOLERANCE),

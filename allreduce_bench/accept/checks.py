@@ -1,20 +1,21 @@
 """The acceptance checks that run on the ranks, in their order."""
 
 from allreduce_bench.accept.burn_in import burn_in
-from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
+from allreduce_bench.accept.hardware import hardware_differences
 from allreduce_bench.accept.hosts import HostSurvey
 from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.row_findings import result_findings
 from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.case import Case
+from allreduce_bench.host.facts import port_speeds_gb_s
 from allreduce_bench.job import Run
 from allreduce_bench.job.diagnosis import diagnose
 from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.measure.gpu_sizes import LARGEST_GPU_BYTES, largest_allreduce
 from allreduce_bench.measure.link_survey import LinkSurvey
 from allreduce_bench.measure.runner import Runner, started_backend
-from allreduce_bench.results.console import CollectiveTable, fold_hosts, number
+from allreduce_bench.results.console import CollectiveTable, fold_hosts, link_rate
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import MIB, counted
 from allreduce_bench.world.gpus import hosts_with_gpus
@@ -33,23 +34,32 @@ class AcceptanceChecks:
         self._run, self._world, self._burn_in_seconds = run, run.world, burn_in_seconds
         self._hosts = [run.world.facts[leader] for leader in run.world.leaders]
         self._has_given_rate = bool(link_gb_s)
-        self._link_gb_s = link_gb_s or median_port_gb_s(self._hosts)
+        self._speeds = {} if link_gb_s else port_speeds_gb_s(self._hosts)
+        # What the fastest pairs should reach. A pair with a slower port is judged by that port.
+        is_known_for_most = 2 * len(self._speeds) >= len(self._hosts)
+        self._link_gb_s = link_gb_s or (max(self._speeds.values()) if is_known_for_most else None)
         self._rate_source = "--link-rate" if link_gb_s else "the interfaces"
 
-    def run_all(self, requested_backend: str | None) -> None:
+    def run_all(self, requested_backend: str | None, is_quick: bool = False) -> None:
         run, world = self._run, self._world
         run.say(f"# accept: {run.describe()}")
         backend = self._choose_backend(requested_backend)
         self._compare_settings_and_hardware()
-        device = self._check_each_host(backend)
+        device = self._check_each_host(backend, is_quick)
         if requested_backend and device == "cpu" and (idle := hosts_with_gpus(world)):
             message = f"the GPUs of {fold_hosts(idle)} are not tested with --backend {backend}"
             run.report(Finding("backend", "warn", message, remedy="Drop --backend", subject="GPUs"))
         if self._has_given_rate and world.host_count == 1:
             message = "one host has no links to compare with --link-rate"
             run.report(Finding("links", "unknown", message))
+        if is_quick:
+            return
         wanted = self._check_links(backend) if world.host_count > 1 else None
         self._sweep_and_burn_in(backend, self._choose_sizes(backend, wanted))
+
+    def _slowest_link_gb_s(self) -> float | None:
+        """Return the rate that limits an all-reduce over all hosts."""
+        return self._link_gb_s and min([self._link_gb_s, *self._speeds.values()])
 
     def _choose_backend(self, requested: str | None) -> str:
         self._world.progress.enter("the search for backends", slow=True)
@@ -69,12 +79,13 @@ class AcceptanceChecks:
                 found.append(Finding("hardware", "pass", "The hosts have the same hardware"))
             run.report(*diagnose(world.facts, False, world.thread_level), *found)
 
-    def _check_each_host(self, backend: str) -> str | None:
+    def _check_each_host(self, backend: str, is_quick: bool) -> str | None:
         """Measure and judge each host alone, and return the device that the backend ran on."""
         run = self._run
         run.say(f"# Each host alone: its memory, and an all-reduce over {backend}")
-        survey = HostSurvey(self._world, backend, run.id)
-        run.facts |= {"memory_gb_s": survey.memory_gb_s, "link_gb_s": self._link_gb_s}
+        survey = HostSurvey(self._world, backend, run.id, is_quick)
+        run.facts |= {"memory_gb_s": survey.memory_gb_s, "link_gb_s": self._slowest_link_gb_s()}
+        run.facts["link_speeds_gb_s"] = self._speeds
         rows = [result.row for result in survey.results.values() if result.row]
         run.record(*rows)
         run.report(*survey.findings())
@@ -86,7 +97,7 @@ class AcceptanceChecks:
         pairs = counted(world.host_count * (world.host_count - 1) // 2, "pair")
         run.say(f"# The links: {pairs} of hosts")
         carrier = None if backend == "cpu" else backend  # Between hosts, `cpu` sends through MPI.
-        survey = LinkSurvey(world, None, carrier, DEFAULT_TOLERANCE, self._link_gb_s)
+        survey = LinkSurvey(world, None, carrier, DEFAULT_TOLERANCE, self._link_gb_s, self._speeds)
         findings = survey.measure(run.say, Strictness.STRICT)
         run.record(*survey.rows(run.id))
         run.report(*findings)
@@ -121,9 +132,9 @@ class AcceptanceChecks:
                 run.record(measurement.row)
                 run.say(table.line(measurement.row))
             run.report(*result_findings(rows, True, Strictness.STRICT))
-            if self._link_gb_s and world.host_count > 1:
-                source = f"{number(self._link_gb_s)} GB/s, from {self._rate_source}"
-                run.report(link_share_finding(rows, self._link_gb_s, source))
+            if (link_gb_s := self._slowest_link_gb_s()) and world.host_count > 1:
+                source = f"{link_rate(link_gb_s)}, from {self._rate_source}"
+                run.report(link_share_finding(rows, link_gb_s, source))
             if (seconds := self._burn_in_seconds) and measurement.steps:
                 run.say(f"# A burn-in of {seconds:g} s")
                 burn_in(run, runner, cases[-1], measurement.steps, seconds)

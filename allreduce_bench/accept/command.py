@@ -1,5 +1,6 @@
 """The `accept` command."""
 
+import signal
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,22 +20,25 @@ from allreduce_bench.job.launch import (
     user_console,
 )
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
-from allreduce_bench.results.finding_files import unfinished_finding
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.recording import Outputs
-from allreduce_bench.world import detect_launcher
+from allreduce_bench.world import SharedRefusal, detect_launcher
+
+_QUICK_IS_FOR_ONE_HOST = "--quick checks one host, and would leave the links untested. Drop it"
 
 
 class Accept(Job):
     command = ("allreduce_bench", "accept")
     warns_at_start = False
-    needs_gpus = True
+    needs_gpus = reports_early_end = True
 
     @classmethod
     def open_files(cls, args: Namespace, console: Console) -> AcceptanceFolder:
         outputs = Outputs.from_args(args)
         console.stdout_is_taken = outputs.takes_stdout
-        return AcceptanceFolder(args.out, args.baseline, outputs, console.write_stdout)
+        return AcceptanceFolder(
+            args.out, args.baseline, outputs, console.write_stdout, args.max_drain
+        )
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
@@ -42,6 +46,11 @@ class Accept(Job):
         self.thread_level = registry.min_thread_level([self._backend] if self._backend else [])
         self.uses_gpus = registry.may_use_gpus([self._backend] if self._backend else None)
         self._link_gb_s, self._burn_in_seconds = args.link_rate, args.duration
+        self._is_quick = args.quick
+        if args.quick and (args.duration or args.link_rate):
+            raise BadInput(
+                "--quick has no burn-in and no links. Drop it, or --duration and --link-rate"
+            )
 
     @classmethod
     def run_directly(cls, args: Namespace, argv: Sequence[str]) -> int | None:
@@ -59,13 +68,17 @@ class Accept(Job):
         # Under another launcher, rank 0 has the folder, and does the launching process's work.
         folder = run.recorder if isinstance(run.recorder, AcceptanceFolder) else None
         run.world.run_or_fail_all(folder.read_baseline if folder else lambda: None)
+        if self._is_quick and run.world.host_count > 1:
+            raise SharedRefusal(_QUICK_IS_FOR_ONE_HOST)
         if folder:
+            folder.hosts = [run.world.hosts[leader] for leader in run.world.leaders]
             run.say(f"# {run.world.launcher.name} has started every host")
-        AcceptanceChecks(run, self._link_gb_s, self._burn_in_seconds).run_all(self._backend)
+        checks = AcceptanceChecks(run, self._link_gb_s, self._burn_in_seconds)
+        checks.run_all(self._backend, self._is_quick)
         if folder:
             run.world.progress.enter("the report", "", slow=True)
             run.report(*folder.final_findings(bool(self._burn_in_seconds), run.world.host_count))
-            folder.write_report(run.say)
+            folder.write_report(run.say, has_page=not self._is_quick)
 
     def _launch_and_report(
         self, argv: Sequence[str], folder: AcceptanceFolder, console: Console
@@ -73,9 +86,14 @@ class Accept(Job):
         """Run the checks on the hosts that can be reached, and return the launch's exit code."""
         options, exit_code = self.launch_options, EXIT_OK
         command = choose_launch_command(options, console, Accept)
-        if options.np and (command.hosts or options.np[1:]):
-            raise BadInput("accept uses every slot of its hosts. Give -np once, and without hosts")
+        if options.np and (
+            command.hosts[1:] or options.np[1:] or options.hostfile or options.hosts
+        ):
+            raise BadInput("accept uses every slot that it is given. Give -np once, for one host")
         host_count = len(command.hosts) or 1
+        if self._is_quick and host_count > 1:
+            raise BadInput(_QUICK_IS_FOR_ONE_HOST)
+        folder.hosts = [host.name for host in command.hosts] * (host_count > 1)
         try:
             if host_count > 1:
                 console.say(f"# Checking which of {host_count} hosts respond")
@@ -84,15 +102,16 @@ class Accept(Job):
                 folder.add_findings(findings)
                 command = replace(command, hosts=hosts)
             if command.hosts or host_count == 1:
-                ranks = command.slots or (options.np or [self.default_ranks()])[0]
+                ranks = options.np[0] if options.np else command.slots or self.default_ranks()
                 settings = LaunchSettings(command, ranks, options.timeout)
                 exit_code = launch([*self.command, *argv], settings, console, folder).exit_code
+            if exit_code != EXIT_BAD_INPUT:
+                folder.add_findings(folder.final_findings(bool(self._burn_in_seconds), host_count))
+                folder.write_report(console.say, has_page=not self._is_quick)
         except KeyboardInterrupt:
-            folder.verdicts.findings.append(unfinished_finding("it was interrupted"))
-            folder.write_report(console.say)
+            for number in (signal.SIGINT, signal.SIGTERM):  # A scheduler may send several.
+                signal.signal(number, signal.SIG_IGN)
+            folder.end_early("it was interrupted, or reached a time limit", console.say)
             console.flush()
             raise
-        if exit_code != EXIT_BAD_INPUT:
-            folder.add_findings(folder.final_findings(bool(self._burn_in_seconds), host_count))
-            folder.write_report(console.say)
         return exit_code

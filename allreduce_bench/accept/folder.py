@@ -1,20 +1,20 @@
 """The folder that an acceptance writes into, its report, and its summary on the console."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 from allreduce_bench.accept import archive
 from allreduce_bench.accept.gpus import RATE_CHECK
+from allreduce_bench.accept.summary import summary_lines
 from allreduce_bench.errors import BadInput, first_line
-from allreduce_bench.results.console import fold_hosts
+from allreduce_bench.results.draining import drain_reasons, limit_drains, spare_a_majority
 from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
 from allreduce_bench.results.finding_files import FINDINGS_FILE_NAME, unfinished_finding
 from allreduce_bench.results.findings import (
-    STATUSES,
     Finding,
-    exit_code_of,
-    hosts_to_drain,
     verdict_of,
 )
 from allreduce_bench.results.metadata import append_metadata
@@ -23,9 +23,9 @@ from allreduce_bench.results.recording import Outputs, ResultFiles
 from allreduce_bench.results.rows import LinkRow, Row, parse_parameters
 from allreduce_bench.text import one_line
 
-_MAX_FINDINGS_SHOWN, _MAX_WARNINGS_SHOWN = 30, 5
+_MAX_WARNINGS_SHOWN = 5
 _TITLE = "Cluster acceptance"
-_REPORT_MARK = b"allreduce-bench"  # near the start of every report that we write
+_OUR_MARK = b"allreduce-bench"  # near the start of every report and list that we write
 
 
 class AcceptanceFolder(ResultFiles):
@@ -37,15 +37,19 @@ class AcceptanceFolder(ResultFiles):
         baseline: Path | None,
         outputs: Outputs,
         write_stdout: Callable[[str], object],
+        max_drain: int | None = None,
     ) -> None:
         super().__init__("accept", outputs, Row, write_stdout)
         make_output_folder(path)
         self._path, self._report, self._baseline_path = path, path / "report.html", baseline
         self.verdicts.add_file("json", path / FINDINGS_FILE_NAME)
-        check_writable(self._report)
-        if self._report.exists() and _REPORT_MARK not in self._report.read_bytes()[:1000]:
-            raise BadInput(f"{self._report} is not ours, and was left as it is. Use another --out")
-        self._report.unlink(missing_ok=True)  # the last run's verdict must not stand for this one
+        self._drain_list, self._max_drain = path / "drain.txt", max_drain
+        for verdict in (self._report, self._drain_list):
+            _remove_last_verdict(verdict)
+        self.hosts: list[str] = []  # all that were to be checked
+        self._found: list[Finding] = []  # as the checks reported them, before any host is spared
+        self._lock = threading.RLock()  # The report may be written while the checks still run.
+        self._has_report = False
         self._warnings: list[str] = []  # about earlier runs; they do not affect the verdict
         self._files = archive.open_stage_files(path, self._warnings)
         self._environments: dict[str, dict[str, object]] = {}
@@ -59,17 +63,24 @@ class AcceptanceFolder(ResultFiles):
 
     def add_environment(self, run_id: str, facts: Mapping[str, object]) -> None:
         self._environments[run_id] = dict(facts)
+        self.hosts = self.hosts or [host["name"] for host in cast(Any, facts.get("hosts", ()))]
 
     def add_findings(self, findings: Sequence[Finding]) -> None:
         """Add findings and save them at once, in case the run is killed."""
-        super().add_findings(findings)
-        self.verdicts.begin()
+        with self._lock:
+            self._found += findings
+            spared = spare_a_majority(self._found, len(self.hosts)) if self.hosts else self._found
+            self.verdicts.findings[:] = limit_drains(spared, self._max_drain)
+            self.verdicts.begin()
 
     def add_rows(self, rows: Sequence[Row]) -> None:
         """Append rows to the file of their stage, with the run's metadata before the first."""
-        super().add_rows(rows)
-        if not rows:
-            return
+        with self._lock:
+            super().add_rows(rows)
+            if rows:
+                self._append_to_stage(rows)
+
+    def _append_to_stage(self, rows: Sequence[Row]) -> None:
         parameters = parse_parameters(getattr(rows[0], "parameters", None))
         stage = "links" if isinstance(rows[0], LinkRow) else parameters.get("stage", "sweep")
         if stage not in self._saved_stages:
@@ -112,25 +123,43 @@ class AcceptanceFolder(ResultFiles):
             if check not in made:
                 yield Finding(check, "unknown", f"the run ended before the `{check}` check")
 
-    def write_report(self, say: Callable[[str], None]) -> None:
-        """Record whether a finished run found faults, write report.html, and print the summary."""
+    def end_early(self, reason: str, say: Callable[[str], None]) -> None:
+        with self._lock:
+            if not self._has_report:
+                self.add_findings([unfinished_finding(reason)])
+                self.write_report(say)
+                self.verdicts.end()
+
+    def write_report(self, say: Callable[[str], None], has_page: bool = True) -> None:
+        """Record whether a finished run found faults, write the files, and print the summary."""
+        with self._lock:
+            self._write_report(say, has_page)
+            self._has_report = True
+
+    def _write_report(self, say: Callable[[str], None], has_page: bool) -> None:
         findings = self.verdicts.findings
         try:
+            reasons = drain_reasons(findings).items()
+            replace_file(self._drain_list, "".join(f"{h} {why}\n" for h, why in reasons).encode())
             if "sweep" in self._saved_stages and all(found.check != "run" for found in findings):
                 for run_id, facts in self._environments.items():
                     ending = {archive.FOUND_FAULTS: verdict_of(findings) == "fail"}
                     append_metadata(self._files["sweep"].path, run_id, facts | ending)
-            replace_file(self._report, self._report_html().encode(errors="replace"))
+            if has_page:
+                replace_file(self._report, self._report_html().encode(errors="replace"))
         except Exception as error:
             # The hosts to drain are known, even if nothing more can be written.
-            _say_summary([*findings, unfinished_finding(first_line(error))], None, say)
+            unfinished = [*findings, unfinished_finding(first_line(error))]
+            for line in summary_lines(unfinished, self.hosts, None):
+                say(line)
             raise
         warnings = list(dict.fromkeys(self._warnings))
         for warning in warnings[:_MAX_WARNINGS_SHOWN]:
             say(f"warning: {one_line(warning)}")
         if len(warnings) > _MAX_WARNINGS_SHOWN:
             say(f"warning: and {len(warnings) - _MAX_WARNINGS_SHOWN} more like these")
-        _say_summary(findings, self._report, say)
+        for line in summary_lines(findings, self.hosts, self._report if has_page else None):
+            say(line)
 
     def _report_html(self) -> str:
         from allreduce_bench.analysis.report.page import ReportPage
@@ -144,18 +173,9 @@ class AcceptanceFolder(ResultFiles):
             return ReportPage(results, self.verdicts.findings, []).html(_TITLE)
 
 
-def _say_summary(found: Sequence[Finding], report: Path | None, say: Callable[[str], None]) -> None:
-    """Print the findings with the worst last, then the hosts to drain, and PASS or FAIL."""
-    shown = (one for one in found if one.status != "pass" or one.check != "result")
-    worst_first = sorted(dict.fromkeys(shown), key=lambda one: -STATUSES.index(one.status))
-    say("")
-    for one in reversed(worst_first[:_MAX_FINDINGS_SHOWN]):
-        prefix = {"warn": "warning: ", "unknown": "UNKNOWN: ", "fail": "FAULT: "}.get(one.status)
-        say(str(one) if one.kind or not prefix else f"{prefix}{one}")
-    if len(worst_first) > _MAX_FINDINGS_SHOWN:
-        say(f"And {len(worst_first) - _MAX_FINDINGS_SHOWN} more in findings.json")
-    if report:
-        say(f"The report is {report}")
-    if drained := hosts_to_drain(found):
-        say(f"DRAIN: {fold_hosts(drained)}")
-    say("FAIL" if exit_code_of(found) or not found else "PASS")
+def _remove_last_verdict(path: Path) -> None:
+    """Remove a file of the last run, which must not stand for this one. Refuse anyone else's."""
+    check_writable(path)
+    if path.exists() and (start := path.read_bytes()[:1000]) and _OUR_MARK not in start:
+        raise BadInput(f"{path} is not ours, and was left as it is. Use another --out")
+    path.unlink(missing_ok=True)

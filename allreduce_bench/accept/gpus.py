@@ -155,7 +155,7 @@ def _mark_findings(alike: Sequence[GpuHost], is_alone: bool) -> Iterator[Finding
         message = f"we know no published mark for {kind}"
         if mark:
             message = (
-                f"the mark for {kind} is at {format_bytes(mark.size_bytes)}, which did not fit"
+                f"the mark for {kind} is at {format_bytes(mark.size_bytes)}, which was not measured"
             )
         if is_alone:  # Missing the mark would only be a warning, so lacking one fails nothing.
             message += ", which by itself fails nothing"

@@ -1,23 +1,13 @@
-"""Comparing the hosts' hardware, and reading the nominal speed of their network ports."""
+"""Comparing the hosts' hardware."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from allreduce_bench.host import RankFacts
-from allreduce_bench.host.network import LOCAL_INTERFACES, Interface
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding
 
 _MAX_VALUES_SHOWN = 4
-
-
-def _network_ports(host: RankFacts) -> list[Interface]:
-    found = host.interfaces | host.rdma_ports
-    return [port for name, port in found.items() if not name.startswith(LOCAL_INTERFACES)]
-
-
-def _fastest_port_mbit_s(host: RankFacts) -> int:
-    return max((port.mbit_s or 0 for port in _network_ports(host) if port.is_physical), default=0)
 
 
 _DESCRIPTIONS: dict[str, Callable[[RankFacts], object]] = {
@@ -26,8 +16,8 @@ _DESCRIPTIONS: dict[str, Callable[[RankFacts], object]] = {
     "the memory": lambda host: f"{float(f'{host.memory / 2**30:.2g}'):g} GiB",
     "the kernel": lambda host: host.kernel,
     "the GPU model": lambda host: ", ".join(sorted(set(host.gpus))) or "none",
-    "the link speed": lambda host: f"{_fastest_port_mbit_s(host) / 1000:g} Gbit/s",
-    "the MTU": lambda host: max((port.mtu or 0 for port in _network_ports(host)), default=0),
+    "the link speed": lambda host: f"{host.fastest_port_mbit_s / 1000:g} Gbit/s",
+    "the MTU": lambda host: max((port.mtu or 0 for port in host.network_ports), default=0),
 }
 # A host that has fewer of these than the median host has lost one, and is drained.
 _COUNTS: dict[str, Callable[[RankFacts], int]] = {
@@ -55,8 +45,3 @@ def hardware_differences(hosts: Sequence[RankFacts]) -> Iterator[Finding]:
         if with_more := tuple(host.host for host in hosts if count(host) > usual):
             message = f"there are more {what} on {fold_hosts(with_more)} than the usual {usual}"
             yield Finding("hardware", "warn", message, subject=what, hosts=with_more)
-
-
-def median_port_gb_s(hosts: Sequence[RankFacts]) -> float | None:
-    """Return the median over the hosts of the speed of their fastest physical port, if known."""
-    return statistics.median_high(map(_fastest_port_mbit_s, hosts)) / 8000 or None

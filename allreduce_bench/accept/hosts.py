@@ -20,7 +20,7 @@ from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.results.console import fold_hosts, number
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.rows import CollectiveRow
-from allreduce_bench.units import MIB
+from allreduce_bench.units import GIB, MIB
 from allreduce_bench.world import SharedRefusal, World
 
 HOST_TOLERANCE = 0.4  # wider than for links: a host's speed varies more from minute to minute
@@ -28,6 +28,7 @@ _MAX_RETRIES = 3
 _PAUSE_SECONDS = 1.0  # before a retry, so that whatever disturbed the host may end
 _COPIES, _MIN_COPY_BYTES = 5, 64 * MIB
 _MIN_ALLREDUCE_BYTES = {"cpu": 16 * MIB, "gpu": 256 * MIB}  # NCCL takes as much as fits.
+_QUICK_GPU_BYTES = GIB
 _MEMORY, _ALLREDUCE = "the memory rate", "the all-reduce inside it"  # the two measurements
 
 
@@ -60,7 +61,8 @@ class HostSurvey:
     all results. A host is identified by its leader, which is its first rank.
     """
 
-    def __init__(self, world: World, backend: str, run_id: str) -> None:
+    def __init__(self, world: World, backend: str, run_id: str, is_quick: bool = False) -> None:
+        self._is_quick = is_quick
         self._world, self._backend, self._run_id = world, backend, run_id
         self.results: dict[int, HostResult] = {}  # by leader
         host = world.split(world.local_ranks[0])
@@ -103,6 +105,7 @@ class HostSurvey:
             result.gpus = host.allgather(_own_gpu_state(host))
         mark = published_mark(result.gpus)
         limit = max(LARGEST_GPU_BYTES, mark.size_bytes if mark else 0)
+        limit = min(limit, _QUICK_GPU_BYTES) if self._is_quick else limit
         try:
             with started_backend(self._backend, host) as backend:
                 result.network = backend.connection.get("network", result.network)
@@ -175,7 +178,9 @@ class HostSurvey:
                 figures = f"{what} is {number(rate)} GB/s against the healthy {number(healthy)}"
                 found = judge(f"{name} ({figures})", value=rate, kind="SLOW NODE", expected=healthy)
                 headline = f"{name} is slow by itself: {figures}"
-                failures.append(replace(found, hosts=(name,), drains=True, headline=headline))
+                failures.append(
+                    replace(found, hosts=(name,), drains=True, headline=headline, is_relative=True)
+                )
         failed = {found.subject for found in failures}
         return failures + [found for found in passes if found.subject not in failed]
 

@@ -2,11 +2,11 @@
 
 import json
 import os
-import socket
 import sys
 import time
 
 from allreduce_bench.frameworks.mpi_library import start_mpi
+from allreduce_bench.host.names import own_host_name
 
 REPORT_MARK = "@unheard@"
 
@@ -23,7 +23,7 @@ def main(seconds: float) -> None:
         awaited = {peer: request for peer, request in awaited.items() if not request.Test()}
         sends = [request for request in sends if not request.Test()]
         if deadline and (not awaited or time.monotonic() > deadline):
-            report = {"rank": comm.rank, "host": socket.gethostname(), "unheard": [*awaited]}
+            report = {"rank": comm.rank, "host": own_host_name(), "unheard": [*awaited]}
             os.write(1, f"{REPORT_MARK}{json.dumps(report)}\n".encode())
             deadline = None
         time.sleep(0.01)

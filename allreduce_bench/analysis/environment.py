@@ -13,7 +13,15 @@ _ROW_PARAMETERS = (
 )
 # Keys that start with one of these describe a launch, not its environment.
 _PER_LAUNCH_KEYS = (
-    *("timestamp", "hosts.ranks", "planned_rows", "replaces", "campaign", "command"),
+    *(
+        "timestamp",
+        "hosts.ranks",
+        "hosts.hostname",
+        "planned_rows",
+        "replaces",
+        "campaign",
+        "command",
+    ),
     *("memory_gb_s", "link_", "found_faults"),
 )
 

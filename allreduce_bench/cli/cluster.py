@@ -30,13 +30,17 @@ def accept_parser() -> Parser:
     add = parser.group("output").add
     add("--out DIR", "the folder for the findings, report and CSVs", required=True, type=Path)
     add("--label TEXT", "your own name for this run, saved in each row")
+    add("--max-drain N", "drain nobody if more than N hosts are at fault", type=whole_number(0))
     group = parser.group("what to check")
     add_link_rate_option(group, "By default it is the interfaces' speed, or else the best pairs'")
     group.add("--baseline DIR", "compare with the run in this earlier --out folder", type=Path)
     group.add(
         "--duration TIME",
-        "add a burn-in of this length, such as 10m. It runs at least 9 rounds of about a second",
+        "add a burn-in of this length, such as 10m",
         type=as_flag_type(parse_duration),
+    )
+    group.add(
+        "--quick", "check only this host by itself, with no sweep or report, as a prolog must"
     )
     group.add(
         "--backend NAME",

@@ -132,7 +132,7 @@ def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = 
     """Add the flags that every command with ranks has, including those for findings."""
     group = parser.group("starting the ranks (not under mpirun, srun or torchrun)")
     add, hosts = group.add, group.exclusive()
-    ranks = "the number of ranks (default: all slots of the hosts, or else one per GPU, or 2)"
+    ranks = "the number of ranks (default: all slots of the hosts or of Slurm, else 2 or the GPUs)"
     more, note = ("[,N...]", ". A list gives one launch for each") if rank_lists else ("", "")
     add_np_option(group, f"N{more}", ranks + note, _parse_rank_counts)
     hosts.add("--hostfile FILE", "the hosts to run on, in any launcher's format", type=Path)

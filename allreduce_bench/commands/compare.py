@@ -14,6 +14,7 @@ from allreduce_bench.results.console import format_table
 from allreduce_bench.results.findings import exit_code_of
 from allreduce_bench.results.metadata import NO_ROWS
 from allreduce_bench.results.reading import Results
+from allreduce_bench.results.renaming import rename_hosts
 from allreduce_bench.results.rows import BenchmarkRow, LinkRow, Row
 from allreduce_bench.text import one_line
 from allreduce_bench.units import counted
@@ -41,6 +42,7 @@ def run(args: Namespace) -> int:
     """Compare two result files, print the outcome, and return the exit code."""
     with collecting_findings("compare", args) as (findings, say):
         old, new = _load_side(args.old, args.old_label), _load_side(args.new, args.new_label)
+        rename_hosts(old, like=new)
         comparison = compare(old, new, args.threshold, args.strict)
         if not any(map(_has_measurement, old.rows)):
             raise BadInput(f"{args.old} holds no measured case. Give another baseline")

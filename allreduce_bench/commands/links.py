@@ -7,6 +7,7 @@ from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.backends import registry
 from allreduce_bench.commands.saved import collecting_findings, load_results
 from allreduce_bench.errors import BadInput, Default
+from allreduce_bench.host.facts import port_speeds_gb_s
 from allreduce_bench.job import Job, Run
 from allreduce_bench.measure.link_survey import LinkSurvey
 from allreduce_bench.results.files import check_image_path
@@ -38,12 +39,15 @@ class Links(Job):
 
     def run(self, run: Run) -> None:
         backend = self._backend and registry.resolve_torch_alias([self._backend], run.world)[0]
-        survey = LinkSurvey(run.world, self._size, backend, self._tolerance, self._link_gb_s)
+        speeds = {} if self._link_gb_s else port_speeds_gb_s(run.world.facts)
+        survey = LinkSurvey(
+            run.world, self._size, backend, self._tolerance, self._link_gb_s, speeds
+        )
         how = f"{format_bytes(survey.size_bytes)} messages over {survey.backend}"
         run.say(f"# links: {run.describe()}; {how}")
         findings = survey.measure(run.say)
         if run.world.rank == 0:
-            run.facts["link_gb_s"] = self._link_gb_s
+            run.facts |= {"link_gb_s": self._link_gb_s, "link_speeds_gb_s": speeds}
             run.record(*survey.rows(run.id))
             run.report(*findings)
             for line in (*survey.matrix.lines(), *map(str, findings)):
@@ -60,15 +64,15 @@ class Links(Job):
                 raise BadInput("--from measures nothing. Drop --csv and --backend")
             if args.plot:
                 check_image_path(args.plot)
-            rows = load_results([args.saved]).rows
-            runs = SavedLinkRuns(rows, job._tolerance, job._link_gb_s)
+            saved = load_results([args.saved])
+            runs = SavedLinkRuns(saved.rows, job._tolerance, job._link_gb_s, saved.environments)
             if not runs.current:
                 raise BadInput(f"{args.saved} holds no links rows. Give a file from `links --csv`")
             findings += _print_verdicts(runs, say)
             if args.plot:
                 from allreduce_bench.analysis.report.plots import save_plot
 
-                save_plot(rows, args.plot)
+                save_plot(saved.rows, args.plot)
         return exit_code_of(findings)
 
 

@@ -14,6 +14,7 @@ from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.older_rows import recover_parameters
 from allreduce_bench.results.reading import Results, read_results
 from allreduce_bench.results.recording import Outputs
+from allreduce_bench.results.renaming import rename_hosts
 from allreduce_bench.results.rows import BenchmarkRow, SampleRow
 
 _MAX_WARNINGS = 10
@@ -33,6 +34,7 @@ def load_results(paths: Iterable[Path]) -> Results:
     if all(isinstance(row, SampleRow) for row in results.rows):
         raise BadInput("this is a --samples file. Give the file written by --csv")
     recover_parameters(results)
+    rename_hosts(results, like=results)
     return results
 
 

@@ -11,6 +11,7 @@ from importlib import metadata
 
 from allreduce_bench.devices.vendors import VENDORS, own_vendor
 from allreduce_bench.host import limits, network
+from allreduce_bench.host.names import own_host_name
 from allreduce_bench.host.settings import own_settings
 from allreduce_bench.version import VERSION
 
@@ -20,7 +21,8 @@ _PACKAGES = ("numpy", "mpi4py", "tensorflow", "keras", "horovod", "torch", "tran
 
 @dataclass(frozen=True)
 class RankFacts:
-    host: str
+    host: str  # its name in every line and file
+    hostname: str  # its own, by which libraries connect to it
     host_id: str  # equal for ranks that have the same host name and can share memory
     machine: str  # equal for all containers on a machine, which share its cores and memory
     cores: frozenset[int]  # those that this rank may run on
@@ -38,10 +40,25 @@ class RankFacts:
     compared_settings: dict[str, str]
 
     @property
+    def network_ports(self) -> list[network.Interface]:
+        found = (self.interfaces | self.rdma_ports).items()
+        return [port for name, port in found if not name.startswith(network.LOCAL_INTERFACES)]
+
+    @property
+    def fastest_port_mbit_s(self) -> int:
+        """The speed of its fastest physical port, or 0 if that is not known."""
+        return max((port.mbit_s or 0 for port in self.network_ports if port.is_physical), default=0)
+
+    @property
     def gpu_driver(self) -> dict[str, str]:
         """The entry of `versions` for the GPUs' driver, if there is one."""
         keys = [vendor.driver_key for vendor in VENDORS]
         return {name: version for name, version in self.versions.items() if name in keys}
+
+
+def port_speeds_gb_s(facts: Sequence[RankFacts]) -> dict[str, float]:
+    """Return the speed of each host's fastest physical port, for the hosts where it is known."""
+    return {rank.host: speed / 8000 for rank in facts if (speed := rank.fastest_port_mbit_s)}
 
 
 def own_host_id() -> str:
@@ -58,9 +75,10 @@ def own_facts(library: str = "") -> RankFacts:
     vendor = own_vendor()
     if driver := vendor.driver_version():
         versions[vendor.driver_key] = driver
-    host, machine, settings = socket.gethostname(), limits.machine_id(), own_settings()
+    machine, settings = limits.machine_id(), own_settings()
     return RankFacts(
-        host=host,
+        host=own_host_name(),
+        hostname=socket.gethostname(),
         host_id=own_host_id(),
         machine=machine,
         cores=frozenset(os.sched_getaffinity(0)),
@@ -98,6 +116,7 @@ def describe_environment(facts: Sequence[RankFacts]) -> dict[str, object]:
         "hosts": [
             {
                 "name": rank.host,
+                "hostname": rank.hostname,
                 "ranks": ranks_on[rank.host_id],
                 "processor": rank.processor,
                 "cores": len(rank.launcher_cores),

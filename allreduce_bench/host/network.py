@@ -45,3 +45,13 @@ def rdma_ports() -> dict[str, Interface]:
             speed = round(float(gbit_s[0]) * 1000) if gbit_s else None
             found[f"{port.parent.parent.name}:{port.name}"] = Interface(speed, None)
     return found
+
+
+def sent_bytes() -> dict[str, int]:
+    """Return how many bytes each network port has sent so far, RDMA ports included."""
+    counters = psutil.net_io_counters(pernic=True).items()
+    sent = {name: own.bytes_sent for name, own in counters if not name.startswith(LOCAL_INTERFACES)}
+    for port in _RDMA_DEVICES.glob("*/ports/*"):
+        if (words := read_kernel_file(port / "counters/port_xmit_data")).isdecimal():
+            sent[f"{port.parent.parent.name}:{port.name}"] = 4 * int(words)
+    return sent

@@ -12,6 +12,7 @@ _CREDENTIAL = re.compile(
     r"(?<!P)KEY|TOKEN|SECRET|PASS(?!IVE)|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE
 )
 VARIED = "ALLREDUCE_BENCH_VARIED"  # lists the variables that --vary has set, of any family
+HOST_NAMES = "ALLREDUCE_BENCH_HOST_NAMES"  # tells the ranks what the user calls their hosts
 _LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
 
 
@@ -71,7 +72,7 @@ def forwarded(environment: Mapping[str, str]) -> list[str]:
     """Return the names of the variables that mpirun must pass to other hosts."""
     names = {name for name, family in _with_families(environment) if family.forwarded}
     names |= {name for name in _varied_names(environment) if not name.startswith("OMPI_MCA_")}
-    return sorted(names | ({VARIED} & set(environment)))
+    return sorted(names | ({VARIED, HOST_NAMES} & set(environment)))
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:

@@ -58,6 +58,7 @@ class Job(ABC):
     thread_level = "single"  # the lowest MPI thread level that the job can run at
     prefers_threads = False  # whether to start MPI at `multiple` where that is safe
     warns_at_start = True  # whether to print the warnings of `diagnose` before `run`
+    reports_early_end = False  # whether its files have an `end_early` that SIGTERM must wait for
 
     def __init__(self, args: Namespace) -> None:
         self.launch_options = LaunchOptions.from_args(args)

@@ -24,8 +24,8 @@ from allreduce_bench.results.recording import Recorder
 from allreduce_bench.results.rows import ROW_TYPES, Row
 
 _MARK = "@allreduce-bench@"
-# mpirun reads 4 KiB at a time, and may put a tag or another rank's output between two reads.
-_PIECE_CHARACTERS = 3000
+# srun passes on 1 KiB at a time and mpirun 4, and a tag or another rank's output may come between.
+_PIECE_CHARACTERS = 900
 _MAX_WAIT_SECONDS = 1.0
 
 

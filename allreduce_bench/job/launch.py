@@ -9,16 +9,18 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.frameworks.mpi_library import INSTALL_MPI, mpi_missing
+from allreduce_bench.job.allocation import describe_nodes, read_allocation
 from allreduce_bench.job.base import Job, LaunchOptions
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.hostfile import Host, parse_host_list, read_hostfile, warn_of_max_slots
 from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.job.mpirun import Mpirun, find_mpirun
+from allreduce_bench.job.srun import Srun
 from allreduce_bench.job.supervisor import Supervisor
 from allreduce_bench.job.torchrun import Torchrun
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
@@ -74,7 +76,8 @@ def collect_findings(files: FindingFiles, console: Console) -> Iterator[list[Fin
 
 
 def can_start_ranks() -> bool:
-    return not (mpi_missing() if find_mpirun() else torch_missing())
+    can_start_mpi = find_mpirun() or read_allocation()
+    return bool(can_start_mpi and not mpi_missing()) or _would_start_torchrun()
 
 
 def runs_under_torchrun() -> bool:
@@ -90,14 +93,25 @@ def _would_start_torchrun() -> bool:
 def choose_launch_command(
     options: LaunchOptions, console: Console, job: type[Job] = Job
 ) -> LaunchCommand:
-    """Return mpirun set up for these options, or torchrun if there is PyTorch but no mpirun."""
+    """Return mpirun set up for these options, or without one srun or torchrun."""
     try:
         mpi_args = shlex.split(options.mpi_args)
     except ValueError as error:
         raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
-    hosts = _read_hosts(options, console)
+    place = _choose_hosts(options, console)
+    hosts = place["hosts"]
+    if place["allocated"] and not (find_mpirun() or mpi_args):
+        return Srun(**place)
     if not _would_start_torchrun():
-        mpirun = Mpirun(hosts, mpi_args, options.oversubscribe, bind=not job.uses_all_cores)
+        is_from_slurm = bool(place["allocated"]) and not (options.hostfile or options.hosts)
+        # As without hosts, -np may be more than the slots that the user never counted.
+        may_oversubscribe = options.oversubscribe or is_from_slurm
+        mpirun = Mpirun(
+            **place,
+            extra_arguments=mpi_args,
+            oversubscribe=may_oversubscribe,
+            bind=not job.uses_all_cores,
+        )
         if any(host.max_slots for host in hosts) and not mpirun.is_open_mpi:
             warn_of_max_slots(hosts, "only Open MPI supports it", console.warn)
         return mpirun
@@ -107,15 +121,34 @@ def choose_launch_command(
             "PATH. On each host run: torchrun --nnodes HOSTS --nproc-per-node RANKS --node-rank "
             f"INDEX --master-addr FIRST_HOST -m {' '.join(job.command)}. Or get MPI. {INSTALL_MPI}"
         )
-    return Torchrun(threads=len(os.sched_getaffinity(0)) if job.uses_all_cores else 1)
+    return Torchrun(**place, threads=len(os.sched_getaffinity(0)) if job.uses_all_cores else 1)
 
 
-def _read_hosts(options: LaunchOptions, console: Console) -> list[Host]:
-    """Return the hosts of --hostfile or -H, with their slots multiplied by -g."""
+class _Place(TypedDict):
+    """The fields of a `LaunchCommand` that say where its ranks go."""
+
+    hosts: list[Host]
+    allocated: Sequence[Host]
+    local_slots: int
+
+
+def _choose_hosts(options: LaunchOptions, console: Console) -> _Place:
+    """Return the hosts of --hostfile, of -H or else of Slurm, with their slots multiplied by -g."""
     hosts = read_hostfile(options.hostfile, console.warn) if options.hostfile else []
     if options.hosts is not None:
         hosts = parse_host_list(options.hosts, console.warn)
-    if (gpus := options.gpus or 1) == 1:
-        return hosts
-    warn_of_max_slots(hosts, "-g multiplies the slots", console.warn)
-    return [replace(host, slots=host.slots * gpus, max_slots=None) for host in hosts]
+    allocation, gpus = read_allocation(bool(options.gpus)), options.gpus or 1
+    if not (allocation and allocation.has_all(hosts)):
+        allocation = None
+    elif allocation.is_only_this_host and not hosts:
+        # A shell from srun has one task, which says nothing of how many ranks its user wants.
+        if (slots := allocation.hosts[0].slots) > 1:
+            console.say(f"# {describe_nodes(allocation.job_id, allocation.hosts)}")
+        return _Place(hosts=[], allocated=(), local_slots=slots * gpus * (slots > 1))
+    else:
+        hosts = allocation.select(hosts) if hosts else list(allocation.hosts)
+        console.say(f"# {describe_nodes(allocation.job_id, hosts)}")
+    if gpus > 1:
+        warn_of_max_slots(hosts, "-g multiplies the slots", console.warn)
+        hosts = [replace(host, slots=host.slots * gpus, max_slots=None) for host in hosts]
+    return _Place(hosts=hosts, allocated=allocation.hosts if allocation else (), local_slots=0)

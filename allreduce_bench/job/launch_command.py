@@ -15,6 +15,7 @@ from typing import ClassVar, NamedTuple
 import psutil
 
 from allreduce_bench.frameworks.mpi_library import path_with_interpreter_first
+from allreduce_bench.host.names import naming_variable
 from allreduce_bench.job.hostfile import Host
 
 _PR_SET_PDEATHSIG = 1
@@ -53,11 +54,14 @@ class LaunchCommand(ABC):
     hosts: Sequence[Host] = ()
     # These override our own environment. An empty value unsets a variable.
     variables: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    # All the nodes of the Slurm allocation that the hosts belong to, if they do.
+    allocated: Sequence[Host] = field(default=(), kw_only=True)
+    local_slots: int = field(default=0, kw_only=True)  # those that Slurm gave us on this host alone
 
     @property
     def slots(self) -> int:
-        """The slots of all hosts together, or 0 if no hosts were given."""
-        return sum(host.slots for host in self.hosts)
+        """The slots of all hosts together, or 0 if nobody has said how many there are."""
+        return sum(host.slots for host in self.hosts) or self.local_slots
 
     def check_slots(self, ranks: int) -> None:  # noqa: B027
         """Refuse more ranks than the hosts have slots."""
@@ -72,7 +76,19 @@ class LaunchCommand(ABC):
 
     def environment(self) -> dict[str, str]:
         """Return the environment variables to start the launcher with."""
-        merged = {**os.environ, "PATH": path_with_interpreter_first(), **self.variables}
+        inherited = dict(os.environ)
+        if self.allocated:
+            # Open MPI would cut each host's slots down to Slurm's count of its tasks.
+            slots = {host.name: host.slots for host in (*self.allocated, *self.hosts)}
+            inherited["SLURM_TASKS_PER_NODE"] = ",".join(map(str, slots.values()))
+            inherited["SLURM_OVERLAP"] = "1"  # or its step would wait for the one that we run in
+        else:
+            inherited |= naming_variable(tuple(host.name for host in self.hosts))
+        if not self.hosts:  # mpirun would go through Slurm, which in a prolog has no tasks to give.
+            inherited = {
+                name: value for name, value in inherited.items() if not name.startswith("SLURM")
+            }
+        merged = {**inherited, "PATH": path_with_interpreter_first(), **self.variables}
         return {key: value for key, value in merged.items() if value or key not in self.variables}
 
     @contextmanager

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import socket
 import time
 from argparse import Namespace
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -17,6 +17,7 @@ from allreduce_bench.errors import (
     BadInput,
     describe_error,
 )
+from allreduce_bench.host.names import own_host_name
 from allreduce_bench.host.redaction import redact_command_line
 from allreduce_bench.job.base import Job
 from allreduce_bench.job.console import Console
@@ -25,6 +26,7 @@ from allreduce_bench.job.events import EventSender
 from allreduce_bench.job.outer_mpirun import stderr_reaches_terminal
 from allreduce_bench.job.roll_call import RollCall, open_roll_call
 from allreduce_bench.job.run import Run
+from allreduce_bench.job.termination import finish_on_sigterm
 from allreduce_bench.job.watchdog import Watchdog, exit_now
 from allreduce_bench.rendezvous.gloo import is_lost_peer
 from allreduce_bench.results.finding_files import reset_verdict_on_error, unfinished_finding
@@ -36,6 +38,7 @@ from allreduce_bench.world import Launcher, SharedRefusal, World, join
 from allreduce_bench.world.progress import Progress, name_ranks
 
 _LOWER_RANK_SECONDS = 8  # for a lower rank with the same error to print it and end the job
+_TERMINATED = "it was terminated, as at a scheduler's time limit"
 
 
 class RankProcess:
@@ -58,7 +61,7 @@ class RankProcess:
 
     def main(self) -> int:
         """Run the job and return this rank's exit code. An error ends all ranks instead."""
-        rank, host = self._launcher.rank, socket.gethostname()
+        rank, host = self._launcher.rank, own_host_name()
         self._console.send_event("started", rank=rank, host=host, pid=os.getpid())
         np.seterr(over="ignore", invalid="ignore")
         try:
@@ -113,6 +116,8 @@ class RankProcess:
         job = self._job_type(self._args)
         if self._launcher.size_variable:
             self._check_launch_options(job, self._launcher.size)
+        if job.reports_early_end and not self._events:
+            finish_on_sigterm(partial(self._report_early_end, _TERMINATED) if self._files else None)
         job.before_joining(self._launcher)
         if self._files:
             self._files.start_launch(self._run_id, self._saved_command())
@@ -208,6 +213,11 @@ class RankProcess:
             if exit_code == EXIT_BAD_INPUT:
                 self._files.record_refusal(self._saved_command())
 
+    def _report_early_end(self, reason: str) -> None:
+        if self._files:
+            self._files.end_early(reason, self._console.say)
+            self._console.flush()
+
     def _finish_output(self) -> None:
         """Write the findings and the plot, and flush the console."""
         if self._files:
@@ -262,6 +272,11 @@ class RankProcess:
             time.sleep(_LOWER_RANK_SECONDS)
         if is_lowest or not self._roll_call:
             self._console.error(message, exit_code)
+        if exit_code != EXIT_BAD_INPUT:
+            with contextlib.suppress(
+                Exception
+            ):  # The job must end, whatever becomes of the report.
+                self._report_early_end(message)
         if self._roll_call:
             self._roll_call.close()
         exit_now(exit_code, self._world)

@@ -168,9 +168,9 @@ class Supervisor:
 
     def _unreachable_hosts(self) -> list[Host]:
         """Return the hosts that kept the job from starting."""
-        hosts, started = self._command.hosts, {host.split(".")[0] for host in self._hosts if host}
+        hosts, started = self._command.hosts, set(filter(None, self._hosts))
         if started:
-            return [host for host in hosts if host.name.split(".")[0] not in started]
+            return [host for host in hosts if host.name not in started]
         # One unreachable host can keep every rank from starting, so try each host alone.
         with ThreadPoolExecutor(32) as pool:
             responses = pool.map(self._host_responds, hosts)

@@ -2,13 +2,13 @@
 
 import math
 import os
-import socket
 import threading
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
 from allreduce_bench.errors import EXIT_JOB_FAILED
+from allreduce_bench.host.names import own_host_name
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.outer_mpirun import kill_mpirun_if_it_hangs
 from allreduce_bench.job.roll_call import ANSWER_SECONDS, RollCall
@@ -102,7 +102,7 @@ class Watchdog(threading.Thread):
             clue = "never started" if position.where.startswith(STARTING) else "did not arrive"
             self._console.error(
                 f"no progress for {position.idle_seconds:.0f} s during {position.where}: rank "
-                f"{self._rank} on {socket.gethostname()} is waiting at call {position.arrivals}. "
+                f"{self._rank} on {own_host_name()} is waiting at call {position.arrivals}. "
                 f"Any rank that prints no such line, or an earlier call, {clue}",
                 EXIT_JOB_FAILED,
             )

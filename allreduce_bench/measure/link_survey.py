@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from allreduce_bench.analysis.links.verdict import (
     max_slowdown,
 )
 from allreduce_bench.backends.registry import require_backend
+from allreduce_bench.host.network import sent_bytes
 from allreduce_bench.measure.gpu_sizes import largest_allreduce
 from allreduce_bench.measure.links import (
     BackendMeter,
@@ -51,6 +52,7 @@ class LinkSurvey:
         backend: str | None,
         tolerance: float,
         link_gb_s: float | None,
+        speeds_gb_s: Mapping[str, float] = {},
     ) -> None:
         if backend:
             require_backend(backend, world)
@@ -64,6 +66,7 @@ class LinkSurvey:
         if len(set(names)) < len(names):
             names = [f"{world.hosts[rank]}:{rank}" for rank in self._ranks]
         self.matrix = LinkMatrix.empty(names if world.rank == 0 else [])
+        self.matrix.speeds_gb_s = speeds_gb_s
         own = "mpi" if world.thread_level else "torch-gloo"
         self.backend = backend or own
         self._meter: LinkMeter
@@ -81,7 +84,9 @@ class LinkSurvey:
     ) -> list[Finding]:
         """Run the survey on every rank. Return its findings on rank 0, and none elsewhere."""
         world, members = self._world, len(self._ranks)
+        sent_before = sent_bytes()
         self._measure_rounds(all_pairs_in_rounds(members), count_rounds(members))
+        self._note_ports(sent_before)
         suspects = self._slow_pairs()
         for _ in range(_MAX_REMEASUREMENTS):
             if not suspects:
@@ -121,6 +126,14 @@ class LinkSurvey:
             for b, dst in enumerate(matrix.names)
             if a != b
         ]
+
+    def _note_ports(self, sent_before: Mapping[str, int]) -> None:
+        """Record which port of each host carried the survey, by what their counters show."""
+        sent = {port: count - sent_before.get(port, count) for port, count in sent_bytes().items()}
+        carriers = [port for port, count in sent.items() if count >= self.size_bytes]
+        is_a_sender = self._world.host_count > 1 and self._world.rank in self._ranks
+        own = [(self._world.hosts[self._world.rank], "+".join(carriers))] * is_a_sender
+        self.matrix.ports = dict(self._gather_on_rank_0(own))
 
     def _slow_pairs(self) -> list[Pair]:
         return self._world.broadcast(self.verdict.slow_pairs() if self._world.rank == 0 else [])

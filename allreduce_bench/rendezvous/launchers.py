@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from allreduce_bench.errors import BadInput
+from allreduce_bench.frameworks.loading import torch_missing
 from allreduce_bench.frameworks.mpi_library import mpi_missing
 
 
@@ -27,6 +28,10 @@ class Launcher:
     local_size: int = 1
 
     @property
+    def is_srun(self) -> bool:
+        return self.name == "srun"
+
+    @property
     def spans_hosts(self) -> bool:
         """Whether the variables suggest several hosts. Once ranks have joined, ask the World."""
         return self.local_size < self.size
@@ -45,6 +50,7 @@ _TORCHRUN = Launcher(
 _LIKE_TORCHRUN = replace(
     _TORCHRUN, name="the launcher that set RANK", marker_variable="MASTER_ADDR", min_size=2
 )
+OUR_SRUN_MARK = "ALLREDUCE_BENCH_SRUN"  # set when we start srun, whose only task is then a rank too
 _SRUN = Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", min_size=2)
 _SRUN_WITH_PMI = replace(
     _SRUN, rank_variable="PMI_RANK", size_variable="PMI_SIZE", marker_variable="SLURM_PROCID"
@@ -80,8 +86,11 @@ LAUNCHERS = (
     _SRUN_WITH_PMI,
     Launcher("the launcher that set PMI_RANK", "PMI_RANK", "PMI_SIZE", min_size=2),
     _SRUN,
+    replace(_SRUN, marker_variable=OUR_SRUN_MARK, min_size=1),
     _LIKE_TORCHRUN,
 )
+SRUN_MPI_ADVICE = "Pass srun --mpi=pmix for Open MPI, or --mpi=pmi2 for MPICH and Intel MPI"
+_LOAD_MPI = "Load its MPI library's module"
 NO_LAUNCHER = Launcher("no launcher")
 
 # The variables of launchers that we do not support, other than NAME_RANK with NAME_SIZE.
@@ -108,8 +117,10 @@ def detect_launcher() -> Launcher | None:
         # Job scripts and container hooks set RANK from the outer launcher's variables.
         starts_no_mpi = inner.rank_variable == "SLURM_PROCID" and "PMIX_RANK" not in os.environ
         if starts_no_mpi or mpi_missing():
-            remedy = "Pass it --mpi=pmix" if starts_no_mpi else "Load its MPI library's module"
+            remedy = SRUN_MPI_ADVICE if starts_no_mpi else _LOAD_MPI
             return replace(generic, name=inner.name, how_to_get_mpi=remedy)
+    if inner.is_srun and mpi_missing() and not torch_missing():
+        return replace(inner, transport="torch", own_backend="torch", how_to_get_mpi=_LOAD_MPI)
     return inner
 
 

@@ -1,7 +1,10 @@
 """Starting MPI in a process that a launcher started."""
 
 import os
+import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from allreduce_bench.errors import BadInput
@@ -9,7 +12,7 @@ from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, thread_multiple_may_disable_ucx
 from allreduce_bench.host.settings import own_settings
-from allreduce_bench.rendezvous.launchers import Launcher
+from allreduce_bench.rendezvous.launchers import SRUN_MPI_ADVICE, Launcher
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -33,14 +36,29 @@ def start_launchers_mpi(
     wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
     if wants_threads and not thread_multiple_may_disable_ucx(facts):
         thread_level = "multiple"
+    if launcher.is_srun and "PMIX_RANK" not in os.environ and _needs_pmix(library):
+        raise BadInput(f"{library} cannot join the tasks of this srun. Pass srun --mpi=pmix")
     comm = mpi_library.start_mpi(thread_level)
+    if comm.size < launcher.size and launcher.is_srun:
+        raise BadInput(
+            f"srun started {launcher.size} processes, but {library} sees {comm.size}. "
+            f"{SRUN_MPI_ADVICE}. `srun --mpi=list` shows what there is"
+        )
     if comm.size < launcher.size:
         raise BadInput(
             f"{launcher.name} started {launcher.size} processes, but {library} sees {comm.size}: "
             f"the launcher does not belong to {mpi_library.library_path()}. Use that library's "
-            "own mpirun (under srun, try --mpi=pmix), or name the launcher's library in "
-            "MPI4PY_LIBMPI"
+            "own mpirun, or name the launcher's library in MPI4PY_LIBMPI"
         )
     # Only a running Open MPI can say which parameter files it has read.
     settings = own_settings(mpi_library.parameter_files())
     return comm, replace(facts, settings=settings.recorded, compared_settings=settings.compared)
+
+
+def _needs_pmix(library: str) -> bool:
+    """Return whether this MPI would abort under an srun with no PMIx, before we could say why.
+
+    Only a site's own build of Open MPI 4 or older may have Slurm's older interfaces.
+    """
+    is_from_pip = Path(sys.prefix).resolve() in Path(mpi_library.library_path() or "").parents
+    return library.startswith("Open MPI") and (is_from_pip or not re.search(r" [1-4]\.", library))

@@ -12,6 +12,7 @@ from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.frameworks.loading import load_torch
 from allreduce_bench.rendezvous.launchers import Launcher
 from allreduce_bench.rendezvous.process import OnWait, poll_until
+from allreduce_bench.rendezvous.slurm import step_address
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -23,6 +24,10 @@ _OFFER_KEY = "offer"
 
 
 def master_address() -> tuple[str, str]:
+    """Return the host and port of MASTER_ADDR, or under a plain srun those of its first task."""
+    if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
+        host, port = step_address()
+        return host, os.environ.get("MASTER_PORT", port)
     return os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", _DEFAULT_PORT)
 
 
@@ -38,14 +43,16 @@ def connect_to_master_store(launcher: Launcher, timeout: float | None = None) ->
     load_torch()
     import torch.distributed as dist
 
-    os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+    host, port = master_address()
     if launcher.rank >= launcher.size:
         raise BadInput(
             f"RANK={launcher.rank} is not below WORLD_SIZE={launcher.size}. Count ranks from 0"
         )
     limit = timedelta(seconds=min(timeout or math.inf, NO_TIMEOUT.total_seconds()))
     try:
-        store: Store = next(dist.rendezvous("env://", timeout=limit))[0]  # type: ignore[attr-defined]
+        url = f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+        meeting = dist.rendezvous(url, launcher.rank, launcher.size, timeout=limit)  # type: ignore[attr-defined]
+        store: Store = next(meeting)[0]
     except (RuntimeError, ValueError) as error:
         raise master_store_error(error) from None
     return store

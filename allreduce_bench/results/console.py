@@ -34,6 +34,11 @@ def number(value: float | None) -> str:
     return f"{value:.{min(max(0, 3 - magnitude), 6)}f}"
 
 
+def link_rate(gb_s: float) -> str:
+    """Format a link's rate in our unit and in its vendor's, as in `12.50 GB/s = 100.0 Gbit/s`."""
+    return f"{number(gb_s)} GB/s = {number(8 * gb_s)} Gbit/s"
+
+
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a table's lines. Columns that start with a digit in every row are aligned right."""
     from tabulate import tabulate  # not at the top, where every rank would pay for it

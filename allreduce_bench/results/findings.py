@@ -43,6 +43,7 @@ class Finding:
     subject: str | None = None  # what was checked, such as a backend or a case
     hosts: tuple[str, ...] = ()  # where the fault is
     drains: bool = False  # Its hosts are at fault themselves, and should be taken out of service.
+    is_relative: bool = False  # It was judged by the other hosts, for want of a known rate.
     tolerated: bool = False  # If its status is `unknown`, the command can still exit with 0.
     headline: str | None = None  # a sentence for the report, which similar findings may share
     value: float | None = None

@@ -117,6 +117,9 @@ class ResultFiles:
                 metadata.append_metadata(csv, run_id, started)
             metadata.started_path(csv, run_id).unlink(missing_ok=True)
 
+    def end_early(self, reason: str, say: Callable[[str], None]) -> None:
+        """Write what is still missing, as the job is about to end. Any thread may call this."""
+
     def record_refusal(self, command: str) -> None:
         """Record a refused command as a failed launch, if it has worked before.
 

@@ -46,6 +46,7 @@ class World(ABC):
         self.count_arrival = progress.heartbeat if parent else progress.count_arrival
         self.facts = self.allgather(facts)
         self.hosts = [rank_facts.host for rank_facts in self.facts]
+        self.hostnames = [rank_facts.hostname for rank_facts in self.facts]  # for connecting
         by_host: dict[str, list[int]] = {}
         for member, member_facts in enumerate(self.facts):
             by_host.setdefault(member_facts.host_id, []).append(member)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def new_store(world: World) -> "Store":
     if world.store is not None:
         return with_prefix(world.broadcast(uuid4().hex), world.store)
-    world.require_resolvable(world.hosts[:1], "torch.distributed")
+    world.require_resolvable(world.hostnames[:1], "torch.distributed")
     return new_tcp_store(world.rank, world.host_count > 1, world.broadcast)
 
 
@@ -44,12 +44,12 @@ def multi_worker_strategy(world: World) -> Any:
     """Return the process's one MultiWorkerMirroredStrategy. Call it before TensorFlow runs ops."""
     tf = world.run_or_fail_all(load_tensorflow)
     has_gpu = pin_gpu(world.gpu_index)
-    host = "localhost" if world.host_count == 1 else world.hosts[world.rank]
+    host = "localhost" if world.host_count == 1 else world.hostnames[world.rank]
     # Each port is held until all are chosen, so no two ranks of a host get the same one.
     with socket.socket() as holder:
         holder.bind(("", 0))
         addresses = world.allgather(f"{host}:{holder.getsockname()[1]}")
-    world.require_resolvable(world.hosts, "TensorFlow")
+    world.require_resolvable(world.hostnames, "TensorFlow")
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses}),
         task_type="worker",

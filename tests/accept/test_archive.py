@@ -141,7 +141,9 @@ def test_a_damaged_baseline_gives_way_to_an_earlier_one_or_is_no_pass(night, tmp
     assert lines[-1] == "FAIL" and "run r1 in" in lines[0] and "went from" in "".join(lines)
     spoil("r0")
     lines = night(3)
-    assert lines[-1] == "FAIL" and any(line.startswith("UNKNOWN: the baseline") for line in lines)
+    assert lines[-1] == "UNKNOWN" and any(
+        line.startswith("UNKNOWN: the baseline") for line in lines
+    )
 
 
 def test_a_report_that_cannot_be_written_does_not_cost_the_hosts_to_drain(night, monkeypatch):

@@ -10,10 +10,11 @@ from allreduce_bench.accept import hosts
 from allreduce_bench.accept.baseline import compare_with_baseline
 from allreduce_bench.accept.burn_in import Round, burn_in, judge_rounds
 from allreduce_bench.accept.folder import AcceptanceFolder
-from allreduce_bench.accept.hardware import hardware_differences, median_port_gb_s
+from allreduce_bench.accept.hardware import hardware_differences
 from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.backends.registry import make_backend
 from allreduce_bench.cases.case import Case
+from allreduce_bench.host.facts import port_speeds_gb_s
 from allreduce_bench.host.network import Interface
 from allreduce_bench.job import Run
 from allreduce_bench.measure.runner import Runner
@@ -57,8 +58,8 @@ def test_what_differs(changes, status, text):
 
 
 def test_only_a_physical_interface_gives_the_rate():
-    assert median_port_gb_s(ALIKE) == 12.5
-    assert not median_port_gb_s(
+    assert port_speeds_gb_s(ALIKE) == {"n0": 12.5, "n1": 12.5, "n2": 12.5}
+    assert not port_speeds_gb_s(
         [replace(ALIKE[0], interfaces={"eth0": Interface(10_000, 1500, False)})]
     )
 
@@ -170,7 +171,7 @@ def test_a_failed_or_unfinished_run_does_not_become_the_baseline(tmp_path, monke
         folder.write_report(lines.append)
         return lines[-1]
 
-    assert accept("lone", 1, None) == accept("good", 1, None) == "FAIL"  # with nothing to go by
+    assert accept("lone", 1, None) == accept("good", 1, None) == "UNKNOWN"  # with nothing to go by
     accept("cut", 5, None, [unfinished_finding("it was interrupted")])
     assert [accept("slow", 5), accept("again", 5), accept("fixed", 1)] == ["FAIL", "FAIL", "PASS"]
 
@@ -192,7 +193,8 @@ def test_a_sweep_that_the_baseline_cannot_judge_is_no_pass(hosts, changed, statu
     assert verdict_of(found) == status
 
 
-def test_someone_elses_report_is_left_alone(tmp_path):
-    (tmp_path / "report.html").write_text("mine")
+@pytest.mark.parametrize("name", ["report.html", "drain.txt"])
+def test_someone_elses_file_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
     assert "left as it is" in in_process("accept", "--out", tmp_path).error()
-    assert (tmp_path / "report.html").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"

@@ -157,7 +157,8 @@ def test_saved_rows_are_judged_again(tmp_path):
     path = save(tmp_path / "l.csv", link_rows("abcd", lambda a, b: 6.0 if "c" in (a, b) else 10.0))
     finished = in_process("links", "--from", path)
     assert finished.code == 1
-    assert "SLOW NODE: c (3 of 3 pairs slow: 6.000 GB/s against the healthy 10.00)" in finished.out
+    rates = "6.000 GB/s = 48.00 Gbit/s, against the healthy 10.00 GB/s = 80.00 Gbit/s"
+    assert f"SLOW NODE: c (3 of 3 pairs slow: both ways, {rates})" in finished.out
     assert "No slow" in in_process("links", "--from", path, "--tolerance", 50).ok().out
 
 

@@ -28,16 +28,16 @@ def received(lines, folder):
     )
     receiver = RecordReceiver(files)
     for event in filter(None, map(parse_event, lines)):
-        if event["kind"] == "piece":
+        if "is_last" in event:  # As for the supervisor, a piece with a garbled key is no piece.
             receiver.add_piece(event["text"], event["is_last"])
-        else:
+        elif event["kind"] == "exit":
             receiver.check_piece_count(event["pieces"])
     receiver.write_samples()
     return receiver, files
 
 
 def test_rows_and_samples_arrive_whole_behind_a_launchers_tags(lines, tmp_path):
-    assert max(map(len, lines)) < 4096 < sum(map(len, lines))
+    assert max(map(len, lines)) < 1024 < sum(map(len, lines))
     receiver, files = received([f"[1,0]<stderr>:{line}" for line in lines], tmp_path)
     assert not receiver.has_lost_records
     assert files.rows == sweep(label="mine")

@@ -71,7 +71,13 @@ class ThreadWorld(World):
 def facts_on(host, **changes):
     """A host with a machine and 64 cores to itself."""
     cores = frozenset(range(64))
-    place = {"host": host, "host_id": host, "machine": host, "cpu_quota": float("inf")}
+    place = {
+        "host": host,
+        "hostname": host,
+        "host_id": host,
+        "machine": host,
+        "cpu_quota": float("inf"),
+    }
     return replace(own_facts("threads"), cores=cores, launcher_cores=cores, **place | changes)
 
 

@@ -1,8 +1,8 @@
 """Bandwidth and latency between every pair of hosts, as matrices and as saved runs."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -27,10 +27,20 @@ class LinkMatrix:
     names: list[str]
     gb_s: Array
     latency_us: Array
+    # By name, for the hosts where they are known: the port that sent, and its nominal GB/s.
+    ports: Mapping[str, str] = field(default_factory=dict)
+    speeds_gb_s: Mapping[str, float] = field(default_factory=dict)
 
     @staticmethod
     def empty(names: list[str]) -> "LinkMatrix":
         return LinkMatrix(names, *np.full((2, len(names), len(names)), np.nan))
+
+    def at_most_port_speed(self, gb_s: float) -> Array:
+        """Return, for each pair, this rate or else the lower one that its hosts' ports allow."""
+        speeds = np.minimum([self.speeds_gb_s.get(name, np.inf) for name in self.names], gb_s)
+        if not (speeds < gb_s).any():
+            return np.broadcast_to(gb_s, self.gb_s.shape)  # This takes no memory.
+        return np.asarray(np.minimum.outer(speeds, speeds))
 
     def slower_direction_gb_s(self) -> Array:
         """Return each pair's lower rate, or the rate of the only direction that was measured."""

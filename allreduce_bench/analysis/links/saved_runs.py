@@ -1,7 +1,8 @@
 """Judging saved links runs: which describe the cluster as it is now, and what they leave out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, check_limits, link_runs
@@ -22,7 +23,9 @@ class SavedLinkRuns:
         rows: Iterable[Row],
         tolerance: float = DEFAULT_TOLERANCE,
         link_gb_s: float | None = None,
+        environments: Mapping[str, Mapping[str, Any]] = {},
     ) -> None:
+        self._environments = environments
         self._tolerance, self._link_gb_s = tolerance, link_gb_s
         self.current: list[LinkRun] = []
         # For an earlier run, its hosts that were in no later run of at least as many hosts.
@@ -53,10 +56,17 @@ class SavedLinkRuns:
             same_label.update(run.names)
         self.current += reversed(chosen)
 
+    def _matrix_of(self, run: LinkRun) -> LinkMatrix:
+        """Return a run's matrix, with the speeds of its hosts' ports unless a rate was given."""
+        matrix, saved = run.matrix(), self._environments.get(run.run_id, {}).get("link_speeds_gb_s")
+        if isinstance(saved, dict) and not self._link_gb_s:
+            matrix.speeds_gb_s = {k: v for k, v in saved.items() if isinstance(v, float) and v > 0}
+        return matrix
+
     def judge_current(self) -> Iterator[tuple[LinkRun, LinkMatrix, list[Finding]]]:
         """Yield each current run with its matrix and its findings."""
         for run in self.current:
-            matrix = run.matrix()
+            matrix = self._matrix_of(run)
             findings = LinkVerdict(matrix, self._tolerance, self._link_gb_s).findings()
             yield run, matrix, [replace(finding, subject=run.run_id) for finding in findings]
 
@@ -71,7 +81,9 @@ class SavedLinkRuns:
         at_fault: set[tuple[str, str]] = set()
         for run, hosts in self._not_covered.items():
             faulty: set[str] = set()
-            for found in LinkVerdict(run.matrix(), self._tolerance, self._link_gb_s).findings():
+            for found in LinkVerdict(
+                self._matrix_of(run), self._tolerance, self._link_gb_s
+            ).findings():
                 # A fault that names no host applies to all of them.
                 named = hosts.intersection(found.hosts or run.names) if found.fails else set()
                 faulty |= named - self._repaired_hosts(run, named, found)

@@ -9,7 +9,8 @@ import numpy as np
 from allreduce_bench.analysis.links.causes import find_causes, pairs_in
 from allreduce_bench.analysis.links.matrix import LinkMatrix
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.results.console import fold_hosts, number
+from allreduce_bench.results.console import fold_hosts, link_rate, number
+from allreduce_bench.results.draining import spare_a_majority
 from allreduce_bench.results.findings import Finding, Kind, Strictness
 from allreduce_bench.units import counted
 
@@ -55,12 +56,17 @@ class LinkVerdict:
         healthy_us: float | None = None,
     ) -> None:
         self._names, self._tolerance, self._unit = matrix.names, tolerance, unit
+        self._matrix = matrix
         self._link_gb_s, self._gb_s = link_gb_s, matrix.slower_direction_gb_s()
         self.healthy_gb_s = healthy_level(self._gb_s, tolerance)
         # If even the best pairs miss the rate, that is one finding, and they set the standard.
-        self._is_slow_everywhere = self.healthy_gb_s < (1 - tolerance) * (link_gb_s or 0)
+        self._best_share = 1.0  # of the given rate, that the best pairs reach
+        if link_gb_s:
+            shares = self._gb_s / matrix.at_most_port_speed(link_gb_s)
+            self._best_share = healthy_level(shares, tolerance)
+        self._is_slow_everywhere = self._best_share < 1 - tolerance
         self._given_gb_s = None if self._is_slow_everywhere else link_gb_s
-        self._expected_gb_s = float(self._given_gb_s or self.healthy_gb_s)
+        self._expected_gb_s = matrix.at_most_port_speed(self._given_gb_s or self.healthy_gb_s)
         self._low_rate = self._gb_s < (1 - tolerance) * self._expected_gb_s
         self._latency_us = np.fmax(matrix.latency_us, matrix.latency_us.T)
         self._healthy_us = healthy_us or healthy_latency(self._latency_us)
@@ -75,18 +81,26 @@ class LinkVerdict:
         """Return what is slow or was not measured, or else a pass."""
         faults = [*self._check_link_rate(), *self._report_slow(), *self._report_missing(strictness)]
         if any(finding.status != "warn" for finding in faults):
-            return faults
+            return spare_a_majority(faults, len(self._names))
         if len(self._names) <= 2 and not self._link_gb_s:
             message = "There is only one pair, so its rate has nothing to be compared with"
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
-        slowest = float(np.nanmin(self._gb_s))
+        at = np.unravel_index(np.nanargmin(self._gb_s), self._gb_s.shape)
+        slowest, expected = float(self._gb_s[at]), float(self._expected_gb_s[at])
         headline = (
             f"No link is slow: the slowest of {counted(self._pairs.sum() // 2, 'pair')} of hosts "
-            f"gives {number(slowest)} {self._unit}"
+            f"gives {self._format(slowest)}"
         )
-        passed = self._judge_rate("No slow node or link", slowest, self._expected_gb_s)
+        passed = self._judge_rate(
+            f"No slow node or link: the slowest pair gives {self._format(slowest)}",
+            slowest,
+            expected,
+        )
         return [*faults, replace(passed, headline=headline)]
+
+    def _format(self, rate: float) -> str:
+        return link_rate(rate) if self._unit == "GB/s" else f"{number(rate)} {self._unit}"
 
     def _judge_rate(self, detail: str, rate: float, expected: float) -> Finding:
         """Return a pass, or a failure if the rate is more than the tolerance below `expected`."""
@@ -97,15 +111,15 @@ class LinkVerdict:
 
     def _check_link_rate(self) -> Iterator[Finding]:
         """Fail if the best pairs miss the given link rate, and warn if they far exceed it."""
-        rate, best, unit = self._link_gb_s, self.healthy_gb_s, self._unit
-        if not rate:
+        if not self._link_gb_s:
             return
-        share = f"{best / rate:.0%} of the expected {number(rate)} {unit}"
-        figures = f"the best pairs give {number(best)} {unit}, which is {share}"
+        best, rate = self.healthy_gb_s, self.healthy_gb_s / self._best_share
+        share = f"{self._best_share:.0%} of the expected {self._format(rate)}"
+        figures = f"the best pairs give {self._format(best)}, which is {share}"
         if self._is_slow_everywhere:
             fault = self._judge_rate(figures, best, rate)
             yield replace(fault, kind="SLOW EVERYWHERE", headline=f"Every link is slow: {figures}")
-        elif best > rate / (1 - self._tolerance):
+        elif self._best_share > max_slowdown(self._tolerance):
             remedy = "Check that rate, and that the traffic uses the intended network"
             yield Finding("links", "warn", figures, remedy=remedy)
 
@@ -122,12 +136,9 @@ class LinkVerdict:
         for node in nodes:
             slow, measured = self._slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
             opening = f"{self._names[node]} ({slow} of {measured} pairs slow: "
-            yield replace(self._fault("SLOW NODE", opening, [node], node, headline), drains=True)
-        if len(nodes) > len(self._names) / 2 and not self._link_gb_s:
-            others = self._fold(set(range(len(self._names))) - set(nodes))
-            message = f"Most hosts are slow only in comparison with {others}"
-            remedy = "If those are just faster, give --link-rate"
-            yield Finding("links", "warn", message, remedy=remedy)
+            opening += self._describe_path([node], np.flatnonzero(self._slow[node]).tolist())
+            found = self._fault("SLOW NODE", opening, [node], node, headline)
+            yield replace(found, drains=True, is_relative=not self._given_gb_s)
         for groups in causes.cuts:
             across = np.zeros_like(self._slow)
             for a, b in combinations(groups, 2):
@@ -136,13 +147,17 @@ class LinkVerdict:
             between = " and ".join(sides) if len(sides) <= 3 else f"{len(sides)} groups of hosts"
             headline = f"The network is slow between {between}: {self._shortfall(across).detail}"
             members = np.concatenate(groups)
-            yield self._fault("SLOW BETWEEN", f"{' '.join(sides)} (", members, across, headline)
+            opening = f"{' '.join(sides)} ("
+            if len(groups) == 2:
+                opening += self._describe_path(groups[0].tolist(), groups[1].tolist())
+            yield self._fault("SLOW BETWEEN", opening, members, across, headline)
         if links := causes.links:
             ends = " and ".join(self._names[end] for end in links[0])
             summary = f"{len(links)} links are slow, such as" if links[1:] else "One link is slow,"
             headline = f"{summary} the one between {ends}: {self._shortfall(links[0]).detail}"
         for link in links[:_MAX_LINKS_NAMED]:
             opening = f"{self._names[link[0]]} {self._names[link[1]]} ("
+            opening += self._describe_path([link[0]], [link[1]])
             yield self._fault("SLOW LINK", opening, link, link, headline)
         if (more := len(links) - _MAX_LINKS_NAMED) > 0:
             message = f"And {counted(more, 'more slow link')}"
@@ -171,12 +186,25 @@ class LinkVerdict:
         """Return the names of these hosts in Slurm's range form."""
         return fold_hosts(self._names[member] for member in members)
 
+    def _describe_path(self, near: list[int], far: list[int]) -> str:
+        """Return the ports of the `near` hosts, and the direction in which they are slow."""
+        outward, inward = np.ix_(near, far), np.ix_(far, near)
+        limit = (1 - self._tolerance) * self._expected_gb_s[outward]
+        is_slow_out = (self._matrix.gb_s[outward] < limit).mean() >= 0.5
+        is_slow_in = (limit > self._matrix.gb_s[inward].T).mean() >= 0.5
+        direction = "both ways" if is_slow_out else ""  # It is neither if only latency is high.
+        if is_slow_out != is_slow_in:
+            direction = f"{'from' if is_slow_out else 'to'} {self._fold(near)}"
+        ports = sorted({self._matrix.ports.get(self._names[host], "") for host in near} - {""})
+        return "".join(f"{part}, " for part in ("+".join(ports), direction) if part)
+
     def _shortfall(self, where: _MatrixIndex) -> Finding:
         """Judge the median rate of the slow pairs here, or their latency if no rate is low."""
         if (rates := np.extract(self._low_rate[where], self._gb_s[where])).size:
-            rate, expected = float(np.median(rates)), self._expected_gb_s
+            wanted = np.extract(self._low_rate[where], self._expected_gb_s[where])
+            rate, expected = float(np.median(rates)), float(np.median(wanted))
             standard = "expected" if self._given_gb_s else "healthy"
-            detail = f"{number(rate)} {self._unit} against the {standard} {number(expected)}"
+            detail = f"{self._format(rate)}, against the {standard} {self._format(expected)}"
             return self._judge_rate(detail, rate, expected)
         latency = float(np.median(np.extract(self._slow[where], self._latency_us[where])))
         return Finding.against_limit(

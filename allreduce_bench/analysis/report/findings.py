@@ -25,7 +25,7 @@ def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
     crashes = [message for message, is_certain in incomplete_launches(results, rows) if is_certain]
     crashes += launches_without_rows(results, rows)
     findings += [Finding("crash", "fail", f"Ended early: {message}") for message in crashes]
-    findings += _link_findings(rows, link_gb_s)
+    findings += _link_findings(replace(results, rows=rows), link_gb_s)
     findings += _link_share_findings(rows, link_gb_s) if link_gb_s else ()
     findings += _negative_scaling_warnings(rows)
     findings += slow_day_findings(find_trends(results.rows, earlier))
@@ -37,9 +37,9 @@ def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
     return findings
 
 
-def _link_findings(rows: Sequence[Row], link_gb_s: float | None) -> Iterator[Finding]:
+def _link_findings(results: Results, link_gb_s: float | None) -> Iterator[Finding]:
     """Yield the findings on saved links. Headlines name their run's kind if there are several."""
-    runs = SavedLinkRuns(rows, link_gb_s=link_gb_s)
+    runs = SavedLinkRuns(results.rows, link_gb_s=link_gb_s, environments=results.environments)
     yield from runs.judge_earlier()
     for run, _, findings in runs.judge_current():
         where = f" (in {run.kind})" if len(runs.current) > 1 else ""

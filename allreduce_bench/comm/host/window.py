@@ -18,6 +18,7 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import address, round_up
 from allreduce_bench.host.limits import cpu_quota, machine_id
+from allreduce_bench.host.names import own_host_name
 from allreduce_bench.rendezvous.hosts import shared_memory_host_id
 from allreduce_bench.units import format_bytes
 
@@ -79,7 +80,7 @@ class Window:
             try:
                 outcome = [step(), None]
             except OSError as error:
-                where = f"{format_bytes(self._total_bytes)} on {socket.gethostname()}"
+                where = f"{format_bytes(self._total_bytes)} on {own_host_name()}"
                 outcome = [None, f"cannot share {where}: {error.strerror or error}"]
             outcomes = allgather(outcome)
             if problem := next((problem for _, problem in outcomes if problem), None):

@@ -4,7 +4,7 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ClusterShell.RangeSet import RangeSet, RangeSetException
 
@@ -50,6 +50,7 @@ class Host:
     max_slots: int | None = None
     user: str | None = None
     port: int | None = None
+    has_slots: bool = field(default=True, compare=False)  # False if the entry gave no count
 
     @property
     def login(self) -> str:
@@ -87,9 +88,8 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
         user = login if at else values.get("user")
         if user is not None:
             _check_name(user, "user")
-        hosts += [
-            Host(name, slots, limit, user, numbers.get("port")) for name in _expand_ranges(pattern)
-        ]
+        settings = (slots, limit, user, numbers.get("port"), bool("slots" in numbers or limit))
+        hosts += [Host(name, *settings) for name in _expand_ranges(pattern)]
         check_host_count(len(hosts))
     return hosts, dropped
 

@@ -139,7 +139,7 @@ class _HostList:
         limit = first.max_slots + again.max_slots if first.max_slots and again.max_slots else None
         if not limit and (first.max_slots or again.max_slots):
             self._dropped["max_slots="].add(key)
-        return replace(first, slots=first.slots + again.slots, max_slots=limit)
+        return replace(first, slots=first.slots + again.slots, max_slots=limit, has_slots=True)
 
     def warn_and_list(self, source: str, warn: Callable[[str], None]) -> list[Host]:
         """Give the warnings, and return the hosts that are not excluded."""

@@ -1,4 +1,4 @@
-"""How much of a burn-in is spent inside collectives, and how long it lasts."""
+"""`accept` on one host: how busy a burn-in keeps it, and how long a prolog's check takes."""
 
 import re
 import sys
@@ -20,6 +20,15 @@ def burn_in(report: Report, launches: int) -> None:
         report.hold(
             f"its seconds ÷ `--duration`, on {name}", found["seconds"] / SECONDS, 0.95, 1.05
         )
+
+
+def prolog(report: Report, launches: int) -> None:
+    def quick() -> Figures:
+        with tempfile.TemporaryDirectory() as folder:
+            return {"seconds": launch(bench(f"accept --quick --out {folder}"), (1,)).seconds}
+
+    seconds = interleave({"quick": quick}, launches)["quick"]["seconds"]
+    report.hold("seconds of `accept --quick` on a host with no GPU", seconds, most=10)
 
 
 def _accept(backend: str, **environment: str) -> Contestant:
