@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench.measure.busy import busy_findings
 from allreduce_bench.results.formulas import mean_interval
 from allreduce_bench.results.rows import TrainingRow
 from allreduce_bench.units import format_bytes
@@ -77,7 +78,10 @@ def explain(trial: Trial, row: TrainingRow) -> None:
     row.compute_ms, row.exposed_comm_ms = times.compute, times.exposed
     row.efficiency, row.reduce_ms = times.efficiency, transfers["reduce"].ms
     row.gather_ms = transfers["gather"].ms if "gather" in transfers else None
-    for line in [*_breakdown_lines(times), _advice(row, times)]:
+    is_efficient = times.efficiency >= _GOOD_EFFICIENCY
+    busy = [] if world.broadcast(is_efficient) else busy_findings(world, trial.device == "GPU")
+    run.report(*(replace(found, tolerated=True) for found in busy))
+    for line in [*_breakdown_lines(times), *map(str, busy), _advice(row, times, bool(busy))]:
         run.say(line)
 
 
@@ -98,7 +102,7 @@ def _breakdown_lines(times: StepBreakdown) -> Iterator[str]:
     yield f"Together they take {_format_ms(times.exchange)}{others}."
 
 
-def _advice(row: TrainingRow, times: StepBreakdown) -> str:
+def _advice(row: TrainingRow, times: StepBreakdown, is_busy: bool = False) -> str:
     """Return a sentence that names where most time is lost, and what may reduce it."""
     exposed = times.exposed
     if (row.input_wait_ms or 0) > max(0.1 * times.step, exposed):
@@ -115,6 +119,8 @@ def _advice(row: TrainingRow, times: StepBreakdown) -> str:
             f"Most lost time is waiting for rank {times.alone.index(slowest)}, whose step takes "
             f"{_format_ms(slowest)} even with no communication: look for a slow or noisy rank."
         )
+    if is_busy:
+        return "That other work may be what costs the time, so no flag is advised."
     if times.exchange < exposed / 2:
         fix = "start fewer ranks per host" if row.oversubscribed else "raise --batch-size"
         return f"Most lost time is waiting for other ranks or a core, not moving bytes: {fix}."

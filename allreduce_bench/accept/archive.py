@@ -75,7 +75,8 @@ def read_baseline_run(folder: Path, warnings: list[str]) -> Results | None:
     ]
     if not finished and not damage:
         raise BadInput(
-            f"{folder} holds no run that finished. Give --baseline a folder that `accept` wrote"
+            f"{folder} holds no run that finished. Give --baseline a folder that `accept` wrote "
+            "without --quick"
         )
     warnings += damage
     candidates = [run for run in finished if not run[2]] or finished
@@ -173,9 +174,9 @@ def _readable_rows(path: Path, warnings: list[str]) -> list[Row]:
 
 
 def _slowest_links(part: Path, warnings: list[str]) -> list[Row]:
-    """Return each run's slowest link. A file has millions of links, so only these become rows."""
+    """Return each run's slowest link on each rail. Of a file's millions, only these become rows."""
     path = part / "links.csv"
-    slowest: dict[str, tuple[float, str]] = {}
+    slowest: dict[tuple[str, str], tuple[float, str]] = {}
     try:
         if not _size_or_zero(path):
             return []
@@ -183,14 +184,16 @@ def _slowest_links(part: Path, warnings: list[str]) -> list[Row]:
         header = next(lines, "")
         columns = next(csv.reader([header]), [])
         run_column, rate_column = columns.index("run_id"), columns.index("gb_s")
+        rail_column = columns.index("rail") if "rail" in columns else run_column
         for line in lines:
             cells = next(csv.reader([line])) if '"' in line else line.split(",")
             try:
                 rate = float(cells[rate_column]) if len(cells) == len(columns) else 0
             except ValueError:
                 continue  # a pair with no result
-            if rate > 0 and rate < slowest.get(cells[run_column], (math.inf, ""))[0]:
-                slowest[cells[run_column]] = (rate, line)
+            if rate > 0:
+                key = cells[run_column], cells[rail_column].strip()
+                slowest[key] = min(slowest.get(key, (math.inf, "")), (rate, line))
         kept = iter([header, *(line.rstrip("\n") + "\n" for _, line in slowest.values())])
         return read_rows(path, kept, warnings, skips_bad_rows=True)
     except (*_READ_ERRORS, ValueError):

@@ -34,8 +34,10 @@ class Round(NamedTuple):
     busy_seconds: float = 0.0  # inside collectives
 
 
-def burn_in(run: Run, runner: Runner, case: Case, isolated: StepTimes, seconds: float) -> None:
-    """Run `case` back to back for `seconds`, and report on it. `isolated` has its single calls."""
+def burn_in(
+    run: Run, runner: Runner, case: Case, isolated: StepTimes, seconds: float
+) -> list[Finding]:
+    """Run `case` back to back for `seconds`, and judge it. `isolated` has its single calls."""
     round_seconds = min(_ROUND_SECONDS, seconds / _WANTED_ROUNDS)
     call_seconds = float(np.median(isolated.slowest))
     check_seconds = max(0.0, isolated.wall_seconds - isolated.slowest.sum()) / isolated.slowest.size
@@ -50,7 +52,7 @@ def burn_in(run: Run, runner: Runner, case: Case, isolated: StepTimes, seconds: 
         else:
             reason = "one rank communicates nothing" if checked else row.note
             findings = [Finding("burn-in", "unknown", f"the burn-in has no rate: {reason}")]
-    run.report(*findings)
+    return findings
 
 
 def _run_rounds(

@@ -9,6 +9,7 @@ from typing import Any, cast
 from allreduce_bench.accept import archive
 from allreduce_bench.accept.gpus import RATE_CHECK
 from allreduce_bench.accept.summary import summary_lines
+from allreduce_bench.analysis.links.disturbances import discount
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.results.draining import drain_reasons, limit_drains, spare_a_majority
 from allreduce_bench.results.files import check_writable, make_output_folder, replace_file
@@ -92,7 +93,8 @@ class AcceptanceFolder(ResultFiles):
     def final_findings(self, has_burn_in: bool, host_count: int) -> list[Finding]:
         """Report each check that was not made, and the changes since the baseline."""
         missing = list(self._missing_checks(has_burn_in, host_count))
-        return missing + (self._baseline_findings() if self._baseline_path and self.rows else [])
+        changes = self._baseline_findings() if self._baseline_path and self.rows else []
+        return missing + discount(changes, self._found)
 
     def _baseline_findings(self) -> list[Finding]:
         """Compare this run with the baseline. One that cannot be read gives an `unknown`."""
@@ -116,8 +118,15 @@ class AcceptanceFolder(ResultFiles):
         has_rating = any(found.status in ("pass", "fail") for found in rated)
         if host_count == 1 and not (self._baseline_path or has_rating):
             message = "one host needs a baseline to compare with"
-            yield Finding("hosts", "unknown", message, remedy="Give more hosts, or a --baseline")
+            yield Finding(
+                "hosts",
+                "unknown",
+                message,
+                remedy="Give more hosts, or a --baseline from a run without --quick",
+            )
         made = {finding.check for finding in self.verdicts.findings}
+        if any(finding.kind == "WRONG" for finding in self.verdicts.findings):
+            return  # That stands for each check that it kept from giving a rate.
         expected = ["hardware", "hosts", "links", "sweep"] if host_count > 1 else []
         for check in [*expected, "burn-in"] if has_burn_in else expected:
             if check not in made:
@@ -142,8 +151,9 @@ class AcceptanceFolder(ResultFiles):
             reasons = drain_reasons(findings).items()
             replace_file(self._drain_list, "".join(f"{h} {why}\n" for h, why in reasons).encode())
             if "sweep" in self._saved_stages and all(found.check != "run" for found in findings):
+                is_busy = any(found.kind == "BUSY" for found in findings)  # so it is no baseline
                 for run_id, facts in self._environments.items():
-                    ending = {archive.FOUND_FAULTS: verdict_of(findings) == "fail"}
+                    ending = {archive.FOUND_FAULTS: is_busy or verdict_of(findings) == "fail"}
                     append_metadata(self._files["sweep"].path, run_id, facts | ending)
             if has_page:
                 replace_file(self._report, self._report_html().encode(errors="replace"))

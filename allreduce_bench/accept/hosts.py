@@ -9,7 +9,7 @@ import numpy as np
 
 from allreduce_bench.accept.gpus import GpuHost, gpu_findings
 from allreduce_bench.accept.marks import GpuState, published_mark
-from allreduce_bench.analysis.links.verdict import healthy_level
+from allreduce_bench.analysis.links.rail import healthy_level
 from allreduce_bench.backends.registry import backend_record
 from allreduce_bench.cases.case import Case
 from allreduce_bench.comm.memory import allocate
@@ -198,8 +198,15 @@ class HostSurvey:
             message = f"there are more GPUs than ranks on {fold_hosts(idle)}, so some are untested"
             yield Finding("hosts", "unknown", message, remedy="Give each GPU a slot", hosts=idle)
         elif single := [r.host for _, r in results if r.ranks == 1]:
-            message = f"with one rank a host, there is no traffic to time in {fold_hosts(single)}"
-            yield Finding("hosts", "warn", message, remedy="Give each host two slots or more")
+            message = (
+                f"with one rank a host, the all-reduce inside {fold_hosts(single)} is not timed"
+            )
+            yield Finding(
+                "hosts",
+                "warn",
+                message,
+                remedy="Give each host two slots or more; under Slurm, use --ntasks-per-node",
+            )
 
 
 def _own_gpu_state(world: World) -> GpuState:

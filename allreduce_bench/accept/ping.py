@@ -7,12 +7,14 @@ import time
 
 from allreduce_bench.frameworks.mpi_library import start_mpi
 from allreduce_bench.host.names import own_host_name
+from allreduce_bench.host.settings import keep_open_mpi_off_dead_ports
 
 REPORT_MARK = "@unheard@"
 
 
 def main(seconds: float) -> None:
     """Report once all have been heard from, or after `seconds`. No send or receive blocks."""
+    keep_open_mpi_off_dead_ports()
     comm = start_mpi("single")
     peers = [peer for peer in range(comm.size) if peer != comm.rank]
     awaited = {peer: comm.Irecv(bytearray(1), peer) for peer in peers}

@@ -34,7 +34,10 @@ def summary_lines(
         yield "FAIL"
     elif exit_code_of(findings) or not findings:
         checks = ", ".join(dict.fromkeys(one.check for one in findings if one.fails)) or "any"
-        yield f"No fault was found, but these checks could not be made: {checks}"
+        if any(one.check == "run" for one in findings):
+            yield "No fault was found, but the run did not finish"
+        else:
+            yield f"No fault was found, but these checks could not be made: {checks}"
         yield "UNKNOWN"
     else:
         yield "PASS"

@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from allreduce_bench.analysis import group_by
-from allreduce_bench.analysis.links.matrix import link_runs
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, healthy_level
+from allreduce_bench.analysis.links.rail import healthy_level
+from allreduce_bench.analysis.links.runs import link_runs
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.analysis.naming import case_in_words
 from allreduce_bench.analysis.series import measured_rows, parameters_of, series_along
 from allreduce_bench.results.findings import Finding, Status
@@ -115,8 +116,13 @@ def _benchmark_trends(rows: Sequence[Row], earlier_ids: Set[int]) -> Iterator[Tr
 
 
 def _link_trends(rows: Sequence[Row]) -> Iterator[Trend]:
-    """Yield the trend of the slowest link, for each kind of links run."""
-    for kind, runs in group_by(link_runs(rows), lambda run: run.kind).items():
-        points = ((parse_timestamp(run.rows[0].timestamp), run.slowest_gb_s()) for run in runs)
-        known = sorted((time, rate) for time, rate in points if time and rate)
-        yield Trend(f"the slowest of the {kind}", "GB/s", known)
+    """Yield the trend of the slowest link, for each kind of links run and each of its rails."""
+    trends: dict[str, list[tuple[datetime, float]]] = {}
+    for run in link_runs(rows):
+        for rail in run.by_rail:
+            name = f"the slowest of the {run.kind}" + f", on {rail}" * (len(run.by_rail) > 1)
+            if (time := parse_timestamp(run.rows[0].timestamp)) and (
+                rate := run.slowest_gb_s(rail)
+            ):
+                trends.setdefault(name, []).append((time, rate))
+    return (Trend(name, "GB/s", sorted(points)) for name, points in trends.items())

@@ -5,6 +5,7 @@ from pathlib import Path
 from allreduce_bench.accept.reach import RESPONSE_SECONDS
 from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
 from allreduce_bench.cli.options import (
+    FlagGroup,
     Parser,
     add_launch_options,
     add_link_rate_option,
@@ -12,10 +13,36 @@ from allreduce_bench.cli.options import (
     as_flag_type,
     whole_number,
 )
-from allreduce_bench.errors import Default
+from allreduce_bench.errors import BadInput, Default
 from allreduce_bench.frameworks.horovod_build import VERSION
 from allreduce_bench.job.hostfile import DIALECTS
 from allreduce_bench.units import parse_duration
+
+
+def _add_fabric_options(group: FlagGroup) -> None:
+    group.add(
+        "--rails PORT,...",
+        "the networks to test, such as eth0,eth1 (default: all that the hosts share, or on GPUs "
+        "each GPU's own)",
+        type=as_flag_type(_parse_rails),
+    )
+    group.add(
+        "--pairs all|sampled",
+        "which pairs of hosts to measure (default: all up to 32 hosts)",
+        choices=("all", "sampled"),
+    )
+    group.add(
+        "--topology FILE",
+        "Slurm's topology.conf, to name switches and load their uplinks (default: Slurm's own, "
+        "inside an allocation)",
+        type=Path,
+    )
+
+
+def _parse_rails(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise BadInput("no port is named. Give a list such as eth0,eth1")
+    return list(dict.fromkeys(names))
 
 
 def accept_parser() -> Parser:
@@ -33,6 +60,7 @@ def accept_parser() -> Parser:
     add("--max-drain N", "drain nobody if more than N hosts are at fault", type=whole_number(0))
     group = parser.group("what to check")
     add_link_rate_option(group, "By default it is the interfaces' speed, or else the best pairs'")
+    _add_fabric_options(group)
     group.add("--baseline DIR", "compare with the run in this earlier --out folder", type=Path)
     group.add(
         "--duration TIME",
@@ -104,11 +132,13 @@ def doctor_parser() -> Parser:
 def links_parser() -> Parser:
     parser = Parser(
         "allreduce-bench links",
-        "Measure the link between every pair of hosts, or on one host between every pair of ranks. "
-        "Exits with 1 if a node or link is slow, or a pair has no result.",
+        "Measure the links between hosts on each of their networks, or on one host between its "
+        "ranks. Exits with 1 if a node, port or link is at fault, or could not be measured.",
         examples=["--hostfile hosts --csv links.csv", "--from links.csv --plot l.png"],
     )
-    add = parser.group("what to measure").add
+    group = parser.group("what to measure")
+    add = group.add
+    _add_fabric_options(group)
     size = "the message size for bandwidth (default: 8M, or 256M between GPUs)"
     add("--size SIZE", size, default=Default("8M"))
     add("--backend NAME", "the library to send with (default: the launcher's own, MPI or Gloo)")

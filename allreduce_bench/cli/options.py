@@ -6,13 +6,15 @@ import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.host.redaction import redact_message
 from allreduce_bench.units import parse_link_rate
 from allreduce_bench.version import VERSION
+
+_Value = TypeVar("_Value")
 
 
 class FlagGroup:
@@ -94,10 +96,10 @@ def positive_number(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
 
 
-def as_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
+def as_flag_type(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
     """Return `parse` as an argparse type. Unwrapped, argparse would replace its error messages."""
 
-    def parse_keeping_message(text: str) -> float:
+    def parse_keeping_message(text: str) -> _Value:
         try:
             return parse(text)
         except BadInput as error:
@@ -124,7 +126,9 @@ def add_np_option(
 
 
 def add_link_rate_option(group: FlagGroup, purpose: str) -> None:
-    help_text = f"the speed of a link, such as 100gbit or 12.5GB/s. {purpose}"
+    help_text = (
+        f"the speed of one link of the fastest network, such as 100gbit or 12.5GB/s. {purpose}"
+    )
     group.add("--link-rate RATE", help_text, type=as_flag_type(parse_link_rate))
 
 

@@ -1,7 +1,7 @@
-"""Reading the state of a GPU's links."""
+"""Reading the state of a GPU's links, and whether it is in use."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -34,13 +34,33 @@ def read_nvidia_health(address: str) -> GpuHealth:
     except ImportError:
         return GpuHealth(problem="nvidia-ml-py is not installed")
     try:
-        nvml.nvmlInit()
-        try:
-            return _query_links(nvml, nvml.nvmlDeviceGetHandleByPciBusId(address))
-        finally:
-            nvml.nvmlShutdown()
+        with _nvidia_gpu(nvml, address) as gpu:
+            return _query_links(nvml, gpu)
     except nvml.NVMLError as error:
         return GpuHealth(problem=f"NVML failed: {error}")
+
+
+def read_amd_busy_share(address: str) -> float:
+    percent = PciDevice(address).read("gpu_busy_percent")
+    return int(percent) / 100 if percent.isdecimal() else 0.0
+
+
+def read_nvidia_busy_share(address: str) -> float:
+    """Return the share of the last second or less in which a kernel ran, or 0 if it is unknown."""
+    with suppress(ImportError):
+        nvml = import_module("pynvml")
+        with suppress(nvml.NVMLError), _nvidia_gpu(nvml, address) as gpu:
+            return float(nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100)
+    return 0.0
+
+
+@contextmanager
+def _nvidia_gpu(nvml: ModuleType, address: str) -> Iterator[object]:
+    nvml.nvmlInit()
+    try:
+        yield nvml.nvmlDeviceGetHandleByPciBusId(address)
+    finally:
+        nvml.nvmlShutdown()
 
 
 def _query_links(nvml: ModuleType, gpu: object) -> GpuHealth:

@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allreduce_bench.devices import driver_symbols
-from allreduce_bench.devices.health import GpuHealth, read_amd_health, read_nvidia_health
+from allreduce_bench.devices.health import (
+    GpuHealth,
+    read_amd_busy_share,
+    read_amd_health,
+    read_nvidia_busy_share,
+    read_nvidia_health,
+)
 from allreduce_bench.devices.pci import PciDevice, pci_devices
 from allreduce_bench.text import read_kernel_file
 
@@ -42,6 +48,7 @@ class Vendor:
     model_names: Callable[[], list[str]]  # one for each GPU that the kernel's driver runs
     gpu_files: Callable[[], list[Path]]  # one for each GPU; a process needs access to it
     read_health: Callable[[str], GpuHealth]  # takes a PCI address
+    read_busy_share: Callable[[str], float]  # of the last moment's time, by any process
 
     @property
     def remedy(self) -> str:
@@ -98,6 +105,7 @@ NVIDIA = Vendor(
     model_names=_nvidia_model_names,
     gpu_files=lambda: list(_DEVICE_FILES.glob("nvidia[0-9]*")),
     read_health=read_nvidia_health,
+    read_busy_share=read_nvidia_busy_share,
 )
 AMD = Vendor(
     name="AMD",
@@ -117,6 +125,7 @@ AMD = Vendor(
         _DEVICE_FILES / f"dri/renderD{gpu.get('drm_render_minor')}" for gpu in _amd_gpus()
     ],
     read_health=read_amd_health,
+    read_busy_share=read_amd_busy_share,
 )
 # NVIDIA comes first, since an AMD processor beside its GPUs may have a small GPU of its own.
 VENDORS = (NVIDIA, AMD)

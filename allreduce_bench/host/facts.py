@@ -38,27 +38,24 @@ class RankFacts:
     versions: dict[str, str]
     settings: dict[str, str]
     compared_settings: dict[str, str]
+    addresses: dict[str, str]  # by interface, to find the networks that hosts share; not saved
 
     @property
-    def network_ports(self) -> list[network.Interface]:
+    def ports(self) -> dict[str, network.Interface]:
+        """Its working ports to other hosts, by name."""
         found = (self.interfaces | self.rdma_ports).items()
-        return [port for name, port in found if not name.startswith(network.LOCAL_INTERFACES)]
+        return {name: port for name, port in found if not name.startswith(network.LOCAL_INTERFACES)}
 
-    @property
-    def fastest_port_mbit_s(self) -> int:
-        """The speed of its fastest physical port, or 0 if that is not known."""
-        return max((port.mbit_s or 0 for port in self.network_ports if port.is_physical), default=0)
+    def port_gb_s(self, name: str | None = None) -> float:
+        """Return the speed of this physical port, or else of the fastest, or 0 if it is unknown."""
+        ports = (port for own, port in self.ports.items() if not name or own in name.split("+"))
+        return max((port.mbit_s or 0 for port in ports if port.is_physical), default=0) / 8000
 
     @property
     def gpu_driver(self) -> dict[str, str]:
         """The entry of `versions` for the GPUs' driver, if there is one."""
         keys = [vendor.driver_key for vendor in VENDORS]
         return {name: version for name, version in self.versions.items() if name in keys}
-
-
-def port_speeds_gb_s(facts: Sequence[RankFacts]) -> dict[str, float]:
-    """Return the speed of each host's fastest physical port, for the hosts where it is known."""
-    return {rank.host: speed / 8000 for rank in facts if (speed := rank.fastest_port_mbit_s)}
 
 
 def own_host_id() -> str:
@@ -94,6 +91,7 @@ def own_facts(library: str = "") -> RankFacts:
         versions=versions,
         settings=settings.recorded,
         compared_settings=settings.compared,
+        addresses=network.addresses(),
     )
 
 

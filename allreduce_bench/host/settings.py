@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from allreduce_bench.host import variables
+from allreduce_bench.host import network, variables
 from allreduce_bench.host.redaction import is_known_setting
 from allreduce_bench.units import MIB
 
@@ -69,3 +69,10 @@ def _read_or_empty(path: Path) -> bytes:
             with path.open("rb") as file:
                 return file.read(_MAX_FILE_BYTES)
     return b""
+
+
+def keep_open_mpi_off_dead_ports() -> None:
+    """Exclude the ports that have no link, as MPI would hang on one, unless the user chose."""
+    is_chosen = any(name.startswith("OMPI_MCA_btl_tcp_if_") for name in configured_variables())
+    if not is_chosen and (dead := network.addresses().keys() - network.interfaces().keys()):
+        os.environ.update(OMPI_MCA_btl_tcp_if_exclude=",".join(["127.0.0.1/8", *sorted(dead)]))

@@ -13,6 +13,7 @@ _CREDENTIAL = re.compile(
 )
 VARIED = "ALLREDUCE_BENCH_VARIED"  # lists the variables that --vary has set, of any family
 HOST_NAMES = "ALLREDUCE_BENCH_HOST_NAMES"  # tells the ranks what the user calls their hosts
+TOPOLOGY = "ALLREDUCE_BENCH_TOPOLOGY"  # passes the switches on to rank 0, which may lack the file
 _LOG_FILES = ("DEBUG_FILE", "DUMP_FILE", "LOG_FILE")
 
 
@@ -40,14 +41,14 @@ class Family:
 
 _only_forwarded = partial(Family, compared=False, recorded=False)
 FAMILIES = (
-    Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT"),
+    Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT", per_host="IB_HCA SOCKET_IFNAME"),
     Family("HOROVOD_", per_launch="RANK SIZE LOCAL_ CROSS_ HOSTNAME GLOO_RENDEZVOUS_"),
     Family(
         "OMPI_MCA_",
         forwarded=False,  # Open MPI forwards its own
         per_launch="orte_ ess pmix plm ras routed initial_wdir shmem_ mpi_oversubscribe cpu_type "
         "num_procs rmaps_base_oversubscribe mca_base_env_list",
-        per_host="mpi_yield_when_idle",
+        per_host="mpi_yield_when_idle btl_tcp_if_ btl_openib_if_include",
     ),
     Family(
         "I_MPI_",
@@ -55,10 +56,11 @@ FAMILIES = (
     ),
     Family("MPICH_", per_launch="INTERFACE_HOSTNAME"),
     Family("MPIR_CVAR_", per_launch="CH3_INTERFACE_HOSTNAME", per_host="ENABLE_HEAVY_YIELD"),
+    Family("FI_", per_host="TCP_IFACE VERBS_IFACE"),
     Family("CUDA_", per_host="VISIBLE_DEVICES"),
     Family("UCX_", per_host="NET_DEVICES"),
     Family("GLOO_", per_host="SOCKET_IFNAME"),
-    *map(Family, ("FI_", "UCC_", "HCOLL_", "SHARP_", "OFI_NCCL_", "RCCL_", "PSM2_", "PSM3_")),
+    *map(Family, ("UCC_", "HCOLL_", "SHARP_", "OFI_NCCL_", "RCCL_", "PSM2_", "PSM3_")),
     *map(Family, ("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_")),
     *map(Family, ("TF_ENABLE_", "TF_GPU_", "TF_XLA_", "XLA_FLAGS", "KERAS_")),
     *map(Family, ("OMP_", "MALLOC_", "LD_PRELOAD", "OPAL_PREFIX")),
@@ -72,7 +74,7 @@ def forwarded(environment: Mapping[str, str]) -> list[str]:
     """Return the names of the variables that mpirun must pass to other hosts."""
     names = {name for name, family in _with_families(environment) if family.forwarded}
     names |= {name for name in _varied_names(environment) if not name.startswith("OMPI_MCA_")}
-    return sorted(names | ({VARIED, HOST_NAMES} & set(environment)))
+    return sorted(names | ({VARIED, HOST_NAMES, TOPOLOGY} & set(environment)))
 
 
 def recorded(environment: Mapping[str, str]) -> dict[str, str]:

@@ -5,16 +5,19 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from allreduce_bench.devices.vendors import count_visible_gpus
 from allreduce_bench.errors import BadInput
 from allreduce_bench.host.redaction import redact_command_line
 from allreduce_bench.job.console import Console
 from allreduce_bench.job.run import Run
-from allreduce_bench.results.recording import Outputs, ResultFiles
+from allreduce_bench.results.recording import Outputs, Recorder, ResultFiles
 from allreduce_bench.results.rows import Row
 from allreduce_bench.world import Launcher
+
+if TYPE_CHECKING:
+    from allreduce_bench.job.launch import LaunchSettings
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,12 @@ class Job(ABC):
 
     def check_varied(self, variables: Sequence[str]) -> None:  # noqa: B027
         """Refuse a variable in --vary that another argument overrides."""
+
+    def launch_ranks(
+        self, words: Sequence[str], settings: "LaunchSettings", console: Console, files: Recorder
+    ) -> int | None:
+        """Make a launch in the job's own way and return its exit code, or None for the usual."""
+        return None
 
     def before_joining(self, launcher: Launcher) -> None:  # noqa: B027
         """Set up a rank's process before MPI or Horovod starts in it."""

@@ -33,7 +33,8 @@ def run_campaign(job: Job, argv: Sequence[str], files: ResultFiles, console: Con
             files.start_launch(run_id, job.saved_command(argv))
             env = varied | {VARIED: " ".join(varied)}
             settings = LaunchSettings(launch_command, ranks, options.timeout, env, run_id=run_id)
-            exit_code = launch(command, settings, console, files).exit_code
+            if (exit_code := job.launch_ranks(command, settings, console, files)) is None:
+                exit_code = launch(command, settings, console, files).exit_code
             files.end_launch(exit_code)
             journal.finish_launch(exit_code, files.verdicts.findings)
             if exit_code == EXIT_BAD_INPUT and len(launches) == 1:

@@ -107,3 +107,25 @@ class Console:
 
 def _encode(text: str) -> bytes:
     return text.encode(sys.stdout.encoding or "utf-8", "backslashreplace")
+
+
+class QuietConsole(Console):
+    """Shows only a launch's progress line, and keeps its last line of stderr for error messages."""
+
+    def __init__(self, console: Console, heading: str) -> None:
+        self._console, self._heading, self._last_line = console, heading, ""
+
+    def say(self, line: str = "") -> None:
+        pass
+
+    def say_on_stderr(self, line: str) -> None:
+        self._last_line = line if line.strip("-= ") else self._last_line
+
+    def error(self, message: str, exit_code: int) -> None:
+        pass
+
+    def refer_to_output(self) -> str:
+        return f"It said: {self._last_line}"
+
+    def status(self, text: str) -> None:
+        self._console.status(text and f"{self._heading}: {text}")

@@ -24,6 +24,7 @@ from allreduce_bench.job.srun import Srun
 from allreduce_bench.job.supervisor import Supervisor
 from allreduce_bench.job.torchrun import Torchrun
 from allreduce_bench.job.watchdog import DEFAULT_TIMEOUT
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.finding_files import FindingFiles
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.results.recording import Outputs, Recorder
@@ -138,16 +139,30 @@ def _choose_hosts(options: LaunchOptions, console: Console) -> _Place:
     if options.hosts is not None:
         hosts = parse_host_list(options.hosts, console.warn)
     allocation, gpus = read_allocation(bool(options.gpus)), options.gpus or 1
-    if not (allocation and allocation.has_all(hosts)):
+    if int(os.environ.get("SLURM_HET_SIZE") or 1) > 1 and not hosts:
+        raise BadInput(
+            "this Slurm job is heterogeneous, and we can start ranks only in one of its parts. "
+            "Start the command with srun --het-group=0,1, or ask for all nodes in one part"
+        )
+    if allocation and (outside := [host.name for host in hosts if not allocation.has_all([host])]):
+        console.warn(
+            f"Slurm job {allocation.job_id} has no node named {fold_hosts(outside)}, so the ranks "
+            "may not start. Use its own node names"
+        )
         allocation = None
-    elif allocation.is_only_this_host and not hosts:
+    if allocation and allocation.is_only_this_host and not hosts:
         # A shell from srun has one task, which says nothing of how many ranks its user wants.
         if (slots := allocation.hosts[0].slots) > 1:
             console.say(f"# {describe_nodes(allocation.job_id, allocation.hosts)}")
         return _Place(hosts=[], allocated=(), local_slots=slots * gpus * (slots > 1))
-    else:
-        hosts = allocation.select(hosts) if hosts else list(allocation.hosts)
-        console.say(f"# {describe_nodes(allocation.job_id, hosts)}")
+    if allocation:
+        given = allocation.select([Host(host.name) for host in hosts or allocation.hosts])
+        hosts = allocation.select(hosts) if hosts else given
+        asked, has = (sum(host.slots for host in own) for own in (hosts, given))
+        console.say(
+            f"# {describe_nodes(allocation.job_id, given)}"
+            + f"; you asked for {asked}" * (asked != has)
+        )
     if gpus > 1:
         warn_of_max_slots(hosts, "-g multiplies the slots", console.warn)
         hosts = [replace(host, slots=host.slots * gpus, max_slots=None) for host in hosts]

@@ -90,6 +90,11 @@ class Run:
             self.recorder.add_environment(self.id, facts | describe_environment(self.world.facts))
         self.recorder.add_rows(rows)
 
+    def add_facts(self, facts: Mapping[str, object]) -> None:
+        """Add to the launch's metadata, which the next `record` saves anew."""
+        self.facts |= facts
+        self._has_saved_metadata = False
+
     def record_samples(self, case: str, seconds: Iterable[float], world: World) -> None:
         """Save the step times of every rank of `world`. All of them must call this."""
         if not self.keeps_samples:

@@ -13,8 +13,9 @@ STATUSES: tuple[Status, ...] = ("pass", "warn", "unknown", "fail")  # from best 
 
 # The keywords that start a line for scripts to search for.
 Kind = Literal[
-    "SLOW NODE", "SLOW LINK", "SLOW BETWEEN", "SLOW EVERYWHERE", "STILL SLOW",
-    "SLOW RANK", "OVERSUBSCRIBED", "NOT MEASURED", "WRONG", "STALL", "SINKING",
+    "SLOW NODE", "SLOW PORT", "SLOW LINK", "SLOW BETWEEN", "SLOW EVERYWHERE", "STILL SLOW",
+    "SLOW RANK", "OVERSUBSCRIBED", "MISCABLED", "NOT MEASURED", "WRONG", "STALL", "SINKING",
+    "FLAPPING", "LOSSY", "BUSY",
 ]  # fmt: skip
 
 

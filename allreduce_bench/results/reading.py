@@ -32,7 +32,7 @@ _SAMPLED_LINES = 2000
 _CACHED_CELLS = 4096  # for each column, so that rows share equal values
 _NOT_POSITIVE = "is not above 0; if a spreadsheet rounded it, show more decimals"
 _KEY_COLUMNS = {"schema", "run_id"}
-_CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES)}
+_CHOICES = {"status": STATUSES, "collective": tuple(COLLECTIVES), "pairs": ("all", "sampled")}
 _LOWER_CASE = {
     *_CHOICES,
     *("device", "dtype", "op", "timing", "buffers", "fusion", "strategy", "framework", "precision"),

@@ -159,6 +159,9 @@ class LinkRow(Row):
     timestamp: str | None = None
     label: str | None = None
     backend: str | None = None
+    rail: str | None = None
+    pairs: str | None = None  # `all` or `sampled`
+    retransmitted: float | None = None
 
 
 @dataclass(kw_only=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from allreduce_bench.job.console import Console
+from allreduce_bench.job.console import Console, QuietConsole
 from allreduce_bench.job.launch import LaunchSettings, launch
 from allreduce_bench.job.launch_command import LaunchCommand
 from allreduce_bench.results.recording import Outputs, ResultFiles
@@ -36,28 +36,6 @@ class TrialFailed(Exception):
     def __init__(self, result: TrialResult, was_tuned: bool = False) -> None:
         super().__init__(result.problem or "no case could be measured")
         self.result, self.was_tuned = result, was_tuned
-
-
-class _QuietConsole(Console):
-    """Shows only a trial's progress line, and keeps its last line of stderr for error messages."""
-
-    def __init__(self, console: Console, heading: str) -> None:
-        self._console, self._heading, self._last_line = console, heading, ""
-
-    def say(self, line: str = "") -> None:
-        pass
-
-    def say_on_stderr(self, line: str) -> None:
-        self._last_line = line if line.strip("-= ") else self._last_line
-
-    def error(self, message: str, exit_code: int) -> None:
-        pass
-
-    def refer_to_output(self) -> str:
-        return f"It said: {self._last_line}"
-
-    def status(self, text: str) -> None:
-        self._console.status(text and f"{self._heading}: {text}")
 
 
 @dataclass
@@ -99,7 +77,7 @@ class TrialRunner:
         job = ["allreduce_bench", *goal.arguments, *self.arguments]
         if to_beat and not goal.is_workload:
             job += ["--to-beat", json.dumps(list(to_beat.items()))]
-        console, began = _QuietConsole(self.console, goal.name), time.monotonic()
+        console, began = QuietConsole(self.console, goal.name), time.monotonic()
         time_limit = max(0, min(time_limit or self.seconds_left(), self.seconds_left()))
         how = LaunchSettings(self.launch_command, self.ranks, self.timeout, settings, time_limit)
         exit_code, error = launch(job, how, console, files)

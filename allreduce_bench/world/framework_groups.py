@@ -19,7 +19,10 @@ def new_store(world: World) -> "Store":
     if world.store is not None:
         return with_prefix(world.broadcast(uuid4().hex), world.store)
     world.require_resolvable(world.hostnames[:1], "torch.distributed")
-    return new_tcp_store(world.rank, world.host_count > 1, world.broadcast)
+    with silenced_stderr():  # The store warns of each client whose address has no name.
+        store = new_tcp_store(world.rank, world.host_count > 1, world.broadcast)
+        world.barrier()
+    return store
 
 
 def new_process_group(world: World, library: str, **options: Any) -> "ProcessGroup":

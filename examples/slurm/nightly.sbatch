@@ -9,9 +9,10 @@
 #
 #   sbatch --nodes=16 --gpus-per-node=8 nightly.sbatch /shared/accept --link-rate 400gbit
 #
-# Its exit code is that of `accept`.
+# Set --ntasks-per-node to a node's GPUs if they are not 8. Its exit code is that of `accept`.
 
-out=${1:?give the folder for the results}
+case $1 in "" | -*) echo "usage: nightly.sbatch FOLDER [FLAGS OF accept]" >&2; exit 2 ;; esac
+out=$1
 shift
 
 trap : TERM  # At the time limit, stay until `accept` has written its report.

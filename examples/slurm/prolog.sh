@@ -5,7 +5,9 @@
 #   PrologFlags=Alloc
 #
 # It drains the node only for a fault of the node's own, such as a wrong result or a lost NVLink.
-# Whatever else goes wrong, the job runs, and the log says what happened.
+# Whatever else goes wrong, the job runs. The check's output is in $out/NODE/last.log.
+
+trap 'exit 0' EXIT  # Slurm would drain the node for any error here, even one in the settings.
 
 # Slurm runs this as root, so only root may be able to write to these two places.
 program=/opt/allreduce-bench/bin/allreduce-bench
@@ -31,4 +33,5 @@ timeout --kill-after=5 60 "$program" accept --quick --out "$out" $flags >"$out/l
 [ -s "$out/drain.txt" ] || exit 0
 read -r _ reason <"$out/drain.txt"
 scontrol update nodename="$node" state=drain reason="$reason"
-exit 1  # Slurm requeues the job.
+trap - EXIT
+exit 1  # This keeps the job off the node.

@@ -14,7 +14,6 @@ from allreduce_bench.accept.hardware import hardware_differences
 from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.backends.registry import make_backend
 from allreduce_bench.cases.case import Case
-from allreduce_bench.host.facts import port_speeds_gb_s
 from allreduce_bench.host.network import Interface
 from allreduce_bench.job import Run
 from allreduce_bench.measure.runner import Runner
@@ -58,10 +57,8 @@ def test_what_differs(changes, status, text):
 
 
 def test_only_a_physical_interface_gives_the_rate():
-    assert port_speeds_gb_s(ALIKE) == {"n0": 12.5, "n1": 12.5, "n2": 12.5}
-    assert not port_speeds_gb_s(
-        [replace(ALIKE[0], interfaces={"eth0": Interface(10_000, 1500, False)})]
-    )
+    assert ALIKE[0].port_gb_s() == ALIKE[0].port_gb_s("eth0") == 12.5
+    assert not replace(ALIKE[0], interfaces={"eth0": Interface(10_000, 1500, False)}).port_gb_s()
 
 
 def surveyed(monkeypatch, places, rate=lambda host: 10.0, backend="Honest"):
@@ -126,8 +123,8 @@ def burn_in_on_threads(backend, seconds):
         runner = Runner(name, make_backend(name), world, "r1", steps=2, warmup_steps=0)
         isolated = StepTimes(np.array([1e-3]), np.array([1e-3]), wall_seconds=2e-3)
         began = time.monotonic()
-        burn_in(run, runner, Case((256,)), isolated, seconds)
-        return run.findings, time.monotonic() - began
+        findings = burn_in(run, runner, Case((256,)), isolated, seconds)
+        return findings, time.monotonic() - began
 
     return on_threads(2, work)[0]
 

@@ -8,13 +8,13 @@ import pytest
 
 from allreduce_bench.accept.baseline import compare_with_baseline
 from allreduce_bench.accept.folder import AcceptanceFolder
-from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import LinkVerdict
+from allreduce_bench.analysis.links.verdict import LinkStandard, LinkVerdict
 from allreduce_bench.results.draining import drain_reasons
 from allreduce_bench.results.findings import Finding, hosts_to_drain, verdict_of
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.recording import Outputs
 from allreduce_bench.results.rows import LinkRow
+from tests.support.fabric import Matrix
 from tests.support.running import in_process
 
 NAMES = [f"n{number}" for number in range(6)]
@@ -24,7 +24,7 @@ def matrix(sending, receiving=None, **known):
     """Each pair is as fast as the slower of its ends."""
     gb_s = np.minimum.outer(sending, receiving or sending).astype(float)
     np.fill_diagonal(gb_s, np.nan)
-    return LinkMatrix(NAMES, gb_s, np.where(np.isnan(gb_s), np.nan, 5.0), **known)
+    return [Matrix(NAMES, gb_s, np.full_like(gb_s, 5.0)).table(**known)]
 
 
 TWO_KINDS = [12, 12, 12, 12, 24, 24]
@@ -44,7 +44,11 @@ SPEEDS = dict(zip(NAMES, [12.5] * 4 + [25.0] * 2, strict=True))
     ],
 )
 def test_hosts_of_two_speeds(rates, link_gb_s, speeds, verdict, drained):
-    found = LinkVerdict(matrix(rates, speeds_gb_s=speeds), link_gb_s=link_gb_s).findings()
+    # With known speeds, the rate is that of the ports, as `accept` takes it.
+    standard = LinkStandard(
+        link_gb_s=None if speeds else link_gb_s, expects_port_speeds=bool(link_gb_s)
+    )
+    found = LinkVerdict(matrix(rates, speeds_gb_s=speeds), standard).findings()
     assert (verdict_of(found), hosts_to_drain(found)) == (verdict, drained)
 
 
@@ -56,7 +60,8 @@ ONE_SLOW = [50, 50, 10, 50, 50, 50]
     [(ONE_SLOW, [50] * 6, "from n2"), ([50] * 6, ONE_SLOW, "to n2"), (ONE_SLOW, None, "both ways")],
 )
 def test_a_slow_node_has_its_port_direction_and_rates(sending, receiving, direction):
-    (found,) = LinkVerdict(matrix(sending, receiving, ports={"n2": "ib0"}), link_gb_s=50).findings()
+    tables = matrix(sending, receiving, ports={"n2": "ib0"})
+    (found,) = LinkVerdict(tables, LinkStandard(link_gb_s=50)).findings()
     rates = "10.00 GB/s = 80.00 Gbit/s, against the expected 50.00 GB/s = 400.0 Gbit/s"
     assert found.message == f"SLOW NODE: n2 (5 of 5 pairs slow: ib0, {direction}, {rates})"
 

@@ -166,6 +166,14 @@ def test_8_h100s_with_a_fault(tmp_path, variables, check, text, drains):
 
 
 @pytest.mark.slow
+def test_a_gpu_that_another_job_uses_is_no_fault(tmp_path):
+    busy = {"STAND_IN_BUSY_PERCENT": "0,90,0", "MADE_UP_GB_S": "100"}
+    finished, found, drain = accept(tmp_path, nvidia_host(), "--quick", **busy)
+    assert finished.out.endswith("UNKNOWN\n") and not drain, finished
+    assert "(GPU 0000:1a:00.0 is in use 90% of the time)" in found["idle", "unknown"]
+
+
+@pytest.mark.slow
 def test_a_gpu_that_cuda_has_lost_is_a_fault(tmp_path):
     finished, found, _ = accept(tmp_path, nvidia_host(3), STAND_IN_GPUS="2")
     assert finished.code == 1 and "3 GPUs, but CUDA finds only 2" in found["backend", "fail"]

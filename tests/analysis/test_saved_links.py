@@ -69,7 +69,7 @@ def pairs(count):
 )
 @pytest.mark.parametrize("limit", ["30,000 hosts", "100,000,000 pairs"])
 def test_too_many_hosts_are_refused_before_a_matrix_is_made(tmp_path, monkeypatch, command, limit):
-    monkeypatch.setattr("allreduce_bench.analysis.links.matrix.LinkMatrix.empty", None)
+    monkeypatch.setattr("allreduce_bench.analysis.links.runs.LinkTable", None)
     monkeypatch.chdir(tmp_path)
     rows = pairs(15_000)
     if "pairs" in limit:

@@ -4,37 +4,22 @@ import numpy as np
 import pytest
 from ClusterShell.NodeSet import NodeSet
 
-from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.analysis.links.verdict import (
-    LinkVerdict,
-    bisection_finding,
-    bypassed_rdma_findings,
-)
+from allreduce_bench.analysis.links.load import slowdown_finding
 from allreduce_bench.errors import BadInput
-from allreduce_bench.results.console import fold_hosts
-from allreduce_bench.results.findings import Strictness
 from allreduce_bench.units import parse_link_rate
+from tests.support.fabric import Matrix, accusations, named
 from tests.support.results import link_rows, save
 from tests.support.running import in_process
 
 
 def matrix(hosts, random=None):
     random = random or np.random.default_rng(0)
-    found = LinkMatrix.empty([f"h{index}" for index in range(hosts)])
-    found.gb_s[:] = random.normal(10, 0.5, (hosts, hosts))
-    found.latency_us[:] = random.normal(5, 0.25, (hosts, hosts))
-    for values in (found.gb_s, found.latency_us):
-        np.fill_diagonal(values, np.nan)
-    return found
+    rates, latencies = (random.normal(mean, mean / 20, (hosts, hosts)) for mean in (10, 5))
+    return Matrix([f"h{index}" for index in range(hosts)], rates, latencies)
 
 
-def accused(found, **options):
-    findings = LinkVerdict(found, **options).findings()
-    return [str(one).split(" (")[0] for one in findings if one.status not in ("pass", "warn")]
-
-
-def named(hosts):
-    return fold_hosts(f"h{host}" for host in hosts)
+def accused(found, **standard):
+    return accusations(found.findings(**standard))
 
 
 def plant(found, random):
@@ -99,7 +84,7 @@ def test_slow_uplinks(hosts, cuts, line):
     for a, b, c, d in cuts:
         found.gb_s[a:b, c:d] /= 5
     assert accused(found) == [f"SLOW BETWEEN: {line}"]
-    assert not any(finding.drains for finding in LinkVerdict(found).findings())
+    assert not any(finding.drains for finding in found.findings())
 
 
 def test_several_faults_at_once():
@@ -120,26 +105,14 @@ def test_a_link_rate_judges_two_hosts_and_a_fabric_that_is_slow_everywhere():
     ]
     assert accused(matrix(2), link_gb_s=10) == accused(matrix(6), link_gb_s=10) == []
     for hosts in (2, 6):
-        (found,) = LinkVerdict(matrix(hosts), link_gb_s=20).findings()
+        (found,) = matrix(hosts).findings(link_gb_s=20)
         assert found.message.startswith("SLOW EVERYWHERE") and found.fails and not found.drains
 
 
-def test_a_bisection_warns_only_beyond_the_tolerance():
-    pairs = [("h0", "h2"), ("h1", "h3")]
-    assert bisection_finding(1.4, pairs, 0.3).status == "pass"
-    found = bisection_finding(1.5, pairs, 0.3)
-    assert found.status == "warn"
-    assert found.message == "OVERSUBSCRIBED: 1.5 to 1, when h[0-1] send to h[2-3]"
-
-
-def test_gloo_between_hosts_with_rdma_ports_fails_only_a_strict_survey():
-    def fails(*survey):
-        return [found.fails for found in bypassed_rdma_findings(*survey)]
-
-    assert fails("torch-gloo", 2, True, Strictness.STRICT) == [True]
-    assert fails("torch-gloo", 2, True, Strictness.NORMAL) == [False]
-    for survey in (("mpi", 2, True), ("torch-gloo", 1, True), ("torch-gloo", 2, False)):
-        assert fails(*survey, Strictness.STRICT) == []
+def test_a_slowdown_under_load_warns_only_beyond_the_tolerance():
+    assert slowdown_finding(1.4, "when a sends", 0.3).status == "pass"
+    found = slowdown_finding(1.5, "when a sends", 0.3)
+    assert (found.status, found.message) == ("warn", "OVERSUBSCRIBED: 1.5 to 1, when a sends")
 
 
 @pytest.mark.parametrize("text", ["100gbit", "100 Gb/s", "100Gbps", "12.5GB/s", "100000Mbit/s"])

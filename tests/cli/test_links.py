@@ -4,8 +4,7 @@ from itertools import combinations
 import pytest
 
 from allreduce_bench.commands.links import Links
-from allreduce_bench.measure import link_survey
-from allreduce_bench.measure.links import LinkMeter, all_pairs_in_rounds, disjoint_rounds
+from allreduce_bench.measure.links.rounds import all_pairs_in_rounds, disjoint_rounds
 from tests.support.running import bench, in_process, read_rows, run
 from tests.support.threads import job_on_threads
 
@@ -56,28 +55,6 @@ def test_a_backends_own_path_between_two_hosts(cluster, tmp_path):
     assert accused(in_process("links", "--from", path, "--link-rate", "1gbit").ok()) == []
     assert {(row["backend"], row["label"]) for row in read_rows(path)} == {("cpu", "night")}
     assert all(row["timestamp"] for row in read_rows(path))
-
-
-class SharedUplink(LinkMeter):
-    """Hosts a and b have one uplink to c and d. It slows a pair a little when others run too."""
-
-    def readings(self, pairs, shared_rate):
-        across = [pair for pair in pairs if (pair[0] < 2) != (pair[1] < 2)]
-        own = self._own_pair(pairs)
-        rate = shared_rate if own in across and across[1:] else 1
-        return [(*own, 10.0, rate), (*own[::-1], 10.0, rate)] if own else []
-
-    def measure_round(self, pairs):
-        return self.readings(pairs, 0.75 if (0, 2) in map(tuple, map(sorted, pairs)) else 1)
-
-    def measure_under_load(self, pairs):
-        return self.readings(pairs, 0.5)[:1]
-
-
-def test_pairs_that_slowed_each_other_a_little_do_not_shrink_the_ratio(monkeypatch):
-    monkeypatch.setattr(link_survey, "PointToPointMeter", SharedUplink)
-    monkeypatch.setattr(link_survey, "_bisection_pairs", lambda _: [[(0, 2), (1, 3)]])
-    assert "OVERSUBSCRIBED: 2.0 to 1" in job_on_threads(Links, "--size 1K", "abcd").ok().out
 
 
 def test_a_pair_whose_result_is_wrong_has_no_rate():

@@ -11,8 +11,8 @@ from allreduce_bench.commands.links import Links
 from allreduce_bench.devices import vendors
 from allreduce_bench.devices.pci import PciDevice
 from allreduce_bench.host.cores import choose_cores_near
-from allreduce_bench.measure import link_survey
 from allreduce_bench.measure.gpu_sizes import extend_to_fit_gpus
+from allreduce_bench.measure.links import survey
 from allreduce_bench.units import GIB, MIB
 from model_bench.command import Train
 from tests.support.gpu_hosts import (
@@ -164,5 +164,5 @@ def test_sizes_go_up_to_8_gib_or_what_fits(monkeypatch, room, rotates, largest):
     )
     sizes = on_threads(2, lambda world: extend_to_fit_gpus(sweep, name, world).sizes)[0]
     assert sizes == parse_sizes(f"4:{largest}")
-    for_links = on_threads(2, lambda world: link_survey._default_size(name, world))[0]
+    for_links = on_threads(2, lambda world: survey._default_size(name, world))[0]
     assert for_links == (256 * MIB if room else 8 * MIB)

@@ -33,10 +33,16 @@ def test_only_active_rdma_ports_count(tmp_path, monkeypatch):
 def test_every_family_that_can_change_the_speed_is_forwarded_compared_and_recorded():
     names = """CUDA_DEVICE_MAX_CONNECTIONS OMP_NUM_THREADS LD_PRELOAD UCC_TLS HCOLL_ENABLE_SHARP
         SHARP_COLL_ENABLE_SAT OFI_NCCL_PROTOCOL RCCL_MSCCL_ENABLE PSM3_NIC XLA_FLAGS KERAS_BACKEND
-        OPAL_PREFIX I_MPI_FABRICS MPICH_ASYNC_PROGRESS MPIR_CVAR_DEVICE_COLLECTIVES NCCL_IB_HCA"""
+        OPAL_PREFIX I_MPI_FABRICS MPICH_ASYNC_PROGRESS MPIR_CVAR_DEVICE_COLLECTIVES NCCL_PROTO"""
     environment = dict.fromkeys(sorted(names.split()), "1")
     for kept in (variables.forwarded, variables.compared, variables.recorded):
         assert list(kept(environment)) == list(environment)
+
+
+def test_ranks_may_be_pinned_to_different_ports():
+    pins = "NCCL_IB_HCA NCCL_SOCKET_IFNAME OMPI_MCA_btl_tcp_if_include UCX_NET_DEVICES FI_TCP_IFACE"
+    environment = dict.fromkeys(sorted(pins.split()), "eth1")
+    assert not variables.compared(environment) and variables.recorded(environment) == environment
 
 
 def test_nothing_that_looks_like_a_secret_or_changes_with_each_launch_is_recorded():

@@ -284,6 +284,13 @@ def test_scaling_from_one_rank():
     assert re.search(rf"^cpu allreduce +2 .* {two / one:.0%}$", finished.out, re.M), finished
 
 
+def test_another_jobs_traffic_is_no_reason_for_a_larger_batch(cluster):
+    flags = f"--model DeepMLP --framework torch {QUICK} --explain"
+    with cluster.other_job("node2", "node6"):
+        out = train(flags, cluster.mpirun(1, 1)).ok().out
+    assert "\nBUSY: node2 (eth0 carries " in out and "--batch-size" not in out
+
+
 def test_across_hosts_the_link_bounds_the_exchange(cluster):
     flags = f"--model DeepMLP --framework torch {QUICK} --backend cpu --explain"
     (row,) = train(flags, cluster.mpirun(1, 1)).ok().rows

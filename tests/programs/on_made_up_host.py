@@ -13,7 +13,7 @@ from allreduce_bench.accept.command import Accept
 from allreduce_bench.cli.main import main
 from allreduce_bench.commands import workload
 from allreduce_bench.job import Job
-from allreduce_bench.measure import runner
+from allreduce_bench.measure import busy, runner
 from tests.support.gpu_hosts import kernel_paths
 
 SHRINK = 1 << 14
@@ -31,6 +31,7 @@ if __name__ == "__main__":
     if is_an_amd_rank and "torch" not in os.environ["HIDDEN_MODULES"]:
         import torch_on_a_gpu  # noqa: F401
     Job.command, Accept.command = (__spec__.name,), (__spec__.name, "accept")  # for the ranks too
+    busy._MAX_SHARE_OF_CORES = 2  # Other tests share this machine.
     runner.fill_rates = fill_made_up_rates
     workload.DEFAULT_SIZES = "4:4"
     marks.MARKS = [mark._replace(size_bytes=mark.size_bytes // SHRINK) for mark in marks.MARKS]

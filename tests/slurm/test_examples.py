@@ -33,6 +33,12 @@ def test_a_healthy_node_runs_jobs_through_the_prolog(nodes, tmp_path):
     assert not nodes.drained()
 
 
+def test_a_syntax_error_in_the_settings_drains_nothing(nodes):
+    with nodes.prolog(PROLOG, "flags=(--backend cpu)\n"):
+        nodes.run("srun --nodelist=cn2 true").ok()
+    assert not nodes.drained()
+
+
 @pytest.mark.parametrize("fault", [{"program": "/nowhere"}, {"flags": "--backend nonsense"}])
 def test_a_fault_of_ours_drains_nothing(nodes, tmp_path, fault):
     (tmp_path / "cn2").mkdir()

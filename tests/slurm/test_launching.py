@@ -107,3 +107,7 @@ def test_no_environment_gains_an_mpirun(slurm):
     assert slurm.run("command -v mpirun mpiexec", WITHOUT_MPI).out == ""
     assert slurm.run("command -v mpirun").out.strip() == str(PROGRAMS / "mpirun")
     assert (ROOT / ".venv/slurm/usr/bin/srun").exists()
+
+
+def test_a_heterogeneous_job_is_refused_and_not_measured_in_part(slurm):
+    assert "heterogeneous" in slurm.run("salloc -Q -N1 : -N1 allreduce-bench --sizes 1K").error()

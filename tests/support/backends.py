@@ -51,6 +51,23 @@ class OneWrongElement(Honest):
             operation.outputs[-1][-1] += 1
 
 
+class CorruptsOnNode3(Honest):
+    """What node3 sends to other hosts has one wrong element, in groups of enough hosts."""
+
+    min_hosts = 2
+
+    def step(self, operation, world):
+        is_faulty = world.hosts[world.rank] == "node3" and world.host_count >= self.min_hosts
+        for source, result in zip(operation.inputs, operation.outputs, strict=True):
+            sent = source.copy()
+            sent[-1] += is_faulty
+            result[:] = reduce(OPS[operation.case.op], world.allgather(sent))
+
+
+class CorruptsOnlyInLargeGroups(CorruptsOnNode3):
+    min_hosts = 3
+
+
 class Cached(Honest):
     """Right the first time, and the same ever after."""
 

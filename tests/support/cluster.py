@@ -8,12 +8,13 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-SUBNET = "10.77.0"
+SUBNET, SECOND_SUBNET = "10.77.0", "10.77.1"
 
 
 def why_no_namespaces():
@@ -34,6 +35,10 @@ def run(*words):
 def write_script(path, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
+
+
+def _switch_port(host, port):
+    return host if port == "eth0" else f"{host}-1"
 
 
 class Cluster:
@@ -113,6 +118,75 @@ class Cluster:
         finally:
             self._shape(host, "eth0", self.rate)
             self._shape("switch", host, self.rate)
+
+    @contextmanager
+    def second_rail(self, rate=None, subnet=SECOND_SUBNET):
+        """Give each host an eth1, on a switch of its own."""
+        self.ip("switch", "link add rail1 type bridge")
+        self.ip("switch", "link set rail1 up")
+        for number, host in enumerate(self.hosts, 101):
+            self.ip(
+                "switch", f"link add {host}-1 type veth peer name eth1 netns {self._prefix}{host}"
+            )
+            self.ip("switch", f"link set {host}-1 master rail1 up")
+            self.ip(host, f"address add {subnet}.{number}/24 dev eth1")
+            self.ip(host, "link set eth1 up")
+            self._shape(host, "eth1", rate or self.rate)
+        try:
+            yield
+        finally:
+            for device in (*(f"{host}-1" for host in self.hosts), "rail1"):
+                self.ip("switch", f"link delete {device}")
+
+    @contextmanager
+    def slow_port(self, host, port, rate):
+        """Limit what the host sends through one port."""
+        self._shape(host, port, rate)
+        try:
+            yield
+        finally:
+            self._shape(host, port, self.rate)
+
+    @contextmanager
+    def lossy_port(self, host, port, share):
+        """The switch drops this share of the packets that come from the port."""
+        device, tc = _switch_port(host, port), f"tc -n {self._prefix}switch"
+        # Classic BPF: load a random number, and drop the packet if it is below the limit.
+        program = f"4,32 0 0 4294963256,53 1 0 {int(share * 2**32)},6 0 0 2,6 0 0 0"
+        self.ip(host, f"link set {port} gso_max_segs 4")  # or a "packet" would be 64 KiB
+        run(tc, f"qdisc add dev {device} clsact")
+        attach = f"{tc} filter add dev {device} ingress bpf da bytecode"
+        subprocess.run([*attach.split(), program], check=True)
+        try:
+            yield
+        finally:
+            run(tc, f"qdisc delete dev {device} clsact")
+            self.ip(host, f"link set {port} gso_max_segs 65535")
+
+    def flap(self, host, port, seconds):
+        self.ip("switch", f"link set {_switch_port(host, port)} down")
+        time.sleep(seconds)
+        self.ip("switch", f"link set {_switch_port(host, port)} up")
+
+    @contextmanager
+    def other_job(self, source, destination):
+        """Keep the first rail busy from one host to another."""
+        address = f"({self.address(destination)!r}, {next(self._ports)})"
+        sink = (
+            f"c = s.create_server({address}); print(); c = c.accept()[0]\nwhile c.recv(1 << 20): 0"
+        )
+        stream = f"c = s.create_connection({address}); print()\nwhile 1: c.sendall(bytes(1 << 20))"
+        programs = []
+        for host, code in ((destination, sink), (source, stream)):
+            command = [*self.on(host).split(), sys.executable, "-uc", f"import socket as s; {code}"]
+            programs.append(subprocess.Popen(command, stdout=subprocess.PIPE))
+            programs[-1].stdout.readline()
+        try:
+            yield
+        finally:
+            for program in reversed(programs):
+                program.kill()
+                program.communicate()
 
     @contextmanager
     def slow_link(self, a, b, rate):

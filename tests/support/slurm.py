@@ -33,10 +33,16 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 MailProg=/bin/true
+TopologyPlugin=topology/tree
 Prolog={folder}/prolog
 PrologFlags=Alloc
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+TOPOLOGY = """
+SwitchName=rack1 Nodes=cn[1-2]
+SwitchName=rack2 Nodes=cn[3-4]
+SwitchName=spine Switches=rack[1-2]
 """
 
 
@@ -116,6 +122,7 @@ class Slurm(Cluster):
         (etc / "slurm/slurm.conf").write_text(
             CONFIGURATION.format(nodes="\n".join(described), **places)
         )
+        (etc / "slurm/topology.conf").write_text(TOPOLOGY)
         (etc / "slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         names = (f"{self.address(host)} {host}.cluster.test {host}\n" for host in self.hosts)
         (etc / "hosts").write_text("".join(["127.0.0.1 localhost\n", *names]))

@@ -77,6 +77,7 @@ def facts_on(host, **changes):
         "host_id": host,
         "machine": host,
         "cpu_quota": float("inf"),
+        "addresses": {},
     }
     return replace(own_facts("threads"), cores=cores, launcher_cores=cores, **place | changes)
 

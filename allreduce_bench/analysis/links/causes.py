@@ -48,6 +48,47 @@ def find_causes(bad: Array, good: Array) -> Causes:
     return causes
 
 
+def explain_pairs(hosts: int, ends: Array, bad: Array, good: Array, is_sampled: bool) -> Causes:
+    """Explain the bad ones among listed pairs. `bad` and `good` have an entry for each pair."""
+    if not bad.any():
+        return Causes()
+    if is_sampled:
+        return _explain_sample(hosts, ends[bad], ends[good])
+    return find_causes(as_mask(hosts, ends[bad]), as_mask(hosts, ends[good]))
+
+
+def as_mask(hosts: int, ends: Array) -> Array:
+    """Return the symmetric matrix that is true for these pairs."""
+    mask = np.zeros((hosts, hosts), bool)
+    mask[ends, ends[:, ::-1]] = True
+    return mask
+
+
+def connected_groups(hosts: int, ends: Array) -> Array:
+    """Return, for each host, the lowest host that a chain of these pairs leads to from it."""
+    labels = np.arange(hosts)
+    while True:
+        before = labels.copy()
+        np.minimum.at(labels, before[ends], before[ends[:, ::-1]])
+        labels = labels[labels]
+        if (labels == before).all():
+            return labels
+
+
+def _explain_sample(hosts: int, bad: Array, good: Array) -> Causes:
+    """Explain the bad pairs of a sample, in which a chain of good pairs makes a healthy group."""
+    labels = connected_groups(hosts, good)
+    is_grouped = np.bincount(labels, minlength=hosts)[labels] > 1
+    # A pair with another lone host says nothing, as a healthy host may have met only faulty ones.
+    strikes = np.bincount(bad[is_grouped[bad[:, ::-1]]], minlength=hosts)
+    is_node = ~is_grouped & (strikes >= 2)
+    rest = bad[~is_node[bad].any(axis=1)]
+    is_across = is_grouped[rest].all(axis=1) & (labels[rest[:, 0]] != labels[rest[:, 1]])
+    groups = [np.flatnonzero(labels == label) for label in np.unique(labels[rest[is_across]])]
+    links = [(a, b) for a, b in rest[~is_across].tolist()]
+    return Causes(np.flatnonzero(is_node).tolist(), [groups] if groups else [], links)
+
+
 def pairs_in(mask: Array) -> list[tuple[int, int]]:
     """Return each pair of a symmetric mask once."""
     return [(a, b) for a, b in np.argwhere(np.triu(mask)).tolist()]

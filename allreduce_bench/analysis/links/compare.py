@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, latest_of_each_kind
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict, healthy_latency
+from allreduce_bench.analysis.links.rail import healthy_latency, healthy_level
+from allreduce_bench.analysis.links.runs import LinkRun, latest_of_each_kind
+from allreduce_bench.analysis.links.table import LinkTable
+from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkStandard, LinkVerdict
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import Row
@@ -41,15 +44,24 @@ def _compare_runs(
         yield _no_baseline_finding(
             f"{new.kind}, to and from {fold_hosts(added)}", new.kind, strictness
         )
-    common = [name for name in new.names if name in old_hosts]
-    if len(common) < 2:
+    before, after = (run.tables(hosts=old_hosts & new_hosts) for run in (old, new))
+    ratios = []
+    for old_table, new_table in _pair_rails(before, after):
+        if old_table and new_table:
+            table, lost = _divide_by_old(old_table, new_table)
+            ratios.append(table)
+            if lost:
+                message = f"{new.kind}: {counted(lost, 'result')} between hosts that both runs have"
+                yield Finding("missing", "fail", message, subject=new.kind)
+        elif old_table:
+            yield Finding("missing", "fail", f"{old.kind}, on {old_table.rail}", subject=old.kind)
+        elif new_table:
+            yield _no_baseline_finding(f"{new.kind}, on {new_table.rail}", new.kind, strictness)
+    if not ratios:
         return
-    ratios, healthy_us, lost = _divide_by_old(old.matrix(common), new.matrix(common))
-    if lost:
-        message = f"{new.kind}: {counted(lost, 'result')} between hosts that both runs have"
-        yield Finding("missing", "fail", message, subject=new.kind)
-    verdict = LinkVerdict(ratios, tolerance, 1.0, "times the old rate", healthy_us)
-    for finding in verdict.findings(strictness):
+    rails = [table.rail for table in ratios]
+    standard = LinkStandard(tolerance, 1.0, rails, unit="times the old rate")
+    for finding in LinkVerdict(ratios, standard).findings(strictness):
         if finding.status != "warn":  # Being faster than before is no fault.
             headline = finding.headline and f"Against the baseline: {finding.headline}"
             if finding.status == "pass":
@@ -62,15 +74,54 @@ def _no_baseline_finding(what: str, kind: str, strictness: Strictness) -> Findin
     return Finding("added", "unknown", what, subject=kind, tolerated=tolerated)
 
 
-def _divide_by_old(old: LinkMatrix, new: LinkMatrix) -> tuple[LinkMatrix, float, int]:
-    """Return new rates over old, the old healthy latency, and how many results the new run lacks.
+def _pair_rails(
+    before: Sequence[LinkTable], after: Sequence[LinkTable]
+) -> list[tuple[LinkTable | None, LinkTable | None]]:
+    """Pair the rails by name. A rail with no name, as in older files, pairs with the fastest."""
+    old, new = ({table.rail: table for table in tables} for tables in (before, after))
+    for unnamed, other in ((old, new), (new, old)):
+        if [*unnamed] == [""] and other:
+            fastest = max(other, key=lambda rail: _healthy_gb_s(other[rail]))
+            unnamed[fastest] = unnamed.pop("")
+    return [(old.get(rail), new.get(rail)) for rail in old | new]
 
-    The ratios overwrite `new`, since a matrix may take hundreds of megabytes.
-    """
-    lost = int(np.count_nonzero(np.isnan(new.gb_s) & ~np.isnan(old.gb_s)))
-    new.gb_s /= old.gb_s
+
+def _healthy_gb_s(table: LinkTable) -> float:
+    return float(np.nan_to_num(healthy_level(table.slower_direction_gb_s(), DEFAULT_TOLERANCE)))
+
+
+def _divide_by_old(old: LinkTable, new: LinkTable) -> tuple[LinkTable, int]:
+    """Return new rates over old, and how many of the old results the new run should have had."""
+    old_gb_s, old_us = (
+        _old_figures(old, new, values, limiting)
+        for values, limiting in ((old.gb_s, np.minimum), (old.latency_us, np.maximum))
+    )
+    is_known = ~np.isnan(old_gb_s)
+    expected = np.count_nonzero(is_known if new.is_sampled else ~np.isnan(old.gb_s))
+    lost = int(expected - np.count_nonzero(is_known & ~np.isnan(new.gb_s)))
     # Scale the latencies as if every pair had had the healthy latency in the old run.
     healthy_us = healthy_latency(old.latency_us)
-    new.latency_us *= healthy_us
-    new.latency_us /= np.where(old.latency_us > 0, old.latency_us, np.nan)
-    return new, healthy_us, lost
+    ratios = replace(
+        new,
+        healthy_us=healthy_us,
+        gb_s=new.gb_s / old_gb_s,
+        latency_us=new.latency_us * healthy_us / np.where(old_us > 0, old_us, np.nan),
+        retransmitted=np.full_like(new.gb_s, np.nan),
+    )
+    return ratios, max(0, lost)
+
+
+def _old_figures(old: LinkTable, new: LinkTable, values: Array, limiting: np.ufunc) -> Array:
+    """Return the old figures of the new table's pairs.
+
+    Two samples share few pairs. So if the old run was one, a pair's old figure is that of the
+    worse of its two ports: the sender's median for sending, or the receiver's for receiving.
+    """
+    index = {name: place for place, name in enumerate(old.names)}
+    ends = np.array([index.get(name, -1) for name in new.names])[new.ends]
+    if old.is_sampled:
+        sent, received = map(old.median_by_host, (values, values[:, ::-1]))
+        figures = limiting(sent[ends], received[ends[:, ::-1]])
+    else:
+        figures = old.as_matrix(values)[ends, ends[:, ::-1]]
+    return np.where(ends.min(axis=1, keepdims=True) < 0, np.nan, figures)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from allreduce_bench.analysis import group_by
-from allreduce_bench.analysis.links.matrix import LinkMatrix, LinkRun, check_limits, link_runs
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkVerdict
+from allreduce_bench.analysis.links.runs import LinkRun, check_limits, link_runs
+from allreduce_bench.analysis.links.table import LinkTable
+from allreduce_bench.analysis.links.verdict import LinkStandard, LinkVerdict
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Kind
 from allreduce_bench.results.rows import SESSION_SECONDS, Row, unix_time
@@ -21,14 +23,12 @@ class SavedLinkRuns:
     def __init__(
         self,
         rows: Iterable[Row],
-        tolerance: float = DEFAULT_TOLERANCE,
-        link_gb_s: float | None = None,
+        standard: LinkStandard | None = None,
         environments: Mapping[str, Mapping[str, Any]] = {},
     ) -> None:
-        self._environments = environments
-        self._tolerance, self._link_gb_s = tolerance, link_gb_s
+        self._standard, self._environments = standard or LinkStandard(), environments
         self.current: list[LinkRun] = []
-        # For an earlier run, its hosts that were in no later run of at least as many hosts.
+        # For an earlier run, its hosts that no later run of at least as many has on all rails.
         self._not_covered: dict[LinkRun, set[str]] = {}
         self._last_runs: dict[tuple[str, str], LinkRun] = {}  # by kind and host
         runs = link_runs(rows)
@@ -40,7 +40,8 @@ class SavedLinkRuns:
     def _select_current(self, runs: list[LinkRun]) -> None:
         """Add the current runs of one kind, and note the hosts that the others alone cover."""
         newest = unix_time(runs[-1].rows[0])
-        widest: dict[str, int] = {}  # by host, the most hosts of any later run that had it
+        # By host and rail, the most hosts of any later run that had them. "" is any rail.
+        widest: dict[tuple[str, str], int] = {}
         seen_by_label: dict[str | None, set[str]] = {}
         chosen = []
         for run in reversed(runs):
@@ -48,27 +49,30 @@ class SavedLinkRuns:
             is_recent = newest and newest - unix_time(run.rows[0]) <= SESSION_SECONDS
             if run is runs[-1] or (is_recent and same_label.isdisjoint(run.names)):
                 chosen.append(run)
-            elif hosts := {host for host in run.names if widest.get(host, 0) < len(run.names)}:
+            elif hosts := {
+                host
+                for host, rail in product(run.names, run.by_rail)
+                if widest.get((host, rail), 0) < len(run.names)
+            }:
                 self._not_covered[run] = hosts
+            for port in product(run.names, {"", *run.by_rail}):
+                widest[port] = max(widest.get(port, 0), len(run.names))
             for host in run.names:
-                widest[host] = max(widest.get(host, 0), len(run.names))
                 self._last_runs.setdefault((run.kind, host), run)
             same_label.update(run.names)
         self.current += reversed(chosen)
 
-    def _matrix_of(self, run: LinkRun) -> LinkMatrix:
-        """Return a run's matrix, with the speeds of its hosts' ports unless a rate was given."""
-        matrix, saved = run.matrix(), self._environments.get(run.run_id, {}).get("link_speeds_gb_s")
-        if isinstance(saved, dict) and not self._link_gb_s:
-            matrix.speeds_gb_s = {k: v for k, v in saved.items() if isinstance(v, float) and v > 0}
-        return matrix
+    def _judge(self, run: LinkRun) -> tuple[list[LinkTable], list[Finding]]:
+        """Return a run's tables and findings. What was not given anew is as it was for the run."""
+        facts = self._environments.get(run.run_id, {})
+        tables = run.tables(facts)
+        return tables, LinkVerdict(tables, self._standard.with_saved(facts)).findings()
 
-    def judge_current(self) -> Iterator[tuple[LinkRun, LinkMatrix, list[Finding]]]:
-        """Yield each current run with its matrix and its findings."""
+    def judge_current(self) -> Iterator[tuple[LinkRun, list[LinkTable], list[Finding]]]:
+        """Yield each current run with its tables and its findings."""
         for run in self.current:
-            matrix = self._matrix_of(run)
-            findings = LinkVerdict(matrix, self._tolerance, self._link_gb_s).findings()
-            yield run, matrix, [replace(finding, subject=run.run_id) for finding in findings]
+            tables, findings = self._judge(run)
+            yield run, tables, [replace(finding, subject=run.run_id) for finding in findings]
 
     def judge_earlier(self) -> Iterator[Finding]:
         """Report the hosts that the current runs leave out, or that only seem to be repaired.
@@ -81,9 +85,7 @@ class SavedLinkRuns:
         at_fault: set[tuple[str, str]] = set()
         for run, hosts in self._not_covered.items():
             faulty: set[str] = set()
-            for found in LinkVerdict(
-                self._matrix_of(run), self._tolerance, self._link_gb_s
-            ).findings():
+            for found in self._judge(run)[1]:
                 # A fault that names no host applies to all of them.
                 named = hosts.intersection(found.hosts or run.names) if found.fails else set()
                 faulty |= named - self._repaired_hosts(run, named, found)
@@ -106,8 +108,10 @@ class SavedLinkRuns:
         min_gb_s = 0 if fault.limit_is_maximum else fault.limit or 0
         repaired = set()
         for last, own in group_by(hosts, lambda host: self._last_runs[run.kind, host]).items():
-            if last is not run:
-                slow = [(row.src, row.dst) for row in last.rows if (row.gb_s or 0) < min_gb_s]
+            # A fault's subject is its rail. If the later run lacks that rail, it shows no repair.
+            rows = last.by_rail.get(fault.subject or "") if fault.subject else last.rows
+            if rows and last is not run:
+                slow = [(row.src, row.dst) for row in rows if (row.gb_s or 0) < min_gb_s]
                 repaired |= set(own).difference(*slow)
         return repaired
 

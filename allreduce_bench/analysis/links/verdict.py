@@ -1,23 +1,21 @@
-"""Judging one survey of links: each pair of hosts, the bisection, and the network that it used."""
+"""Judging a survey of links: each rail by its own standard, and a finding for each fault."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import combinations
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from allreduce_bench.analysis.links.causes import find_causes, pairs_in
-from allreduce_bench.analysis.links.matrix import LinkMatrix
-from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.results.console import fold_hosts, link_rate, number
+from allreduce_bench.analysis import group_by
+from allreduce_bench.analysis.links.faults import MAX_LINKS_NAMED, Fault, RailFaults
+from allreduce_bench.analysis.links.rail import MIN_LOSS, RailVerdict, healthy_level
+from allreduce_bench.analysis.links.switches import Topology, saved_topology
+from allreduce_bench.analysis.links.table import LinkTable
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.draining import spare_a_majority
-from allreduce_bench.results.findings import Finding, Kind, Strictness
+from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3
-_SLOW_LATENCY_FACTOR = 10
-_MAX_LINKS_NAMED = 100
-_MatrixIndex = Array | int | tuple[int, int]  # a mask of pairs, one host's pairs, or one pair
 
 
 def max_slowdown(tolerance: float) -> float:
@@ -25,240 +23,214 @@ def max_slowdown(tolerance: float) -> float:
     return 1 / (1 - tolerance)
 
 
-def healthy_level(rates: Array, tolerance: float) -> float:
-    """Return the median of the highest cluster of rates, which stays high even if most are slow."""
-    ordered = np.sort(rates[~np.isnan(rates)])
-    if not ordered.size:
-        return np.nan
-    level = float(ordered[-1])
-    while True:
-        middle = float(np.median(ordered[np.searchsorted(ordered, (1 - tolerance) * level) :]))
-        if middle >= level:
-            return level
-        level = middle
+@dataclass(frozen=True)
+class LinkStandard:
+    """What the links are judged by. With no rate, it is the healthy pairs of their own rail."""
 
+    tolerance: float = DEFAULT_TOLERANCE
+    link_gb_s: float | None = None  # of the main rails
+    rails: Sequence[str] = ()  # If the user chose the rails, they are all main rails.
+    expects_port_speeds: bool = False  # A rail with no other rate should reach its ports' speed.
+    topology: Topology = field(default_factory=dict)  # of the main rails
+    unit: str = "GB/s"
 
-def healthy_latency(latencies: Array) -> float:
-    """Return the 10th percentile, as a few pairs on one machine or switch may be far below it."""
-    known = latencies[latencies > 0]
-    return float(np.quantile(known, 0.1, method="lower")) if known.size else np.nan
+    def as_saved(self) -> dict[str, object]:
+        return {
+            "link_rate_gb_s": self.link_gb_s,
+            "chosen_rails": self.rails,
+            "expects_port_speeds": self.expects_port_speeds,
+            "topology": self.topology,
+        }
+
+    def with_saved(self, facts: Mapping[str, object]) -> "LinkStandard":
+        """Return the standard of a saved run, except for what this one gives itself."""
+        rate, rails = facts.get("link_rate_gb_s"), facts.get("chosen_rails")
+        saved_rate = rate if isinstance(rate, int | float) and rate > 0 else None
+        return replace(
+            self,
+            link_gb_s=self.link_gb_s or saved_rate,
+            rails=self.rails or (rails if isinstance(rails, list) else ()),
+            expects_port_speeds=bool(facts.get("expects_port_speeds")),
+            topology=self.topology or saved_topology(facts),
+        )
 
 
 class LinkVerdict:
-    """Judges pairs by `link_gb_s` or the healthy pairs. A pair is slow if either direction is."""
+    """The verdict on all rails. The "main" ones are the fastest, and those meant to be as fast."""
 
-    def __init__(
-        self,
-        matrix: LinkMatrix,
-        tolerance: float = DEFAULT_TOLERANCE,
-        link_gb_s: float | None = None,
-        unit: str = "GB/s",
-        healthy_us: float | None = None,
-    ) -> None:
-        self._names, self._tolerance, self._unit = matrix.names, tolerance, unit
-        self._matrix = matrix
-        self._link_gb_s, self._gb_s = link_gb_s, matrix.slower_direction_gb_s()
-        self.healthy_gb_s = healthy_level(self._gb_s, tolerance)
-        # If even the best pairs miss the rate, that is one finding, and they set the standard.
-        self._best_share = 1.0  # of the given rate, that the best pairs reach
-        if link_gb_s:
-            shares = self._gb_s / matrix.at_most_port_speed(link_gb_s)
-            self._best_share = healthy_level(shares, tolerance)
-        self._is_slow_everywhere = self._best_share < 1 - tolerance
-        self._given_gb_s = None if self._is_slow_everywhere else link_gb_s
-        self._expected_gb_s = matrix.at_most_port_speed(self._given_gb_s or self.healthy_gb_s)
-        self._low_rate = self._gb_s < (1 - tolerance) * self._expected_gb_s
-        self._latency_us = np.fmax(matrix.latency_us, matrix.latency_us.T)
-        self._healthy_us = healthy_us or healthy_latency(self._latency_us)
-        self._slow = self._low_rate | (self._latency_us > _SLOW_LATENCY_FACTOR * self._healthy_us)
-        self._pairs = ~np.eye(len(self._names), dtype=bool)
-        self._missing = np.isnan(matrix.gb_s + matrix.gb_s.T) & self._pairs & ~self._slow
-
-    def slow_pairs(self) -> list[tuple[int, int]]:
-        return pairs_in(self._slow)
+    def __init__(self, tables: Sequence[LinkTable], standard: LinkStandard) -> None:
+        self._standard, tolerance = standard, standard.tolerance
+        levels = np.nan_to_num(
+            [healthy_level(t.slower_direction_gb_s(), tolerance) for t in tables]
+        )
+        speeds = [_usual_speed(table) for table in tables]
+        best, best_speed = float(levels.max()), speeds[int(levels.argmax())]
+        self.rails: list[RailVerdict] = []
+        self.main_rails: list[RailVerdict] = []
+        for table, level, speed in zip(tables, levels, speeds, strict=True):
+            is_fast = level >= (1 - tolerance) * best
+            is_a_peer = table.is_of_gpus or bool(speed and speed == best_speed)
+            is_main = is_fast or is_a_peer or bool(standard.rails)
+            rate = speed if standard.expects_port_speeds else None
+            if is_main and standard.link_gb_s:
+                rate, table = standard.link_gb_s, replace(table, speeds_gb_s={})
+            elif is_a_peer and not (is_fast or rate):
+                rate = best
+            topology = standard.topology if is_main else {}
+            self.rails.append(RailVerdict(table, tolerance, rate, topology))
+            self.main_rails += self.rails[-1:] * bool(is_main)
 
     def findings(self, strictness: Strictness = Strictness.NORMAL) -> list[Finding]:
-        """Return what is slow or was not measured, or else a pass."""
-        faults = [*self._check_link_rate(), *self._report_slow(), *self._report_missing(strictness)]
-        if any(finding.status != "warn" for finding in faults):
-            return spare_a_majority(faults, len(self._names))
-        if len(self._names) <= 2 and not self._link_gb_s:
+        """Return what is slow, lossy or was not measured, or else a pass."""
+        found = [*self._report_faults(strictness), *self._report_remarks()]
+        hosts = len({name for rail in self.rails for name in rail.table.names})
+        if any(finding.fails or finding.status == "unknown" for finding in found):
+            return spare_a_majority(found, hosts)
+        if hosts <= 2 and not all(rail.link_gb_s for rail in self.main_rails):
             message = "There is only one pair, so its rate has nothing to be compared with"
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
-        at = np.unravel_index(np.nanargmin(self._gb_s), self._gb_s.shape)
-        slowest, expected = float(self._gb_s[at]), float(self._expected_gb_s[at])
-        headline = (
-            f"No link is slow: the slowest of {counted(self._pairs.sum() // 2, 'pair')} of hosts "
-            f"gives {self._format(slowest)}"
-        )
-        passed = self._judge_rate(
-            f"No slow node or link: the slowest pair gives {self._format(slowest)}",
-            slowest,
-            expected,
-        )
-        return [*faults, replace(passed, headline=headline)]
+        return [*found, self._report_pass()]
 
-    def _format(self, rate: float) -> str:
-        return link_rate(rate) if self._unit == "GB/s" else f"{number(rate)} {self._unit}"
+    def _report_faults(self, strictness: Strictness) -> Iterator[Finding]:
+        faults: list[Fault] = []
+        for rail in self.rails:
+            of_rail = RailFaults(rail, self._standard.unit)
+            for fault in (*of_rail.slow(), *of_rail.lossy(), *of_rail.unmeasured()):
+                # A fault on a management network does not keep a host from training.
+                drains = fault.figures.drains and rail in self.main_rails
+                faults.append(replace(fault, figures=replace(fault.figures, drains=drains)))
+        for alike in group_by(
+            faults, lambda f: (f.kind, frozenset(map(frozenset, f.sides)))
+        ).values():
+            if alike[0].kind == "NOT MEASURED":
+                tolerated = strictness.tolerates(optional=False)
+                yield replace(self._unmeasured(alike), tolerated=tolerated)
+            elif alike[0].kind == "LOSSY" or self._is_of_some_ports(alike):
+                yield from map(_port_finding, alike)
+            else:
+                yield self._slow_finding(alike)
+        links = (len(rail.slow_causes[2]) - MAX_LINKS_NAMED for rail in self.rails)
+        if more := sum(max(0, count) for count in links):
+            yield Finding("links", "fail", f"And {counted(more, 'more slow link')}")
 
-    def _judge_rate(self, detail: str, rate: float, expected: float) -> Finding:
-        """Return a pass, or a failure if the rate is more than the tolerance below `expected`."""
-        limit = (1 - self._tolerance) * expected
-        return Finding.against_limit(
-            "links", detail, value=rate, limit=limit, unit=self._unit, expected=expected
-        )
+    def _is_of_some_ports(self, alike: Sequence[Fault]) -> bool:
+        """Return whether these are faults of one host, which is fine on another of its rails."""
+        if alike[0].kind != "SLOW NODE":
+            return False
+        return len(alike) < sum(alike[0].hosts[0] in rail.table.names for rail in self.rails)
 
-    def _check_link_rate(self) -> Iterator[Finding]:
-        """Fail if the best pairs miss the given link rate, and warn if they far exceed it."""
-        if not self._link_gb_s:
-            return
-        best, rate = self.healthy_gb_s, self.healthy_gb_s / self._best_share
-        share = f"{self._best_share:.0%} of the expected {self._format(rate)}"
-        figures = f"the best pairs give {self._format(best)}, which is {share}"
-        if self._is_slow_everywhere:
-            fault = self._judge_rate(figures, best, rate)
-            yield replace(fault, kind="SLOW EVERYWHERE", headline=f"Every link is slow: {figures}")
-        elif self._best_share > max_slowdown(self._tolerance):
-            remedy = "Check that rate, and that the traffic uses the intended network"
-            yield Finding("links", "warn", figures, remedy=remedy)
-
-    def _report_slow(self) -> Iterator[Finding]:
-        """Yield a failure for each slow node, cut and link that explains the slow pairs."""
-        causes = find_causes(self._slow, ~self._slow & ~np.isnan(self._gb_s))
-        if nodes := causes.nodes:
-            of_nodes = np.zeros_like(self._slow)
-            of_nodes[nodes] = True
-            summary = (
-                f"{self._fold(nodes)} {'are' if nodes[1:] else 'is'} slow with most other hosts"
-            )
-            headline = f"{summary}: {self._shortfall(of_nodes).detail}"
-        for node in nodes:
-            slow, measured = self._slow[node].sum(), (~np.isnan(self._gb_s[node])).sum()
-            opening = f"{self._names[node]} ({slow} of {measured} pairs slow: "
-            opening += self._describe_path([node], np.flatnonzero(self._slow[node]).tolist())
-            found = self._fault("SLOW NODE", opening, [node], node, headline)
-            yield replace(found, drains=True, is_relative=not self._given_gb_s)
-        for groups in causes.cuts:
-            across = np.zeros_like(self._slow)
-            for a, b in combinations(groups, 2):
-                across[np.ix_(a, b)] = True
-            sides = [self._fold(group) for group in groups]
+    def _slow_finding(self, alike: Sequence[Fault]) -> Finding:
+        """Return one finding for a fault on several rails, with the figures of its worst one."""
+        worst = min(alike, key=lambda f: (not f.figures.drains, _share_of_expected(f.figures)))
+        ports, figures = _join_ports(alike), worst.figures.detail
+        if len(alike) == len(self.rails) > 2:
+            ports = f"all {len(alike)} rails"
+        sides = [fold_hosts(side) for side in worst.sides]
+        on_rails = f" on {ports}" if self.rails[1:] else ""
+        path = [ports, worst.direction, figures]
+        if worst.kind == "SLOW EVERYWHERE":
+            detail = f"on {ports}, {figures}" if on_rails else figures
+            headline = f"Every link{on_rails} is slow"
+        elif worst.kind == "SLOW NODE":
+            detail = f"{sides[0]} ({worst.remark}: {_join(path)})"
+            headline = f"{sides[0]} is slow with most other hosts"
+        else:
+            detail = f"{' '.join(sides)} ({_join([worst.remark, *path])})"
             between = " and ".join(sides) if len(sides) <= 3 else f"{len(sides)} groups of hosts"
-            headline = f"The network is slow between {between}: {self._shortfall(across).detail}"
-            members = np.concatenate(groups)
-            opening = f"{' '.join(sides)} ("
-            if len(groups) == 2:
-                opening += self._describe_path(groups[0].tolist(), groups[1].tolist())
-            yield self._fault("SLOW BETWEEN", opening, members, across, headline)
-        if links := causes.links:
-            ends = " and ".join(self._names[end] for end in links[0])
-            summary = f"{len(links)} links are slow, such as" if links[1:] else "One link is slow,"
-            headline = f"{summary} the one between {ends}: {self._shortfall(links[0]).detail}"
-        for link in links[:_MAX_LINKS_NAMED]:
-            opening = f"{self._names[link[0]]} {self._names[link[1]]} ("
-            opening += self._describe_path([link[0]], [link[1]])
-            yield self._fault("SLOW LINK", opening, link, link, headline)
-        if (more := len(links) - _MAX_LINKS_NAMED) > 0:
-            message = f"And {counted(more, 'more slow link')}"
-            yield Finding("links", "fail", message, headline=headline)
+            what = "link" if worst.kind == "SLOW LINK" else "network"
+            at_switch = f", at {worst.remark}" if worst.remark else ""
+            headline = f"The {what} is slow between {between}{on_rails}{at_switch}"
+        return replace(
+            worst.figures,
+            kind=worst.kind,
+            detail=detail,
+            hosts=worst.hosts,
+            headline=f"{headline}: {figures}",
+        )
 
-    def _report_missing(self, strictness: Strictness) -> Iterator[Finding]:
-        """Yield a NOT MEASURED finding for each node, cut and link that has no result."""
-        causes = find_causes(self._missing, self._pairs & ~self._missing)
-        headline = f"There is no result for {counted(self._missing.sum() // 2, 'pair')} of hosts"
-        if causes.nodes:
-            headline += f", which leaves {self._fold(causes.nodes)} unjudged"
-        nodes: list[Sequence[Iterable[int]]] = [[[node]] for node in causes.nodes]
-        for sides in (*nodes, *causes.cuts_and_links()[:_MAX_LINKS_NAMED]):
-            where = "between them" if sides[1:] else "for most of its pairs"
-            yield Finding(
-                "links",
-                "unknown",
-                f"{' '.join(map(self._fold, sides))} (no result {where})",
-                kind="NOT MEASURED",
-                hosts=tuple(self._names[member] for side in sides for member in side),
-                headline=headline,
-                tolerated=strictness.tolerates(optional=False),
+    def _unmeasured(self, alike: Sequence[Fault]) -> Finding:
+        sides = [fold_hosts(side) for side in alike[0].sides]
+        on_rails = f" on {_join_ports(alike)}" if len(alike) < len(self.rails) else ""
+        where = "between them" if sides[1:] else "for most of its pairs"
+        subject = f"between {' and '.join(sides)}" if sides[1:] else f"for {sides[0]}"
+        return replace(
+            alike[0].figures,
+            kind="NOT MEASURED",
+            detail=f"{' '.join(sides)} (no result{on_rails} {where})",
+            hosts=alike[0].hosts,
+            headline=f"There is no result{on_rails} {subject}",
+        )
+
+    def _report_remarks(self) -> Iterator[Finding]:
+        """Warn of a rate far above the given one, of miscabled hosts, and of a sample's limit."""
+        for rail in self.rails:
+            if rail.usual_loss > MIN_LOSS:
+                where = f" on {rail.table.rail}" * bool(rail.table.rail)
+                share = f"{rail.usual_loss:.1%} of their TCP segments or more"
+                message = f"nearly all pairs{where} retransmit {share}"
+                yield Finding("links", "warn", message, remedy="Look at the switches")
+        for rail in self.main_rails:
+            of_rail = RailFaults(rail, self._standard.unit)
+            if rail.best_share > max_slowdown(self._standard.tolerance):
+                remedy = "Check that rate, and that the traffic uses the intended network"
+                yield Finding(
+                    "links", "warn", of_rail.best_against_given_rate().detail, remedy=remedy
+                )
+            yield from of_rail.miscabled()
+        if (table := self.main_rails[0].table).is_sampled:
+            hosts, on_rails = len(table.names), " on each rail" if self.rails[1:] else ""
+            message = (
+                f"{len(table.ends):,} of the {hosts * (hosts - 1) // 2:,} pairs were sampled"
+                f"{on_rails}. That shows a slow port, host or switch, but could miss a fault "
+                "between two particular hosts or racks"
             )
+            yield Finding("pairs", "warn", message, remedy="To find one, use --pairs all")
 
-    def _fold(self, members: Iterable[int]) -> str:
-        """Return the names of these hosts in Slurm's range form."""
-        return fold_hosts(self._names[member] for member in members)
-
-    def _describe_path(self, near: list[int], far: list[int]) -> str:
-        """Return the ports of the `near` hosts, and the direction in which they are slow."""
-        outward, inward = np.ix_(near, far), np.ix_(far, near)
-        limit = (1 - self._tolerance) * self._expected_gb_s[outward]
-        is_slow_out = (self._matrix.gb_s[outward] < limit).mean() >= 0.5
-        is_slow_in = (limit > self._matrix.gb_s[inward].T).mean() >= 0.5
-        direction = "both ways" if is_slow_out else ""  # It is neither if only latency is high.
-        if is_slow_out != is_slow_in:
-            direction = f"{'from' if is_slow_out else 'to'} {self._fold(near)}"
-        ports = sorted({self._matrix.ports.get(self._names[host], "") for host in near} - {""})
-        return "".join(f"{part}, " for part in ("+".join(ports), direction) if part)
-
-    def _shortfall(self, where: _MatrixIndex) -> Finding:
-        """Judge the median rate of the slow pairs here, or their latency if no rate is low."""
-        if (rates := np.extract(self._low_rate[where], self._gb_s[where])).size:
-            wanted = np.extract(self._low_rate[where], self._expected_gb_s[where])
-            rate, expected = float(np.median(rates)), float(np.median(wanted))
-            standard = "expected" if self._given_gb_s else "healthy"
-            detail = f"{self._format(rate)}, against the {standard} {self._format(expected)}"
-            return self._judge_rate(detail, rate, expected)
-        latency = float(np.median(np.extract(self._slow[where], self._latency_us[where])))
-        return Finding.against_limit(
-            "links",
-            f"{number(latency)} us against the healthy {number(self._healthy_us)}",
-            value=latency,
-            limit=_SLOW_LATENCY_FACTOR * self._healthy_us,
-            limit_is_maximum=True,
-            unit="us",
-            expected=self._healthy_us,
+    def _report_pass(self) -> Finding:
+        """Return a pass with the figures of the slowest pair on the main rails."""
+        rail = min(self.main_rails, key=lambda one: float(np.nanmin(one.gb_s)))
+        at, of_rail = np.nanargmin(rail.gb_s), RailFaults(rail, self._standard.unit)
+        slowest, expected = float(rail.gb_s[at]), float(rail.expected_gb_s[at])
+        figure, what = of_rail.format_rate(slowest), "node or link"
+        if self.rails[1:]:
+            figure += f", on {rail.table.rail}"
+            what = f"node, port or link on {', '.join(one.table.rail for one in self.rails)}"
+        passed = of_rail.judge_rate(
+            f"No slow {what}: the slowest pair gives {figure}", slowest, expected
+        )
+        pairs = counted(len(rail.gb_s), "pair")
+        return replace(
+            passed, headline=f"No link is slow: the slowest of {pairs} of hosts gives {figure}"
         )
 
-    def _fault(
-        self, kind: Kind, opening: str, members: Iterable[int], where: _MatrixIndex, headline: str
-    ) -> Finding:
-        """Return the failure for one cause. Its figures close the bracket that `opening` opens."""
-        found, hosts = self._shortfall(where), tuple(self._names[member] for member in members)
-        detail = f"{opening}{found.detail})"
-        return replace(found, kind=kind, detail=detail, hosts=hosts, headline=headline)
+
+def _usual_speed(table: LinkTable) -> float | None:
+    """Return the speed of the rail's fastest ports, if that of at least half of them is known."""
+    speeds = [table.speeds_gb_s[name] for name in table.names if name in table.speeds_gb_s]
+    return max(speeds) if 2 * len(speeds) >= len(table.names) else None
 
 
-def bisection_finding(
-    slowdown: float, pairs: Sequence[tuple[str, str]], tolerance: float
-) -> Finding:
-    """Warn if the (sender, receiver) pairs were much slower all at once than they were apart."""
-    found = Finding.against_limit(
-        "bisection",
-        f"With half of the hosts sending at once, a pair is {slowdown:.1f} times as slow",
-        value=slowdown,
-        limit=max_slowdown(tolerance),
-        unit="ratio",
-        limit_is_maximum=True,
-        on_miss="warn",
-    )
-    if found.status == "pass":
-        return found
-    senders, receivers = map(fold_hosts, zip(*pairs, strict=True))
+def _share_of_expected(figures: Finding) -> float:
+    return (figures.value or 0) / (figures.expected or 1)
+
+
+def _join(parts: Sequence[str]) -> str:
+    return ", ".join(filter(None, parts))
+
+
+def _join_ports(alike: Sequence[Fault]) -> str:
+    return "+".join(filter(None, (fault.port for fault in alike)))
+
+
+def _port_finding(fault: Fault) -> Finding:
+    """Return the finding for a port that is slow or lossy, or for a switch's lossy ports."""
+    port, figures = f"{fold_hosts(fault.hosts)} {fault.port}".strip(), fault.figures.detail
+    is_lossy, path = fault.kind == "LOSSY", _join([fault.direction, figures])
     return replace(
-        found,
-        kind="OVERSUBSCRIBED",
-        detail=f"{slowdown:.1f} to 1, when {senders} send to {receivers}",
-        remedy="Many fabrics are built that way",
-        headline=f"The network is oversubscribed {slowdown:.1f} to 1, as many are by design",
+        fault.figures,
+        kind="LOSSY" if is_lossy else "SLOW PORT",
+        detail=f"{port} ({': '.join(filter(None, [fault.remark, path]))})",
+        hosts=fault.hosts,
+        headline=f"Port {port} {'loses packets' if is_lossy else 'is slow'}: {path}",
     )
-
-
-def bypassed_rdma_findings(
-    backend: str, hosts: int, has_rdma_ports: bool, strictness: Strictness
-) -> Iterator[Finding]:
-    """Yield an `unknown` if the hosts have RDMA ports that the survey's backend cannot use."""
-    if has_rdma_ports and backend == "torch-gloo" and hosts > 1:
-        message = "Gloo measured the links over TCP, not over the hosts' RDMA ports"
-        remedy = "Use --backend torch-nccl, or start it with mpirun"
-        tolerated = strictness.tolerates(optional=True)
-        yield Finding(
-            "links", "unknown", message, remedy=remedy, subject="RDMA", tolerated=tolerated
-        )

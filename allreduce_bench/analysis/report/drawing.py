@@ -2,25 +2,25 @@
 
 import textwrap
 from collections.abc import Sequence
+from datetime import timedelta
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.container import Container
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, DateFormatter
 from matplotlib.figure import SubFigure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import Formatter, FuncFormatter, MaxNLocator, NullFormatter
 
+from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.history import Trend
-from allreduce_bench.analysis.links.matrix import LinkRun
 from allreduce_bench.analysis.series import Series, estimate, median_of, worker_count
 from allreduce_bench.results.console import number
-from allreduce_bench.results.rows import CollectiveRow, TrainingRow
+from allreduce_bench.results.rows import CollectiveRow, TrainingRow, parse_timestamp
 from allreduce_bench.units import format_bytes, format_time
 
 _MARKERS = "os^Dv"
 _CHARACTERS_PER_INCH = 11
-_MAX_CELLS_ACROSS = 250
 # For each value of --metric, its column and its axis label.
 METRICS = {
     "time": ("time_us", "time per step"),
@@ -153,24 +153,33 @@ def _error_bar(point: list[TrainingRow]) -> tuple[float, float]:
     return width, width
 
 
-def draw_heat_map(run: LinkRun, figure: SubFigure) -> None:
-    """Draw each pair's bandwidth. Where hosts outnumber pixels, a cell shows its slowest pair."""
-    axes, matrix = figure.subplots(), run.matrix()
-    hosts = len(matrix.names)
-    step = -(-hosts // _MAX_CELLS_ACROSS)
-    starts = np.arange(0, hosts, step)
-    cells = np.fmin.reduceat(np.fmin.reduceat(matrix.gb_s, starts, 0), starts, 1)
-    end = len(starts) * step - 0.5
-    image = axes.imshow(cells, vmin=0, interpolation="nearest", extent=(-0.5, end, end, -0.5))
-    # The colour bar is an inset, as axes of its own would push the square off centre.
-    figure.colorbar(image, axes.inset_axes((1.04, 0, 0.05, 1)), label="GB/s; white is not measured")
-    ticks = range(0, hosts, -(-hosts // 20))
-    axes.tick_params(labelsize=8)
-    names = [matrix.names[tick] for tick in ticks]
-    axes.set_xticks(ticks, names, rotation=90)
-    axes.set_yticks(ticks, names)
-    axes.set(xlabel="to", ylabel="from")
-    axes.grid(False)
+def draw_burn_in(rows: Sequence[CollectiveRow], figure: SubFigure) -> None:
+    """Draw each round's rate against the clock, with a cross where a result was wrong."""
+    axes = figure.subplots()
+    dated = [(time, row) for row in rows if (time := parse_timestamp(row.timestamp))]
+    # A timestamp has whole seconds, so the rounds that share one are spread over it.
+    by_second = group_by(dated, lambda entry: entry[0])
+    times = np.array(
+        [
+            t + timedelta(seconds=n / len(own))
+            for t, own in by_second.items()
+            for n in range(len(own))
+        ]
+    )
+    rates = np.array([row.busbw_gb_s for _, row in dated], float)
+    axes.plot(times, rates, ".-C0", linewidth=1)
+    axes.plot(
+        times[np.isnan(rates)], np.zeros(np.isnan(rates).sum()), "x", color="red", clip_on=False
+    )
+    axes.set(ylabel=METRICS["busbw"][1], xlabel="UTC")
+    axes.set_ylim(0, 1.15 * np.nan_to_num(rates).max() or 1)
+    _set_clock_axis(axes, DateFormatter("%H:%M:%S"))  # type: ignore[no-untyped-call]
+
+
+def _set_clock_axis(axes: Axes, formatter: Formatter | None = None) -> None:
+    locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
+    formatter = formatter or ConciseDateFormatter(locator)  # type: ignore[no-untyped-call]
+    axes.xaxis.set(major_locator=locator, major_formatter=formatter)
 
 
 def draw_history(trends: Sequence[Trend], figure: SubFigure) -> None:
@@ -183,7 +192,5 @@ def draw_history(trends: Sequence[Trend], figure: SubFigure) -> None:
         entries.append((line, f"{trend.name}, usually {number(trend.usual_rate)} {trend.unit}"))
         axes.plot(times[is_bad], shares[is_bad], "o", color="red", markersize=11, fillstyle="none")
     axes.set(ylabel="% of the usual rate", ylim=(0, None))
-    locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
-    formatter = ConciseDateFormatter(locator)  # type: ignore[no-untyped-call]
-    axes.xaxis.set(major_locator=locator, major_formatter=formatter)
+    _set_clock_axis(axes)
     _add_legend(figure, entries)

@@ -8,6 +8,7 @@ from allreduce_bench.analysis.completeness import incomplete_launches, launches_
 from allreduce_bench.analysis.history import find_trends, slow_day_findings
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.analysis.links.share import link_share_finding
+from allreduce_bench.analysis.links.verdict import LinkStandard
 from allreduce_bench.analysis.row_findings import saved_coverage_findings, saved_wrong_results
 from allreduce_bench.analysis.series import measured_rows, median_of, training_series, worker_count
 from allreduce_bench.results.console import number
@@ -39,7 +40,7 @@ def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
 
 def _link_findings(results: Results, link_gb_s: float | None) -> Iterator[Finding]:
     """Yield the findings on saved links. Headlines name their run's kind if there are several."""
-    runs = SavedLinkRuns(results.rows, link_gb_s=link_gb_s, environments=results.environments)
+    runs = SavedLinkRuns(results.rows, LinkStandard(link_gb_s=link_gb_s), results.environments)
     yield from runs.judge_earlier()
     for run, _, findings in runs.judge_current():
         where = f" (in {run.kind})" if len(runs.current) > 1 else ""
@@ -57,7 +58,7 @@ def _link_share_findings(rows: Sequence[Row], link_gb_s: float) -> Iterator[Find
                 last.clear()
             last.append(row)
     for last in launches.values():
-        yield link_share_finding(last, link_gb_s, f"{number(link_gb_s)} GB/s")
+        yield link_share_finding(last, link_gb_s, f"a host can send {number(link_gb_s)} GB/s")
 
 
 def _negative_scaling_warnings(rows: Sequence[Row]) -> Iterator[Finding]:

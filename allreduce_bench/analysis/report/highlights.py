@@ -27,13 +27,18 @@ _SAME_TASK = (
 )
 
 
-def highlights(rows: Sequence[Row]) -> Iterator[str]:
-    """Yield sentences on the sweeps, barriers, models and training runs, and then caveats."""
+def highlights(rows: Sequence[Row], can_repeat: bool = True) -> Iterator[str]:
+    """Yield sentences on the sweeps, barriers, models and training runs, and then caveats.
+
+    `can_repeat` says that the command which measured the rows takes --repeats.
+    """
     topics = (_describe_sweeps, _describe_barriers, _describe_models, _describe_training, _caveats)
     for sentences in (list(topic(rows)) for topic in topics):
         yield from sentences[:_MAX_SENTENCES_PER_TOPIC]
         if (more := len(sentences) - _MAX_SENTENCES_PER_TOPIC) > 0:
             yield f"And {more} more like these."
+    if can_repeat:
+        yield from _advise_repeats(rows)
 
 
 def _describe_sweeps(rows: Sequence[Row]) -> Iterator[str]:
@@ -105,7 +110,7 @@ def _describe_training(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:
-    """Yield sentences on rows that are unchecked, unmeasured, oversubscribed or too few."""
+    """Yield sentences on rows that are unchecked, unmeasured or oversubscribed."""
     benchmarks = [row for row in rows if isinstance(row, BenchmarkRow)]
     statuses, total = Counter(row.status for row in benchmarks), counted(len(benchmarks), "row")
     for status in ("unchecked", "skipped", "unsupported"):
@@ -113,6 +118,9 @@ def _caveats(rows: Sequence[Row]) -> Iterator[str]:
             yield f"{count} of {total} {'is' if count == 1 else 'are'} {status}."
     if count := sum(bool(row.oversubscribed) for row in benchmarks):
         yield f"In {count} of {total}, ranks outnumbered cores, so times include waiting for one."
+
+
+def _advise_repeats(rows: Sequence[Row]) -> Iterator[str]:
     lacking = [one.has_too_few_launches() for one in sweep_series(rows) + model_series(rows)]
     if any(lacking) or any(one.has_too_few_launches() for one in training_series(rows)):
         yield (

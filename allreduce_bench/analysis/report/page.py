@@ -3,13 +3,16 @@
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.environment import environment_summary
+from allreduce_bench.analysis.links.load import uplink_table
 from allreduce_bench.analysis.report import plots
 from allreduce_bench.analysis.report.highlights import highlights
 from allreduce_bench.analysis.series import parameters_of
@@ -22,7 +25,6 @@ from allreduce_bench.units import counted
 from allreduce_bench.version import VERSION
 
 _MAX_HEADLINES = 5
-_MAX_KEY_FIGURES = 6
 _MAX_TABLE_ROWS = 300
 _PLOT_WIDTH_INCHES = 5.6
 _VERDICTS = {"pass": "PASS", "warn": "PASS, with warnings", "unknown": "NOT JUDGED", "fail": "FAIL"}
@@ -34,6 +36,10 @@ _CHECK_NAMES = {
     "burn-in": "Burn-in",
     "baseline": "Against the baseline",
     "history": "Worst day",
+    "ports": "Port counters",
+    "uplinks": "Uplinks under load",
+    "idle": "Idle hosts",
+    "result": "Right results",
 }
 
 
@@ -54,14 +60,16 @@ class ReportPage:
         # The rows of `accept` for each host alone, or each round of a burn-in, would bury the rest.
         rows = [row for row in self.results.rows if not parameters_of(row).get("stage")]
         worst_first = sorted(self.findings, key=_severity, reverse=True)
-        sentences = list(highlights(rows))
+        commands = dict.fromkeys(map(str, self._metadata_values("command")))
+        is_acceptance = bool(commands) and all("accept" in one.split()[3:4] for one in commands)
+        sentences = list(highlights(rows, can_repeat=not is_acceptance))
         headlines: dict[str, str] = {}  # each with its CSS class
         for found in worst_first:
             headlines.setdefault(_headline(found), found.status)
         headlines |= dict.fromkeys(sentences, "note")
         status = verdict_of(self.findings)
         all_findings = [[found.status, found.check, str(found)] for found in worst_first]
-        tables = (self._host_rates_table(), step_breakdown_table(rows), *summary_tables(rows))
+        tables = (*self._acceptance_tables(), step_breakdown_table(rows), *summary_tables(rows))
         facts = environment_summary(self.results)
         return templates.get_template("report.html.j2").render(
             title=title,
@@ -72,7 +80,7 @@ class ReportPage:
             date=self._describe_dates(),
             cluster=self._describe_cluster(),
             drain=fold_hosts(hosts_to_drain(self.findings)),
-            key_figures=[*_key_figures(worst_first)][:_MAX_KEY_FIGURES],
+            key_figures=list(_key_figures(worst_first)),
             headlines=[*headlines.items()][:_MAX_HEADLINES],
             findings=TitledTable("", ["status", "check", "finding"], all_findings),
             sentences=sentences + self.results.warnings[:10],
@@ -80,7 +88,7 @@ class ReportPage:
             tables=[table for table in tables if table.rows],
             advice=self.advice,
             hardware=self._hardware_table(),
-            commands=dict.fromkeys(self._metadata_values("command")),
+            commands=commands,
             environment={name: facts[name] for name in facts if not name.startswith("hosts.")},
             max_rows=_MAX_TABLE_ROWS,
         )
@@ -96,6 +104,7 @@ class ReportPage:
         options = plots.PlotOptions(link_gb_s=rate, one_metric_per_panel=True)
         yield from plots.history_panels(self.history)
         yield from plots.result_panels(rows, options)
+        yield from plots.burn_in_panels(self.results.rows)
 
     def _describe_dates(self) -> str:
         stamps = {getattr(row, "timestamp", None) for row in self.results.rows}
@@ -131,14 +140,17 @@ class ReportPage:
         lines = [[fold_hosts(names), *cells] for cells, names in alike.items()]
         return TitledTable("", header, lines)
 
-    def _host_rates_table(self) -> TitledTable:
-        """Return the memory and all-reduce rates that `accept` measured inside each host."""
+    def _acceptance_tables(self) -> Iterator[TitledTable]:
+        """Yield the rates inside each host, and those of the uplinks, which only metadata has."""
         collectives = (row for row in self.results.rows if isinstance(row, CollectiveRow))
         busbw = {parameters_of(row).get("host"): row.busbw_gb_s for row in collectives}
         memory: dict[str, float] = next(reversed(self._metadata_values("memory_gb_s")), {})
         lines = [[host, number(rate), number(busbw.get(host))] for host, rate in memory.items()]
         header = ["host", "memory(GB/s)", "all-reduce busbw(GB/s)"]
-        return TitledTable("Each host alone", header, lines)
+        yield TitledTable("Each host alone", header, lines)
+        with suppress(KeyError, TypeError, ValueError):  # Saved facts may be damaged.
+            uplinks = next(reversed(self._metadata_values("uplinks")), ())
+            yield TitledTable("Each uplink under load", *uplink_table(uplinks))
 
 
 def _severity(found: Finding) -> tuple[int, bool, bool]:
@@ -176,15 +188,37 @@ def _describe_gpus(host: dict[str, Any]) -> str:
 
 
 def _key_figures(worst_first: Sequence[Finding]) -> Iterator[tuple[str, str, str, str]]:
-    """Yield the name, expected value, measured value and status of each check's worst figure."""
-    with_figures = (found for found in worst_first if found.value is not None and found.limit)
-    for check, findings in group_by(with_figures, lambda found: found.check).items():
-        worst = [found for found in findings if found.status == findings[0].status]
-        found = min(worst, key=lambda f: (f.value or 0) / (f.limit or 1))
-        measured = f"{number(found.value)} {'times' if found.unit == 'ratio' else found.unit}"
-        limit = f"{'at most' if found.limit_is_maximum else 'at least'} {number(found.limit)}"
-        expected = f"{number(found.expected)} ({limit})" if found.expected else limit
-        yield _CHECK_NAMES.get(check, check), expected, measured, found.status
+    """Yield the name, expected value, measured value and status of each check's worst finding.
+
+    A check that has no figure gets a row only if it did not pass.
+    """
+    for check, findings in group_by(worst_first, lambda found: found.check).items():
+        name = _CHECK_NAMES.get(check, check.capitalize())
+        failing = [found for found in findings if found.fails]
+        shown = failing or [found for found in findings if found.value is not None] or findings
+        worst = [found for found in shown if found.status == shown[0].status]
+        with_figures = [found for found in worst if found.value is not None and found.limit]
+        if with_figures and worst[0].status != "unknown":
+            found = min(with_figures, key=_margin)
+            measured = f"{number(found.value)} {'times' if found.unit == 'ratio' else found.unit}"
+            limit = f"{'at most' if found.limit_is_maximum else 'at least'} {number(found.limit)}"
+            expected = f"{number(found.expected)} ({limit})" if found.expected else limit
+            name = "Packet loss" if found.kind == "LOSSY" else name
+            yield name, expected, measured, found.status
+        elif failing:
+            name = name.removeprefix("Slowest ").capitalize()
+            yield (
+                name,
+                "no fault",
+                shorten(worst[0].message, 110, placeholder=" ..."),
+                worst[0].status,
+            )
+
+
+def _margin(found: Finding) -> float:
+    """Return a sort key that is lowest for the figure that is furthest on the wrong side."""
+    share = (found.value or 0) / (found.limit or 1)
+    return 2 - share if found.limit_is_maximum else share
 
 
 def _as_svg(panel: plots.Panel) -> str:

@@ -15,11 +15,11 @@ from matplotlib.figure import Figure, SubFigure
 from allreduce_bench.analysis import group_by, series
 from allreduce_bench.analysis.history import find_trends
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
-from allreduce_bench.analysis.report import drawing
+from allreduce_bench.analysis.report import drawing, maps
 from allreduce_bench.analysis.series import R, Series
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
-from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row
+from allreduce_bench.results.rows import CollectiveRow, ReplayRow, Row, unix_time
 
 _MAX_SERIES = 30
 _MAX_TRENDS = 10
@@ -72,7 +72,11 @@ def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
         height = 4 + 0.2 * len(first)
         yield Panel(_panel_title(training), height, partial(drawing.draw_scaling, first))
     for run in SavedLinkRuns(rows).current[-_MAX_HEAT_MAPS:]:
-        yield Panel(f"Pair by pair: {run.kind}", 5, partial(drawing.draw_heat_map, run))
+        tables = run.tables()
+        if tables[1:]:
+            height = min(6, 2 + 0.25 * len(run.names))
+            yield Panel(f"Port by port: {run.kind}", height, partial(maps.draw_ports, tables))
+        yield Panel(f"Pair by pair: {run.kind}", 5, partial(maps.draw_pairs, tables))
 
 
 def _line_panels(
@@ -100,6 +104,17 @@ def history_panels(rows: Sequence[Row]) -> Iterator[Panel]:
     """Yield the panel of rates over time, if the rows span several days."""
     if trends := find_trends(rows)[:_MAX_TRENDS]:
         yield Panel("Day by day", 3.6 + 0.35 * len(trends), partial(drawing.draw_history, trends))
+
+
+def burn_in_panels(rows: Sequence[Row]) -> Iterator[Panel]:
+    """Yield the panel of the last burn-in's rounds, if there are any."""
+    rounds = [
+        row
+        for row in rows
+        if isinstance(row, CollectiveRow) and series.parameters_of(row).get("stage") == "burn-in"
+    ]
+    if rounds := [row for row in rounds if row.run_id == rounds[-1].run_id and unix_time(row)]:
+        yield Panel("The burn-in, round by round", 3.6, partial(drawing.draw_burn_in, rounds))
 
 
 def _panel_title(found: Sequence[Series[R]]) -> str:

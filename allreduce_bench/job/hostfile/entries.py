@@ -89,7 +89,7 @@ def parse_entry(entry: str) -> tuple[list[Host], list[str]]:
         if user is not None:
             _check_name(user, "user")
         settings = (slots, limit, user, numbers.get("port"), bool("slots" in numbers or limit))
-        hosts += [Host(name, *settings) for name in _expand_ranges(pattern)]
+        hosts += [Host(name, *settings) for name in expand_ranges(pattern)]
         check_host_count(len(hosts))
     return hosts, dropped
 
@@ -181,7 +181,7 @@ def _check_name(name: str, kind: str) -> None:
         )
 
 
-def _expand_ranges(pattern: str) -> Iterable[str]:
+def expand_ranges(pattern: str) -> Iterable[str]:
     """Return the names in a pattern such as `gpu[01-03]`. The ranks follow the order written."""
     if _is_ipv6(pattern):
         return [pattern]

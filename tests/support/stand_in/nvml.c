@@ -28,6 +28,11 @@ nvmlReturn_t nvmlDeviceGetCurrPcieLinkWidth(nvmlDevice_t gpu, unsigned *lanes) {
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t gpu, nvmlUtilization_t *percent) {
+    percent->gpu = percent->memory = listed("STAND_IN_BUSY_PERCENT", "0", number_of(gpu));
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t gpu, unsigned link, nvmlEnableState_t *state) {
     long active = listed("STAND_IN_NVLINKS", "18", number_of(gpu));
     if (link >= LINKS) return NVML_ERROR_INVALID_ARGUMENT;
