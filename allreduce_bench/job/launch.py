@@ -156,7 +156,8 @@ def _choose_hosts(options: LaunchOptions, console: Console) -> _Place:
             console.say(f"# {describe_nodes(allocation.job_id, allocation.hosts)}")
         return _Place(hosts=[], allocated=(), local_slots=slots * gpus * (slots > 1))
     if allocation:
-        given = allocation.select([Host(host.name) for host in hosts or allocation.hosts])
+        names = {host.name for host in hosts or allocation.hosts}
+        given = [host for host in allocation.hosts if host.name in names]
         hosts = allocation.select(hosts) if hosts else given
         asked, has = (sum(host.slots for host in own) for own in (hosts, given))
         console.say(

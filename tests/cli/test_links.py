@@ -70,6 +70,7 @@ def test_a_problem_on_one_host_names_the_ranks():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_on_one_host_the_ranks_are_the_members():
     finished = bench("links --size 64K").ok()
     assert [name.rpartition(":")[2] for name in finished.column("src")] == ["0", "1"]

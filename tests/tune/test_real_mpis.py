@@ -116,7 +116,8 @@ def test_both_checks_catch_an_unsafe_algorithm(
     settings = forcing(library, **{collective: name})
     assert library.unsafe_variables(settings)
     in_c = mpi.run(f"{mpi.mpirun(fast_cluster)} {binary} any {collective}", settings)
-    assert in_c.code and f"WRONG {collective}" in in_c.out, in_c
+    # An unsafe algorithm may write outside the buffers, and so crash before the result is seen.
+    assert in_c.code and (f"WRONG {collective}" in in_c.out or "signal 11" in in_c.err), in_c
     launcher = mpirun(4) if mpi is OPEN_MPI else "mpirun -np 4"
     check = f"python -m allreduce_bench tune-check --collective {collective}"
     own = mpi.run(f"{launcher} {check} --supervised 1", settings)

@@ -31,12 +31,15 @@ def tolerate_absent_packages():
         "tests.support.threads",
     ):
         import_module(module)
-    from allreduce_bench.host import limits, network
+    from allreduce_bench.host import counters, limits, network
+    from allreduce_bench.measure import busy
 
     for name in absent:  # PyTorch would take a placeholder for the real package.
         del sys.modules[name]
     if "psutil" in absent:
-        network.interfaces = dict
+        network.interfaces = network.addresses = dict
+        counters.port_counters = dict
+        busy._core_seconds = lambda world: 0.0
         limits.available_memory = lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if not find_spec("scipy"):  # Training then gives no confidence intervals.
         for module in ("model_bench.explain", "model_bench.metrics"):
