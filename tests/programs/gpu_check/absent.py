@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-# These are imported along with the code that runs here, which never calls them.
+# These are imported along with the code that runs here, which needs next to nothing of them.
 _UNUSED = ("psutil", "ClusterShell", "ClusterShell.NodeSet", "ClusterShell.RangeSet")
 
 
@@ -31,15 +31,13 @@ def tolerate_absent_packages():
         "tests.support.threads",
     ):
         import_module(module)
-    from allreduce_bench.host import counters, limits, network
-    from allreduce_bench.measure import busy
+    from allreduce_bench.host import limits
 
     for name in absent:  # PyTorch would take a placeholder for the real package.
         del sys.modules[name]
     if "psutil" in absent:
-        network.interfaces = network.addresses = dict
-        counters.port_counters = dict
-        busy._core_seconds = lambda world: 0.0
+        for name in ("net_if_addrs", "net_if_stats", "net_io_counters", "cpu_times"):
+            setattr(limits.psutil, name, lambda **options: {})
         limits.available_memory = lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if not find_spec("scipy"):  # Training then gives no confidence intervals.
         for module in ("model_bench.explain", "model_bench.metrics"):

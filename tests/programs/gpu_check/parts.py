@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from allreduce_bench.accept.checks import AcceptanceChecks
+from allreduce_bench.accept.command import Accept
 from allreduce_bench.backends.base import InsufficientMemory
 from allreduce_bench.backends.nccl.backend import NcclOperation
 from allreduce_bench.backends.nccl.common import GpuBackend
@@ -29,7 +30,7 @@ from allreduce_bench.job import Run
 from allreduce_bench.measure.runner import Runner, started_backend
 from allreduce_bench.units import MIB, format_bytes
 from tests.programs.contract import outcomes_of
-from tests.support.threads import KeptConsole, run_in
+from tests.support.threads import KeptConsole, parsed, run_in
 
 CLOCK_TOLERANCE, SWEEP_SECONDS = 0.02, 30
 TRAINED = ("--strategy allreduce", "--fp16-allreduce", "--strategy fsdp --precision bf16")
@@ -171,7 +172,8 @@ def accept(world, save):
     # Gigabytes through sockets would take minutes.
     smaller = patch.object(GpuBackend, "max_gpu_bytes", lambda backend, world: 128 * MIB)
     with smaller if is_shared else nullcontext():
-        AcceptanceChecks(run, None, burn_in_seconds=5).run_all("nccl")
+        links = Accept(parsed(Accept, "--out unused"))._links
+        AcceptanceChecks(run, links, "nccl").run_all(burn_in_seconds=5, is_quick=False)
     save({"output": run.console.out, "findings": [*map(asdict, run.findings)]})
     findings = world.broadcast(run.findings)
     if unmeasured := [str(found) for found in findings if found.kind == "NOT MEASURED"]:
