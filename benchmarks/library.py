@@ -142,6 +142,23 @@ def others(report: Report, launches: int) -> None:
     report.hold("`barrier`, the best MPI ÷ `cpu`", lead["barrier", 0], 1.3)
 
 
+def alltoallv(report: Report, launches: int) -> None:
+    measured = sizes(report, KIB, 64 * MIB)
+    flags = f"{listed(measured)} --skew 3"
+    ours = times(bench(f"{flags} --backend cpu"), "size_bytes")
+    us = interleave({"`cpu`": ours, **on_mpis(flags, "size_bytes", but="Open MPI")}, launches)
+    lead = {
+        size: min(ratio(us[name][size], us["`cpu`"][size]) for name in us if name != "`cpu`")
+        for size in measured
+    }
+    report.table(
+        ["Size", *us, "Best MPI ÷ `cpu`"],
+        ([format_bytes(size), *(us[name][size] for name in us), lead[size]] for size in lead),
+    )
+    mean = statistics.geometric_mean(lead.values())
+    report.hold("`alltoallv` with a skew of 3, the best MPI ÷ `cpu`, geometric mean", mean, 1)
+
+
 def python(report: Report, launches: int) -> None:
     program = ["-m", "benchmarks.programs.from_python", *sizes(report)]
     contestants = {

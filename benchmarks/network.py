@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from allreduce_bench.results.console import fold_hosts
+from allreduce_bench.units import MIB
 from benchmarks.harness import Figures, bench, interleave, launch, rows_of
 from benchmarks.report import Report
 from tests.support.cluster import Cluster, why_no_namespaces
@@ -54,6 +55,22 @@ def link(report: Report, launches: int) -> None:
             f"`cpu` busbw at 16 MiB ÷ a 1 Gbit/s link, {hosts} hosts", found["cpu"] / rate, 0.95, 1
         )
         report.hold(f"the same in the best launch on {hosts} hosts", highest[hosts] / rate, most=1)
+
+
+def busiest_port(report: Report, launches: int) -> None:
+    def over_prediction(hosts: int) -> Figures:
+        command = bench("--backend cpu --skew 3 --sizes 24M --steps 3 --warmup-steps 1")
+        (row,), _ = rows_of(across(cluster, hosts, command))
+        received = 24 * MIB * 3 / (hosts + 2) * (hosts - 1)  # by rank 0, from the others
+        return {"ratio": float(row["time_us"]) / 1e6 / (received / (1e9 / 8))}
+
+    with cluster_of(6) as cluster, ExitStack() as stack:
+        for host in cluster.hosts:  # This limits what each port receives too.
+            stack.enter_context(cluster.slow_host(host, cluster.rate))
+        found = interleave({hosts: partial(over_prediction, hosts) for hosts in (4, 6)}, launches)
+    for hosts, figures in found.items():
+        what = f"`alltoallv` with a skew of 3 ÷ its busiest port's bytes at 1 Gbit/s, {hosts} hosts"
+        report.hold(what, figures["ratio"], 0.85, 1.15)
 
 
 def accept(report: Report, launches: int) -> None:

@@ -1,8 +1,9 @@
 """Judging new results against old ones, with launches as samples. See docs/analysis.md."""
 
 import math
+import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -46,6 +47,8 @@ _AXES: dict[type[BenchmarkRow], str] = {
 }
 # Between two launches of one program, a single size of a sweep can differ by this factor.
 _NOISE_OF_ONE_SIZE = 2
+_MIN_STARTUP_CHANGE_MS = 200
+_TimeOf = Callable[[BenchmarkRow], float | None]
 
 
 @dataclass(kw_only=True)
@@ -56,6 +59,7 @@ class Change(Ratio):
     at: str
     is_sweep_mean: bool = False
     is_in_sweep_mean: bool = False
+    is_noisy: bool = False  # It varies between launches as much as one size of a sweep does.
 
 
 @dataclass
@@ -81,7 +85,8 @@ class Comparison:
 
     def looks_slower(self, change: Change) -> bool:
         """Return whether a change that cannot be judged is too large to let through."""
-        limit = max(1 + self.threshold, _NOISE_OF_ONE_SIZE if change.is_in_sweep_mean else 1)
+        is_noisy = change.is_in_sweep_mean or change.is_noisy
+        limit = max(1 + self.threshold, _NOISE_OF_ONE_SIZE if is_noisy else 1)
         return self.status_of(change) == "unknown" and change.ratio > limit
 
     def add_finding(self, check: str, status: Status, message: str) -> None:
@@ -163,8 +168,10 @@ def _compare_series(
         add("missing", "fail", format_settings(old.settings) + _nearest_case_hint(old, after))
     for new in pairing.added:
         add("added", "unknown", format_settings(new.settings))
+    comparison.changes += _startup_changes(pairing)
     for (old, new), name in zip(pairing.pairs, _pair_names(pairing), strict=True):
         comparison.changes += _changes_between(old, new, name, axis)
+        comparison.changes += _overlap_changes(old, new, name)
         if added := [at for at in new.points if at not in old.points]:
             add("added", "unknown", f"{name} at {_format_points(added, axis)}")
     old_labels = {old.first.label for old in before}
@@ -250,6 +257,56 @@ def _changes_between(
         )
     if has_mean:
         yield Change(old_means, new_means, case=name, at="all sizes", is_sweep_mean=True)
+
+
+def _change_in(
+    old: Sequence[BenchmarkRow], new: Sequence[BenchmarkRow], time_of: _TimeOf, case: str, at: str
+) -> Iterator[Change]:
+    """Yield the change in a figure that grows with time, if both sides have it."""
+    before, after = (
+        [*map(math.log, value_by_launch(rows, time_of).values())] for rows in (old, new)
+    )
+    if before and after:
+        yield Change(before, after, case=case, at=at, is_noisy=True)
+
+
+def _overlap_changes(old: BenchmarkSeries, new: BenchmarkSeries, name: str) -> Iterator[Change]:
+    """Yield the changes in compute's slowdown, and in the time of a call and its compute together.
+
+    In units of the call alone, that time is 2 − overlap.
+    """
+
+    def together(row: BenchmarkRow) -> float | None:
+        overlap: float | None = getattr(row, "overlap", None)
+        return None if overlap is None else 2 - min(1, overlap)
+
+    figures = {"with compute": together, "its compute": _positive("compute_slowdown")}
+    for size in (size for size in old.points if size in new.points):
+        for what, time_of in figures.items():
+            at = f"{format_bytes(size)}, {what}"
+            yield from _change_in(old.points[size], new.points[size], time_of, name, at)
+
+
+def _startup_changes(pairing: Pairing) -> Iterator[Change]:
+    """Yield each change in the time to join a job or to start a backend that users would notice."""
+    for column, at, shared in (
+        ("join_ms", "joining", ()),
+        ("startup_ms", "start-up", ("backend",)),
+    ):
+        by_job: dict[str, tuple[list[BenchmarkRow], list[BenchmarkRow]]] = {}
+        for old, new in pairing.pairs:
+            name = format_settings(new.settings, ("label", *shared, "np", "hosts"))
+            for rows, series in zip(by_job.setdefault(name, ([], [])), (old, new), strict=True):
+                rows += series.rows()
+        for name, sides in by_job.items():
+            for change in _change_in(*sides, _positive(column), name, at):
+                old_ms = math.exp(statistics.fmean(change.old))
+                if abs(change.ratio - 1) * old_ms >= _MIN_STARTUP_CHANGE_MS:
+                    yield change
+
+
+def _positive(column: str) -> _TimeOf:
+    return lambda row: value if (value := getattr(row, column, None) or 0) > 0 else None
 
 
 def _mean_per_launch(points: list[dict[str, float]]) -> list[float]:

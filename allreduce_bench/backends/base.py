@@ -3,10 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from allreduce_bench.backends.buffers import Step, block_bytes, split_block
+from allreduce_bench.backends.buffers import Step, block_bytes, own_counts, split_block
+from allreduce_bench.backends.compute import Compute, GpuCompute, HostCompute
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.memory import allocate
@@ -41,6 +43,21 @@ class Operation(ABC):
         self.block = self.allocate_block(block_bytes(case, world.size)) if block is None else block
         self.inputs, self.outputs = split_block(case, world.rank, world.size, self.block)
 
+    @cached_property
+    def compute(self) -> Compute:
+        """The work between `start` and `wait`, for a case that has any. It begins with none."""
+        assert self.case.compute
+        if self.array_library is NUMPY or self.case.compute == "idle":
+            return HostCompute(self.case.compute, self.world.job.local_size)
+        try:
+            return GpuCompute(self.case.compute, self.array_library)
+        except (ImportError, MemoryError, RuntimeError) as error:  # as when cuBLAS is missing
+            raise InsufficientMemory(f"the GPU cannot run the compute: {error}") from error
+
+    def counts_by_rank(self, tensor: int) -> tuple[Array, Array]:
+        """Return the elements of an alltoallv's tensor that go to each rank, and come from each."""
+        return own_counts(self.case, self.case.counts[tensor], self.world.rank, self.world.size)
+
     def allocate_block(self, size_bytes: int) -> Array:
         """Return bytes that last until `close`, or raise InsufficientMemory on every rank."""
         return allocate(size_bytes)
@@ -56,6 +73,23 @@ class Operation(ABC):
     @abstractmethod
     def run(self) -> None:
         """Run one step, and return only when it is complete on this rank."""
+
+    def start(self) -> None:
+        """Begin one step, and return as soon as the library allows. See `Backend.can_overlap`."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Return when the step that was started is complete on this rank."""
+        raise NotImplementedError
+
+    def run_as_timed(self) -> None:
+        """Run one step in the way that it is timed: with the case's compute, if it has any."""
+        if not self.case.compute:
+            self.run_back_to_back(1) if self.case.timing == "pipelined" else self.run()
+            return
+        self.start()
+        self.compute.run()
+        self.wait()
 
     def read(self) -> None:  # noqa: B027
         """Copy the last step's results into `outputs`."""
@@ -92,7 +126,7 @@ class Operation(ABC):
     def time_calls(self, calls: int, steps: int) -> Array:
         """Run `steps` steps of `calls` calls each, and return the seconds per call of each step."""
         run = self.run if calls == 1 else lambda: self.run_back_to_back(calls)
-        return self._time_in_python(run, steps) / calls
+        return self._time_in_python(self.run_as_timed if self.case.compute else run, steps) / calls
 
     def time_on(self, blocks: Sequence[Array]) -> float:
         """Run one step with a call on each of these blocks, and return the seconds per call."""
@@ -118,6 +152,7 @@ class Backend(ABC):
     # The host memory that it uses, as a multiple of the input and output.
     memory_factor = 1.0
     can_rotate = False  # its operations implement `make_step_on`
+    can_overlap = False  # its operations implement `start` and `wait`
     has_graphs_and_registration = False  # it takes --graph and --register
     # `start` may set this to what it found or chose, such as the transport, for `parameters`.
     connection: Mapping[str, str] = {}

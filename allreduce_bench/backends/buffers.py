@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Callable, Sequence
 
 from allreduce_bench.cases.case import Case
+from allreduce_bench.cases.collectives import ALLTOALLV
 from allreduce_bench.cases.dtypes import Array, DType
 from allreduce_bench.comm.memory import address, round_up
 
@@ -24,11 +25,24 @@ def split_block(case: Case, rank: int, ranks: int, block: Array) -> tuple[list[A
     if not case.in_place:
         inputs = _aligned_views(block, case.input_counts(ranks), case.dtype)
         rest = block[_padded_bytes(case.input_counts(ranks), case.dtype) :]
-        return inputs, _aligned_views(rest, case.output_counts(ranks), case.dtype)
+        outputs = _aligned_views(rest, case.output_counts(ranks), case.dtype)
+        for index, count in enumerate(case.counts if case.collective is ALLTOALLV else ()):
+            sent, received = own_counts(case, count, rank, ranks)
+            inputs[index], outputs[index] = (
+                inputs[index][: sent.sum()],
+                outputs[index][: received.sum()],
+            )
+        return inputs, outputs
     wholes = _aligned_views(block, case.counts, case.dtype)
     chunks = [w[rank * (w.size // ranks) : (rank + 1) * (w.size // ranks)] for w in wholes]
     inputs = chunks if case.collective.input_is_chunk else wholes
     return inputs, chunks if case.collective.output_is_chunk else list(wholes)
+
+
+def own_counts(case: Case, count: int, rank: int, ranks: int) -> tuple[Array, Array]:
+    """Return the elements that a rank sends to each in an alltoallv, and receives from each."""
+    pairs = case.pair_counts(count, ranks)
+    return pairs[rank], pairs[:, rank]
 
 
 def rebase_views(views: Sequence[Array], block: Array, other: Array) -> list[Array]:

@@ -1,5 +1,6 @@
 """The cpu backend, which records the calls of allreduce_bench.comm in a plan that C can time."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -10,9 +11,10 @@ from allreduce_bench.backends.buffers import block_bytes, split_block
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.algorithms import AUTO, algorithm_for_size, parse_rule
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, ROOT
+from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALLV, BROADCAST, ROOT
 from allreduce_bench.cases.dtypes import is_fp8
 from allreduce_bench.comm.calls import COLLECTIVES, Call
+from allreduce_bench.comm.counts import Counts
 from allreduce_bench.comm.host.window import NoWindow, Placement, Window
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.peers import MpiPeers, Peers
@@ -52,7 +54,7 @@ class _WorldPeers(Peers):
 
 
 class CpuBackend(Backend):
-    can_rotate = True
+    can_rotate = can_overlap = True
 
     def missing(self, world: World) -> str | None:
         needs_gloo = not world.comm and (world.host_count > 1 or not native.AVAILABLE)
@@ -71,6 +73,8 @@ class CpuBackend(Backend):
             return "cpu has no fp8"
         if case.rotates and case.buffers == "resident":
             return "resident buffers stay in one place, so they cannot rotate"
+        if case.compute and world.thread_level in ("single", "funneled"):
+            return "cpu overlaps on a second thread, which needs --thread-level serialized"
         requested = set(_requested_algorithms(case))
         if SHM in requested and world.host_count > 1:
             return "shm works inside one host; use hierarchical"
@@ -99,7 +103,7 @@ class CpuOperation(PlannedOperation):
         self._sends = router.needs_messages or bool(message_algorithms)
         if self._sends:
             router.connect()
-        router.wait_in_background(case.in_background)
+        router.wait_in_background(case.in_background or bool(case.compute))
         self._resident: Window | None = None
         if case.buffers == "resident":
             try:
@@ -115,6 +119,8 @@ class CpuOperation(PlannedOperation):
         op = case.op if case.collective.reduces else "sum"
         name, dtype = case.collective.name, case.dtype
         calls = [Call(name, dtype.name, count * dtype.itemsize, op) for count in case.counts]
+        if case.collective is ALLTOALLV:
+            calls = [call._replace(size_bytes=0) for call in calls]
         self._calls = calls or [Call()]  # a barrier has no tensors
         if AUTO in self._requested and router.always_widens(self._calls[0]):
             notes.append("avg sends wider integers, so that their sum cannot overflow")
@@ -127,9 +133,18 @@ class CpuOperation(PlannedOperation):
         self.buffers = "resident" if self._resident else "private"
         self.can_move_inputs = not self._resident
         # Without MPI, the only barrier that C can call is this group's own.
-        if not world.comm and (self._sends or world.job is not world):
+        if case.compute or (not world.comm and (self._sends or world.job is not world)):
             self.loop = "python"
+        # As for torch's async calls, a second thread runs a call that has been started.
+        self._thread = ThreadPoolExecutor(1) if case.compute else None
         self.make_plan()
+
+    def start(self) -> None:
+        assert self._thread
+        self._started = self._thread.submit(self.run)
+
+    def wait(self) -> None:
+        self._started.result()
 
     def empty_plan(self) -> Plan:
         return self._router.new_plan() if self._sends else super().empty_plan()
@@ -147,7 +162,10 @@ class CpuOperation(PlannedOperation):
         arrays = zip(self.inputs or [_EMPTY], self.outputs or [_EMPTY], strict=True)
         for index, (source, result) in enumerate(arrays):
             call, algorithm = self._calls[index], self._algorithms[index]
-            if algorithm == SHM and local_views and router.shm_group:
+            if self.case.collective is ALLTOALLV:
+                counts = Counts(*(side * source.itemsize for side in self.counts_by_rank(index)))
+                router.add_alltoallv(plan, call, source, result, counts)
+            elif algorithm == SHM and local_views and router.shm_group:
                 sources = [inputs[index] for inputs, _ in local_views]
                 results = [outputs[index] for _, outputs in local_views]
                 router.shm_group.add_resident(plan, call, sources, results)
@@ -161,6 +179,8 @@ class CpuOperation(PlannedOperation):
                 router.add_allreduce(plan, call, source, result, algorithm)
 
     def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
         if self._resident:
             self._resident.leave()
 

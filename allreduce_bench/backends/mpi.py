@@ -9,9 +9,18 @@ from mpi4py import MPI
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import Backend, Operation
+from allreduce_bench.backends.compute import HostCompute
+from allreduce_bench.backends.mpi_requests import NonBlockingPlan
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import BROADCAST, CHUNK_ALIGNMENT_BYTES, REDUCE_SCATTER, ROOT
+from allreduce_bench.cases.collectives import (
+    ALLTOALLV,
+    BROADCAST,
+    CHUNK_ALIGNMENT_BYTES,
+    REDUCE_SCATTER,
+    ROOT,
+    SENDRECV,
+)
 from allreduce_bench.cases.dtypes import OPS, Array, DType, is_fp8
 from allreduce_bench.comm.calls import kernel_codes
 from allreduce_bench.comm.plan import Plan
@@ -33,11 +42,18 @@ _OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max":
 
 class MpiBackend(Backend):
     memory_factor = 1.5  # the library's scratch buffer
-    can_rotate = True
+    can_rotate = can_overlap = True
 
     def unsupported(self, case: Case, world: World) -> str | None:
         if is_fp8(case.dtype):
             return "MPI has no fp8"
+        if (
+            case.collective is ALLTOALLV
+            and max(*case.counts, *case.output_counts(world.size)) >= COUNT_LIMIT
+        ):
+            return "MPI_Alltoallv cannot count this many elements"
+        if case.compute and case.in_place and case.collective is SENDRECV:
+            return "MPI has no non-blocking sendrecv in place"
         chunk = case.largest_count * case.dtype.itemsize // world.size
         if _only_moves_chunks(case) and chunk // CHUNK_ALIGNMENT_BYTES >= COUNT_LIMIT:
             return "MPI cannot count a chunk this large"
@@ -72,11 +88,19 @@ class MpiOperation(PlannedOperation):
         if self._exceeds_count_limit and not _only_moves_chunks(case):
             yield "sent in chunks, as MPI counts are 32-bit"
 
+    def empty_plan(self) -> Plan:
+        return NonBlockingPlan() if self.case.compute else super().empty_plan()
+
+    def run_as_timed(self) -> None:
+        self.run()  # The plan has the compute in it.
+
     def build(self, plan: Plan) -> None:
         if not self.case.collective.moves_data:
             plan.mpi("MPI_Barrier", self.world.comm)
-        for source, result in zip(self.inputs, self.outputs, strict=True):
-            if _only_moves_chunks(self.case):
+        for tensor, (source, result) in enumerate(zip(self.inputs, self.outputs, strict=True)):
+            if self.case.collective is ALLTOALLV:
+                self._add_alltoallv(plan, source, result, tensor)
+            elif _only_moves_chunks(self.case):
                 self._add_chunk_exchange(plan, source, result)
             elif self.case.collective is REDUCE_SCATTER:
                 self._add_reduce_scatter(plan, source, result)
@@ -84,6 +108,16 @@ class MpiOperation(PlannedOperation):
                 add_calls = getattr(self, f"_add_{self.case.collective.name}")
                 for segment in _split_at_count_limit(source, result):
                     add_calls(plan, *segment)
+        if isinstance(plan, NonBlockingPlan):
+            assert isinstance(self.compute, HostCompute)
+            plan.add_compute_and_waits(self.compute)
+
+    def _add_alltoallv(self, plan: Plan, source: Array, result: Array, tensor: int) -> None:
+        sides = []
+        for buffer, counts in zip((source, result), self.counts_by_rank(tensor), strict=True):
+            layout = plan.keep_alive(np.array([counts, counts.cumsum() - counts], np.intc))
+            sides += [buffer, *layout, self._datatype]
+        plan.mpi("MPI_Alltoallv", *sides, self.world.comm)
 
     def _add_allreduce(self, plan: Plan, source: Array, result: Array) -> None:
         add_allreduce(plan, self.case, self.world, source, result)

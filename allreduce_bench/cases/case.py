@@ -2,16 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from functools import lru_cache
+from itertools import accumulate, product
+
+import numpy as np
 
 from allreduce_bench.cases.algorithms import AUTO
-from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALL, COLLECTIVES, SENDRECV, Collective
-from allreduce_bench.cases.dtypes import DType, dtype_named, name_of
+from allreduce_bench.cases.collectives import (
+    ALLREDUCE,
+    ALLTOALL,
+    ALLTOALLV,
+    COLLECTIVES,
+    SENDRECV,
+    Collective,
+    Segment,
+)
+from allreduce_bench.cases.dtypes import Array, DType, dtype_named, name_of
 from allreduce_bench.cases.fusion import Fusion
+from allreduce_bench.cases.traffic import Skew, Traffic
 from allreduce_bench.units import format_bytes
 
 SWEEP = "sweep"
 PIPELINED_CALLS = 20  # as in nccl-tests
+COMPUTES = ("cache", "memory", "idle")
 
 
 @dataclass(frozen=True)
@@ -37,11 +50,15 @@ class Case:
     pipelined_calls: int = PIPELINED_CALLS
     graph_launches: int = 0  # per step, of a graph that holds `calls_in_a_row` calls
     register: str | None = None  # how the buffers are registered with NCCL
+    traffic: Traffic = field(default_factory=Skew)  # of an alltoallv
+    compute: str | None = None  # the kind of work between each call's start and its wait
 
     def sized(self, sizes: Sequence[int], ranks: int) -> "Case":
         """Return this case on buffers of `sizes` bytes, rounded down. Any too small are dropped."""
         itemsize = self.dtype.itemsize
         unit = self.collective.size_unit(itemsize, ranks)
+        if self.collective is ALLTOALLV and [*sizes] == [getattr(self.traffic, "size_bytes", 0)]:
+            unit = itemsize  # A matrix at its own size is used as it is.
         counts = tuple((size - size % unit) // itemsize for size in sizes if size >= unit)
         return replace(self, counts=counts, asked_bytes=sum(sizes))
 
@@ -65,10 +82,27 @@ class Case:
         """Return what a sum over `ranks` ranks is divided by to give the result."""
         return ranks if self.op == "avg" else 1
 
+    def pair_counts(self, count: int, ranks: int) -> Array:
+        """Return the elements of an alltoallv on one of its buffers, by [sender, receiver]."""
+        return _pair_counts(self.traffic, count, self.dtype.itemsize, ranks)
+
+    def expected(self, count: int, rank: int, ranks: int) -> list[Segment]:
+        """Return what a rank's output must hold, for one of the case's buffers."""
+        if self.collective is not ALLTOALLV:
+            return self.collective.expected(count, rank, ranks)
+        pairs = self.pair_counts(count, ranks)
+        lengths, sources = pairs[:, rank].tolist(), pairs[:, :rank].sum(axis=1).tolist()
+        parts = zip(accumulate([0, *lengths]), lengths, sources, strict=False)
+        return [Segment(at, n, (peer,), source) for peer, (at, n, source) in enumerate(parts) if n]
+
     def input_counts(self, ranks: int) -> list[int]:
+        """Return the elements of each input, on the rank that has most."""
         return [n // ranks if self.collective.input_is_chunk else n for n in self.counts]
 
     def output_counts(self, ranks: int) -> list[int]:
+        """Return the elements of each output, on the rank that has most."""
+        if self.collective is ALLTOALLV:
+            return [int(self.pair_counts(n, ranks).sum(axis=0).max()) for n in self.counts]
         return [n // ranks if self.collective.output_is_chunk else n for n in self.counts]
 
     def buffer_bytes(self, ranks: int) -> int:
@@ -86,6 +120,15 @@ class Case:
         return f"{self.collective.name} {what} {name_of(self.dtype)}{op}"
 
 
+@lru_cache(64)
+def _pair_counts(traffic: Traffic, count: int, itemsize: int, ranks: int) -> Array:
+    matrix = traffic.matrix(count * itemsize, ranks)
+    # A skew's rows are all one row, which saves memory among thousands of ranks.
+    return np.broadcast_to(
+        (matrix[0] if isinstance(traffic, Skew) else matrix) // itemsize, matrix.shape
+    )
+
+
 @dataclass(frozen=True)
 class Workload:
     """A sweep over `sizes`, or a model's `tensors`. `base` has the settings that all share."""
@@ -98,6 +141,7 @@ class Workload:
     ops: Sequence[str] = ("sum",)
     algorithms: Sequence[str] = (AUTO,)  # this and `buffers` are for a backend with algorithms
     buffers: str = "private"
+    computes: Sequence[str | None] = (None,)
     # As in nccl-tests, buffers rotate, and each size runs out of place and then in place.
     is_like_nccl_tests: bool = False
 
@@ -114,13 +158,16 @@ class Workload:
         if self.is_like_nccl_tests:
             base = replace(base, rotation_bytes=base.rotation_bytes or max(self.sizes))
         algorithms = self.algorithms if has_algorithms else [AUTO]
-        variants = product(self.collectives, map(dtype_named, self.dtypes), self.ops, algorithms)
-        for name, dtype, op, algorithm in variants:
-            collective = COLLECTIVES[name]
+        dtypes = map(dtype_named, self.dtypes)
+        variants = product(self.collectives, dtypes, self.ops, algorithms, self.computes)
+        for name, dtype, op, algorithm, compute in variants:
+            collective, base = COLLECTIVES[name], replace(base, compute=compute)
             if not collective.moves_data:
                 barrier = Case(collective=collective, timing=base.timing, algorithm=algorithm)
                 calls, launches = base.pipelined_calls, base.graph_launches
-                yield replace(barrier, pipelined_calls=calls, graph_launches=launches)
+                yield replace(
+                    barrier, pipelined_calls=calls, graph_launches=launches, compute=compute
+                )
                 continue
             op = op if collective.reduces else "sum"
             case = replace(base, collective=collective, dtype=dtype, op=op, algorithm=algorithm)
@@ -129,6 +176,6 @@ class Workload:
                 yield case.sized([count * dtype.itemsize for count in counts], ranks)
             for size in self.sizes:
                 yield case.sized([size], ranks)
-                # NCCL lacks these two in place, and nccl-tests does not check them there.
-                if self.is_like_nccl_tests and collective not in (ALLTOALL, SENDRECV):
+                # NCCL lacks these in place, and nccl-tests does not check them there.
+                if self.is_like_nccl_tests and collective not in (ALLTOALL, ALLTOALLV, SENDRECV):
                     yield replace(case, in_place=True).sized([size], ranks)

@@ -74,6 +74,8 @@ REDUCE_SCATTER = _chunked(
 ALLTOALL = _chunked(
     "alltoall", expected=lambda count, rank, n: _chunk_from_each(count // n, n, rank * (count // n))
 )
+# With even counts it is an alltoall. `Case.expected` has the answer for its own counts.
+ALLTOALLV = _chunked("alltoallv", expected=ALLTOALL.expected)
 SENDRECV = Collective(
     "sendrecv", expected=lambda count, rank, n: [Segment(0, count, ((rank - 1) % n,))]
 )
@@ -96,7 +98,7 @@ BARRIER = Collective(
 COLLECTIVES = {
     collective.name: collective
     for collective in (
-        *(ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV),
-        *(GATHER, SCATTER, BARRIER),
+        *(ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, ALLTOALLV),
+        *(SENDRECV, GATHER, SCATTER, BARRIER),
     )
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from allreduce_bench.backends import registry
 from allreduce_bench.cases.algorithms import ALGORITHMS
@@ -43,6 +44,13 @@ def benchmark_parser() -> Parser:
     )
     add("--steps N", "timed steps (default: until the median is steady)", type=whole_number(1))
     add("--warmup-steps N", "untimed steps (default: 2 or more, for 10 ms)", type=whole_number(0))
+    add(
+        "--overlap", "compute between each call's start and its wait, and report how much is hidden"
+    )
+    add(
+        "--compute LIST",
+        "that compute: cache (the default) or memory, whichever bounds it, or idle, which sleeps",
+    )
     add("--graph", "capture each step's calls in a CUDA graph, and time its launch (nccl only)")
     add("--register KIND", "register the buffers with NCCL: local or symmetric (nccl only)")
     add("--verbose", "print the time of every step")
@@ -72,7 +80,22 @@ def tune_check_parser() -> Parser:
 def _add_workload_options(parser: Parser) -> None:
     group = parser.group("what to measure (a LIST is comma-separated)")
     add, fusion = group.add, group.exclusive()
-    add("--collective LIST", f"{', '.join(COLLECTIVES)} (default: allreduce)", default="allreduce")
+    add(
+        "--collective LIST",
+        f"{', '.join(COLLECTIVES)} (default: allreduce)",
+        default=Default("allreduce"),
+    )
+    uneven = group.exclusive()
+    uneven.add(
+        "--skew X",
+        "an alltoallv in which rank 0 receives X times what each other rank does",
+        type=positive_number,
+    )
+    uneven.add(
+        "--traffic FILE",
+        "an alltoallv by this matrix: a line for each rank, with the bytes that it sends to each",
+        type=Path,
+    )
     add(
         "--sizes LIST",
         "sizes in bytes, such as 1K,1.5M, or a range FIRST:LAST[:STEP], such as 4:64M:x4 or "

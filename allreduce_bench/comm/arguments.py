@@ -1,5 +1,6 @@
 """Checking the arguments of a collective."""
 
+import math
 import operator
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, Array, DType
 from allreduce_bench.comm import calls
 from allreduce_bench.comm.calls import NATIVE_CODES, Call, Rejection, dtype_name
+from allreduce_bench.comm.counts import Counts
 from allreduce_bench.comm.memory import address
 from allreduce_bench.errors import BadInput
 from allreduce_bench.units import counted
@@ -35,6 +37,7 @@ class CheckedCall(NamedTuple):
     call: Call
     source: Array
     result: Array
+    counts: Counts | None = None  # of an alltoallv
 
 
 def check_arguments(
@@ -60,6 +63,56 @@ def check_arguments(
     size_bytes = max(source.nbytes, result.nbytes)
     call = Call(collective, dtype_name(source.dtype), size_bytes, op, operator.index(root))
     return CheckedCall(call, source, result)
+
+
+def check_alltoallv(
+    array: object, out: object, send_counts: object, receive_counts: object, ranks: int
+) -> CheckedCall:
+    """Return the alltoallv that these arguments describe, or raise BadArgument."""
+    source = _flat_view(array, "the array", is_written=False)
+    _check_dtype("alltoallv", source.dtype)
+    sent = _bytes_by_rank(array, "the array", check_counts(send_counts, "send_counts", ranks))
+    rows = check_counts(receive_counts, "receive_counts", ranks)
+    result = _flat_view(out, "out", is_written=True)
+    _check_same_dtype(source, result)
+    if np.may_share_memory(source, result):
+        message = "out overlaps the array, and alltoallv does not work in place. Give another array"
+        raise BadArgument(message, Rejection.OVERLAP)
+    counts = Counts(sent, _bytes_by_rank(out, "out", rows))
+    return CheckedCall(Call("alltoallv", dtype_name(source.dtype)), source, result, counts)
+
+
+def check_counts(given: object, name: str, ranks: int) -> Array:
+    """Return a count for each rank as an array, or raise BadArgument."""
+    with suppress(TypeError, ValueError):
+        counts = np.asarray(given)
+        if (
+            counts.shape == (ranks,)
+            and counts.dtype.kind in "iu"
+            and 0 <= counts.min() <= counts.max() < 1 << 48
+        ):
+            return counts.astype(np.int64)
+    message = f"{name} is {given!r:.60}. Give {ranks} whole numbers of 0 or more, one for each rank"
+    raise BadArgument(message, Rejection.BAD_COUNTS)
+
+
+def _bytes_by_rank(given: object, name: str, counts: Array) -> Array:
+    """Return the bytes of each rank's rows, if the counts add up to the array's first axis."""
+    array = _as_array(given, name)
+    rows, *rest = array.shape or (1,)
+    if counts.sum() != rows:
+        message = f"{name} has {counted(rows, 'row')}, but its counts add up to {counts.sum()}"
+        raise BadArgument(f"{message}. Make them agree", Rejection.BAD_COUNTS)
+    return counts * (math.prod(rest) * array.itemsize)
+
+
+def new_rows(array: Array, counts: object, ranks: int) -> Array:
+    """Allocate the result of an alltoallv, with the array's own kind of rows."""
+    try:
+        array, rows = _as_array(array, "the array"), check_counts(counts, "", ranks).sum()
+    except BadArgument:
+        return array  # the call rejects it later, where the other ranks can be told
+    return np.empty((rows, *array.shape[1:]), array.dtype)
 
 
 def new_result(collective: str, array: Array, ranks: int) -> Array:
@@ -107,11 +160,15 @@ def _check_dtype(collective: str, dtype: DType) -> None:
     _known_dtypes[dtype] = NATIVE_CODES.dtypes.index(dtype_name(dtype)), dtype.itemsize
 
 
-def _check_result(collective: str, source: Array, result: Array, rank: int, ranks: int) -> None:
-    """Check that `result` has the right dtype and size, and overlaps `source` only in place."""
+def _check_same_dtype(source: Array, result: Array) -> None:
     if result.dtype != source.dtype:
         message = f"out is {result.dtype}, but the array is {source.dtype}. Give them one dtype"
         raise BadArgument(message, Rejection.BAD_DTYPE)
+
+
+def _check_result(collective: str, source: Array, result: Array, rank: int, ranks: int) -> None:
+    """Check that `result` has the right dtype and size, and overlaps `source` only in place."""
+    _check_same_dtype(source, result)
     counts = {"allgather": source.size * ranks, "reduce_scatter": source.size // ranks}
     if result.size != (wanted := counts.get(collective, source.size)):
         raise BadArgument(

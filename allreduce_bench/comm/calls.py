@@ -11,7 +11,7 @@ from allreduce_bench.cases.dtypes import OPS, Array, DType
 from allreduce_bench.comm.errors import format_ranks
 
 REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
-COLLECTIVES = ("barrier", *REDUCTIONS, "broadcast", "allgather", "alltoall")
+COLLECTIVES = ("barrier", *REDUCTIONS, "broadcast", "allgather", "alltoall", "alltoallv")
 HALF_DTYPES = ("float16", "bfloat16")
 REDUCED_DTYPES = (*HALF_DTYPES, "float32", "float64", "int8", "uint8", "int32", "int64")
 MOVED_DTYPES = (  # for the collectives that only move data
@@ -38,6 +38,7 @@ class Rejection(Enum):
     OVERLAP = "arrays that overlap"
     BAD_OP = "an unknown op"
     BAD_ROOT = "a root that is not a rank"
+    BAD_COUNTS = "counts that do not fit its arrays"
 
 
 class Call(NamedTuple):
@@ -45,7 +46,7 @@ class Call(NamedTuple):
 
     collective: str = "barrier"
     dtype: str = MOVED_DTYPES[0]
-    size_bytes: int = 0  # of the larger of input and output
+    size_bytes: int = 0  # of the larger of input and output; 0 in an alltoallv, where ranks differ
     op: str = "sum"
     root: int = 0
     rejection: Rejection | None = None  # a rejected call only takes part in comparing the calls
@@ -59,6 +60,8 @@ class Call(NamedTuple):
             return f"{self.collective} with {self.rejection.value}"
         if self.collective == "barrier":
             return self.collective
+        if self.collective == "alltoallv":
+            return f"alltoallv of {self.dtype}"
         op = f", op {self.op}" if self.collective in REDUCTIONS else ""
         root = f", root {self.root}" if self.collective in ("reduce", "broadcast") else ""
         return f"{self.collective} on {self.size_bytes:,} bytes of {self.dtype}{op}{root}"

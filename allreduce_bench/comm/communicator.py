@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -12,9 +13,17 @@ import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.comm.arguments import BadArgument, CheckedCall, check_arguments, new_result
+from allreduce_bench.comm.arguments import (
+    BadArgument,
+    CheckedCall,
+    check_alltoallv,
+    check_arguments,
+    check_counts,
+    new_result,
+    new_rows,
+)
 from allreduce_bench.comm.calls import MESSAGE_CODES, NATIVE_CODES, Call, describe_disagreement
-from allreduce_bench.comm.errors import CommunicatorError, Disagreement
+from allreduce_bench.comm.errors import CommunicatorError, CountsDiffer, Disagreement
 from allreduce_bench.comm.host.shm_group import NativeShmGroup
 from allreduce_bench.comm.host.window import find_placement
 from allreduce_bench.comm.peers import Peers, peers_of_mpi_comm, peers_of_the_job
@@ -30,7 +39,7 @@ A = TypeVar("A")
 _NAMES = NATIVE_CODES.collectives
 _ALLREDUCE, _REDUCE, _REDUCE_SCATTER = map(_NAMES.index, ("allreduce", "reduce", "reduce_scatter"))
 _BROADCAST, _ALLGATHER, _ALLTOALL = map(_NAMES.index, ("broadcast", "allgather", "alltoall"))
-_BARRIER = _NAMES.index("barrier")
+_ALLTOALLV, _BARRIER = map(_NAMES.index, ("alltoallv", "barrier"))
 _NOTHING = np.empty(0, np.float16)
 _open_communicators: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 _kept_alive: list[object] = []  # buffers that an unfinished message may still write to
@@ -108,6 +117,31 @@ class Communicator:
         self._call(_ALLTOALL, array, result, "sum", 0)
         return result
 
+    def alltoallv(
+        self,
+        array: Array,
+        send_counts: Sequence[int] | Array,
+        receive_counts: Sequence[int] | Array | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        """Send the next `send_counts[r]` rows to rank r, and return what all ranks send here.
+
+        If no rank gives `receive_counts`, they are found by exchanging the counts first.
+        """
+        with self._lock:
+            if receive_counts is None:
+                receive_counts = self._exchange_counts(send_counts)
+            result = new_rows(array, receive_counts, self.size) if out is None else out
+            self._call(_ALLTOALLV, array, result, "sum", 0, (send_counts, receive_counts))
+        return result
+
+    def _exchange_counts(self, send_counts: object) -> Array:
+        try:
+            counts = check_counts(send_counts, "send_counts", self.size)
+        except BadArgument:
+            counts = np.zeros(self.size, np.int64)  # The call itself rejects them.
+        return self.alltoall(counts)
+
     def barrier(self) -> None:
         self._call(_BARRIER, _NOTHING, _NOTHING, "sum", 0)
 
@@ -137,17 +171,25 @@ class Communicator:
             self._lock.release()
         self.close()
 
-    def _call(self, collective: int, array: object, result: object, op: str, root: int) -> None:
+    def _call(
+        self,
+        collective: int,
+        array: object,
+        result: object,
+        op: str,
+        root: int,
+        counts: tuple[object, object] | None = None,
+    ) -> None:
         """Run a collective directly in C if possible, or else check it and run a plan."""
         with self._lock:
             if self._is_in_a_call:
                 raise CommunicatorError("a signal handler used the communicator during a call")
             group, status, self._is_in_a_call = self._direct_group, None, True
             try:
-                if group:
+                if group and not counts:
                     status = _call_on_arrays(group.address, collective, array, result, op, root)
                 if status is None:
-                    self._check_and_run(_NAMES[collective], array, result, op, root)
+                    self._check_and_run(_NAMES[collective], array, result, op, root, counts)
                 elif status and group:
                     raise Disagreement(describe_disagreement(group.signatures, NATIVE_CODES))
             except (Disagreement, BadArgument):
@@ -158,10 +200,21 @@ class Communicator:
             finally:
                 self._is_in_a_call = False
 
-    def _check_and_run(self, name: str, array: object, result: object, op: str, root: int) -> None:
+    def _check_and_run(
+        self,
+        name: str,
+        array: object,
+        result: object,
+        op: str,
+        root: int,
+        counts: tuple[object, object] | None,
+    ) -> None:
         self._router.monitor.raise_if_failed()
         try:
-            checked = check_arguments(name, array, result, op, root, self.rank, self.size)
+            if counts:
+                checked = check_alltoallv(array, result, *counts, self.size)
+            else:
+                checked = check_arguments(name, array, result, op, root, self.rank, self.size)
         except BadArgument as error:
             with suppress(Disagreement):  # the other ranks must be told, or they would wait
                 self._run_plan(CheckedCall(Call(name, rejection=error.reason), _NOTHING, _NOTHING))
@@ -175,6 +228,8 @@ class Communicator:
             plan.run()
         except SumMayOverflow:
             self._run_plan(checked, is_wide_mean=True)
+        except CountsDiffer:
+            raise Disagreement(self._describe_differing_counts(checked)) from None
         except Disagreement:
             signatures = group.signatures if group else self._router.gather_signatures(checked.call)
             encoding = NATIVE_CODES if group else MESSAGE_CODES
@@ -183,6 +238,21 @@ class Communicator:
             if self._router.transport:
                 _kept_alive.append((plan, checked, self._router))
             raise
+
+    def _describe_differing_counts(self, checked: CheckedCall) -> str:
+        """Exchange the counts of an alltoallv, and name the first pair of ranks that disagree."""
+        assert checked.counts
+        sent, expected = checked.counts.sent.copy(), checked.counts.received
+        self._check_and_run("alltoall", sent, sent, "sum", 0, None)
+        peer, pairs = int((sent != expected).argmax()), np.empty((self.size, 4), np.int64)
+        own = np.array([peer, sent[peer], self.rank, expected[peer]])
+        self._check_and_run("allgather", own, pairs, "sum", 0, None)
+        sender, size, receiver, wanted = pairs[(pairs[:, 1] != pairs[:, 3]).argmax()].tolist()
+        return (
+            f"the ranks disagree on the counts of an alltoallv: rank {sender} sends {size:,} bytes "
+            f"to rank {receiver}, which expects {wanted:,}. Leave out receive_counts to have them "
+            "exchanged"
+        )
 
     def _abandon(self, error: BaseException, action: str) -> None:
         """Report this rank's error to all ranks, which are now permanently out of step."""

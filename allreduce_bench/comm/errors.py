@@ -13,6 +13,10 @@ class Disagreement(CommunicatorError):
     """The ranks made different calls. No array has changed, and the communicator still works."""
 
 
+class CountsDiffer(Disagreement):
+    """The ranks of an alltoallv agree on the call, but one expects what another does not send."""
+
+
 def format_ranks(ranks: Sequence[int]) -> str:
     """Return text such as "rank 3" or "ranks 0, 1", with a long list cut short."""
     listed = ", ".join(map(str, ranks[:_MAX_LISTED]))

@@ -12,7 +12,7 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, Array, divide
 from allreduce_bench.comm import wide
 from allreduce_bench.comm.calls import kernel_codes
-from allreduce_bench.comm.errors import Disagreement
+from allreduce_bench.comm.errors import CountsDiffer, Disagreement
 from allreduce_bench.comm.memory import address
 from allreduce_bench.frameworks.mpi_library import function_address
 
@@ -21,11 +21,13 @@ _WORD_MASK = (1 << 64) - 1
 _DIVISION_LENGTH = 1 << 18  # elements at a time, which bounds numpy's temporary arrays
 _ERROR_MESSAGES = {
     Disagreement: "the ranks made different calls",
+    CountsDiffer: "a rank expects another count than its peer sends",
     wide.SumMayOverflow: "a value is too large to be averaged in its own dtype",
 }
 _ERROR_CODES: dict[type[Exception], int] = {}
 if native.AVAILABLE:
     _ERROR_CODES[Disagreement] = native.extension.DISAGREED
+    _ERROR_CODES[CountsDiffer] = native.extension.COUNTS_DIFFER
     _ERROR_CODES[wide.SumMayOverflow] = native.extension.MAY_OVERFLOW
 
 
@@ -117,7 +119,7 @@ class NativePlan(Plan):
         return len(self._calls)
 
     def run(self) -> None:
-        _raise_on_error(native.extension.run(*self._pack()), self._error_for)
+        _raise_on_error(native.extension.run(*self.table()), self._error_for)
 
     def c(self, function: int, *arguments: object) -> None:
         words = [function, *map(_machine_word, arguments)]
@@ -128,14 +130,14 @@ class NativePlan(Plan):
 
     def repeat(self, other: "NativePlan", times: int) -> None:
         """Add runs of a finished plan."""
-        self.c(native.extension.repeat_plan, *other._pack(), times)
+        self.c(native.extension.repeat_plan, *other.table(), times)
 
     def time(self, before: "NativePlan", after: "NativePlan", repeats: int, steps: int) -> Array:
         """Return the seconds per run in each of `steps` steps of `repeats` runs.
 
         `before` and `after` run around each step, and are not timed.
         """
-        seconds, plans = np.empty(steps), (*before._pack(), *self._pack(), *after._pack())
+        seconds, plans = np.empty(steps), (*before.table(), *self.table(), *after.table())
         arguments = (*plans, repeats, steps, seconds)
         bind(native.extension.time_plan, *arguments, error_for=self._error_for)()
         return seconds
@@ -145,7 +147,7 @@ class NativePlan(Plan):
 
         These arrays must not overlap each other.
         """
-        self._pack()
+        self.table()
         words, indices = self._table.reshape(-1), np.array(self._pointers, np.intp)
         starts = np.array([*map(address, arrays)], np.uint64)
         ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
@@ -162,16 +164,16 @@ class NativePlan(Plan):
 
     def rotate(self, pool: Array) -> None:
         """Finish a plan built on the first row of `pool`, so that each run uses the next row."""
-        self._pack()
+        self.table()
         indices, first = np.array(self._pointers, np.uintp), np.uint64(address(pool))
         pointers = self._table.reshape(-1)[indices]
         moving = indices[(pointers >= first) & (pointers < first + np.uint64(pool[0].size))]
         arguments = (self.keep_alive(moving), moving.size, pool[0].size, address(pool), pool.size)
         self.c(native.extension.rotate_pointers, None, *arguments)
-        table, _ = self._pack()
+        table, _ = self.table()
         self._table[-1, 1] = table  # that call's first argument is the table that holds it
 
-    def _pack(self) -> tuple[int, int]:
+    def table(self) -> tuple[int, int]:
         """Build the table if calls have been added, and return its address and its call count."""
         if self._packed[1] != len(self._calls):
             self._table = np.array(self._calls, np.uint64)

@@ -21,7 +21,11 @@ class PlanCache:
 
     def plan_for(self, checked: CheckedCall, is_wide_mean: bool) -> Plan:
         """Return a plan for this call and its arrays. Only a NativePlan can be cached."""
-        call, source, result = checked
+        call, source, result, counts = checked
+        if counts:  # They usually change with every call.
+            plan = self._router.new_plan()
+            self._router.add_alltoallv(plan, call, source, result, counts)
+            return plan
         is_in_place = np.may_share_memory(source, result)
         arrays = [max(source, result, key=len)] if is_in_place else [source, result]
         key = (call, is_in_place, is_wide_mean)

@@ -9,6 +9,8 @@ import numpy as np
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import Array, dtype_named, is_integer
 from allreduce_bench.comm.calls import HALF_DTYPES, MESSAGE_CODES, REDUCTIONS, Call
+from allreduce_bench.comm.counts import Counts
+from allreduce_bench.comm.errors import CountsDiffer
 from allreduce_bench.comm.host.shm_group import NativeShmGroup, NumpyShmGroup
 from allreduce_bench.comm.host.window import NoWindow, Placement, Window
 from allreduce_bench.comm.memory import allocate, split
@@ -94,6 +96,8 @@ class Router:
         """Return the algorithm's name, which is the same on all ranks that make the same call."""
         if not self.needs_messages:
             return SHM
+        if call.collective == "alltoallv":
+            return "interleaved"
         if not call.size_bytes:
             return _RECURSIVE_DOUBLING
         if self.always_widens(call):
@@ -143,6 +147,26 @@ class Router:
             compare_calls(self._schedule(plan, call), call, averaged=averaged)
             add = self.add_allreduce if call.collective == "allreduce" else self._add_non_allreduce
             add(plan, call, source, result, algorithm)
+
+    def add_alltoallv(
+        self, plan: Plan, call: Call, source: Array, result: Array, counts: Counts
+    ) -> None:
+        """Add an all-to-all with these counts, after the check that all ranks' counts agree."""
+        if self.size == 1:
+            sent, received = plan.keep_alive(np.array(counts))
+            plan.require_equal(sent, received, CountsDiffer)
+            plan.copy(source, result)
+        elif not self.needs_messages:
+            assert isinstance(self.shm_group, NativeShmGroup)
+            self.shm_group.add_alltoallv(plan, call, source, result, counts)
+        else:
+            words = np.array([counts.checksum(self.rank), 0], np.uint64).view(np.int64)
+            checksum, zero = plan.keep_alive(words).reshape(2, 1)
+            s = self._schedule(plan, call)
+            plan.require_equal(compare_calls(s, call, checksum), zero, CountsDiffer)
+            sides = zip((source, result), counts.starts(), strict=True)
+            chunks = (np.split(array.view(np.uint8), starts[1:-1]) for array, starts in sides)
+            collectives.alltoallv(s, *chunks)
 
     def add_wide_mean(self, plan: Plan, call: Call, source: Array, result: Array) -> None:
         """Add a mean that cannot overflow, in segments that fit the buffer for the wide form."""

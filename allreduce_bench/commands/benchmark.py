@@ -1,6 +1,7 @@
 """The default command: measure collectives."""
 
 import os
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.split import requested_split
+from allreduce_bench.cases.traffic import read_traffic
 from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from allreduce_bench.commands.workload import check_model, make_workload, read_model_tensors
 from allreduce_bench.errors import BadInput
@@ -65,19 +67,34 @@ class Measure(Job):
         self._requested = names  # the backends in --backend, or None for the defaults
         self.prefers_threads = registry.needs_threads(names)
         self.thread_level = registry.min_thread_level(names or [])
+        if any(self._workload.computes) and "cpu" in (names or ["cpu"]):
+            self.thread_level = "multiple" if self.thread_level == "multiple" else "serialized"
 
     def check_ranks(self, ranks: int) -> None:
         if self._split and not self._split.needs_hosts:
             self._split.groups([""] * ranks)  # This raises if the ranks cannot be split.
+        if self._args.traffic and not (self._split or detect_launcher()):
+            self._workload = make_workload(
+                self._args, lambda model: (model, []), read_traffic(self._args.traffic, ranks)
+            )
 
     def run(self, run: Run) -> None:
         world = run.world
+        self._groups, found, matrix = Groups(world, self._split), ("", list[int]()), None
+        if path := self._args.traffic:
+            if len(sizes := set(world.allgather(self._groups.own.size))) > 1:
+                raise SharedRefusal(
+                    "one --traffic cannot fit groups of several sizes. Change --split"
+                )
+            matrix = world.run_on_rank_0(lambda: read_traffic(path, *sizes))
         if (model := self._args.model) is not None:
             world.progress.enter(f"the reading of {model}", slow=True)
             add_note = self._model_notes.append
             found = world.run_on_rank_0(lambda: read_model_tensors(model, add_note))
-            self._workload = make_workload(self._args, lambda _: found)
-        self._groups = Groups(world, self._split)
+        if model is not None or matrix:
+            self._workload = world.run_or_fail_all(
+                lambda: make_workload(self._args, lambda _: found, matrix)
+            )
         records = map(registry.backend_record, self._requested or registry.BACKENDS)
         world.progress.enter("the search for backends", slow=any(r.slow_to_start for r in records))
         if self._args.is_pasted and not (
@@ -101,6 +118,12 @@ class Measure(Job):
                 if self._requested:
                     raise
                 self._report_missing(run, name, f"{name} was left out: {refusal}")
+        if startups := {row.backend: row.startup_ms for row in rows if row.startup_ms}:
+            joining = (
+                f"joining the job took {format_time(1e3 * run.join_ms)}; " if run.join_ms else ""
+            )
+            each = ", ".join(f"{name} {format_time(1e3 * ms)}" for name, ms in startups.items())
+            run.say(f"# {joining}start-up with the first call: {each}")
         for row in rows if self._workload.tensors else ():
             if line := collective_result_line(row):
                 run.say(line)
@@ -115,13 +138,14 @@ class Measure(Job):
 
     def _list_cases(self, backend: str, world: World) -> list[Case]:
         workload = self._workload
-        if self._args.sizes is None and self._args.model is None:
+        if self._args.sizes is None and self._args.model is None and not self._args.traffic:
             workload = extend_to_fit_gpus(workload, backend, world)
         return workload.cases(self._groups.common_multiple, _has_algorithms([backend]))
 
     def _measure_backend(self, run: Run, name: str) -> list[CollectiveRow]:
-        rows, groups = [], self._groups
+        rows, groups, began, startup_ms = [], self._groups, time.monotonic(), None
         with started_backend(name, groups.own) as backend:
+            start_seconds = max(run.world.allgather(time.monotonic() - began))
             if caveat := run.world.first_problem(backend.caveat):
                 run.warn(setup_warning(name, f"in {name}, {caveat}"))
             run.print_connection(name, backend.connection)
@@ -130,6 +154,12 @@ class Measure(Job):
             runner = Runner(name, backend, groups.own, run.id, *steps, parameters, budget)
             self._warn_of_sockets(run, runner)
             for measurement in self._measure_all(runner, self._cases[name]):
+                if startup_ms is None and measurement.warmup and measurement.steps:
+                    first_call = [*measurement.warmup.slowest, *measurement.steps.slowest][0]
+                    startup_ms = 1e3 * (
+                        start_seconds + first_call * measurement.case.calls_per_step
+                    )
+                measurement.row.join_ms, measurement.row.startup_ms = run.join_ms, startup_ms
                 found = groups.rows(measurement.row)
                 self._record_and_print(run, measurement, found)
                 rows += found
@@ -169,6 +199,8 @@ class Measure(Job):
         varying = [name for name, values in lists.items() if len(values) > 1]
         if workload.is_like_nccl_tests:
             varying.append("place")
+        if any(workload.computes):
+            varying.append("compute")
         if self._groups.split:
             varying.insert(0, "group")
         algorithms = workload.algorithms if _has_algorithms(backends) else ()
@@ -196,6 +228,12 @@ class Measure(Job):
             what.append("in a graph")
         if args.register:
             what.append(f"{workload.base.register} registration")
+        if args.skew or args.traffic:
+            what.append(
+                f"skew {args.skew:g}" if args.skew else f"the matrix in {args.traffic.name}"
+            )
+        if any(workload.computes):
+            what.append("each call is started and then waited for")
         if workload.tensors:
             model = workload.base
             what.append(
@@ -212,7 +250,7 @@ class Measure(Job):
             message = "-g asks for GPUs, but neither nccl nor torch-nccl is among the backends"
             remedy = "Name one in --backend, to run it or to learn why it cannot"
             self._report_missing(run, "GPUs", message, remedy)
-        if "mpi" in backends and run.world.thread_level != "single":
+        if "mpi" in backends and run.world.thread_level != "single" and not any(workload.computes):
             run.say(
                 "# MPI takes locks at this thread level, which adds up to a microsecond or so to "
                 "a call; to avoid it, add --backend mpi,cpu --thread-level single"

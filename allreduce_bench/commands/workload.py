@@ -4,14 +4,15 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from allreduce_bench.cases.algorithms import AUTO, parse_algorithms
-from allreduce_bench.cases.case import SWEEP, Case, Workload
-from allreduce_bench.cases.collectives import COLLECTIVES
-from allreduce_bench.cases.dtypes import OPS, choose_dtype
+from allreduce_bench.cases.case import COMPUTES, SWEEP, Case, Workload
+from allreduce_bench.cases.collectives import ALLTOALLV, COLLECTIVES
+from allreduce_bench.cases.dtypes import OPS, choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.cases.hugging_face import is_on_the_hub
 from allreduce_bench.cases.models import model_tensors, needs_transformers
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
-from allreduce_bench.errors import BadInput, choose, choose_many
+from allreduce_bench.cases.traffic import Skew, TrafficMatrix
+from allreduce_bench.errors import BadInput, Default, choose, choose_many
 from allreduce_bench.frameworks.transformers import (
     gradient_tensors,
     read_config,
@@ -41,9 +42,14 @@ def check_model(model: str) -> None:
 
 
 def make_workload(
-    args: Namespace, find_tensors: Callable[[str], tuple[str, list[int]]]
+    args: Namespace,
+    find_tensors: Callable[[str], tuple[str, list[int]]],
+    matrix: TrafficMatrix | None = None,
 ) -> Workload:
-    """Return the workload of the flags. `find_tensors` gives the name and tensors of --model."""
+    """Return the workload of the flags.
+
+    `find_tensors` gives the name and tensors of --model. `matrix` is that of --traffic, once read.
+    """
     name, sizes, fusion = SWEEP, [], _choose_fusion(args)
     if args.sizes is not None:
         sizes = parse_sizes(args.sizes)
@@ -56,7 +62,7 @@ def make_workload(
     elif fusion != Fusion() or args.max_count:
         raise BadInput("the fusion flags and --max-count apply to a model's tensors. Add --model")
     elif not sizes:
-        sizes = parse_sizes(DEFAULT_SIZES)
+        sizes = [matrix.size_bytes] if matrix else parse_sizes(DEFAULT_SIZES)
     if args.graph_launches and args.rotate:
         raise BadInput("a graph's buffers are fixed, so they cannot leave the cache. Drop --rotate")
     base = Case(
@@ -70,18 +76,53 @@ def make_workload(
         pipelined_calls=args.pipelined_calls,
         graph_launches=args.graph_launches,
         register=args.register and choose("kind of registration", args.register, _REGISTRATIONS),
+        traffic=matrix or Skew(args.skew or 1.0),
     )
     return Workload(
         base,
         sizes,
         tensors,
-        collectives=choose_many("collective", args.collective, COLLECTIVES),
-        dtypes=list(dict.fromkeys(map(choose_dtype, args.dtype.split(",")))),
+        collectives=_choose_collectives(args),
+        dtypes=_choose_dtypes(args, matrix if args.sizes is None else None),
+        computes=_choose_computes(args, base),
         ops=choose_many("op", args.op, OPS),
         algorithms=parse_algorithms(AUTO if args.algorithm is None else args.algorithm),
         buffers=choose("kind of buffers", args.buffers or "private", ("private", "resident")),
         is_like_nccl_tests=args.is_pasted,
     )
+
+
+def _choose_collectives(args: Namespace) -> list[str]:
+    names = choose_many("collective", args.collective, COLLECTIVES)
+    if (args.skew or args.traffic) and ALLTOALLV.name not in names:
+        if not isinstance(args.collective, Default):
+            raise BadInput("--skew and --traffic are for alltoallv. Add it to --collective")
+        return [ALLTOALLV.name]
+    return names
+
+
+def _choose_dtypes(args: Namespace, matrix: TrafficMatrix | None) -> list[str]:
+    """Return the dtypes. If a matrix's bytes are no whole float32s, the default is bytes."""
+    names = list(dict.fromkeys(map(choose_dtype, args.dtype.split(","))))
+    for name in names:
+        if matrix and (matrix.entries % dtype_named(name).itemsize).any():
+            if isinstance(args.dtype, Default):
+                return ["uint8"]
+            raise BadInput(
+                f"some counts in {args.traffic} are no whole number of {name}. Drop --dtype"
+            )
+    return names
+
+
+def _choose_computes(args: Namespace, base: Case) -> list[str | None]:
+    if not (args.overlap or args.compute):
+        return [None]
+    if base.timing == "pipelined" or base.rotates or base.graph_launches or args.is_pasted:
+        raise BadInput(
+            "--overlap times one call at a time, on fixed buffers. Drop --timing pipelined, "
+            "--rotate and --graph, and give --sizes in place of nccl-tests' flags"
+        )
+    return [*choose_many("kind of compute", args.compute or COMPUTES[0], COMPUTES)]
 
 
 def _choose_fusion(args: Namespace) -> Fusion:

@@ -81,6 +81,10 @@ class ArrayLibrary(ABC):
     @abstractmethod
     def download(self, values: Integers) -> Array: ...
 
+    def ones(self, rows: int, columns: int) -> Any:
+        """Return a float32 matrix in the library's memory."""
+        return np.ones((rows, columns), np.float32)
+
     def make_current(self) -> None:  # noqa: B027
         """Select the library's GPU for the calling thread, as every thread starts on GPU 0."""
 
@@ -124,6 +128,9 @@ class _Cupy(ArrayLibrary):
     def upload(self, values: Array) -> Integers:
         return self._cupy.asarray(as_integers(values))
 
+    def ones(self, rows: int, columns: int) -> Any:
+        return self._cupy.ones((rows, columns), np.float32)
+
     def download(self, values: Integers) -> Array:
         return cast(Array, values.get())
 
@@ -151,6 +158,9 @@ class TorchArrays(ArrayLibrary):
 
     def upload(self, values: Array) -> Integers:
         return self._torch.as_tensor(as_integers(values), device=self.device)
+
+    def ones(self, rows: int, columns: int) -> Any:
+        return self._torch.ones(rows, columns, dtype=self._torch.float32, device=self.device)
 
     def download(self, values: Integers) -> Array:
         return cast(Array, values.cpu().numpy())

@@ -11,8 +11,7 @@ from allreduce_bench.results.formulas import set_mean_time
 from allreduce_bench.results.rows import CollectiveRow
 
 # Our collective for each MPI call, by its name in lower case without `MPI_`.
-_SAME_NAME = "allreduce reduce allgather reduce_scatter alltoall sendrecv gather scatter barrier"
-COLLECTIVE_OF_CALL = {name: name for name in _SAME_NAME.split()}
+COLLECTIVE_OF_CALL = {name: name for name in COLLECTIVES if name != "broadcast"}
 COLLECTIVE_OF_CALL |= {"bcast": "broadcast", "reduce_scatter_block": "reduce_scatter"}
 DTYPES = {
     "MPI_BYTE": "uint8",

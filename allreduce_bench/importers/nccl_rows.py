@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from allreduce_bench.cases.collectives import COLLECTIVES, Collective
+from allreduce_bench.cases.collectives import ALLTOALLV, COLLECTIVES, Collective
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers.command_lines import LoggedCommand
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun, cut_short_warning
@@ -16,6 +16,10 @@ from allreduce_bench.results.formulas import set_mean_time
 from allreduce_bench.results.rows import CollectiveRow, format_parameters
 
 _BY_PROGRAM = {name.replace("_", ""): name for name, c in COLLECTIVES.items() if c.moves_data}
+# An alltoallv's table fits any size, so it is read as one only if the log or the user says so.
+_RECOGNIZABLE = [name for name in _BY_PROGRAM.values() if name != ALLTOALLV.name]
+# These have printed `sum` in some generations, and nothing in others.
+_MAY_PRINT_AN_OP = ("alltoall", "alltoallv", "sendrecv")
 # Until 2022 the check was the largest error, of which this much was allowed for each other rank.
 _TOLERANCES = {"float32": 1e-5, "float16": 1e-2, "bfloat16": 1e-2, "float64": 1e-12}
 _BLOCKING_NOTES = {
@@ -97,11 +101,11 @@ class _Hypothesis(NamedTuple):
         """Return whether the timing's size, op, root and busbw agree with this hypothesis."""
         collective = self.collective
         chunks = self.ranks if collective.has_chunks else 1
-        if self.total_size(timing) != timing.elements * DTYPES[timing.dtype][1] * chunks:
+        is_even = self.total_size(timing) == timing.elements * DTYPES[timing.dtype][1] * chunks
+        if not is_even and collective is not ALLTOALLV:  # Its size is the busiest rank's.
             return False
         has_op = timing.op not in (None, "none", "N/A")
-        # These two have printed `sum` in some generations, and nothing in others.
-        if has_op != collective.reduces and collective.name not in ("alltoall", "sendrecv"):
+        if has_op != collective.reduces and collective.name not in _MAY_PRINT_AN_OP:
             return False
         if collective.has_root != (timing.root is not None and timing.root >= 0):
             return False
@@ -119,7 +123,7 @@ def _possible_collectives(run: NcclRun, given: GivenFacts) -> list[str]:
     checked = {timing.in_place for timing in run.table.timings if timing.check != "N/A"}
     if checked == {False} and any(timing.in_place for timing in run.table.timings):
         return ["alltoall", "sendrecv"]  # Only these skip their in-place check.
-    return list(_BY_PROGRAM.values())
+    return _RECOGNIZABLE
 
 
 def _fitting_hypotheses(table: NcclTable, names: Sequence[str], ranks: int) -> list[_Hypothesis]:
@@ -127,7 +131,7 @@ def _fitting_hypotheses(table: NcclTable, names: Sequence[str], ranks: int) -> l
         _Hypothesis(collective, ranks, unit, is_chunk)
         for collective in (COLLECTIVES[name] for name in names)
         for unit in table.units_us
-        for is_chunk in {False, collective.has_chunks and ranks > 1}
+        for is_chunk in {False, collective.has_chunks and ranks > 1 and collective is not ALLTOALLV}
         if collective.moves_data
     ]
     return [one for one in hypotheses if all(map(one.fits, table.timings))]
@@ -152,7 +156,7 @@ def _choose_hypothesis(run: NcclRun, names: Sequence[str], ranks: int) -> _Hypot
 
 def _mismatch_remedy(run: NcclRun, names: Sequence[str], ranks: int) -> str:
     """Return what to tell the user when no hypothesis fits the table."""
-    if others := _fitting_hypotheses(run.table, list(_BY_PROGRAM.values()), ranks):
+    if others := _fitting_hypotheses(run.table, _RECOGNIZABLE, ranks):
         return f"It does for {others[0].collective.name}: check --collective and the log's title"
     if len(run.table.timings) > 2:
         largest = max(run.table.timings, key=lambda timing: timing.size).size
@@ -195,6 +199,8 @@ def _to_row(
         if settings.get(name) != default
     }
     parameters["average"] = average if average in _AVERAGES else None
+    if hypothesis.collective is ALLTOALLV:  # With a matrix, it prints a count of 0.
+        parameters["traffic"] = "by-distance" if timing.elements else "matrix"
     parameters["root"] = str(timing.root) if (timing.root or 0) > 0 else None
     for (short, long), default in _UNPRINTED_FLAGS.items():
         value = run.command and run.command.option(short, long)

@@ -24,6 +24,7 @@ _FAILURE = re.compile(r"MPI_ABORT|BAD TERMINATION|exited on signal|VALIDATION ER
 _CALL_OF_TITLE = {f"{call.capitalize()} Latency": call for call in COLLECTIVE_OF_CALL}
 _CALL_OF_TITLE["Broadcast Latency"] = "bcast"
 _CALL_OF_TITLE["All-to-All Personalized Exchange Latency"] = "alltoall"
+_CALL_OF_TITLE["All-to-Allv Personalized Exchange Latency"] = "alltoallv"
 
 
 @dataclass

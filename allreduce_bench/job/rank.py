@@ -142,13 +142,14 @@ class RankProcess:
 
     def _join_world(self, job: Job | None, watchdog: Watchdog) -> World:
         """Connect to the other ranks, and connect the watchdog to theirs if that is possible."""
+        began = time.monotonic()
         if job and job.launch_options.thread_level:
             world = join(self._launcher, self._progress, job.launch_options.thread_level)
         else:
             level, prefers = (job.thread_level, job.prefers_threads) if job else ("single", False)
             needs_roll_call = self._launcher.spans_hosts and not self._events
             world = join(self._launcher, self._progress, level, prefers, needs_roll_call)
-        self._world = world
+        self._world, self._join_ms = world, 1e3 * (time.monotonic() - began)
         self._progress.enter("set-up")
         self._roll_call = open_roll_call(world)
         if self._roll_call and self._roll_call.works_from_a_thread:
@@ -175,6 +176,7 @@ class RankProcess:
         run_id = world.broadcast(job.launch_options.supervised or self._run_id)
         recorder = (self._events or self._files) if world.rank == 0 else None
         run = Run(run_id, world, self._console, recorder, keeps_samples=bool(job.outputs.samples))
+        run.join_ms = float(world.reduce(np.array([self._join_ms]), "max")[0])
         if recorder:
             run.facts["command"] = self._saved_command()
         if world.rank == 0 and job.warns_at_start:

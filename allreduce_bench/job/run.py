@@ -27,6 +27,7 @@ class Run:
     recorder: Recorder | None
     keeps_samples: bool = False
     findings: list[Finding] = field(default_factory=list)
+    join_ms: float | None = None  # how long the slowest rank took to connect to the others
     planned_rows: int | None = None  # saved, so that an early end can be detected
     facts: dict[str, object] = field(default_factory=dict)  # saved as metadata with the first row
     _has_saved_metadata: bool = False
@@ -84,7 +85,7 @@ class Run:
         if not self._has_saved_metadata:
             self._has_saved_metadata = True
             facts = self.facts | {"timestamp": now(), "thread_level": self.world.thread_level}
-            facts["planned_rows"] = self.planned_rows
+            facts["planned_rows"], facts["join_ms"] = self.planned_rows, self.join_ms
             facts["launcher"] = self.world.launcher.name
             facts["libraries"] = self.world.libraries
             self.recorder.add_environment(self.id, facts | describe_environment(self.world.facts))

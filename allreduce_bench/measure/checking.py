@@ -31,6 +31,7 @@ class CheckedOperation:
         self.error: str | None = None  # the first that this rank found
         self.note: str | None = None
         self._operation, self._case = operation, operation.case
+        self.compute = operation.compute if self._case.compute else None
         self._values = KnownValues(operation)
         self._next_rounds = cycle((1, 0))
         # In place, a call overwrites its inputs, and the next one leaves no time to refill them.
@@ -94,7 +95,7 @@ class CheckedOperation:
     def _check_one_call(self) -> None:
         self._values.fill()
         self.world.barrier()
-        self._operation.run()
+        self._operation.run_as_timed() if self._case.compute else self._operation.run()
         self._read_and_compare()
 
     def _check_that_a_step_waits(self, step_seconds: float) -> None:
@@ -105,7 +106,7 @@ class CheckedOperation:
             late_ranks += [0, world.size // 2]  # a barrier has no result to check instead
         elif step_seconds < 0.01:
             late_ranks *= 3
-        segments = case.collective.expected(case.largest_count, world.rank, world.size)
+        segments = case.expected(case.largest_count, world.rank, world.size)
         for late in late_ranks:
             needs_it = world.rank != late and (
                 case.collective is BARRIER or any(late in segment.ranks for segment in segments)
@@ -123,10 +124,7 @@ class CheckedOperation:
             world.barrier()
             if world.rank == late:
                 time.sleep(delay)
-            if case.timing == "pipelined":
-                self._operation.run_back_to_back(1)
-            else:
-                self._operation.run()
+            self._operation.run_as_timed()
             if needs_it and time.perf_counter() - start < 0.9 * delay:
                 self._record_error(
                     f"a step ended before rank {world.job_ranks[late]} had begun it, so its work "

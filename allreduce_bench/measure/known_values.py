@@ -90,7 +90,7 @@ class KnownValues:
         answers: dict[Sequence[int], Integers] = {}
         expected = []
         for tensor, count in enumerate(self._case.counts):
-            segments = self._case.collective.expected(count, rank, ranks)
+            segments = self._case.expected(count, rank, ranks)
             for start, length, senders, source in segments:
                 if senders not in answers:
                     answers[senders] = self._upload_twice(pattern.answer(senders, round_))
@@ -171,6 +171,8 @@ class KnownValues:
 
     def _period_blocks(self, values: Integers, period: int) -> Iterator[tuple[int, Integers]]:
         """Yield (offset, view) pairs that cover `values`, with one period or the rest per row."""
+        if not period:  # In an alltoallv, a rank may send nothing.
+            return
         whole = len(values) - len(values) % period
         length = self._library.max_elements // period * period
         for start in range(0, whole, length):

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from allreduce_bench import native
 from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
 from allreduce_bench.backends.buffers import block_bytes
 from allreduce_bench.backends.registry import backend_record, make_backend
 from allreduce_bench.cases.case import PIPELINED_CALLS, Case
-from allreduce_bench.cases.collectives import ALLREDUCE
+from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALLV
 from allreduce_bench.cases.dtypes import name_of
+from allreduce_bench.cases.traffic import busiest_rank
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
+from allreduce_bench.measure.overlap import OverlapMeter
 from allreduce_bench.measure.patterns import why_uncheckable
 from allreduce_bench.measure.rotation import RotatedOperation, pool_slots
 from allreduce_bench.measure.stepping import (
@@ -26,8 +29,13 @@ from allreduce_bench.measure.stepping import (
     warm_up,
 )
 from allreduce_bench.results.formulas import equivalent_gib_s, fill_rates, spread
-from allreduce_bench.results.rows import TOO_SMALL, CollectiveRow, format_parameters, now
-from allreduce_bench.units import MIB, time_left
+from allreduce_bench.results.rows import (
+    TOO_SMALL,
+    CollectiveRow,
+    format_parameters,
+    now,
+)
+from allreduce_bench.units import MIB, format_bytes, time_left
 from allreduce_bench.world import SharedRefusal, World
 
 _SMALL_CASE_BYTES = 4 * MIB
@@ -68,9 +76,16 @@ class Runner:
             self.world.progress.enter("timing", remark=remark)
             warmup = warm_up(checked, self.warmup_steps, self.budget)
             steps = take_steps(checked, self.steps, self.budget)
+            seconds, overlap = float(np.median(steps.slowest)), None
+            if checked.compute:
+                overlap = OverlapMeter(checked, checked.compute, seconds).measure()
             self.world.progress.enter("checking", remark=remark)
-            checked.finish(float(np.median(steps.slowest)))
+            checked.finish(seconds)
             row = self.completed_row(row, checked, steps)
+            if row.status == "ok" and overlap:
+                overlap.add_to(row)
+            if row.status == "ok" and case.collective is ALLTOALLV:
+                _fill_busiest_rank(row, case, self.world)
         return Measurement(case, row, *((warmup, steps) if row.status == "ok" else ()))
 
     @contextmanager
@@ -138,6 +153,12 @@ class Runner:
             return f"{self.name} cannot move its buffers, as --rotate needs"
         if (case.graph_launches or case.register) and not self.backend.has_graphs_and_registration:
             return "only the nccl backend has --graph and --register"
+        if case.in_place and case.collective is ALLTOALLV:
+            return "an alltoallv is not in place, as a rank may receive more than it sends"
+        if case.compute and not self.backend.can_overlap:
+            return f"{self.name} cannot start a call and wait for it later, as --overlap needs"
+        if case.compute and not native.AVAILABLE:
+            return "--overlap needs the C extension"
         return self.backend.unsupported(case, self.world)
 
     def _format_parameters(self, case: Case, loop: str | None = None) -> str | None:
@@ -147,6 +168,8 @@ class Runner:
             "calls": None if case.calls_in_a_row in (1, PIPELINED_CALLS) else case.calls_in_a_row,
             "graph": case.graph_launches or None,
             "register": case.register,
+            "compute": case.compute,
+            **(case.traffic.parameters if case.collective is ALLTOALLV else {}),
         }
         shared = conditions(self.world, self.name)
         return format_parameters({**shared, **self.backend.connection, **own, **self.parameters})
@@ -191,6 +214,20 @@ class Runner:
             rates = equivalent_gib_s(row.size_bytes, row.np, 1.0) / times_us
             row.equivalent_mean_gib_s = float(rates.mean())
             row.equivalent_1p96sd_gib_s = spread(rates)
+
+
+def _fill_busiest_rank(row: CollectiveRow, case: Case, world: World) -> None:
+    """Name the rank that moves most in an alltoallv, and give the row that rank's rates."""
+    pairs = sum(case.pair_counts(count, world.size) for count in case.counts)
+    rank, verb, size_bytes, own_bytes = busiest_rank(np.asarray(pairs) * case.dtype.itemsize)
+    row.algbw_gb_s = row.busbw_gb_s = None
+    if size_bytes and row.time_us:
+        row.busiest_rank, row.busiest_bytes = world.job_ranks[rank], size_bytes
+        row.algbw_gb_s = (size_bytes + own_bytes) / row.time_us / 1e3
+        row.busbw_gb_s = size_bytes / row.time_us / 1e3
+        row.add_note(
+            f"rank {row.busiest_rank} is the busiest, and {verb} {format_bytes(size_bytes)}"
+        )
 
 
 def prepare_checked(

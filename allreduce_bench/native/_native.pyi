@@ -10,6 +10,7 @@ OP_SHIFT: int
 ROOT_SHIFT: int
 DISAGREED: int
 MAY_OVERFLOW: int
+COUNTS_DIFFER: int
 DRIVER_ERROR: int
 FAILURE_BYTES: int
 MAX_ARGUMENTS: int
@@ -35,8 +36,10 @@ compare_periodic: int
 wait_for_stream: int
 launch_graph: int
 was_interrupted: int
+run_compute: int
 init_shm_group: int
 shm_collective: int
+shm_alltoallv: int
 shm_allreduce_resident: int
 
 def run(calls_address: int, call_count: int, /) -> int: ...  # returns an error code, or 0

@@ -83,25 +83,6 @@ static void complete_own_piece(ShmGroup *group, const Route *route, size_t lane,
     }
 }
 
-/* Takes a call's first turn. Every rank sees every signature, so all of them find a disagreement here,
- * before any has written to an array. */
-static inline int compare_calls(ShmGroup *group, Signature own) {
-    EACH_PEER(peer, group) {
-        Header *header = group->owned[0][peer];
-        header->code = own.code, header->bytes = own.bytes;
-    }
-    post(group, 0);
-    if (wait_for_posts(group, 0)) return ABORTED;
-    int agrees = 1;
-    EACH_PEER(peer, group)
-        agrees &= group->owned[0][peer]->code == own.code && group->owned[0][peer]->bytes == own.bytes;
-    if (agrees) return 0;
-    EACH_PEER(peer, group)
-        group->signatures[peer] = (Signature){group->owned[0][peer]->code, group->owned[0][peer]->bytes};
-    group->signatures[group->rank] = own;
-    return DISAGREED;
-}
-
 /* Runs the rest of a route, once its first piece has been sent and the calls have been compared. */
 static int finish_in_pieces(ShmGroup *group, const Route *route) {
     size_t span = LANES * route->piece;

@@ -163,7 +163,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    EXPORT(repeat_plan) || EXPORT(time_plan) || EXPORT(rotate_pointers) ||
                    EXPORT(fill_periodic) || EXPORT(poison_elements) || EXPORT(compare_periodic) ||
                    EXPORT(DRIVER_ERROR) || EXPORT(wait_for_stream) || EXPORT(launch_graph) ||
-                   EXPORT(was_interrupted) ||
+                   EXPORT(was_interrupted) || EXPORT(run_compute) || EXPORT(COUNTS_DIFFER) || EXPORT(shm_alltoallv) ||
                    EXPORT(init_shm_group) || EXPORT(shm_collective) || EXPORT(shm_allreduce_resident)))
         Py_CLEAR(module);
     return module;

@@ -7,7 +7,7 @@
  * machine word. That fits every function of MPI and NCCL that we use on 64-bit Linux, so neither's
  * header or library is needed here. A function that a plan calls returns 0 for success, as theirs do. */
 enum { MAX_ARGUMENTS = 12 };
-enum { ABORTED = -1, DISAGREED = -2, MAY_OVERFLOW = -3 }; /* MPI's error codes are positive */
+enum { ABORTED = -1, DISAGREED = -2, MAY_OVERFLOW = -3, COUNTS_DIFFER = -4 }; /* MPI's error codes are positive */
 typedef struct {
     uintptr_t function, arguments[MAX_ARGUMENTS];
 } PlanCall;
@@ -46,6 +46,10 @@ enum { DRIVER_ERROR = 1 << 20 };
 int wait_for_stream(int (*query)(void *), void *stream, int (*get_async_error)(void *, int *),
                     void *communicator, int (*was_interrupted)(void));
 int launch_graph(int (*launch)(void *, void *), void *graph, void *stream);
+
+/* compute.c */
+int run_compute(const size_t *units, const size_t *polls, float *values, size_t count, size_t *position,
+                const PlanCall *poll, size_t poll_count, double *seconds, size_t capacity, size_t *steps);
 
 /* check.c. A periodic array repeats one block of values, and may end partway through it. */
 typedef struct {

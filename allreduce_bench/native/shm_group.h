@@ -12,7 +12,7 @@
 enum { LANES = 2 };
 
 /* A rank with bad arguments calls REJECTED, which only takes part in comparing the ranks' calls. */
-#define COLLECTIVES BARRIER, ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTOALL, REJECTED
+#define COLLECTIVES BARRIER, ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTOALL, ALLTOALLV, REJECTED
 enum { COLLECTIVES, COLLECTIVE_COUNT };
 /* A call's 32-bit `code` packs its collective, dtype, op and root, from the lowest bits up. */
 enum { DTYPE_SHIFT = 5, OP_SHIFT = 11, ROOT_SHIFT = 15 };
@@ -62,6 +62,10 @@ int shm_collective(ShmGroup *group, size_t code, const char *in, char *out, size
 int shm_allreduce_resident(ShmGroup *group, size_t code, const char *first_in, char *first_out,
                            size_t stride, size_t bytes, size_t divisor);
 
+/* alltoallv.c */
+int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in_starts, char *out,
+                  const size_t *out_starts, uint64_t checksum);
+
 #define EACH_PEER(peer, group)                                                     \
     for (size_t peer = (group)->rank + 1 == (group)->size ? 0 : (group)->rank + 1; \
          peer != (group)->rank; peer = peer + 1 == (group)->size ? 0 : peer + 1)
@@ -98,4 +102,23 @@ static inline int wait_for_posts(ShmGroup *group, size_t lane) {
     Header **posted = group->owned[lane];
     group->owned[lane] = group->awaited[lane], group->awaited[lane] = posted;
     return 0;
+}
+
+/* Takes a call's first turn. Every rank sees every signature, so all of them find a disagreement here,
+ * before any has written to an array. */
+static inline int compare_calls(ShmGroup *group, Signature own) {
+    EACH_PEER(peer, group) {
+        Header *header = group->owned[0][peer];
+        header->code = own.code, header->bytes = own.bytes;
+    }
+    post(group, 0);
+    if (wait_for_posts(group, 0)) return ABORTED;
+    int agrees = 1;
+    EACH_PEER(peer, group)
+        agrees &= group->owned[0][peer]->code == own.code && group->owned[0][peer]->bytes == own.bytes;
+    if (agrees) return 0;
+    EACH_PEER(peer, group)
+        group->signatures[peer] = (Signature){group->owned[0][peer]->code, group->owned[0][peer]->bytes};
+    group->signatures[group->rank] = own;
+    return DISAGREED;
 }

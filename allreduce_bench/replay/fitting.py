@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import ALLREDUCE, BROADCAST, COLLECTIVES, REDUCE
-from allreduce_bench.cases.dtypes import DTYPES, dtype_named
-from allreduce_bench.replay.traces.calls import TracedCall
+from allreduce_bench.cases.collectives import (
+    ALLREDUCE,
+    BROADCAST,
+    CHUNK_ALIGNMENT_BYTES,
+    COLLECTIVES,
+    REDUCE,
+)
+from allreduce_bench.cases.dtypes import DTYPES, Array, dtype_named
+from allreduce_bench.cases.traffic import TrafficMatrix
+from allreduce_bench.replay.traces.calls import Splits, TracedCall
 
 # For each dtype that no backend has, a substitute that moves and sums as many bytes.
 _SUBSTITUTE_DTYPES = {
@@ -41,6 +50,27 @@ def grouping_for(call: TracedCall, traced_ranks: int | None, ranks: int) -> Grou
     return Grouping(size, call.is_strided and size < ranks)
 
 
+def _traffic_for(splits: Splits, ranks: int) -> Array:
+    """Return the elements by [sender, receiver] that keep the traced rank's own row and column.
+
+    One rank's trace shows no more. Tokens are routed alike on all ranks, so on their way to the
+    experts all rows are alike, and on their way back all columns are. The more uneven of the two
+    is repeated. On another number of ranks, neighbouring chunks are merged or divided.
+    """
+    sent, received = (np.array(side) for side in splits)
+    own = int((sent == received).argmax()) * ranks // sent.size  # It gets what it sends itself.
+    places = np.arange(ranks + 1) * sent.size / ranks
+    row, column = (
+        np.diff(np.interp(places, np.arange(side.size + 1), np.r_[0, side.cumsum()]).round())
+        for side in (sent, received)
+    )
+    is_dispatch = sent.std() * received.mean() >= received.std() * sent.mean()
+    matrix = np.empty((ranks, ranks), np.int64)
+    matrix[:] = row if is_dispatch and sent.any() else column[:, None]
+    matrix[:, own], matrix[own] = column, row
+    return matrix
+
+
 def cases_for(call: TracedCall, group_size: int) -> Iterator[Case]:
     """Yield ways to run the call, the most faithful first. Sizes round up to whole chunks."""
     collective, dtype = COLLECTIVES[call.kind.collective], call.kind.dtype
@@ -52,6 +82,13 @@ def cases_for(call: TracedCall, group_size: int) -> Iterator[Case]:
         names.append("uint8")
     unit = group_size if collective.has_chunks else 1
     for name in names:
+        if call.splits:
+            matrix = _traffic_for(call.splits, group_size) * call.itemsize
+            if not matrix.any():  # Only other ranks had anything to send.
+                matrix += CHUNK_ALIGNMENT_BYTES
+            traffic, own = TrafficMatrix.of(matrix), dtype_named(name)
+            yield Case((traffic.size_bytes // own.itemsize,), collective, own, traffic=traffic)
+            continue
         chunks = max(1, -(-call.size_bytes // (dtype_named(name).itemsize * unit)))
         case = Case((chunks * unit,), collective, dtype_named(name), call.op)
         if collective in (ALLREDUCE, BROADCAST, REDUCE):  # as frameworks call them

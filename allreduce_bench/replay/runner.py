@@ -114,7 +114,9 @@ class Replay:
             tried = zip(ways, problems, strict=True)
             case = next((way for way, problem in tried if not problem), None)
             result.group_size = world.size
-            result.size_bytes += self._counts[call] * (case or ways[0]).size_bytes
+            # An alltoallv's size is what the traced rank sent, although another may send more.
+            size_bytes = call.size_bytes if call.splits else (case or ways[0]).size_bytes
+            result.size_bytes += self._counts[call] * size_bytes
             if not case:
                 reason = self._job.first_problem(backend.unsupported(ways[-1], world))
                 result.fail("unsupported", str(reason))
@@ -124,7 +126,7 @@ class Replay:
                 cases[call] = case
                 if call.kind.dtype not in (None, name_of(case.dtype)):
                     result.add_note(f"run as {name_of(case.dtype)}")
-                if case.size_bytes != call.size_bytes:
+                if size_bytes != call.size_bytes:
                     result.add_note("sizes rounded up to whole chunks")
         return cases
 

@@ -90,6 +90,10 @@ def collective_result_line(row: CollectiveRow) -> str | None:
     )
 
 
+def _hundredths(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}"
+
+
 class _Column(NamedTuple):
     title: str
     width: int  # A negative width aligns the column left.
@@ -108,12 +112,21 @@ class CollectiveTable:
             "dtype": _Column("dtype", -8, lambda row: row.dtype),
             "op": _Column("op", -4, lambda row: row.op),
             "place": _Column("place", -5, lambda row: "in" if row.in_place else "out"),
+            "compute": _Column(
+                "compute", -7, lambda row: parse_parameters(row.parameters).get("compute")
+            ),
         }
         algorithm_width = max(map(len, [*algorithms, "halving-doubling"]))
         algorithm_columns = [
             _Column("algorithm", -algorithm_width, lambda row: row.algorithm),
             _Column("buffers", -8, lambda row: row.buffers),
         ]
+        last_figures = [_Column("equiv(GiB/s)", 12, lambda row: number(row.equivalent_gib_s))]
+        if "compute" in varying:
+            last_figures = [
+                _Column("overlap", 7, lambda row: _hundredths(row.overlap)),
+                _Column("slowdown", 8, lambda row: _hundredths(row.compute_slowdown)),
+            ]
         self._columns = [
             _Column("backend", -max(map(len, ["backend", *backends])), lambda row: row.backend),
             *(algorithm_columns if algorithms else []),
@@ -123,7 +136,7 @@ class CollectiveTable:
             _Column("p99(us)", 9, lambda row: number(row.time_p99_us)),
             _Column("algbw(GB/s)", 11, lambda row: number(row.algbw_gb_s)),
             _Column("busbw(GB/s)", 11, lambda row: number(row.busbw_gb_s)),
-            _Column("equiv(GiB/s)", 12, lambda row: number(row.equivalent_gib_s)),
+            *last_figures,
             _Column("status", -1, lambda row: row.status + (f": {row.note}" if row.note else "")),
         ]
 

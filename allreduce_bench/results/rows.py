@@ -83,6 +83,17 @@ class CollectiveRow(BenchmarkRow):
     parameters: str | None = None
     group: int | None = None
     groups: int | None = None
+    busiest_rank: int | None = None
+    busiest_bytes: int | None = None
+    overlap: float | None = None
+    compute_slowdown: float | None = None
+    mpi_tests: int | None = None
+    overlap_with_tests: float | None = None
+    join_ms: float | None = None
+    startup_ms: float | None = None
+
+    def add_note(self, note: str) -> None:
+        self.note = f"{self.note}; {note}" if self.note else note
 
 
 @dataclass(kw_only=True, slots=True)

@@ -22,30 +22,38 @@ CONTRACT = "-m tests.programs.contract"
 NCCL = "nccl nccl/graph+local nccl/symmetric"
 LAUNCHES = {
     "native": (
-        f"{mpirun(3)} python {CONTRACT} mpi mpi-in-segments cpu nccl+cpu torch-gloo {NCCL}",
+        f"{mpirun(3)} python {CONTRACT} mpi mpi-in-segments cpu nccl+cpu torch-gloo {NCCL} "
+        "mpi/overlap cpu/overlap torch-gloo/overlap nccl/overlap",
         STAND_IN_GPU,
     ),
     "numpy": (f"{mpirun(3)} python {CONTRACT} mpi cpu", NO_EXTENSION),
     "graph": (f"{mpirun(3)} python {CONTRACT} tensorflow horovod", None),
     "torchrun": (
-        f"{torchrun(2)} python {ON_STAND_IN_CUDA} cpu torch-nccl {NCCL}",
+        f"{torchrun(2)} python {ON_STAND_IN_CUDA} cpu torch-nccl {NCCL} "
+        "torch-nccl/overlap nccl/overlap",
         STAND_IN_GPU | WITHOUT_MPI | hiding("cupy"),
     ),
 }
-# A backend, the launch that it shares, and how many of the 421 cases it has.
+# A backend, the launch that it shares, and how many it has of the 431 cases, or of overlap's 87.
 SUBJECTS = [
-    ("mpi", "native", 337),
+    ("mpi", "native", 345),
     ("mpi-in-segments", "native", 337),
-    ("cpu", "native", 289),
-    ("torch-gloo", "native", 321),
-    ("mpi", "numpy", 337),
-    ("cpu", "numpy", 289),
-    *((way, launch, 401) for way in NCCL.split() for launch in ("native", "torchrun")),
+    ("cpu", "native", 297),
+    ("torch-gloo", "native", 329),
+    ("mpi", "numpy", 345),
+    ("cpu", "numpy", 297),
+    *((way, launch, 411) for way in NCCL.split() for launch in ("native", "torchrun")),
     ("nccl+cpu", "native", 80),
     ("tensorflow", "graph", 46),
     ("horovod", "graph", 57),
-    ("cpu", "torchrun", 289),
-    ("torch-nccl", "torchrun", 401),
+    ("cpu", "torchrun", 297),
+    ("torch-nccl", "torchrun", 411),
+    ("mpi/overlap", "native", 85),
+    ("cpu/overlap", "native", 75),
+    ("torch-gloo/overlap", "native", 83),
+    ("nccl/overlap", "native", 83),
+    ("nccl/overlap", "torchrun", 83),
+    ("torch-nccl/overlap", "torchrun", 83),
 ]
 
 

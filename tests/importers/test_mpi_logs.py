@@ -49,6 +49,15 @@ def test_the_samples(imported, name, rows):
     assert ("osu_latency" in finished.err) == (name == "osu_suite")
 
 
+def test_an_alltoallv_has_the_size_of_all_that_a_rank_sends(imported):
+    title = "All-to-Allv Personalized Exchange Latency"
+    osu = log("osu7_int", ("Allreduce Latency", title), ("osu_allreduce", "osu_alltoallv"))
+    wanted = ["alltoallv 2 2048 0.0256", "alltoallv 2 2048 0.341333", "alltoallv 4 4096 0.512"]
+    imported(osu).ok()
+    finished = imported(log("imb", ("Allreduce", "Alltoallv"))).ok()
+    assert facts(finished, "collective np size_bytes busbw_gb_s") == wanted
+
+
 def test_each_osu_test_has_its_own_ranks_and_library(imported):
     finished = imported(log("osu7_int") + log("osu_nccl", ("NCCL-CUDA", "RCCL-ROCM"))).ok()
     assert facts(finished, "backend np") == ["mpi 2", "rccl 4", "rccl 4"]

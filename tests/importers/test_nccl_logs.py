@@ -207,11 +207,19 @@ def test_a_suite(imported):
     assert facts(finished, FIGURES)[::2] == [USUAL, "gather 4 2 float32 8388608 400 15.7286 ok"]
 
 
-@pytest.mark.parametrize("test", ["hypercube_perf", "alltoallv_perf"])
-def test_a_test_that_we_lack_loses_only_itself(imported, test):
-    finished = imported(SUITE.replace("gather_perf", test)).ok()
+def test_a_test_that_we_lack_loses_only_itself(imported):
+    finished = imported(SUITE.replace("gather_perf", "hypercube_perf")).ok()
     assert facts(finished, FIGURES) == [USUAL] * 2
-    assert f"{test} was left out" in finished.err
+    assert "hypercube_perf was left out" in finished.err
+
+
+@pytest.mark.parametrize(("count", "traffic"), [("524288", "by-distance"), ("0", "matrix")])
+def test_an_alltoallv_is_kept_apart_from_ours_by_its_traffic(imported, count, traffic):
+    row = f"8388608 {count} float none -1 400.0 20.97 15.73 0 400.0 20.97 15.73 N/A\n"
+    finished = imported(PLAIN.replace(ROW, row).replace("all_reduce", "alltoallv")).ok()
+    assert facts(finished, f"{FIGURES} parameters")[0] == (
+        f"alltoallv 4 2 float32 8388608 400 15.7286 ok traffic={traffic}"
+    )
 
 
 def test_a_flag_does_not_overrule_the_log(imported):

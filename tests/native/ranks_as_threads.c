@@ -30,8 +30,33 @@ static int32_t wanted(size_t collective, size_t rank, size_t root, size_t chunk,
     return total;
 }
 
+static size_t pair_count(size_t from, size_t to, size_t step) {
+    size_t kinds = sizeof CHUNKS / sizeof *CHUNKS, kind = (from * 5 + to * 3 + step * step) % (kinds + 2);
+    return kind < kinds ? CHUNKS[kind] : 0;
+}
+
+THREAD_PRIVATE static void one_uneven_step(ShmGroup *group, size_t step) {
+    size_t rank = group->rank, in_starts[ranks + 1], out_starts[ranks + 1];
+    in_starts[0] = out_starts[0] = 0;
+    for (size_t peer = 0; peer < ranks; peer++) {
+        in_starts[peer + 1] = in_starts[peer] + 4 * pair_count(rank, peer, step);
+        out_starts[peer + 1] = out_starts[peer] + 4 * pair_count(peer, rank, step);
+    }
+    int32_t *in = malloc(in_starts[ranks]), *out = malloc(out_starts[ranks]);
+    for (size_t peer = 0; peer < ranks; peer++)
+        for (size_t at = 0; at < pair_count(rank, peer, step); at++)
+            in[in_starts[peer] / 4 + at] = term(rank * ranks + peer, at, step);
+    if (step % 13 == 0)
+        wrong += shm_alltoallv(group, ALLTOALLV, (char *)in, in_starts, (char *)out, out_starts, !rank) != COUNTS_DIFFER;
+    wrong += shm_alltoallv(group, ALLTOALLV, (char *)in, in_starts, (char *)out, out_starts, 0) != 0;
+    for (size_t peer = 0; peer < ranks; peer++)
+        for (size_t at = 0; at < pair_count(peer, rank, step); at++)
+            if (out[out_starts[peer] / 4 + at] != term(peer * ranks + rank, at, step)) wrong++;
+    free(in), free(out);
+}
+
 THREAD_PRIVATE static void one_step(ShmGroup *group, size_t step, unsigned *dice) {
-    size_t rank = group->rank, collective = rand_r(dice) % REJECTED, root = rand_r(dice) % ranks;
+    size_t rank = group->rank, collective = rand_r(dice) % ALLTOALLV, root = rand_r(dice) % ranks;
     size_t chunk = CHUNKS[rand_r(dice) % (sizeof CHUNKS / sizeof *CHUNKS)];
     size_t count = collective == BARRIER ? 0 : chunk * ranks;
     size_t in_count = collective == ALLGATHER ? chunk : count;
@@ -67,6 +92,7 @@ static void *live(void *rank) {
     unsigned dice = 1;
     for (size_t step = 0; step < steps; step++) {
         one_step(group, step, &dice);
+        if (step % 5 == 0) one_uneven_step(group, step);
         if (step % 30 == 0) one_resident_step(group, step);
     }
     free(group), free(signatures);

@@ -10,7 +10,7 @@ from tests.support.running import ROOT, run
 pytestmark = pytest.mark.slow
 
 HALT = {"TSAN_OPTIONS": "halt_on_error=1"}
-SOURCES = ("collectives", "shm_group", "wait_policy")
+SOURCES = ("alltoallv", "collectives", "shm_group", "wait_policy")
 
 
 @pytest.mark.parametrize(
@@ -48,5 +48,5 @@ def test_it_is_clean_and_a_fault_would_show(tmp_path, sanitizer, fault, report):
 
     name, right, wrong = fault
     (folder / name).write_text((folder / name).read_text().replace(right, wrong))
-    build("collectives")
+    build("alltoallv", "collectives")
     assert report in on(2).err

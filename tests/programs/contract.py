@@ -6,26 +6,43 @@ import sys
 from itertools import product
 from unittest import mock
 
+import numpy as np
+
 from allreduce_bench.backends.registry import require_backend
 from allreduce_bench.backends.staged import with_host_arrays
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import BARRIER, COLLECTIVES
+from allreduce_bench.cases.collectives import ALLTOALLV, BARRIER, COLLECTIVES
 from allreduce_bench.cases.dtypes import DTYPES, OPS, dtype_named, name_of
+from allreduce_bench.cases.traffic import TrafficMatrix
 from allreduce_bench.measure.runner import started_backend
 from tests.programs import joined
 from tests.programs.reference import agrees_with_numpy
 
-WAYS = {  # of running nccl, which a name asks for after a slash
+WAYS = {  # of running a backend, which a name asks for after a slash
     "": {},
     "graph+local": {"graph_launches": 2, "register": "local"},
     "symmetric": {"register": "symmetric"},
+    "overlap": {"compute": "cache", "dtypes": ["float32", "int8"]},
 }
+
+
+def uneven_traffic(ranks):
+    """Rank 0 sends nothing, the last rank receives nothing, and the other pairs all differ."""
+    entries = np.arange(ranks * ranks).reshape(ranks, ranks) + 1
+    if ranks > 1:
+        entries[0] = entries[:, -1] = 0
+    return TrafficMatrix.of(1024 * entries)
 
 
 def cases(ranks, dtypes, **settings):
     yield Case((), BARRIER, **settings)
     for collective, dtype, in_place in product(COLLECTIVES.values(), dtypes, (False, True)):
         counts = (16 * ranks, 1008 * ranks) if collective.has_chunks else (1, 1001)
+        if collective is ALLTOALLV:
+            if not in_place:
+                traffic = uneven_traffic(ranks)
+                yield Case(counts, collective, dtype_named(dtype), traffic=traffic, **settings)
+            continue
         for op in OPS if collective.reduces else ["sum"] if collective.moves_data else []:
             yield Case(counts, collective, dtype_named(dtype), op, in_place, **settings)
 
@@ -35,7 +52,8 @@ def outcome(backend, case, world):
         return f"unsupported: {reason}"
     operation = backend.prepare(case, world)
     on_host = with_host_arrays(operation)
-    right = agrees_with_numpy(on_host, 0)
+    step = operation.run_as_timed if case.compute else None
+    right = agrees_with_numpy(on_host, 0, step)
     steps = 2 if case.dtype.name == "float32" else 1
     seconds = operation.time(steps)
     right_again = agrees_with_numpy(on_host, 1)

@@ -7,7 +7,7 @@ import numpy as np
 OPS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
-def expected(case, terms, rank):
+def expected(case, terms, rank, size_bytes):
     """What this rank must hold, given every rank's input; None if that is not defined."""
     ranks, name = len(terms), case.collective.name
     if name in ("allreduce", "reduce", "reduce_scatter"):
@@ -19,6 +19,11 @@ def expected(case, terms, rank):
         return np.split(total, ranks)[rank] if name == "reduce_scatter" else total
     if name == "alltoall":
         return np.concatenate([np.split(term, ranks)[rank] for term in terms])
+    if name == "alltoallv":
+        rows = zip(
+            terms, case.traffic.matrix(size_bytes, ranks) // case.dtype.itemsize, strict=True
+        )
+        return np.concatenate([term[row[:rank].sum() :][: row[rank]] for term, row in rows])
     if name in ("allgather", "gather"):
         return None if name == "gather" and rank else np.concatenate(terms)
     if name == "scatter":
@@ -37,20 +42,20 @@ def is_close(found, wanted, slack):
     return (abs(found - wanted) <= slack if slack else found == wanted).all()
 
 
-def agrees_with_numpy(operation, seed):
+def agrees_with_numpy(operation, seed, step=None):
     case, world = operation.case, operation.world
     # Small enough for int8 and bfloat16 to hold every partial result on five ranks.
     limit = 2 if case.op == "prod" else 25
     if case.dtype.name.startswith("float8"):
         limit = 1 if case.collective.reduces else 8
     least = 0 if case.dtype.kind == "u" else -limit
-    inputs = random_terms(seed, least, limit, world.size, *(a.size for a in operation.inputs))
+    inputs = random_terms(seed, least, limit, world.size, *case.input_counts(world.size))
     for output in operation.outputs:
         output[:] = 99
     for values, terms in zip(operation.inputs, inputs, strict=True):
-        values[:] = terms[world.rank]
+        values[:] = terms[world.rank][: values.size]
     operation.write()
-    operation.run()
+    (step or operation.run)()
     operation.read()
     is_rounded = case.op == "avg" and case.dtype.kind not in "iu"
     slack = (
@@ -59,7 +64,7 @@ def agrees_with_numpy(operation, seed):
         else 0
     )
     right = all(
-        (wanted := expected(case, terms, world.rank)) is None
+        (wanted := expected(case, terms, world.rank, terms[0].size * case.dtype.itemsize)) is None
         or is_close(found.astype(np.float64, copy=False), wanted, slack)
         for found, terms in zip(operation.outputs, inputs, strict=True)
     )

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.replay.command import ReplayJob
+from allreduce_bench.replay.fitting import cases_for
+from allreduce_bench.replay.traces.reading import read_trace
 from allreduce_bench.results.reading import read_results
 from tests.support import backends
 from tests.support.results import save
-from tests.support.running import bench, in_process, read_rows, run
+from tests.support.running import WITHOUT_MPI, bench, in_process, read_rows, run, torchrun
 from tests.support.threads import job_on_threads
-from tests.support.traces import by_kind, nccl_line, profile, record, written
+from tests.support.traces import by_kind, nccl_line, profile, record, uneven_record, written
 
 OURS = "--backend tests.support.backends"
 REDUCTIONS = "".join(nccl_line("AllReduce", count) for count in (10, 20, 10, 30))
@@ -19,6 +21,7 @@ MIXED = profile(
     record("_allgather_base", 51, 102, "BFloat16", ranks=[0, 4]),
     record("_reduce_scatter_base", 400, 200, ranks=[0, 1]),
     record("all_to_allv", 7, 12, "Long", ranks=range(8)),
+    uneven_record([9, 0, 1, 2, 0, 0, 4, 4], [9, 1, 1, 1, 0, 0, 7, 0]),
     record("broadcast", 3, dtype="Bool", ranks=range(8)),
     record("barrier", 1, ranks=range(8)),
     ranks=8,
@@ -39,6 +42,23 @@ def test_the_calls_run_in_the_traces_order(tmp_path, monkeypatch):
     assert ",".join(map(str, [10, 20, 10, 30] * 2)) in ",".join(map(str, seen))
     assert by_kind(finished.rows)["allreduce", "float32", "2"] == (4, 280)
     assert "2 (was 4)" in finished.out
+
+
+@pytest.mark.parametrize(
+    ("sent", "received", "matrix"),
+    [
+        ([5, 1, 0], [1, 1, 1], [[50, 10, 0]] * 3),
+        ([1, 1, 1], [5, 1, 0], [[50] * 3, [10] * 3, [0] * 3]),
+        ([5, 1, 0, 2], [5, 1, 7, 3], [[60, 20], [100, 20]]),
+    ],
+    ids=["to the experts", "back", "on fewer ranks"],
+)
+def test_an_uneven_alltoall_keeps_its_splits(tmp_path, sent, received, matrix):
+    trace, ranks = profile(uneven_record(sent, received, row=10)), len(matrix)
+    (call,) = read_trace(written(tmp_path / "trace", trace)).calls
+    case = next(cases_for(call, ranks))
+    assert (case.collective.name, call.size_bytes) == ("alltoallv", 40 * sum(sent))
+    assert case.pair_counts(case.counts[0], ranks).tolist() == matrix
 
 
 @pytest.mark.parametrize("fault", ["OneWrongElement", "Cached", "RunsOnce"])
@@ -97,9 +117,10 @@ def test_groups_and_sizes_are_fitted_to_the_job_and_that_is_said(mixed, backend)
         ("reduce_scatter", "float32", "2"): (1, 1600),
         ("allgather", "bfloat16", "2"): (1, 204),
         ("alltoall", "int64", "4"): (1, 64),
+        ("alltoallv", "float32", "4"): (1, 80),
         ("broadcast", "bool", "4"): (1, 3),
         ("barrier", "", "4"): (1, 0),
-        ("all", "", ""): (6, 5871),
+        ("all", "", ""): (7, 5951),
     }
     notes = {row["collective"]: row["note"] for row in rows}
     assert "rounded up" in notes["alltoall"] and "run as uint8" in notes["broadcast"]
@@ -133,6 +154,15 @@ def test_saved_replays_are_compared_and_reported(mixed, tmp_path):
     )
     assert "replay" in in_process("plot", old, "-o", tmp_path / "p.png").error()
     assert in_process("fit", old).error()
+
+
+@pytest.mark.slow
+def test_real_profiles_of_gloo_and_of_our_backend_have_the_splits(tmp_path):
+    run(f"{torchrun(2)} python -m tests.programs.profiled_alltoall {tmp_path}", WITHOUT_MPI).ok()
+    for backend in ("gloo", "allreduce_bench"):
+        uneven, even = read_trace(tmp_path / f"{backend}.json").calls
+        assert (uneven.kind.collective, uneven.splits) == ("alltoallv", ((4, 12), (4, 20)))
+        assert (even.kind.collective, even.splits, even.size_bytes) == ("alltoall", None, 32)
 
 
 @pytest.mark.slow

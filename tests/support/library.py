@@ -90,7 +90,46 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
                 wrong.append(f"{name} {count} {dtype} {op} root {root} in place {in_place}")
         if number % 7 == 0:
             comm.barrier()
+    return wrong + wrong_alltoallvs(comm, calls // 4, most_bytes)
+
+
+def wrong_alltoallvs(comm, calls, most_bytes=1 << 19):
+    """Returns the seeded random calls that were wrong. About a third of the counts are zero."""
+    dice, wrong, me = np.random.default_rng(comm.size), [], comm.rank
+    for number in range(calls):
+        dtype, width = MOVED[number % len(MOVED)], (1, 3)[number % 2]
+        most = (
+            2 + int(most_bytes ** (1 if number < 2 else dice.random())) // dtype.itemsize // width
+        )
+        counts = dice.integers(-most // 2, most, (comm.size, comm.size)).clip(0)
+        draws = dice.integers(0, 9, (counts.sum(axis=1).max() + comm.size, width), np.int8)
+        terms = [draws[rank:][: row.sum()].astype(dtype) for rank, row in enumerate(counts)]
+        chunks = (np.split(term, row.cumsum())[me] for term, row in zip(terms, counts, strict=True))
+        expected = counts[:, me] if number % 3 else None
+        found = comm.alltoallv(read_only(terms[me]), counts[me].tolist(), expected)
+        if found.dtype != dtype or not np.array_equal(found, np.concatenate([*chunks])):
+            wrong.append(f"{dtype} {counts.tolist()}")
     return wrong
+
+
+def unnoticed_counts(comm):
+    """Returns the last rank's mistakes in an alltoallv that did not raise, or changed a result."""
+    unnoticed, last, ones = [], comm.size - 1, [1] * comm.size
+    longer = np.ones(comm.size + 1)
+    mistakes = {
+        f"rank {last} sends 16 bytes to rank 0, which expects 8": (longer, [2, *ones[1:]], ones),
+        "counts": (longer, ones, ones),
+        "count": (longer, [-1, 3, *ones[2:]], ones),
+        "disagree on the dtype": (np.ones(comm.size, np.int64), ones, ones),
+    }
+    for told, mistake in mistakes.items():
+        arguments = mistake if comm.rank == last else (np.ones(comm.size), ones, ones)
+        out = np.zeros(comm.size, arguments[0].dtype)
+        found = outcome(lambda given=(*arguments, out): comm.alltoallv(*given))
+        goes_on = comm.alltoallv(np.ones(comm.size), ones).sum() == comm.size
+        if told not in found or out.any() or not goes_on:
+            unnoticed.append(f"{told}: {found}")
+    return unnoticed
 
 
 def hard_terms(dtype, ranks, overflows):
@@ -209,7 +248,7 @@ def unnoticed_mistakes(comm, counts=(4, 70_000)):
             goes_on = comm.allreduce(np.full(count, 2.0))[-1] == 2 * comm.size
             if not (told in found and (ones == 1).all() and goes_on):
                 unnoticed.append(f"{name} of {count}: {found}")
-    return unnoticed
+    return unnoticed + unnoticed_counts(comm)
 
 
 def sums_from_two_threads(comm, calls=50):

@@ -17,6 +17,13 @@ def record(name, sent, received=None, dtype="Float", ranks=range(4), at=0, kerne
     return events
 
 
+def uneven_record(sent, received, row=1):
+    """An all_to_all_single with these splits, which count rows of `row` elements."""
+    events = record("all_to_allv", row * sum(sent), row * sum(received), ranks=range(len(sent)))
+    events[0]["args"] |= {"In split size": str(sent), "Out split size": str(received)}
+    return events
+
+
 def annotation(name, shape, at=0, duration=1, dtype="float"):
     shapes = {"Input Dims": [shape], "Input type": [dtype]} if shape else {}
     return event(name, at, duration, "user_annotation", **shapes)

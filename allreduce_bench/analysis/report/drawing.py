@@ -27,6 +27,8 @@ METRICS = {
     "busbw": ("busbw_gb_s", "bus bandwidth (GB/s)"),
     "algbw": ("algbw_gb_s", "algorithm bandwidth (GB/s)"),
     "equivalent": ("equivalent_gib_s", "equivalent data rate (GiB/s)"),
+    "overlap": ("overlap", "share hidden behind compute"),
+    "slowdown": ("compute_slowdown", "compute's time beside it ÷ alone"),
 }
 _LegendEntries = list[tuple[Artist | Container, str]]
 
@@ -74,7 +76,7 @@ def draw_lines(
         if metric == "time" and has_values:
             _set_log_time_axis(axes)
         else:
-            axes.set_ylim(0, None)
+            axes.set_ylim(0, 1.05 if metric == "overlap" else None)
     _add_legend(figure, [*entries, *link_entry])
 
 

@@ -64,7 +64,7 @@ def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
         yield from _line_panels(collective, found, options)
     for found in (series.model_series(rows), series.barrier_series(rows)) if is_by_size else ():
         if shown := found[:_MAX_SERIES]:
-            for metric in _with_values(options.metrics or ["time"], shown):
+            for metric in _with_values(options.metrics or ["time", "overlap", "slowdown"], shown):
                 draw = partial(drawing.draw_bars, shown, metric=metric)
                 yield Panel(_panel_title(found), 1.6 + 0.4 * len(shown), draw)
     if training := series.training_series(rows):
@@ -85,8 +85,11 @@ def _line_panels(
     """Yield one collective's panels, with those of the requested metrics that apply to it."""
     defaults = {"allreduce": ["time", "busbw", "equivalent"], "barrier": ["time"]}
     metrics, shown = defaults.get(collective, ["time", "busbw"]), curves[:_MAX_SERIES]
+    of_overlap = _with_values(["overlap", "slowdown"], shown)
+    possible = [*metrics, *of_overlap] + ["algbw"] * (collective != "barrier")
+    if of_overlap:
+        metrics = ["time", *of_overlap]
     if options.metrics:
-        possible = metrics if collective == "barrier" else [*metrics, "algbw"]
         metrics = _with_values([metric for metric in options.metrics if metric in possible], shown)
     draw = partial(drawing.draw_lines, shown, x=options.x, link_gb_s=options.link_gb_s)
     by_panel = [[metric] for metric in metrics] if options.one_metric_per_panel else [metrics]
@@ -97,7 +100,11 @@ def _line_panels(
 def _with_values(metrics: Sequence[str], found: Sequence[Series[CollectiveRow]]) -> list[str]:
     """Return the metrics for which some row has a value."""
     rows = [row for one in found for row in one.rows()]
-    return [name for name in metrics if any(getattr(row, drawing.METRICS[name][0]) for row in rows)]
+    return [
+        name
+        for name in metrics
+        if any(getattr(row, drawing.METRICS[name][0]) is not None for row in rows)
+    ]
 
 
 def history_panels(rows: Sequence[Row]) -> Iterator[Panel]:

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -17,7 +18,15 @@ from allreduce_bench.backends.nccl.common import (
 from allreduce_bench.backends.nccl.communicator import REGISTRATIONS, NcclCommunicator
 from allreduce_bench.backends.nccl.library import DATATYPES, OPS, Nccl, Version, load_nccl
 from allreduce_bench.cases.case import Case
-from allreduce_bench.cases.collectives import BARRIER, GATHER, ROOT, SCATTER, SENDRECV, Collective
+from allreduce_bench.cases.collectives import (
+    ALLTOALLV,
+    BARRIER,
+    GATHER,
+    ROOT,
+    SCATTER,
+    SENDRECV,
+    Collective,
+)
 from allreduce_bench.cases.dtypes import Array, name_of
 from allreduce_bench.comm.memory import address
 from allreduce_bench.comm.plan import NativePlan, Plan
@@ -43,7 +52,7 @@ Parts = list[tuple[int, Array]]  # pairs of a peer, and the array that goes to i
 
 
 class NcclBackend(GpuBackend):
-    has_graphs_and_registration = True
+    has_graphs_and_registration = can_overlap = True
 
     def load(self, gpu: Gpu) -> None:
         # PyTorch must load first. It would take our NCCL for its own, though that may be too old.
@@ -134,13 +143,22 @@ class NcclOperation(DeviceOperation):
         self._function = _own_function(communicator.nccl, case.collective)
         self._graphs: dict[tuple[int, ...], int] = {}  # by the addresses of their calls' blocks
         self._plans: dict[int, Plan] = {}  # on the operation's own block, by their calls
+        if case.compute:  # The array library's work is enqueued from Python.
+            self.loop, self._calls = "python", communicator.new_plan()
+            self._add_calls(self._calls, [self.block])
         if case.collective is BARRIER:
             self.note = "barrier emulated with an all-reduce of one value"
-        elif not self._function and case.collective is not SENDRECV:
+        elif not self._function and case.collective not in (ALLTOALLV, SENDRECV):
             self.note = f"{case.collective.name} emulated with grouped sends and receives"
 
     def run(self) -> None:
         self.run_back_to_back(1)
+
+    def start(self) -> None:
+        self.communicator.run(self._calls)
+
+    def wait(self) -> None:
+        self.communicator.wait()
 
     def run_back_to_back(self, calls: int) -> None:
         self.communicator.run(self._plan_of(calls))
@@ -150,7 +168,7 @@ class NcclOperation(DeviceOperation):
 
     def time_calls(self, calls: int, steps: int) -> Array:
         plan = self._plan_of(calls)
-        if not isinstance(plan, NativePlan):
+        if self.case.compute or not isinstance(plan, NativePlan):
             return super().time_calls(calls, steps)
         return np.array([self._time(plan) / calls for _ in range(steps)])
 
@@ -198,10 +216,10 @@ class NcclOperation(DeviceOperation):
             if self.case.collective is BARRIER:
                 self.communicator.add_barrier(plan)
             sides = (rebase_views(side, self.block, block) for side in (self.inputs, self.outputs))
-            for source, result in zip(*sides, strict=True):
-                self._add_collective(plan, source, result)
+            for tensor, (source, result) in enumerate(zip(*sides, strict=True)):
+                self._add_collective(plan, source, result, tensor)
 
-    def _add_collective(self, plan: Plan, source: Array, result: Array) -> None:
+    def _add_collective(self, plan: Plan, source: Array, result: Array, tensor: int) -> None:
         """Add the NCCL calls that run the case on one tensor."""
         communicator, collective = self.communicator, self.case.collective
         datatype = DATATYPES[name_of(self.case.dtype)]
@@ -214,20 +232,24 @@ class NcclOperation(DeviceOperation):
             communicator.add_call(plan, self._function, *buffers, count, datatype, *options)
             return
         plan.c(communicator.nccl.address("ncclGroupStart"))
-        sends, receives = self._sends_and_receives(source, result)
+        sends, receives = self._sends_and_receives(source, result, tensor)
         for function, parts in (("ncclSend", sends), ("ncclRecv", receives)):
             for peer, part in parts:
                 communicator.add_call(plan, function, address(part), part.size, datatype, peer)
         plan.c(communicator.nccl.address("ncclGroupEnd"))
 
-    def _sends_and_receives(self, source: Array, result: Array) -> tuple[Parts, Parts]:
+    def _sends_and_receives(self, source: Array, result: Array, tensor: int) -> tuple[Parts, Parts]:
         """Return this rank's transfers for a collective that NCCL has no function for."""
         rank, size, collective = self.world.rank, self.world.size, self.case.collective
 
-        def chunks(whole: Array) -> Parts:
-            length = whole.size // size
-            return [(peer, whole[peer * length : (peer + 1) * length]) for peer in range(size)]
+        def chunks(whole: Array, counts: Array | None = None) -> Parts:
+            lengths = [whole.size // size] * size if counts is None else counts.tolist()
+            bounds = enumerate(pairwise(accumulate([0, *lengths])))
+            return [(peer, whole[start:end]) for peer, (start, end) in bounds if end > start]
 
+        if collective is ALLTOALLV:
+            sent, received = self.counts_by_rank(tensor)
+            return chunks(source, sent), chunks(result, received)
         if collective is SENDRECV:
             return [((rank + 1) % size, source)], [((rank - 1) % size, result)]
         if collective is GATHER:

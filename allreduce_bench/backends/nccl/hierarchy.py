@@ -18,7 +18,7 @@ from allreduce_bench.world import World
 
 class NcclCpuBackend(NcclBackend):
     memory_factor = 0.5  # a host's first rank holds one copy of the result
-    can_rotate = has_graphs_and_registration = False
+    can_rotate = can_overlap = has_graphs_and_registration = False
 
     def start(self, world: World) -> None:
         self._host, self._leaders = world.split_by_host()

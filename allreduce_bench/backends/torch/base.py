@@ -1,8 +1,9 @@
 """The parts that the torch-gloo and torch-nccl backends share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from allreduce_bench.backends.buffers import rebase_views
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import (
     ALLREDUCE,
+    ALLTOALLV,
     BARRIER,
     BROADCAST,
     GATHER,
@@ -24,12 +26,13 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.devices.arrays import as_integers
 from allreduce_bench.world import World
 
-BoundCall = Callable[[], "dist.Work | None"]  # an asynchronous call returns its Work
+Started: TypeAlias = "dist.Work | list[dist.Work] | None"  # None, unless the call is asynchronous
+BoundCall = Callable[[], Started]
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
 
 
 class TorchBackend(Backend):
-    can_rotate = True
+    can_rotate = can_overlap = True
     group: dist.ProcessGroup  # set by `start`
 
     def missing(self, world: World) -> str | None:
@@ -58,7 +61,7 @@ class TorchOperation(Operation):
 
     def __init__(self, case: Case, world: World, group: dist.ProcessGroup) -> None:
         super().__init__(case, world)
-        self._group = group
+        self._group, self.is_async = group, self.is_async or bool(case.compute)
         self._copies_input = needs_copy(case)
         self._emulates_avg = case.collective.reduces and case.op == "avg" and not self.has_avg
         if case.collective is BROADCAST and world.rank == ROOT:
@@ -84,14 +87,18 @@ class TorchOperation(Operation):
         bind = self._bind_sendrecv if self.case.collective is SENDRECV else self._bind_collective
         sides = (rebase_views(side, self.block, block) for side in (self.inputs, self.outputs))
         calls: list[BoundCall] = []
-        for source, result in zip(*sides, strict=True):
+        for tensor, (source, result) in enumerate(zip(*sides, strict=True)):
             if self._copies_input:  # torch's own copy would wake a thread on every core
                 calls.append(partial(np.copyto, as_integers(result), as_integers(source)))
-            calls.append(bind(self.as_tensor(source), self.as_tensor(result)))
+            calls.append(bind(self.as_tensor(source), self.as_tensor(result), tensor))
         return calls
 
-    def _bind_collective(self, source: Tensor, result: Tensor) -> BoundCall:
+    def _bind_collective(self, source: Tensor, result: Tensor, tensor: int) -> BoundCall:
         """Return the torch.distributed call that runs the case on one tensor."""
+        if self.case.collective is ALLTOALLV:
+            sent, received = (counts.tolist() for counts in self.counts_by_rank(tensor))
+            arguments = result, source, received, sent, self._group, self.is_async
+            return partial(dist.all_to_all_single, *arguments)
         op = getattr(dist.ReduceOp, _OPS["sum" if self._emulates_avg else self.case.op])
         # Later releases of torch have new names for these two.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -110,16 +117,20 @@ class TorchOperation(Operation):
         }
         return partial(calls[self.case.collective.name], group=self._group, async_op=self.is_async)
 
-    def _bind_sendrecv(self, source: Tensor, result: Tensor) -> BoundCall:
-        """Return a call that sends to the next rank, receives from the previous one, and waits."""
+    def _bind_sendrecv(self, source: Tensor, result: Tensor, tensor: int) -> BoundCall:
+        """Return a call that sends to the next rank, and receives from the previous one."""
         rank, size = self.world.rank, self.world.size
         transfers = [
             dist.P2POp(dist.isend, source, (rank + 1) % size, self._group),
             dist.P2POp(dist.irecv, result, (rank - 1) % size, self._group),
         ]
 
-        def exchange() -> None:
-            for work in dist.batch_isend_irecv(transfers):
-                work.wait()
+        start = partial(dist.batch_isend_irecv, transfers)
+        return start if self.is_async else lambda: wait_for([start()])
 
-        return exchange
+
+def wait_for(started: Iterable[Started]) -> None:
+    """Wait for what some calls returned. On a GPU, it is only the current stream that waits."""
+    for works in filter(None, started):
+        for work in works if isinstance(works, list) else [works]:
+            work.wait()

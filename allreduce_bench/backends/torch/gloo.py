@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from allreduce_bench.backends.base import Operation
 from allreduce_bench.backends.buffers import Step, chain_calls, rebase_views
-from allreduce_bench.backends.torch.base import TorchBackend, TorchOperation
+from allreduce_bench.backends.torch.base import Started, TorchBackend, TorchOperation, wait_for
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import ALLTOALL, SENDRECV
 from allreduce_bench.cases.dtypes import Array, divide, is_fp8
@@ -47,30 +47,32 @@ class GlooOperation(TorchOperation):
 
     def __init__(self, case: Case, world: World, group: ProcessGroup) -> None:
         super().__init__(case, world, group)
-        self._step = self._make_step_on(self.block)
+        self._calls = self.bind_calls(self.block)
 
     def as_tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(as_integers(array)).view(getattr(torch, array.dtype.name))
 
-    def _make_step_on(self, block: Array) -> Step:
-        """Return a function that runs one step on `block`, and waits for it."""
-        calls, ranks = self.bind_calls(block), self.world.size
-        totals = rebase_views(self.outputs, self.block, block) if self._emulates_avg else []
+    def start(self) -> None:
+        self._started = [call() for call in self._calls]
 
-        def step() -> None:
-            for work in [call() for call in calls]:
-                if work is not None:
-                    work.wait()
-            for total in totals:
-                divide(total, ranks)
+    def wait(self) -> None:
+        self._finish(self._started, self.outputs)
 
-        return step
+    def _finish(self, started: Sequence[Started], outputs: Sequence[Array]) -> None:
+        wait_for(started)
+        for total in outputs if self._emulates_avg else ():
+            divide(total, self.world.size)
 
     def run(self) -> None:
-        self._step()
+        self._finish([call() for call in self._calls], self.outputs)
+
+    def _make_step_on(self, block: Array) -> Step:
+        calls, outputs = self.bind_calls(block), rebase_views(self.outputs, self.block, block)
+        return lambda: self._finish([call() for call in calls], outputs)
 
     def make_step_on(self, blocks: Sequence[Array]) -> Step:
         return chain_calls([self._make_step_on(block) for block in blocks])
 
     def close(self) -> None:
-        del self._step, self._group  # or the group's threads would outlive the backend
+        self._started = []
+        del self._calls, self._group  # or the group's threads would outlive the backend

@@ -14,7 +14,7 @@ from allreduce_bench.backends.buffers import Step, chain_calls
 from allreduce_bench.backends.nccl.common import GpuBackend, require_gpu_memory
 from allreduce_bench.backends.nccl.library import Version, torch_nccl
 from allreduce_bench.backends.nccl.log import flush_log, recording_transport
-from allreduce_bench.backends.torch.base import TorchBackend, TorchOperation, needs_copy
+from allreduce_bench.backends.torch.base import TorchBackend, TorchOperation, needs_copy, wait_for
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.dtypes import Array, is_fp8
 from allreduce_bench.comm.memory import address
@@ -122,8 +122,14 @@ class TorchNcclOperation(TorchOperation):
 
     def run_back_to_back(self, calls: int) -> None:
         for _ in range(calls):
-            for enqueue in self._calls:
-                enqueue()
+            self.start()
+        self.wait()
+
+    def start(self) -> None:
+        self._started = [enqueue() for enqueue in self._calls]
+
+    def wait(self) -> None:
+        wait_for(self._started)
         self._backend.wait()
 
     def make_step_on(self, blocks: Sequence[Array]) -> Step:
@@ -131,5 +137,6 @@ class TorchNcclOperation(TorchOperation):
         return chain_calls([*calls, self._backend.wait])
 
     def close(self) -> None:
+        self._started = []
         del self._calls, self._allocations, self._group
         torch.cuda.empty_cache()  # so that the driver counts the memory as free

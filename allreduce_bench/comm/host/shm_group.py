@@ -8,6 +8,7 @@ import numpy as np
 from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, Array, divide
 from allreduce_bench.comm.calls import HALF_DTYPES, NATIVE_CODES, Call
+from allreduce_bench.comm.counts import Counts
 from allreduce_bench.comm.host.window import FAILURE_BYTES, Placement, Window
 from allreduce_bench.comm.memory import address, split
 from allreduce_bench.comm.plan import Plan, PythonPlan, bind
@@ -28,7 +29,7 @@ class NativeShmGroup:
     def __init__(self, window: Window, placement: Placement, monitor: FailureMonitor) -> None:
         members, size = placement.local_ranks, len(placement.local_ranks)
         self.signatures = np.zeros((size, 2), np.uint64)  # every rank's, after a disagreement
-        self._memory = window.memory
+        self._memory, self._rank = window.memory, placement.local_rank
         self._struct = np.zeros(native.extension.shm_sizes(size)[0], np.uint8)  # C's ShmGroup
         self.address = group = address(self._struct)
 
@@ -46,6 +47,14 @@ class NativeShmGroup:
         """Add any collective. Its first step checks that all ranks have made the same call."""
         code, size = NATIVE_CODES.encode(call)
         plan.c(native.extension.shm_collective, self._struct, code, source, result, size, divisor)
+
+    def add_alltoallv(
+        self, plan: Plan, call: Call, source: Array, result: Array, counts: Counts
+    ) -> None:
+        in_starts, out_starts = plan.keep_alive(counts.starts())
+        arrays, checksum = (source, in_starts, result, out_starts), counts.checksum(self._rank)
+        code, _ = NATIVE_CODES.encode(call)
+        plan.c(native.extension.shm_alltoallv, self._struct, code, *arrays, checksum)
 
     def add_resident(
         self, plan: Plan, call: Call, sources: list[Array], results: list[Array]

@@ -90,6 +90,25 @@ def alltoall(s: Schedule, source: Array, result: Array, is_in_place: bool) -> No
     s.pipeline((make_step(number, *swap) for number, swap in enumerate(swaps)), MAX_IN_FLIGHT)
 
 
+def alltoallv(s: Schedule, sources: list[Array], results: list[Array]) -> None:
+    """Exchange chunks of any sizes, all at the same relative pace.
+
+    So the busiest rank's port is in use from the first piece to the last. Both ends of a piece
+    give it the same place in one order, which keeps them from waiting for each other in a circle.
+    """
+    s.copy(sources[s.rank], results[s.rank])
+    nothing, steps = sources[0][:0], []
+    for distance in range(1, s.size):
+        to, sender = (s.rank + distance) % s.size, (s.rank - distance) % s.size
+        for chunk, source in ((sources[to], s.rank), (results[sender], sender)):
+            pieces = split(chunk, _piece_count(s, chunk))
+            for number, piece in enumerate(pieces):
+                outgoing, incoming = (piece, nothing) if source == s.rank else (nothing, piece)
+                place = number / len(pieces), distance, source
+                steps.append((place, SendRecv(outgoing, to, incoming, sender)))
+    s.pipeline((step for _, step in sorted(steps, key=lambda one: one[0])), 2 * MAX_IN_FLIGHT)
+
+
 def _piece_count(s: Schedule, array: Array) -> int:
     return -(-array.nbytes // s.piece_bytes)
 

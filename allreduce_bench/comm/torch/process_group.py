@@ -5,6 +5,7 @@ program share: the collective, dtype, layout, size and op, and facts of the whol
 """
 
 import atexit
+import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -18,6 +19,7 @@ from torch._C._autograd import _profiler_enabled
 from torch.distributed import Work
 
 from allreduce_bench import native
+from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.communicator import Communicator
 from allreduce_bench.comm.peers import TorchPeers
 from allreduce_bench.comm.torch import overloads
@@ -215,24 +217,24 @@ class ProcessGroup(c10d.ProcessGroup):
         *rest: object,
         **named: object,
     ) -> Work:
-        # A rank's own chunks may be even while those of others are not, so the ranks compare.
         opts = overloads.options(c10d.AllToAllOptions, rest, named)
         call = output, input, [*output_split_sizes], [*input_split_sizes], opts
         if not self._can_move([output, input]):
             return self._on_gloo("alltoall_base", *call)
-        if not (self._splits_evenly(output, call[2]) and self._splits_evenly(input, call[3])):
-            say_uneven = self._with_timeout(partial(self._is_even_on_all_ranks, False), opts)
-            return self._on_gloo("alltoall_base", *call, before_waiting=say_uneven)
-        exchange = bind_arrays(self._comm.alltoall, [input], [output])
+        # A rank's own chunks may be even while those of others are not, so all use alltoallv.
+        received, sent = (
+            self._elements_by_rank(output, call[2]),
+            self._elements_by_rank(input, call[3]),
+        )
+        if not (sent and received):
+            return self._on_gloo("alltoall_base", *call)  # It refuses them, in torch's own words.
 
-        def compare_and_exchange() -> None:
-            if self._is_even_on_all_ranks(True):
-                exchange()
-            else:
-                self._gloo.alltoall_base(*call).wait()
+        def exchange(source: Array, out: Array) -> None:
+            source = source.copy() if np.may_share_memory(source, out) else source
+            self._comm.alltoallv(source, sent, received, out)
 
-        self._mark_profile("alltoall", [input])
-        return self._start(compare_and_exchange, [output], opts, may_call_gloo=True)
+        self._mark_profile("alltoall", [input], sent, received)
+        return self._start(bind_arrays(exchange, [input], [output]), [output], opts)
 
     def barrier(self, *arguments: Any, **named: Any) -> Work:
         opts = overloads.options(c10d.BarrierOptions, arguments, named)
@@ -274,29 +276,28 @@ class ProcessGroup(c10d.ProcessGroup):
         is_large = tensors[0].nbytes >= _MIN_BYTES_BETWEEN_HOSTS
         return op if is_large and self._all_have_extension else None
 
-    def _splits_evenly(self, tensor: Tensor, split_sizes: list[int]) -> bool:
-        ranks = self._comm.size
-        return not split_sizes or split_sizes == [len(tensor) / ranks] * ranks
+    def _elements_by_rank(self, tensor: Tensor, split_sizes: list[int]) -> list[int] | None:
+        """Return the elements in each rank's chunk, or None if the splits do not fit the tensor."""
+        ranks, (rows, *rest) = self._comm.size, tensor.shape or (-1,)
+        splits = split_sizes or [rows // ranks] * ranks
+        fits = len(splits) == ranks and sum(splits) == rows and min(splits) >= 0
+        return [split * math.prod(rest) for split in splits] if fits else None
 
-    def _is_even_on_all_ranks(self, is_even: bool) -> bool:
-        return bool(self._comm.alltoall(np.full(self._comm.size, is_even)).all())
-
-    def _mark_profile(self, collective: str, tensors: Sequence[Tensor]) -> None:
+    def _mark_profile(self, collective: str, tensors: Sequence[Tensor], *splits: list[int]) -> None:
         """Record the call for `replay` in torch's profiler, which cannot see our own thread."""
         if _profiler_enabled():
             dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else "none"
             count = sum(tensor.numel() for tensor in tensors)
             mark = f"{NAME}:{collective} {dtype} {count} {self._comm.size}"
+            mark += "".join(f" {','.join(map(str, own))}" for own in splits)
             with torch.profiler.record_function(mark):
                 pass
 
-    def _start(
-        self, action: Action, result: object, opts: object, may_call_gloo: bool = False
-    ) -> Work:
+    def _start(self, action: Action, result: object, opts: object) -> Work:
         """Queue one of our own calls if it is async, or else run it."""
         raise_if_tracing()
         if getattr(opts, "asyncOp", True):
-            return self._queue.start(self._with_timeout(action, opts), result, may_call_gloo)
+            return self._queue.start(self._with_timeout(action, opts), result)
         return self._queue.run(self._with_timeout(action, opts))
 
     def _with_timeout(self, action: Action, opts: object) -> Action:
@@ -311,9 +312,7 @@ class ProcessGroup(c10d.ProcessGroup):
 
         return timed_action
 
-    def _on_gloo(
-        self, name: str, *arguments: Any, before_waiting: Action = lambda: None, **named: Any
-    ) -> Work:
+    def _on_gloo(self, name: str, *arguments: Any, **named: Any) -> Work:
         """Pass a call to Gloo, in the queue's order. Outputs come first, and options last."""
         call: Callable[[], Work] = partial(getattr(self._gloo, name), *arguments, **named)
         given = [*arguments, *named.values()]
@@ -322,8 +321,7 @@ class ProcessGroup(c10d.ProcessGroup):
         raise_if_tracing()
 
         def submit() -> Action:
-            work = call()
-            return lambda: (before_waiting(), work.wait())
+            return call().wait
 
         if getattr(given[-1], "asyncOp", True):
             return self._queue.start_on_gloo(submit, tensors_in(given[0]))

@@ -49,15 +49,27 @@ class CallKind(NamedTuple):
     group_size: int | None  # None if the trace gives neither the group's size nor the job's
 
 
+class Splits(NamedTuple):
+    """The elements that the traced rank sent to each rank of its group, and received from each."""
+
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+
+
 class TracedCall(NamedTuple):
     kind: CallKind
     elements: int  # of the whole message, so of all ranks' chunks where it has any
     op: str = "sum"
     is_strided: bool = False  # Its group's ranks are not consecutive.
+    splits: Splits | None = None  # of an alltoallv
+
+    @property
+    def itemsize(self) -> int:
+        return int(_DTYPES[self.kind.dtype][0]) if self.kind.dtype else 0
 
     @property
     def size_bytes(self) -> int:
-        return self.elements * int(_DTYPES[self.kind.dtype][0]) if self.kind.dtype else 0
+        return self.elements * self.itemsize
 
 
 def new_call(collective: str, dtype: str, count: int, group_size: int | None) -> TracedCall:
@@ -69,6 +81,16 @@ def new_call(collective: str, dtype: str, count: int, group_size: int | None) ->
         raise ValueError(count)
     our_dtype = _OUR_DTYPES[dtype.lower().removeprefix("c10::")]
     return TracedCall(CallKind(collective, our_dtype, group_size), count)
+
+
+def with_splits(call: TracedCall, splits: Splits) -> TracedCall:
+    """Return an alltoall as an alltoallv among the splits' ranks, unless its chunks are equal."""
+    if len(splits.sent) != len(splits.received) or sum(splits.sent) != call.elements:
+        raise ValueError(splits)
+    kind = call.kind._replace(group_size=len(splits.sent))
+    if len({*splits.sent, *splits.received}) == 1:
+        return call._replace(kind=kind)
+    return call._replace(kind=kind._replace(collective="alltoallv"), splits=splits)
 
 
 class CallTable(dict[TracedCall, int]):

@@ -10,7 +10,7 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -22,10 +22,12 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.replay.traces.calls import (
     CallKind,
     CallTable,
+    Splits,
     Trace,
     TracedCall,
     collective_named,
     new_call,
+    with_splits,
 )
 from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
@@ -56,7 +58,8 @@ class _OperatorCall(NamedTuple):
     """A call of a c10d operator, whose shapes give the group size that an annotation lacks."""
 
     start: float
-    ranks: int
+    ranks: int | None
+    splits: Splits | None = None
 
 
 class _Source:
@@ -120,6 +123,8 @@ class _ProfileReader:
                 self._steps[name] = (start, start + duration)
             elif name in _OPERATORS_WITH_SHAPES:
                 self._add_operator_call(name, _start_and_duration(event)[0], args["Input Dims"])
+            elif name == "c10d::alltoall_base_":
+                self._add_alltoall_operator(_start_and_duration(event)[0], args)
             elif name == "c10d::reduce_scatter_":
                 self._scatters_lists = True
             elif (found := _ANNOTATION.match(name)) and found[2] not in _NOT_CALLS:
@@ -165,12 +170,15 @@ class _ProfileReader:
 
     def _call_from_record(self, args: dict[str, Any], collective: str) -> TracedCall:
         sent, received = args["In msg nelems"], args["Out msg nelems"]
-        is_alltoall = collective == "alltoall"
-        if is_alltoall:
-            chunks = re.findall(r"\d+", f"{args.get('In split size')}{args.get('Out split size')}")
-            self._is_uneven |= sent != received or len(set(chunks)) > 1
-        count = sent if is_alltoall else max(sent, received)
+        count = sent if collective == "alltoall" else max(sent, received)
         call = new_call(collective, args["dtype"], count, max(args.get("Group size", 0), 0) or None)
+        if collective == "alltoall":
+            lists = args.get("In split size"), args.get("Out split size")
+            if splits := _read_splits(lists, (sent, received), call.kind.group_size):
+                call = with_splits(call, splits)
+            else:
+                chunks = re.findall(r"\d+", f"{lists}")
+                self._is_uneven |= sent != received or len(set(chunks)) > 1
         ranks = [*map(int, re.findall(r"\d+", str(args.get("Process Group Ranks"))[:40])[:2])]
         return call._replace(is_strided=len(ranks) == 2 and abs(ranks[1] - ranks[0]) > 1)
 
@@ -186,6 +194,14 @@ class _ProfileReader:
                 ranks = max(received, sent) // min(received, sent)
                 self._operator_calls[collective, sent].append(_OperatorCall(start, ranks))
 
+    def _add_alltoall_operator(self, start: float, args: dict[str, Any]) -> None:
+        """Record the splits of an all_to_all_single, which Gloo's own annotation lacks."""
+        received, sent = map(_count_elements, args["Input Dims"][:2])
+        lists = args["Concrete Inputs"][3:5][::-1]
+        splits = _read_splits(lists, (sent, received), None)
+        call = _OperatorCall(start, len(splits.sent) if splits else None, splits)
+        self._operator_calls["alltoall", sent].append(call)
+
     def build_trace(self, job: dict[str, object]) -> Trace:
         """Merge the sources, counting each call once. `job` is the trace's `distributedInfo`."""
         ranks, sources = job.get("world_size"), self._sources
@@ -196,7 +212,7 @@ class _ProfileReader:
             if trace.ranks:
                 trace.notes.append("it lacks the job's size, so that of its largest group is used")
         for key, operator_calls in self._operator_calls.items():
-            self._operator_calls[key] = deque(sorted(operator_calls))
+            self._operator_calls[key] = deque(sorted(operator_calls, key=lambda one: one.start))
         best_gpu_source = [name for name in _GPU_SOURCES if name in sources][:1]
         used = best_gpu_source + [name for name in _OTHER_SOURCES if name in sources]
         calls: list[TracedCall] = []
@@ -243,9 +259,13 @@ class _ProfileReader:
         calls = [self._distinct[number] for number in source.numbers]
         for place in np.argsort(source.starts, kind="stable"):  # Events are listed by thread.
             call = calls[place]
-            collective, size = call.kind.collective, call.kind.group_size
+            collective, size, splits = call.kind.collective, call.kind.group_size, None
             if size in (_ONE_CHUNK, None):
-                collective, size = self._match_operator(name, call, source.starts[place], is_used)
+                at = source.starts[place]
+                collective, size, splits = self._match_operator(name, call, at, is_used)
+            if splits:
+                calls[place] = with_splits(call, splits)
+                continue
             if (key := (call, collective, size)) not in resolved:
                 kind = CallKind(collective, call.kind.dtype, size)
                 chunks = (size or 1) if call.kind.group_size == _ONE_CHUNK else 1
@@ -255,18 +275,19 @@ class _ProfileReader:
 
     def _match_operator(
         self, source: str, call: TracedCall, at: float, is_used: bool
-    ) -> tuple[str, int | None]:
-        """Return a call's collective and group size, from its operator if there was one."""
+    ) -> tuple[str, int | None, Splits | None]:
+        """Return a call's collective, group size and splits, from its operator if there was one."""
         collective = call.kind.collective
         # Gloo has no reduce-scatter, and shows the all-reduce that it runs in its place.
         key = "reduce_scatter" if (source, collective) == ("gloo", "allreduce") else collective
         waiting = self._operator_calls.get((key, call.elements))
         if is_used and waiting and waiting[0].start <= at:
-            return key, waiting.popleft().ranks
+            _, ranks, splits = waiting.popleft()
+            return key, ranks or self._trace.ranks, splits
         if call.kind.group_size == _ONE_CHUNK and not self._trace.ranks:
             note = "it does not say the job's ranks, so a gather's size is only one rank's chunk"
             self._trace.gaps = [note]
-        return collective, self._trace.ranks
+        return collective, self._trace.ranks, None
 
     def _find_steps(self, starts: Array) -> None:
         """Count the profiler's steps, and the calls that start inside one."""
@@ -303,7 +324,15 @@ class _ProfileReader:
             notes.append("Gloo ran each reduce_scatter as an all-reduce")
         if "alltoall" in collectives and (self._is_uneven or lacks_groups):
             how = "is uneven" if self._is_uneven else "may be uneven"
-            notes.append(f"an alltoall {how}; it counts as what this rank sent, in even chunks")
+            notes.append(
+                f"an alltoall {how}, and lacks its splits; it counts as what this rank sent, in "
+                "even chunks"
+            )
+        if "alltoallv" in collectives:
+            notes.append(
+                "an alltoallv keeps what this rank sent and received; the others are assumed to "
+                "route their tokens alike"
+            )
 
 
 def _start_and_duration(event: dict[str, Any]) -> tuple[float, float]:
@@ -333,8 +362,29 @@ def _call_from_shapes(args: dict[str, Any], collective: str) -> TracedCall | Non
 
 def _call_from_name(arguments: str, collective: str) -> TracedCall:
     """Return a call of our own backend, from the arguments in its annotation's name."""
-    dtype, count, ranks = arguments.split()
-    return new_call(collective, dtype, int(count), int(ranks))
+    dtype, count, ranks, *lists = arguments.split()
+    call = new_call(collective, dtype, int(count), int(ranks))
+    splits = [tuple(map(int, listed.split(","))) for listed in lists]
+    return with_splits(call, Splits(*splits)) if splits else call
+
+
+def _read_splits(
+    lists: Sequence[object], totals: Sequence[int], ranks: int | None
+) -> Splits | None:
+    """Return the splits in elements, or None if they are not all there.
+
+    The lists count rows, and an empty one means even chunks. PyTorch cuts a long one with `...`.
+    """
+    rows = [[*map(int, re.findall(r"\d+", str(listed)))] for listed in lists]
+    ranks = any(rows) and (ranks or max(map(len, rows)))
+    rows = [own or [1] * ranks for own in rows]
+    if not ranks or any("..." in str(one) for one in lists) or {*map(len, rows)} != {ranks}:
+        return None
+    sides = [
+        tuple(row * total // max(1, sum(own)) for row in own)
+        for own, total in zip(rows, totals, strict=True)
+    ]
+    return Splits(*sides) if [*map(sum, sides)] == [*totals] else None
 
 
 def _count_elements(dims: Any) -> int:

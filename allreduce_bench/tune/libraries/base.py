@@ -14,7 +14,7 @@ from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.tune.choices import Candidate, RulesByCollective, for_all_sizes
 from allreduce_bench.units import KIB, MIB, format_bytes
 
-MPI_NAMES = {name: name for name in COLLECTIVES if name != "sendrecv"} | {
+MPI_NAMES = {name: name for name in COLLECTIVES if name not in ("sendrecv", "alltoallv")} | {
     "broadcast": "bcast",
     "reduce_scatter": "reduce_scatter_block",
 }

@@ -27,7 +27,7 @@ class IntelMpi(Mpi):
     variable_pattern = rf"{algorithm_pattern}|{Mpi.COMMON_PATTERN}|I_MPI_SHM_CMA"
 
     def candidates(self, collective: str) -> list[Candidate]:
-        if collective == "sendrecv":
+        if collective not in MPI_NAMES:
             return []
         described = ""
         if program := find_program("impi_info"):

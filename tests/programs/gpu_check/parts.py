@@ -138,6 +138,16 @@ def clock(world, save):
     return all(abs(found - 1) <= CLOCK_TOLERANCE for found in ratios.values()), lines
 
 
+def overlap(world, save):
+    """Compute on the GPU beside each backend's calls. Every row must be right, and have figures."""
+    require_torch()
+    flags = "--backend nccl,torch-nccl --sizes 16M --steps 3 --compute cache,memory"
+    end = world.broadcast(run_in(world, Measure, flags))
+    save(asdict(end))
+    has_figures = [row["status"] == "ok" and bool(row["compute_slowdown"]) for row in end.rows]
+    return has_figures == [True] * 4, (end.out + end.err).splitlines()[-6:]
+
+
 def sweep(world, save):
     began = time.monotonic()
     end = world.broadcast(run_in(world, Measure, "--backend nccl --sizes 8:8G"))
@@ -201,6 +211,8 @@ PARTS = {
     "nccl --register symmetric": Part(partial(contract, register="symmetric"), partial(min, 2)),
     "a dropped call": Part(dropped_call),
     "torch-nccl": Part(partial(contract, name="torch-nccl")),
+    "nccl --overlap": Part(partial(contract, compute="cache")),
+    "overlap's figures": Part(overlap),
     "training": Part(training),
     "our clock against CUDA events": Part(clock, lambda gpus: max(2, gpus)),
     "accept on one host": Part(accept, lambda gpus: max(2, gpus)),

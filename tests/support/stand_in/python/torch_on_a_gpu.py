@@ -119,6 +119,7 @@ def with_fp8(function):
 
 
 torch.zeros, torch.empty, torch.as_tensor = map(on_the_cpu, (torch.zeros, torch.empty, as_tensor))
+torch.ones = on_the_cpu(torch.ones)
 torch.version.cuda = "stand-in"
 vars(torch.cuda).update(
     Event=Event,

@@ -1,0 +1,73 @@
+/* The all-to-all in which each pair of ranks has its own count. */
+#include "shm_group.h"
+
+/* What follows the header in a call's first turn. A message that fits beside it shares its cache line. */
+typedef struct {
+    uint64_t checksum, longest;
+} Preface;
+enum { SHORT_START = sizeof(Header) + sizeof(Preface) };
+
+static char *message_of(const ShmGroup *group, size_t lane, size_t peer, size_t bytes) {
+    return (char *)group->owned[lane][peer] + (bytes <= LINE - SHORT_START ? SHORT_START : LINE);
+}
+
+/* `starts` has the offset of each rank's chunk in its array, and then the array's size. */
+static size_t chunk_bytes(const size_t *starts, size_t rank) { return starts[rank + 1] - starts[rank]; }
+
+static void send_pieces(ShmGroup *group, CopyMode mode, const char *in, const size_t *starts, size_t turn) {
+    size_t at = turn * group->capacity;
+    EACH_PEER(peer, group) {
+        size_t bytes = chunk_bytes(starts, peer);
+        if (at < bytes)
+            copy(mode, FROM_ARRAY, message_of(group, turn % LANES, peer, bytes), in + starts[peer] + at,
+                 smaller(group->capacity, bytes - at));
+    }
+}
+
+static void receive_pieces(ShmGroup *group, CopyMode mode, char *out, const size_t *starts, size_t turn) {
+    size_t at = turn * group->capacity;
+    EACH_PEER(peer, group) {
+        size_t bytes = chunk_bytes(starts, peer);
+        if (at < bytes)
+            copy(mode, TO_ARRAY, out + starts[peer] + at, message_of(group, turn % LANES, peer, bytes),
+                 smaller(group->capacity, bytes - at));
+    }
+}
+
+/* The ranks' checksums add up to 0 only if each expects what the others send. comm/counts.py makes them. */
+int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in_starts, char *out,
+                  const size_t *out_starts, uint64_t checksum) {
+    if (has_failed(group)) return ABORTED;
+    size_t me = group->rank, total = in_starts[group->size] + out_starts[group->size];
+    Preface all = {checksum, 0};
+    EACH_PEER(peer, group)
+        if (chunk_bytes(in_starts, peer) > all.longest) all.longest = chunk_bytes(in_starts, peer);
+    EACH_PEER(peer, group) *(Preface *)(group->owned[0][peer] + 1) = all;
+    CopyChoice choice = choose_copy_mode(group->trials[ALLTOALLV][0], total / 2, 1);
+    send_pieces(group, choice.mode, in, in_starts, 0);
+    int error = compare_calls(group, (Signature){code, 0});
+    if (error) return error;
+    EACH_PEER(peer, group) {
+        const Preface *theirs = (const Preface *)(group->owned[0][peer] + 1);
+        all.checksum += theirs->checksum;
+        if (theirs->longest > all.longest) all.longest = theirs->longest;
+    }
+    if (all.checksum) return COUNTS_DIFFER;
+    if (choice.trial) choice.start = monotonic_seconds();
+    /* Every rank takes the turns that the longest chunk needs, and spreads its own copy over them. */
+    size_t turns = all.longest ? (all.longest - 1) / group->capacity + 1 : 1;
+    size_t own = chunk_bytes(in_starts, me), own_piece = (own / turns / LINE + 1) * LINE;
+    for (size_t turn = 0; turn < turns + LANES; turn++) {
+        if (turn >= LANES) {
+            if (turn > LANES && wait_for_posts(group, turn % LANES)) return ABORTED;
+            receive_pieces(group, choice.mode, out, out_starts, turn - LANES);
+        }
+        if (turn >= turns) continue;
+        if (turn) send_pieces(group, choice.mode, in, in_starts, turn), post(group, turn % LANES);
+        size_t at = smaller(own, turn * own_piece);
+        copy(choice.mode, FROM_ARRAY | TO_ARRAY, out + out_starts[me] + at, in + in_starts[me] + at,
+             smaller(own_piece, own - at));
+    }
+    finish_copying(choice, total);
+    return 0;
+}
