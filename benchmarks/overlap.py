@@ -50,31 +50,34 @@ def plain_overlap(report: Report, launches: int) -> None:
         found = {}
         for row in rows_of(command, **TUNED_MALLOC)[0]:
             size = int(row["size_bytes"])
-            found["tests_0", size] = float(row["overlap"])
-            found["tests_16", size] = float(row["overlap_with_tests"] or row["overlap"])
+            found["plain", size], tests[size] = float(row["overlap"]), row["mpi_tests"]
+            found["tested", size] = float(row["overlap_with_tests"] or row["overlap"])
         return found
 
+    def in_c(launcher: Sequence[object], *sizes: int) -> Figures:
+        pairs = (word for size in sizes for word in (size, tests[size]))
+        return printed([*launcher, binary, *pairs], **TUNED_MALLOC)()
+
+    tests: dict[int, str] = {}  # by size, the calls of MPI_Test that we chose last
     with tempfile.TemporaryDirectory() as folder, cluster_of(2) as cluster:
         source, binary = ROOT / "benchmarks/programs/plain_overlap.c", Path(folder, "plain")
         launch([OPEN_MPI / "mpicc", "-O2", source, "-o", binary])
         flags, one_host = "--backend mpi --overlap --sizes", [OPEN_MPI / "mpirun", "-np", 2]
         contestants = {
             ("one host", "ours"): partial(ours, bench(f"{flags} 1M,16M")),
-            ("one host", "C"): printed([*one_host, binary, MIB, 16 * MIB], **TUNED_MALLOC),
+            ("one host", "C"): partial(in_c, one_host, MIB, 16 * MIB),
             ("two hosts", "ours"): partial(ours, across(cluster, 2, bench(f"{flags} 4M"))),
-            ("two hosts", "C"): printed(
-                [*shlex.split(cluster.mpirun(1, 1)), binary, 4 * MIB], **TUNED_MALLOC
-            ),
+            ("two hosts", "C"): partial(in_c, shlex.split(cluster.mpirun(1, 1)), 4 * MIB),
         }
         found = interleave(contestants, launches)
     rows = [
         (
-            f"{format_bytes(size)} on {where}{', with `MPI_Test`' * (tests != 'tests_0')}",
+            f"{format_bytes(size)} on {where}{', with `MPI_Test`' * (way == 'tested')}",
             share,
-            found[where, "C"][tests, size],
+            found[where, "C"][way, size],
         )
         for where in ("one host", "two hosts")
-        for (tests, size), share in found[where, "ours"].items()
+        for (way, size), share in found[where, "ours"].items()
     ]
     report.table(["Open MPI's all-reduce", "Ours", "Plain C"], rows)
     furthest = max(abs(share - plain) for _, share, plain in rows)

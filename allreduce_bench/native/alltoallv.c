@@ -5,7 +5,7 @@
 typedef struct {
     uint64_t checksum, longest;
 } Preface;
-enum { SHORT_START = sizeof(Header) + sizeof(Preface) };
+enum { SHORT_START = sizeof(Header) + sizeof(Preface), FIRST_PIECE = 4096 };
 
 static char *message_of(const ShmGroup *group, size_t lane, size_t peer, size_t bytes) {
     return (char *)group->owned[lane][peer] + (bytes <= LINE - SHORT_START ? SHORT_START : LINE);
@@ -14,23 +14,28 @@ static char *message_of(const ShmGroup *group, size_t lane, size_t peer, size_t 
 /* `starts` has the offset of each rank's chunk in its array, and then the array's size. */
 static size_t chunk_bytes(const size_t *starts, size_t rank) { return starts[rank + 1] - starts[rank]; }
 
+/* The first piece is short, so that a rank can copy its own chunk while its peers send the rest. */
+static size_t piece_start(const ShmGroup *group, size_t turn) {
+    return turn ? smaller(group->capacity, FIRST_PIECE) + (turn - 1) * group->capacity : 0;
+}
+
 static void send_pieces(ShmGroup *group, CopyMode mode, const char *in, const size_t *starts, size_t turn) {
-    size_t at = turn * group->capacity;
+    size_t at = piece_start(group, turn), end = piece_start(group, turn + 1);
     EACH_PEER(peer, group) {
         size_t bytes = chunk_bytes(starts, peer);
         if (at < bytes)
             copy(mode, FROM_ARRAY, message_of(group, turn % LANES, peer, bytes), in + starts[peer] + at,
-                 smaller(group->capacity, bytes - at));
+                 smaller(end, bytes) - at);
     }
 }
 
 static void receive_pieces(ShmGroup *group, CopyMode mode, char *out, const size_t *starts, size_t turn) {
-    size_t at = turn * group->capacity;
+    size_t at = piece_start(group, turn), end = piece_start(group, turn + 1);
     EACH_PEER(peer, group) {
         size_t bytes = chunk_bytes(starts, peer);
         if (at < bytes)
             copy(mode, TO_ARRAY, out + starts[peer] + at, message_of(group, turn % LANES, peer, bytes),
-                 smaller(group->capacity, bytes - at));
+                 smaller(end, bytes) - at);
     }
 }
 
@@ -55,16 +60,16 @@ int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in
     if (all.checksum) return COUNTS_DIFFER;
     if (choice.trial) choice.start = monotonic_seconds();
     /* Every rank takes the turns that the longest chunk needs, and spreads its own copy over them. */
-    size_t turns = all.longest ? (all.longest - 1) / group->capacity + 1 : 1;
-    size_t own = chunk_bytes(in_starts, me), own_piece = (own / turns / LINE + 1) * LINE;
+    size_t first = piece_start(group, 1), later = all.longest > first ? (all.longest - first - 1) / group->capacity + 1 : 0;
+    size_t turns = 1 + later, own = chunk_bytes(in_starts, me), own_piece = (own / (later ? later : 1) / LINE + 1) * LINE;
     for (size_t turn = 0; turn < turns + LANES; turn++) {
         if (turn >= LANES) {
             if (turn > LANES && wait_for_posts(group, turn % LANES)) return ABORTED;
             receive_pieces(group, choice.mode, out, out_starts, turn - LANES);
         }
-        if (turn >= turns) continue;
+        if (turn >= turns || (later && !turn)) continue;
         if (turn) send_pieces(group, choice.mode, in, in_starts, turn), post(group, turn % LANES);
-        size_t at = smaller(own, turn * own_piece);
+        size_t at = smaller(own, (turn - !!later) * own_piece);
         copy(choice.mode, FROM_ARRAY | TO_ARRAY, out + out_starts[me] + at, in + in_starts[me] + at,
              smaller(own_piece, own - at));
     }

@@ -64,7 +64,7 @@ class OnTheComputesCore(ByItself):
         super().__init__(case, world)
 
     def take_time(self):
-        values, end = np.ones(1 << 16), time.thread_time() + SECONDS
+        values, end = np.ones(1 << 16), time.thread_time() + 4 * SECONDS  # many time slices
         while time.thread_time() < end:
             np.sqrt(values, out=values)
 
