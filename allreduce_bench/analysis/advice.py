@@ -22,11 +22,13 @@ from allreduce_bench.cases.dtypes import dtype_named
 from allreduce_bench.cases.fusion import Fusion
 from allreduce_bench.results.console import number
 from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
-from allreduce_bench.units import MIB, format_bytes, format_time
+from allreduce_bench.units import GIB, MIB, format_bytes, format_time
 
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
 _SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing", "groups", "group")
 _TASK_AND_BACKEND = ("label", "backend", "algorithm_requested", "collective", "dtype", "op", "np")
+_TRAINING_BYTES = 16  # for each parameter: a float32 weight, its gradient, and Adam's two moments
+_USUAL_DEVICE_BYTES = 80 * GIB
 _FULL_SWEEP = "--sizes 4:256M (nccl-tests: -b 8 -e 256M -f 2)"
 
 
@@ -40,6 +42,23 @@ class TrainingScenario:
     link_gb_s: float | None = None
     latency_us: float | None = None
     compute_ms: float | None = None
+    device_bytes: int | None = None
+
+    @property
+    def memory_note(self) -> str | None:
+        """Say why plain data parallelism cannot train the model, if it cannot."""
+        needed, device = (
+            _TRAINING_BYTES * sum(self.counts),
+            self.device_bytes or _USUAL_DEVICE_BYTES,
+        )
+        if needed <= device:
+            return None
+        return (
+            f"PLAIN DATA PARALLELISM DOES NOT FIT: each rank needs {format_bytes(needed)} for the "
+            "weights, the gradients and Adam alone, and --device-memory is "
+            f"{format_bytes(device)}. So no efficiency is given. To choose a layout that fits, "
+            "run: allreduce-bench plan --model CONFIG"
+        )
 
     @property
     def itemsize(self) -> int:
@@ -175,7 +194,10 @@ class Advice:
             notes.append(
                 f"Other cluster sizes need the {unknown}: measure {_FULL_SWEEP}, or give {flag}"
             )
-        if times:
+        if scenario.memory_note:
+            compute_ms = None
+            notes.append(scenario.memory_note)
+        elif times:
             given = f"{number(compute_ms)} ms of compute a step"
             notes.append(f"Assumes {given}" if compute_ms else "Give --compute-ms for efficiency")
         lines = [_projection_cells(n, times[n] / 1e3, compute_ms) for n in sorted(times)]

@@ -20,7 +20,7 @@ _ALWAYS_SHOWN = ("backend", "buffers", "strategy", "label", "source", "group")
 # The value of one of these means nothing alone, so it is shown as key=value.
 _KEYS = {
     **{name: name for name in ("np", "hosts", "fusion", "tensors", "groups", "group", "workers")},
-    **{name: name for name in ("compression", "phase", "calls", "group_size")},
+    **{name: name for name in ("compression", "phase", "calls", "group_size", "group_stride")},
     "num_ps": "servers",
     "batch_size": "batch",
     "image_size": "image",
@@ -41,7 +41,7 @@ def name_case(row: BenchmarkRow) -> str:
     elif isinstance(row, TrainingRow):
         parts = [row.model, row.strategy]
     elif isinstance(row, ReplayRow):
-        parts = [row.trace, row.collective, row.dtype]
+        parts = [row.trace, row.layout, row.dimension, row.collective, row.dtype]
     return " ".join(filter(None, [row.backend, *parts, f"np={row.np}"]))
 
 

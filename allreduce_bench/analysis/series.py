@@ -41,6 +41,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     ReplayRow: (
         *_COMMON_FIELDS,
         *("trace", "collective", "dtype", "group_size", "trace_group_size", "calls", "size_bytes"),
+        *("layout", "dimension", "group_stride"),
     ),
 }
 # The columns and parameters that a run derives from its ranks and hosts.

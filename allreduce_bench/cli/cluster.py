@@ -16,6 +16,7 @@ from allreduce_bench.cli.options import (
 from allreduce_bench.errors import BadInput, Default
 from allreduce_bench.frameworks.horovod_build import VERSION
 from allreduce_bench.job.hostfile import DIALECTS
+from allreduce_bench.replay.traces.groups import parse_groups
 from allreduce_bench.units import parse_duration
 
 
@@ -163,11 +164,17 @@ def replay_parser() -> Parser:
         examples=["trace.json.gz --dry-run", "trace.json.gz --hostfile hosts --backend mpi,cpu"],
         required="TRACE",
     )
-    formats = "a PyTorch profile, an NCCL debug log or a Horovod timeline, gzipped or not"
+    formats = "a PyTorch profile, an NCCL debug log or a Horovod timeline, or their folder"
     parser.add_argument("trace", type=Path, metavar="TRACE", help=formats)
     add = parser.group("how to replay it").add
     add("--dry-run", "only print the summary, which needs no MPI")
     add("--backend LIST", "the libraries to run on (default: the benchmark's, except horovod)")
+    add(
+        "--groups COLLECTIVE=SIZE[:STRIDE],...",
+        "the groups that a Gloo trace does not state, such as allreduce=2,allgather=4:2",
+        type=as_flag_type(parse_groups),
+        default=(),
+    )
     add("--passes N", "replay it N times (default: 3 to 25, by its length)", type=whole_number(1))
     add_launch_options(parser)
     add_output_options(parser, benchmark=False, plots=False)

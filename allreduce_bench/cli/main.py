@@ -45,6 +45,9 @@ COMMANDS = {
     "replay": _command(
         "cluster:replay_parser", "replay.command:ReplayJob", "summarize and rerun a job's trace"
     ),
+    "plan": _command(
+        "plan:plan_parser", "plan.command:PlanJob", "choose a parallel layout for a model"
+    ),
     "plot": _command("saved:plot_parser", "commands.plot:run", "draw saved results"),
     "report": _command(
         "saved:report_parser", "commands.advice:report", "write an HTML report of saved results"

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.mpi_library import THREAD_LEVELS
 from allreduce_bench.host.redaction import redact_message
-from allreduce_bench.units import parse_link_rate
+from allreduce_bench.units import parse_bytes, parse_link_rate
 from allreduce_bench.version import VERSION
 
 _Value = TypeVar("_Value")
@@ -130,6 +130,17 @@ def add_link_rate_option(group: FlagGroup, purpose: str) -> None:
         f"the speed of one link of the fastest network, such as 100gbit or 12.5GB/s. {purpose}"
     )
     group.add("--link-rate RATE", help_text, type=as_flag_type(parse_link_rate))
+
+
+def add_device_memory_option(group: FlagGroup, default: str) -> None:
+    help_text = f"the memory of one GPU, such as 80G (default: {default})"
+    group.add("--device-memory SIZE", help_text, type=as_flag_type(_parse_device_memory))
+
+
+def _parse_device_memory(text: str) -> int:
+    if text.strip().replace(".", "").isdecimal() and len(text) < 7:
+        raise BadInput(f"{text} bytes is no device's memory. Add a unit, as in {text}G")
+    return parse_bytes(text)
 
 
 def add_launch_options(parser: Parser, repeats: bool = True, rank_lists: bool = True) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from allreduce_bench.cli.options import (
     Parser,
+    add_device_memory_option,
     add_finding_options,
     add_link_rate_option,
     add_np_option,
@@ -121,12 +122,14 @@ def _add_csv_arguments(parser: Parser) -> None:
 
 
 def _add_cost_model_options(parser: Parser) -> None:
-    add = parser.group("advice and projections").add
+    group = parser.group("advice and projections")
+    add = group.add
     add("--model MODEL", "the model to be trained (default: ResNet50)", default="ResNet50")
     add("--dtype NAME", "the type of its gradients (default: float32)", default="float32")
     add("--link-gb-s GB/S", "assume this bandwidth per host", type=positive_number)
     add("--latency-us US", "assume this latency per hop, in microseconds", type=positive_number)
     add("--compute-ms MS", "a training step's time without communication", type=positive_number)
+    add_device_memory_option(group, "80G")
 
 
 def _parse_inches(text: str) -> tuple[float, ...]:

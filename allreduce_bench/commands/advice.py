@@ -47,4 +47,5 @@ def fit(args: Namespace) -> int:
 def _scenario_from(args: Namespace) -> TrainingScenario:
     dtype = choose_dtype(args.dtype)
     model = read_model_tensors(args.model, lambda note: print(f"# {note}", file=sys.stderr))
-    return TrainingScenario(*model, dtype, args.link_gb_s, args.latency_us, args.compute_ms)
+    cluster = args.link_gb_s, args.latency_us, args.compute_ms, args.device_memory
+    return TrainingScenario(*model, dtype, *cluster)

@@ -8,15 +8,13 @@ from allreduce_bench.cases.case import COMPUTES, SWEEP, Case, Workload
 from allreduce_bench.cases.collectives import ALLTOALLV, COLLECTIVES
 from allreduce_bench.cases.dtypes import OPS, choose_dtype, dtype_named
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.cases.hugging_face import is_on_the_hub
 from allreduce_bench.cases.models import model_tensors, needs_transformers
 from allreduce_bench.cases.sizes import DEFAULT_SIZES, parse_sizes
 from allreduce_bench.cases.traffic import Skew, TrafficMatrix
 from allreduce_bench.errors import BadInput, Default, choose, choose_many
 from allreduce_bench.frameworks.transformers import (
     gradient_tensors,
-    read_config,
-    transformers_missing,
+    require_transformers_for,
 )
 from allreduce_bench.units import parse_bytes
 
@@ -33,12 +31,7 @@ def read_model_tensors(model: str, say: Callable[[str], None]) -> tuple[str, lis
 
 def check_model(model: str) -> None:
     """Refuse a bad --model, as far as that can be checked without loading PyTorch."""
-    if not needs_transformers(model):
-        model_tensors(model)
-    elif problem := transformers_missing():
-        if not is_on_the_hub(model):
-            read_config(model)  # Report a wrong path first, as installing would not fix it.
-        raise BadInput(problem)
+    require_transformers_for(model) if needs_transformers(model) else model_tensors(model)
 
 
 def make_workload(

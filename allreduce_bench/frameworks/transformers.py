@@ -38,6 +38,14 @@ def transformers_missing() -> str | None:
     return f"{lack}. Run: pip install {' '.join(missing)}" if missing else None
 
 
+def require_transformers_for(model: str) -> None:
+    """Refuse a model's bad path, or else the lack of its packages, without loading them."""
+    if not is_on_the_hub(model):
+        read_config(model)
+    if problem := transformers_missing():
+        raise BadInput(problem)
+
+
 @cache
 def load_transformers() -> ModuleType:
     if problem := transformers_missing():
@@ -81,7 +89,7 @@ def _download_config(name: str) -> Path:
         ) from None
 
 
-def build_model(name: str, config: Config) -> "Module":
+def build_model(name: str, config: Config, default_head: str | None = None) -> "Module":
     """Return the model in float32 with random weights, on torch's default device."""
     transformers = load_transformers()
     model_class = _named_class(name, config)
@@ -91,7 +99,7 @@ def build_model(name: str, config: Config) -> "Module":
             raise ValueError(f"it must have from 0 to {_MAX_LAYERS} layers")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return (model_class or _default_class(parsed))(parsed)
+            return (model_class or _default_class(parsed, default_head))(parsed)
     except Exception as error:  # each model checks its config in its own way
         if is_out_of_memory(error):
             raise
@@ -120,11 +128,12 @@ def _named_class(name: str, config: Config) -> "type[Module] | None":
     )
 
 
-def _default_class(parsed: object) -> "type[Module]":
+def _default_class(parsed: object, preferred_head: str | None) -> "type[Module]":
     """Return the model class to use for a config that names none."""
     transformers = load_transformers()
     heads = ("SEQ_TO_SEQ_CAUSAL_LM",) if getattr(parsed, "is_encoder_decoder", False) else _HEADS
-    tables = (getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in heads)
+    names = filter(None, (preferred_head, *heads))
+    tables = (getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in names)
     table = next((table for table in tables if type(parsed) in table), transformers.MODEL_MAPPING)
     found: type[Module] | tuple[type[Module], ...] = table[type(parsed)]
     return found[0] if isinstance(found, tuple) else found

@@ -99,7 +99,7 @@ def choose_launch_command(
         mpi_args = shlex.split(options.mpi_args)
     except ValueError as error:
         raise BadInput(f"cannot read --mpi-args: {error}. Balance its quotes") from None
-    place = _choose_hosts(options, console)
+    place = choose_hosts(options, console)
     hosts = place["hosts"]
     if place["allocated"] and not (find_mpirun() or mpi_args):
         return Srun(**place)
@@ -133,7 +133,7 @@ class _Place(TypedDict):
     local_slots: int
 
 
-def _choose_hosts(options: LaunchOptions, console: Console) -> _Place:
+def choose_hosts(options: LaunchOptions, console: Console) -> _Place:
     """Return the hosts of --hostfile, of -H or else of Slurm, with their slots multiplied by -g."""
     hosts = read_hostfile(options.hostfile, console.warn) if options.hostfile else []
     if options.hosts is not None:

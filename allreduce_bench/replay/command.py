@@ -15,6 +15,7 @@ from allreduce_bench.measure.availability import choose_backends
 from allreduce_bench.replay import summary
 from allreduce_bench.replay.runner import Replay
 from allreduce_bench.replay.traces.calls import Trace
+from allreduce_bench.replay.traces.groups import StatedGroup
 from allreduce_bench.replay.traces.reading import read_trace
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.results.rows import ReplayRow, new_run_id
@@ -42,7 +43,8 @@ class ReplayJob(Job):
             world.progress.enter(f"the reading of {path.name}", slow=True, remark=text)
 
         show_progress("")
-        trace = world.run_on_rank_0(lambda: read_with_progress(path, show_progress))
+        groups = self._args.groups
+        trace = world.run_on_rank_0(lambda: read_with_progress(path, show_progress, groups))
         world.progress.enter("the search for backends", slow=True)
         names, left_out = choose_backends(self._asked, world, True, Strictness.LENIENT)
         for finding in left_out:
@@ -101,7 +103,9 @@ class ReplayJob(Job):
         return total
 
 
-def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
+def read_with_progress(
+    path: Path, show: Callable[[str], None], groups: Sequence[StatedGroup] = ()
+) -> Trace:
     """Read a trace, and pass the time that is left to `show` about once a second."""
     began = shown = time.monotonic()
 
@@ -111,7 +115,7 @@ def read_with_progress(path: Path, show: Callable[[str], None]) -> Trace:
             shown = time.monotonic()
             show(time_left(shown - began, done))
 
-    return read_trace(path, on_progress)
+    return read_trace(path, on_progress, groups)
 
 
 def _dry_run(args: Namespace, console: Console) -> None:
@@ -120,7 +124,9 @@ def _dry_run(args: Namespace, console: Console) -> None:
     if unused := [f"--{flag}" for flag in _FLAGS_UNUSED_IN_DRY_RUN if getattr(args, flag)]:
         console.warn(f"a dry run starts no ranks, so it does not use {', '.join(unused)}")
     with collect_findings(files.verdicts, console) as findings:
-        trace = read_with_progress(args.trace, lambda text: console.status(f"reading {text}"))
+        trace = read_with_progress(
+            args.trace, lambda text: console.status(f"reading {text}"), args.groups
+        )
         rows, total = summary.traced_rows(trace, name, new_run_id())
         files.add_rows([*rows.values(), total])
         for line in [

@@ -34,10 +34,15 @@ class Grouping(NamedTuple):
     """A division of the job's ranks into groups of one size, which all run at once."""
 
     size: int
-    is_strided: bool = False  # Otherwise a group's ranks are consecutive.
+    stride: int = 1  # the distance between neighbouring ranks of a group
 
-    def group_of(self, rank: int, ranks: int) -> int:
-        return rank % (ranks // self.size) if self.is_strided else rank // self.size
+    def group_of(self, rank: int) -> int:
+        return rank // (self.size * self.stride) * self.stride + rank % self.stride
+
+
+def grouping_of(call: TracedCall) -> Grouping:
+    """Return the groups of a call that states its group's size."""
+    return Grouping(call.kind.group_size or 1, call.stride)
 
 
 def grouping_for(call: TracedCall, traced_ranks: int | None, ranks: int) -> Grouping:
@@ -45,9 +50,11 @@ def grouping_for(call: TracedCall, traced_ranks: int | None, ranks: int) -> Grou
     traced = call.kind.group_size
     if traced is None or traced == traced_ranks:
         return Grouping(ranks)
+    if ranks == traced_ranks and ranks % (traced * call.stride) == 0:
+        return grouping_of(call)
     sizes = [size for size in range(2, ranks) if ranks % size == 0]
     size = min([*sizes, ranks], key=lambda size: max(size / traced, traced / size))
-    return Grouping(size, call.is_strided and size < ranks)
+    return Grouping(size, ranks // size if call.stride > 1 else 1)
 
 
 def _traffic_for(splits: Splits, ranks: int) -> Array:

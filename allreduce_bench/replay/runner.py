@@ -61,6 +61,7 @@ class Replay:
         self._trace, self._name, self._job, self._passes = trace, name, job, passes
         self._counts = Counter(trace.calls)
         self.results = defaultdict[CallKind, KindResult](KindResult)
+        self.seconds_by_call: dict[TracedCall, Array] = {}  # in each pass, of those that were right
         self.parts = 0
         self.device: str | None = None
 
@@ -69,7 +70,7 @@ class Replay:
         for call in self._counts:
             grouped[grouping_for(call, self._trace.ranks, job.size)].append(call)
         for grouping, calls in grouped.items():
-            group = grouping.group_of(job.rank, job.size)
+            group = grouping.group_of(job.rank)
             world = job if grouping.size == job.size else job.split_into_groups(group)
             with started_backend(self._name, world) as backend:
                 self.device = backend.device
@@ -79,19 +80,24 @@ class Replay:
             if world is not job:
                 world.close()
 
+    def with_conditions(self, row: ReplayRow) -> ReplayRow:
+        """Return a copy of the row that has this replay's backend, ranks and settings."""
+        job, parameters = self._job, format_parameters(conditions(self._job, self._name))
+        row = replace(row, backend=self._name, device=self.device, parameters=parameters)
+        row.np, row.hosts, row.oversubscribed = job.size, job.host_count, job.oversubscribed
+        row.time_us = row.time_per_step_us = None
+        return row
+
     def rows(self, traced: Mapping[CallKind, ReplayRow], total: ReplayRow) -> list[ReplayRow]:
         """Return the trace's rows with this replay's results filled in. The total comes last."""
-        job, parameters = self._job, format_parameters(conditions(self._job, self._name))
-        *rows, total = (replace(row, time_us=None) for row in (*traced.values(), total))
-        for row in (*rows, total):
-            row.backend, row.device, row.parameters = self._name, self.device, parameters
-            row.np, row.hosts, row.oversubscribed = job.size, job.host_count, job.oversubscribed
+        *rows, total = map(self.with_conditions, (*traced.values(), total))
         for kind, row in zip(traced, rows, strict=True):
             result = self.results[kind]
             row.status, row.note = result.status, "; ".join(result.notes) or None
             row.group_size, row.size_bytes = result.group_size, result.size_bytes
             if row.status == "ok":
                 row.time_us, row.passes = 1e6 * result.seconds, result.passes
+                row.time_per_step_us = self._time_per_step_us(kind)
         total.status, total.size_bytes = "ok", sum(row.size_bytes for row in rows)
         total.note = "; ".join(self._trace.gaps) or None
         if untimed := [row for row in rows if row.status != "ok"]:
@@ -103,7 +109,17 @@ class Replay:
         else:
             total.time_us = sum(row.time_us or 0 for row in rows)
             total.passes = min(row.passes or 0 for row in rows)
+            total.time_per_step_us = sum(row.time_per_step_us or 0 for row in rows) or None
         return [*rows, total]
+
+    def _time_per_step_us(self, kind: CallKind) -> float | None:
+        """Return the time of a kind's calls in the average step, if the trace has whole steps."""
+        trace = self._trace
+        if not trace.steps or trace.gaps:
+            return None
+        calls = ((call, count) for call, count in trace.in_steps.items() if call.kind == kind)
+        seconds = sum(count * float(np.median(self.seconds_by_call[call])) for call, count in calls)
+        return 1e6 * seconds / trace.steps
 
     def _choose_cases(self, calls: list[TracedCall], backend: Backend, world: World) -> _Cases:
         """Map each call to its most faithful case that the backend has, or record why not."""
@@ -171,6 +187,8 @@ class Replay:
             result.passes = min(result.passes or len(seconds), len(seconds))
             if error := self._job.first_problem(checked.error):
                 result.fail("wrong", f"at {operation.case.size_bytes} B, {error}")
+            else:
+                self.seconds_by_call[call] = seconds[:, column] / self._counts[call]
         prepared.clear()
         if rest:
             self._run_part(rest, backend, world)

@@ -99,14 +99,14 @@ def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
         share = f"{row.time_us / total.time_us:.0%}" if row.time_us and total.time_us else "-"
         rate = number(row.size_bytes / row.time_us / 1e3 if row.time_us else None)
         status = row.status + (f": {one_line(row.note)}" if row.note else "")
-        measured = [_time_cell(row.time_us), share, rate]
+        measured = [_time_cell(row.time_us), _time_cell(row.time_per_step_us), share, rate]
         table.append([*_first_cells(row), *measured, _time_cell(row.trace_time_us), status])
-    yield from format_table([*_HEADER, "time", "share", "GB/s", "traced time", "status"], table)
+    header = [*_HEADER, "time", "time a step", "share", "GB/s", "traced time", "status"]
+    yield from format_table(header, table)
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
-        steps = trace.steps if trace.in_steps.total() == total.calls and not trace.gaps else None
-        each = f", {_time_cell(total.time_us / steps)} a step" if steps else ""
+        each = f", {_time_cell(total.time_per_step_us)} a step" * bool(total.time_per_step_us)
         whole = "the readable part of the trace" if trace.gaps else "the trace"
         yield (
             f"On {total.backend}, {whole} takes {_time_cell(total.time_us)}{each}, and "

@@ -156,6 +156,14 @@ class ReplayRow(BenchmarkRow):
     trace_steps: int | None = None
     passes: int | None = None
     parameters: str | None = None
+    time_per_step_us: float | None = None
+    layout: str | None = None  # this and the rest are `plan`'s
+    dimension: str | None = None
+    group_stride: int | None = None
+    memory_bytes: int | None = None
+    bubble: float | None = None
+    step_low_us: float | None = None
+    step_high_us: float | None = None
 
 
 @dataclass(kw_only=True, slots=True)

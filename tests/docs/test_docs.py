@@ -33,7 +33,8 @@ def test_the_readmes_other_commands(tmp_path):
     installing = blocks("README.md", "sh")[0]
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
         run(f"make --dry-run {target}").ok()
-    (tmp_path / "hostfiles").symlink_to(ROOT / "hostfiles")
+    for folder in ("hostfiles", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     for command in readme_commands(tuning=False):
         finished = run(command, cwd=tmp_path)
         if " accept " in command:
@@ -42,6 +43,14 @@ def test_the_readmes_other_commands(tmp_path):
             assert finished.ok().out
     assert (tmp_path / "sweep.png").exists()
     assert "SmallCNN trains at" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["plan", "alltoallv", "overlap"])
+def test_a_pages_commands(tmp_path, page):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    out = run(["sh", "-ec", "".join(blocks(f"docs/{page}.md", "sh"))], cwd=tmp_path).ok().out
+    assert {"plan": "PROJECTION", "alltoallv": "receives 9 MiB", "overlap": "slowdown"}[page] in out
 
 
 @pytest.mark.slow

@@ -6,13 +6,23 @@ import pytest
 
 from allreduce_bench.replay.command import ReplayJob
 from allreduce_bench.replay.fitting import cases_for
+from allreduce_bench.replay.traces.groups import parse_groups
 from allreduce_bench.replay.traces.reading import read_trace
 from allreduce_bench.results.reading import read_results
 from tests.support import backends
 from tests.support.results import save
 from tests.support.running import WITHOUT_MPI, bench, in_process, read_rows, run, torchrun
 from tests.support.threads import job_on_threads
-from tests.support.traces import by_kind, nccl_line, profile, record, uneven_record, written
+from tests.support.traces import (
+    annotation,
+    by_kind,
+    event,
+    nccl_line,
+    profile,
+    record,
+    uneven_record,
+    written,
+)
 
 OURS = "--backend tests.support.backends"
 REDUCTIONS = "".join(nccl_line("AllReduce", count) for count in (10, 20, 10, 30))
@@ -76,10 +86,37 @@ def test_a_dry_run_names_the_flags_that_it_does_not_use(tmp_path, capfd):
     assert "does not use --np" in capfd.readouterr().err
 
 
-def test_a_folder_is_refused_with_a_trace_that_is_in_it(tmp_path):
-    (tmp_path / "rank0").mkdir()
-    path = written(tmp_path / "rank0" / "steps.json", MIXED)
-    assert in_process("replay", tmp_path, "--dry-run").error().endswith(f"such as {path}")
+def test_a_folder_stands_for_its_first_ranks_trace(tmp_path):
+    for name, count in (("ddp-rank10", 10), ("ddp-rank2", 2)):
+        (tmp_path / name).mkdir()
+        written(tmp_path / name / "steps.json", profile(record("allreduce", count)))
+    trace = read_trace(tmp_path)
+    assert trace.calls[0].elements == 2 and "ddp-rank2/steps.json is read" in trace.notes[0]
+    written(tmp_path / "fsdp-rank0.json", MIXED)
+    assert "several kinds of file" in in_process("replay", tmp_path, "--dry-run").error()
+
+
+def test_the_time_of_a_step_leaves_out_the_calls_before_the_steps(tmp_path):
+    steps = [event(f"ProfilerStep#{n}", 100 * n, 100) for n in (1, 2)]
+    calls = [record("allreduce", 8, at=at) for at in (1, 2, 3, 4, 110, 210)]
+    path = written(tmp_path / "trace", profile(*steps, *calls))
+    finished = job_on_threads(ReplayJob, f"{path} {OURS}:Honest --passes 3").ok()
+    whole, each = (float(finished.rows[-1][name]) for name in ("time_us", "time_per_step_us"))
+    assert each == pytest.approx(whole / 6, rel=1e-4) and " a step, and" in finished.out
+
+
+def test_the_user_can_state_the_groups_that_a_gloo_trace_lacks(tmp_path):
+    calls = [annotation("gloo:all_reduce", [8], dtype=dtype) for dtype in ("float", "c10::Half")]
+    path = written(tmp_path / "trace", profile(*calls, annotation("gloo:all_gather", [5]), ranks=8))
+
+    def groups(text):
+        found = read_trace(path, groups=parse_groups(text)).calls
+        return [(call.kind.group_size, call.stride, call.elements) for call in found]
+
+    assert groups("allreduce=2,allgather=4:2") == [(2, 1, 8), (2, 1, 8), (4, 2, 20)]
+    assert groups("allreduce=2,allreduce/float16=2:4") == [(2, 1, 8), (2, 4, 8), (8, 1, 40)]
+    for text, message in (("allreduce=3", "does not divide"), ("alltoall=2", "fits no call")):
+        assert message in in_process("replay", path, "--dry-run", "--groups", text).error()
 
 
 def test_a_trace_that_ran_only_in_part_has_no_total(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 SUBNET, SECOND_SUBNET = "10.77.0", "10.77.1"
+BURST = "256kb"  # A port that was idle may send this much at once, above its rate.
 
 
 def why_no_namespaces():
@@ -110,9 +111,9 @@ class Cluster:
         return str(path)
 
     @contextmanager
-    def slow_host(self, host, rate):
-        self._shape(host, "eth0", rate)
-        self._shape("switch", host, rate)
+    def slow_host(self, host, rate, burst=BURST):
+        self._shape(host, "eth0", rate, burst)
+        self._shape("switch", host, rate, burst)
         try:
             yield
         finally:
@@ -276,8 +277,8 @@ class Cluster:
                 server.terminate()
                 server.wait()
 
-    def _shape(self, host, device, rate):
-        tbf = f"root tbf rate {rate} burst 256kb latency 20ms"
+    def _shape(self, host, device, rate, burst=BURST):
+        tbf = f"root tbf rate {rate} burst {burst} latency 20ms"
         run("tc -n", self._prefix + host, "qdisc replace dev", device, tbf)
 
     def _build(self):

@@ -42,7 +42,7 @@ def _line_format(index: int) -> str:
     return f"{_MARKERS[(index + index // 10) % len(_MARKERS)]}-C{index % 10}"
 
 
-def _add_legend(figure: SubFigure, entries: _LegendEntries) -> None:
+def add_legend(figure: SubFigure, entries: _LegendEntries) -> None:
     (handles, names), width = zip(*entries, strict=True), width_in_characters(figure)
     columns = max(1, min(4, width // (max(map(len, names)) + 8)))
     wrapped = [textwrap.fill(name, width) for name in names]
@@ -77,7 +77,7 @@ def draw_lines(
             _set_log_time_axis(axes)
         else:
             axes.set_ylim(0, 1.05 if metric == "overlap" else None)
-    _add_legend(figure, [*entries, *link_entry])
+    add_legend(figure, [*entries, *link_entry])
 
 
 def _set_log_time_axis(axes: Axes) -> None:
@@ -143,7 +143,7 @@ def draw_scaling(all_series: list[Series[TrainingRow]], figure: SubFigure) -> No
     axes.set(xlabel="workers", ylabel="total img/sec", ylim=(0, None))
     axes.set_title("bars: 95% interval from six launches on, else ±1.96σ", fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _add_legend(figure, entries + ideal_entry)
+    add_legend(figure, entries + ideal_entry)
 
 
 def _error_bar(point: list[TrainingRow]) -> tuple[float, float]:
@@ -195,4 +195,4 @@ def draw_history(trends: Sequence[Trend], figure: SubFigure) -> None:
         axes.plot(times[is_bad], shares[is_bad], "o", color="red", markersize=11, fillstyle="none")
     axes.set(ylabel="% of the usual rate", ylim=(0, None))
     _set_clock_axis(axes)
-    _add_legend(figure, entries)
+    add_legend(figure, entries)

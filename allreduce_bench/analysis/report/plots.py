@@ -15,7 +15,7 @@ from matplotlib.figure import Figure, SubFigure
 from allreduce_bench.analysis import group_by, series
 from allreduce_bench.analysis.history import find_trends
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
-from allreduce_bench.analysis.report import drawing, maps
+from allreduce_bench.analysis.report import drawing, layouts, maps
 from allreduce_bench.analysis.series import R, Series
 from allreduce_bench.errors import BadInput
 from allreduce_bench.results.files import replace_file
@@ -67,6 +67,9 @@ def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
             for metric in _with_values(options.metrics or ["time", "overlap", "slowdown"], shown):
                 draw = partial(drawing.draw_bars, shown, metric=metric)
                 yield Panel(_panel_title(found), 1.6 + 0.4 * len(shown), draw)
+    if planned := layouts.timed_layouts(rows):
+        height, draw = 1.8 + 0.35 * len(planned), partial(layouts.draw_layouts, planned)
+        yield Panel(layouts.title_of(planned), height, draw)
     if training := series.training_series(rows):
         first = training[:_MAX_SERIES]
         height = 4 + 0.2 * len(first)

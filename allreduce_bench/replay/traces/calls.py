@@ -60,7 +60,7 @@ class TracedCall(NamedTuple):
     kind: CallKind
     elements: int  # of the whole message, so of all ranks' chunks where it has any
     op: str = "sum"
-    is_strided: bool = False  # Its group's ranks are not consecutive.
+    stride: int = 1  # the distance between neighbouring ranks of its group
     splits: Splits | None = None  # of an alltoallv
 
     @property

@@ -29,6 +29,7 @@ from allreduce_bench.replay.traces.calls import (
     new_call,
     with_splits,
 )
+from allreduce_bench.replay.traces.groups import StatedGroup, group_for
 from allreduce_bench.replay.traces.streaming import TraceFile
 from allreduce_bench.units import counted
 
@@ -71,8 +72,8 @@ class _Source:
         self.shapeless = Counter[str]()  # by collective
 
 
-def read_profile(file: TraceFile) -> Trace:
-    profile = _ProfileReader()
+def read_profile(file: TraceFile, stated_groups: Sequence[StatedGroup]) -> Trace:
+    profile = _ProfileReader(stated_groups)
     for event in file.json_items("traceEvents.item"):
         if isinstance(event, dict):
             profile.add_event(event)
@@ -93,7 +94,8 @@ def read_profile(file: TraceFile) -> Trace:
 class _ProfileReader:
     """Collects a profile's events by source, and then builds its trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, stated_groups: Sequence[StatedGroup]) -> None:
+        self._stated_groups = stated_groups
         self._table, self._sources = CallTable(), defaultdict[str, _Source](_Source)
         self._steps: dict[str, tuple[float, float]] = {}
         self._kernels, self._kernel_us = 0, 0.0
@@ -180,7 +182,7 @@ class _ProfileReader:
                 chunks = re.findall(r"\d+", f"{lists}")
                 self._is_uneven |= sent != received or len(set(chunks)) > 1
         ranks = [*map(int, re.findall(r"\d+", str(args.get("Process Group Ranks"))[:40])[:2])]
-        return call._replace(is_strided=len(ranks) == 2 and abs(ranks[1] - ranks[0]) > 1)
+        return call._replace(stride=max(1, abs(ranks[1] - ranks[0])) if len(ranks) == 2 else 1)
 
     def _add_operator_call(self, name: str, start: float, dims: list[list[object]]) -> None:
         """Record an operator's group size, which is the ratio of its outputs and its inputs."""
@@ -280,14 +282,16 @@ class _ProfileReader:
         collective = call.kind.collective
         # Gloo has no reduce-scatter, and shows the all-reduce that it runs in its place.
         key = "reduce_scatter" if (source, collective) == ("gloo", "allreduce") else collective
+        stated = group_for(self._stated_groups, call.kind)
+        assumed = stated.size if stated else self._trace.ranks
         waiting = self._operator_calls.get((key, call.elements))
         if is_used and waiting and waiting[0].start <= at:
             _, ranks, splits = waiting.popleft()
-            return key, ranks or self._trace.ranks, splits
-        if call.kind.group_size == _ONE_CHUNK and not self._trace.ranks:
+            return key, ranks or assumed, splits
+        if call.kind.group_size == _ONE_CHUNK and not assumed:
             note = "it does not say the job's ranks, so a gather's size is only one rank's chunk"
             self._trace.gaps = [note]
-        return collective, self._trace.ranks, None
+        return collective, assumed, None
 
     def _find_steps(self, starts: Array) -> None:
         """Count the profiler's steps, and the calls that start inside one."""
@@ -311,10 +315,13 @@ class _ProfileReader:
         if lacks_groups:
             notes.append("the trace does not say which ranks made a call, so all are assumed")
             if any(kind.group_size != self._trace.ranks for kind in counts):
-                notes[-1] += ", unless a call's input and output show another group size"
+                notes[-1] += ", unless --groups or a call's input and output show another size"
             if smaller := sorted(groups - {self._trace.ranks or 0}):
                 sizes = ", ".join(map(str, smaller))
-                notes.append(f"the job also has groups of size {sizes}, which some may have run on")
+                notes.append(
+                    f"the job also has groups of size {sizes}, which some may have run on. "
+                    "Say which with --groups"
+                )
         if self._has_parts:
             how = "its broadcasts or reduces" if "nccl" in used else "an even one"
             notes.append(f"an uneven allgather or reduce_scatter counts as {how}")

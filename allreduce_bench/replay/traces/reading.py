@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from allreduce_bench.analysis import group_by
 from allreduce_bench.errors import BadInput
 from allreduce_bench.replay.traces.calls import CallKind, Trace
+from allreduce_bench.replay.traces.groups import StatedGroup, group_for
 from allreduce_bench.replay.traces.horovod import read_timeline
 from allreduce_bench.replay.traces.nccl_log import read_nccl_log
 from allreduce_bench.replay.traces.pytorch import read_profile
@@ -21,19 +23,43 @@ _HOW_TO_RECORD = (
 _PROFILE_KEY = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"')
 
 
-def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fraction: None) -> Trace:
+def find_trace(path: Path) -> Path:
+    """Return the path, or for a folder of one run's traces that of its first rank."""
+    if not path.is_dir():
+        return path
+    found = sorted(
+        file for file in (*path.glob("*.json*"), *path.glob("*/*.json*")) if file.is_file()
+    )
+    # Ranks, process ids and times are numbers, so names that differ otherwise are other runs.
+    runs = group_by(found, lambda file: re.sub(r"\d+", "0", str(file.relative_to(path))))
+    if len(runs) == 1:
+        return min(found, key=lambda file: [*map(int, re.findall(r"\d+", str(file)))])
+    if not runs:
+        raise BadInput(f"{path} has no .json file. {_HOW_TO_RECORD}")
+    raise BadInput(f"{path} holds several kinds of file. Give one trace, such as {found[0]}")
+
+
+def read_trace(
+    path: Path,
+    on_progress: Callable[[float], None] = lambda fraction: None,
+    groups: Sequence[StatedGroup] = (),
+) -> Trace:
     """Return one rank's calls, or refuse a file that has none. Progress goes from 0 to 1."""
+    given, path = path, find_trace(path)
     file = TraceFile(path, on_progress)
     first = next(filter(str.strip, file.text_chunks()), "")
     if not (first or file.read_error):
         raise BadInput(f"{path} has no collective: it is empty. {_HOW_TO_RECORD}")
     start = "".join(first[:1000].split())
     if start.startswith('{"') and _PROFILE_KEY.search(first):
-        trace = read_profile(file)
+        trace = read_profile(file, groups)
     elif start.startswith("[{") and '"ph":' in start:
         trace = read_timeline(file)
     else:
         trace = read_nccl_log(file)
+    if path != given:
+        trace.notes.insert(0, f"of the traces in the folder, {path.relative_to(given)} is read")
+    _apply_stated_groups(trace, groups)
     dropped = _drop_single_rank_calls(trace)
     trace.notes += dropped
     _pair_sends_and_receives(trace)
@@ -51,6 +77,25 @@ def read_trace(path: Path, on_progress: Callable[[float], None] = lambda fractio
         why = "".join(f": {note}" for note in trace.notes[-1:])
         raise BadInput(f"{path} has no collective{why}. {_HOW_TO_RECORD}")
     return trace
+
+
+def _apply_stated_groups(trace: Trace, groups: Sequence[StatedGroup]) -> None:
+    """Give the calls of each stated group its stride. Refuse a group that fits no call."""
+    stated = {call: group_for(groups, call.kind) for call in set(trace.calls)}
+    fitting = {c: group for c, group in stated.items() if group and group.size == c.kind.group_size}
+    for group in groups:
+        if trace.ranks and trace.ranks % (group.size * group.stride):
+            raise BadInput(
+                f"--groups {group.text} does not divide the trace's {trace.ranks} ranks. Correct it"
+            )
+        if group not in fitting.values():
+            raise BadInput(
+                f"--groups {group.text} fits no call: the trace has no such collective, or states "
+                "another size for it. See what it has with --dry-run and no --groups"
+            )
+    new = {call: call._replace(stride=group.stride) for call, group in fitting.items()}
+    trace.calls = [new.get(call, call) for call in trace.calls] if new else trace.calls
+    trace.in_steps = Counter({new.get(call, call): n for call, n in trace.in_steps.items()})
 
 
 def _drop_single_rank_calls(trace: Trace) -> list[str]:

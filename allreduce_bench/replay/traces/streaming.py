@@ -38,9 +38,7 @@ class TraceFile:
         self.read_error: str | None = None  # why the last reading ended early
         self.unfinished_line = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
-            inside = min([*path.glob("*.json*"), *path.glob("*/*.json*")], default=None)
-            example = f", such as {inside}" if inside else ""
-            raise BadInput(f"{path} is not a regular file. Give one rank's trace{example}")
+            raise BadInput(f"{path} is not a regular file. Give one rank's trace")
         with self._opened() as (raw, file):
             self._size = size = path.stat().st_size
             if file is not raw and size * _MAX_COMPRESSION_RATIO > MAX_TRACE_BYTES >= size:
