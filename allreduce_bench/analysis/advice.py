@@ -25,7 +25,10 @@ from allreduce_bench.results.rows import CollectiveRow, Row, TrainingRow
 from allreduce_bench.units import GIB, MIB, format_bytes, format_time
 
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
-_SAME_TASK = ("collective", "np", "hosts", "dtype", "op", "in_place", "timing", "groups", "group")
+_SAME_TASK = (
+    *("collective", "np", "hosts", "dtype", "op", "in_place", "timing", "groups", "group"),
+    *("skew", "traffic", "compute"),
+)
 _TASK_AND_BACKEND = ("label", "backend", "algorithm_requested", "collective", "dtype", "op", "np")
 _TRAINING_BYTES = 16  # for each parameter: a float32 weight, its gradient, and Adam's two moments
 _USUAL_DEVICE_BYTES = 80 * GIB

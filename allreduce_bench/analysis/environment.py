@@ -22,7 +22,7 @@ _PER_LAUNCH_KEYS = (
         "campaign",
         "command",
     ),
-    *("memory_gb_s", "link_", "found_faults"),
+    *("memory_gb_s", "link_", "found_faults", "join_ms"),
 )
 
 

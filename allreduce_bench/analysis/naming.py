@@ -21,6 +21,7 @@ _ALWAYS_SHOWN = ("backend", "buffers", "strategy", "label", "source", "group")
 _KEYS = {
     **{name: name for name in ("np", "hosts", "fusion", "tensors", "groups", "group", "workers")},
     **{name: name for name in ("compression", "phase", "calls", "group_size", "group_stride")},
+    **{name: name for name in ("skew", "traffic", "compute")},
     "num_ps": "servers",
     "batch_size": "batch",
     "image_size": "image",
@@ -68,7 +69,8 @@ def format_settings(settings: CaseSettings, names: Iterable[str] | None = None) 
         elif name in ("source", "label"):
             words.append(f"[{value}]")
         else:
-            words.append(f"{_KEYS[name]}={value}" if name in _KEYS else str(value))
+            text = f"{value:g}" if isinstance(value, float) else str(value)
+            words.append(f"{_KEYS[name]}={text}" if name in _KEYS else text)
     return one_line(" ".join(words))
 
 

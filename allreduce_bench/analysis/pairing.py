@@ -81,7 +81,11 @@ def differing_settings(a: CaseSettings, b: CaseSettings) -> list[str]:
     """Return the settings in which two cases differ. One that an import lacks matches anything."""
     imported = [side for side in (a, b) if side["source"] != THIS_TOOL]
     differing = (name for name in a if name not in VARIANT_FIELDS and a[name] != b[name])
-    return [name for name in differing if all(side[name] is not None for side in imported)]
+    return [
+        name
+        for name in differing  # No imported test computes during its calls.
+        if name == "compute" or all(side[name] is not None for side in imported)
+    ]
 
 
 def _case_key(series: BenchmarkSeries) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     CollectiveRow: (
         *_COMMON_FIELDS,
         *("algorithm_requested", "buffers", "collective", "workload", "tensors", "dtype", "op"),
-        *("in_place", "timing", "groups", "group", "size_bytes"),
+        *("in_place", "timing", "groups", "group", "skew", "traffic", "compute", "size_bytes"),
     ),
     TrainingRow: (
         *_COMMON_FIELDS,
@@ -167,7 +167,7 @@ def format_shared_settings(series: Sequence[Series[R]]) -> str:
     """Return the main settings that all of the series have in common, for a title."""
     names = (
         *("collective", "model", "trace", "np", "hosts", "size_bytes", "dtype", "op"),
-        *("batch_size", "sequence_length", "timing"),
+        *("skew", "traffic", "compute", "batch_size", "sequence_length", "timing"),
     )
     values = {name: {one.settings.get(name) for one in series} for name in names}
     return format_settings({name: seen.pop() for name, seen in values.items() if len(seen) == 1})

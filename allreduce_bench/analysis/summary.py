@@ -42,6 +42,8 @@ def summary_tables(rows: Sequence[Row]) -> list[TitledTable]:
     collectives = series_along(measured_rows(rows, CollectiveRow), "size_bytes")
     replays = series_along(measured_rows(rows, ReplayRow), "size_bytes", ("calls",))
     rates = {"busbw(GB/s)": "busbw_gb_s", "equiv(GiB/s)": "equivalent_gib_s"}
+    if any(one.first.compute for one in collectives):
+        rates |= {"overlap": "overlap", "slowdown": "compute_slowdown"}
     tables = (_time_table(collectives, rates), _training_table(rows), _time_table(replays, {}))
     return [table for table in tables if table.rows]
 

@@ -1,5 +1,6 @@
 """A case, which is one thing to measure, and a workload, which lists a command's cases."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -19,7 +20,7 @@ from allreduce_bench.cases.collectives import (
 )
 from allreduce_bench.cases.dtypes import Array, DType, dtype_named, name_of
 from allreduce_bench.cases.fusion import Fusion
-from allreduce_bench.cases.traffic import Skew, Traffic
+from allreduce_bench.cases.traffic import Skew, Traffic, TrafficMatrix
 from allreduce_bench.units import format_bytes
 
 SWEEP = "sweep"
@@ -65,6 +66,19 @@ class Case:
     @property
     def size_bytes(self) -> int:
         return sum(self.counts) * self.dtype.itemsize
+
+    @property
+    def is_whole_matrix(self) -> bool:
+        """Whether the counts are those of --traffic, with no scaling."""
+        return (
+            isinstance(self.traffic, TrafficMatrix) and self.size_bytes == self.traffic.size_bytes
+        )
+
+    def smallest_bytes(self, ranks: int) -> int:
+        """Return the smallest size that can be measured. An alltoallv must keep its pattern."""
+        unit = self.collective.size_unit(self.dtype.itemsize, ranks)
+        needed = self.traffic.smallest_bytes(ranks) if self.collective is ALLTOALLV else 0
+        return unit * max(1, math.ceil(needed / unit))
 
     @property
     def calls_in_a_row(self) -> int:

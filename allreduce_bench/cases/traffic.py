@@ -19,6 +19,7 @@ from allreduce_bench.units import MIB, counted
 
 _MAX_FILE_BYTES = 64 * MIB
 _MAX_ENTRY_BYTES = 1 << 44
+_MIN_ROUNDED_BYTES = 10 * CHUNK_ALIGNMENT_BYTES
 _FORM = "Give a line for each rank, with the bytes that it sends to each rank"
 
 
@@ -30,14 +31,20 @@ class Skew:
 
     def matrix(self, size_bytes: int, ranks: int) -> Array:
         """Return the bytes by [sender, receiver], if each rank sends `size_bytes` in all."""
-        units = size_bytes // CHUNK_ALIGNMENT_BYTES
-        other = min(round(units / (self.ratio + ranks - 1)), units // max(1, ranks - 1))
-        row = np.array([units - other * (ranks - 1), *[other] * (ranks - 1)])
+        row = np.array(self.shares(size_bytes // CHUNK_ALIGNMENT_BYTES, ranks))
         return np.broadcast_to(CHUNK_ALIGNMENT_BYTES * row, (ranks, ranks))
 
-    @property
-    def parameters(self) -> dict[str, str]:
-        return {} if self.ratio == 1 else {"skew": f"{self.ratio:g}"}
+    def shares(self, total: int, ranks: int) -> list[int]:
+        """Divide a count among the ranks. The shares of all but rank 0 differ by 1 at most."""
+        first = round(total * self.ratio / (self.ratio + ranks - 1))
+        each, left = divmod(total - first, max(1, ranks - 1))
+        return [first, *(each + (other < left) for other in range(ranks - 1))]
+
+    def smallest_bytes(self, ranks: int) -> float:
+        """Return the size from which rounding changes the ratio by no more than a tenth."""
+        if self.ratio == 1 or ranks == 1:
+            return 0
+        return _MIN_ROUNDED_BYTES * (self.ratio + ranks - 1) / min(self.ratio, ranks - 1)
 
 
 @dataclass(frozen=True)
@@ -64,9 +71,10 @@ class TrafficMatrix:
         units = self.entries * (size_bytes / self.size_bytes) // CHUNK_ALIGNMENT_BYTES
         return np.asarray(units * CHUNK_ALIGNMENT_BYTES, np.int64)
 
-    @property
-    def parameters(self) -> dict[str, str]:
-        return {"traffic": self.digest}
+    def smallest_bytes(self, ranks: int) -> float:
+        """Return the size from which rounding takes under a tenth of the busiest rank's bytes."""
+        scale = self.size_bytes / busiest_rank(self.entries).size_bytes
+        return _MIN_ROUNDED_BYTES * (len(self.entries) - 1) * scale
 
 
 Traffic = Skew | TrafficMatrix
@@ -79,13 +87,17 @@ class Busiest(NamedTuple):
     verb: str  # `sends` or `receives`
     size_bytes: int  # without its own chunk, which crosses no link
     own_bytes: int
+    is_tied: bool  # Another rank sends, or receives, as much.
 
 
 def busiest_rank(matrix: Array) -> Busiest:
+    """Return the busiest rank. Of several, it is the one that also copies most to itself."""
     own = matrix.diagonal()
     totals = np.stack([matrix.sum(axis=0) - own, matrix.sum(axis=1) - own])
-    side, rank = divmod(int(totals.argmax()), len(matrix))
-    return Busiest(rank, ("receives", "sends")[side], int(totals.max()), int(own[rank]))
+    is_busiest = totals == totals.max()
+    side, rank = divmod(int(np.where(is_busiest, own, -1).argmax()), len(matrix))
+    verb, is_tied = ("receives", "sends")[side], bool(is_busiest[side].sum() > 1)
+    return Busiest(rank, verb, int(totals.max()), int(own[rank]), is_tied)
 
 
 def read_traffic(path: Path, ranks: int) -> TrafficMatrix:
@@ -99,9 +111,8 @@ def read_traffic(path: Path, ranks: int) -> TrafficMatrix:
         if len(cells) != ranks:
             raise BadInput(f"{place} has {counted(len(cells), 'count')}, {job}. {_FORM}")
     if len(rows) < ranks:
-        raise BadInput(
-            f"{path} ends at line {last}, with {counted(len(rows), 'row')} {job}. {_FORM}"
-        )
+        found = f"ends at line {last}, with {counted(len(rows), 'row')} {job}"
+        raise BadInput(f"{path} {found if rows else 'has no counts'}. {_FORM}")
     matrix = TrafficMatrix.of(np.array(rows))
     if not busiest_rank(matrix.entries).size_bytes:
         raise BadInput(f"in {path}, no rank sends anything to another. {_FORM}")

@@ -49,7 +49,7 @@ def benchmark_parser() -> Parser:
     )
     add(
         "--compute LIST",
-        "that compute: cache (the default) or memory, whichever bounds it, or idle, which sleeps",
+        "the kind of that compute: cache (the default), memory, or idle, which only sleeps",
     )
     add("--graph", "capture each step's calls in a CUDA graph, and time its launch (nccl only)")
     add("--register KIND", "register the buffers with NCCL: local or symmetric (nccl only)")

@@ -92,7 +92,7 @@ def check_counts(given: object, name: str, ranks: int) -> Array:
             and 0 <= counts.min() <= counts.max() < 1 << 48
         ):
             return counts.astype(np.int64)
-    message = f"{name} is {given!r:.60}. Give {ranks} whole numbers of 0 or more, one for each rank"
+    message = f"{name} is {given!r:.60}. Give {ranks} whole numbers from 0 to 2^48, one a rank"
     raise BadArgument(message, Rejection.BAD_COUNTS)
 
 

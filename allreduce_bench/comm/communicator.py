@@ -250,8 +250,8 @@ class Communicator:
         sender, size, receiver, wanted = pairs[(pairs[:, 1] != pairs[:, 3]).argmax()].tolist()
         return (
             f"the ranks disagree on the counts of an alltoallv: rank {sender} sends {size:,} bytes "
-            f"to rank {receiver}, which expects {wanted:,}. Leave out receive_counts to have them "
-            "exchanged"
+            f"to rank {receiver}, which expects {wanted:,}. Give all ranks' arrays rows of one "
+            "shape, and correct receive_counts or leave it out on all ranks"
         )
 
     def _abandon(self, error: BaseException, action: str) -> None:

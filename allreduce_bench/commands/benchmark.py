@@ -10,7 +10,7 @@ from allreduce_bench.backends import registry
 from allreduce_bench.cases.case import Case
 from allreduce_bench.cases.collectives import COLLECTIVES
 from allreduce_bench.cases.split import requested_split
-from allreduce_bench.cases.traffic import read_traffic
+from allreduce_bench.cases.traffic import TrafficMatrix, read_traffic
 from allreduce_bench.commands.nccl_tests import translate_nccl_tests_flags
 from allreduce_bench.commands.workload import check_model, make_workload, read_model_tensors
 from allreduce_bench.errors import BadInput
@@ -229,9 +229,11 @@ class Measure(Job):
         if args.register:
             what.append(f"{workload.base.register} registration")
         if args.skew or args.traffic:
-            what.append(
-                f"skew {args.skew:g}" if args.skew else f"the matrix in {args.traffic.name}"
-            )
+            traffic = workload.base.traffic
+            if isinstance(traffic, TrafficMatrix):
+                what.append(f"the matrix in {args.traffic.name} (traffic={traffic.digest})")
+            else:
+                what.append(f"skew {traffic.ratio:g}")
         if any(workload.computes):
             what.append("each call is started and then waited for")
         if workload.tensors:

@@ -102,7 +102,8 @@ def _choose_dtypes(args: Namespace, matrix: TrafficMatrix | None) -> list[str]:
             if isinstance(args.dtype, Default):
                 return ["uint8"]
             raise BadInput(
-                f"some counts in {args.traffic} are no whole number of {name}. Drop --dtype"
+                f"some counts in {args.traffic} are not multiples of the size of {name}. "
+                "Drop --dtype"
             )
     return names
 

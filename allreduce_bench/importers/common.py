@@ -76,7 +76,7 @@ class ImportedRun:
     @classmethod
     def unsupported(cls, test: str) -> "ImportedRun":
         """Return a run with no rows, and a warning that we have no such test."""
-        return cls([], warnings=[f"{test} was left out, as it is not one of our collectives"])
+        return cls([], warnings=[f"{test} was left out, as it is not a test that `import` reads"])
 
 
 class UnusableRun(Exception):

@@ -106,6 +106,7 @@ def mpi_row(
         tensors=1 if COLLECTIVES[name].moves_data else None,
         size_bytes=int(cells.get("size", 0)) * (ranks if is_size_per_rank else 1),
         op="sum" if COLLECTIVES[name].reduces else None,
+        skew=1.0 if name == "alltoallv" else None,
         timing="isolated",
         loop="native",
         steps=int(cells.get("steps", 0)) or None,

@@ -199,8 +199,6 @@ def _to_row(
         if settings.get(name) != default
     }
     parameters["average"] = average if average in _AVERAGES else None
-    if hypothesis.collective is ALLTOALLV:  # With a matrix, it prints a count of 0.
-        parameters["traffic"] = "by-distance" if timing.elements else "matrix"
     parameters["root"] = str(timing.root) if (timing.root or 0) > 0 else None
     for (short, long), default in _UNPRINTED_FLAGS.items():
         value = run.command and run.command.option(short, long)
@@ -230,6 +228,8 @@ def _to_row(
         parameters=format_parameters(parameters),
         groups=ranks.groups,
     )
+    if hypothesis.collective is ALLTOALLV:  # With a matrix, it prints a count of 0.
+        row.traffic = "by-distance" if timing.elements else "matrix"
     set_mean_time(row, float(timing.time) * hypothesis.unit_us)
     if average in _AVERAGES:
         row.time_mean_us = None

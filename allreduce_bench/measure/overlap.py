@@ -1,4 +1,4 @@
-"""Measuring how much of a collective hides behind compute. docs/method.md has the method."""
+"""Measuring how much of a collective hides behind compute. docs/overlap.md has the method."""
 
 import time
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _MIN_ROUNDS, _MAX_ROUNDS, _BUDGET_SECONDS = 7, 31, 0.5
 _BATCH_SECONDS = 0.002
 _MAX_COMPUTE_PER_CALL = 4  # With more, the compute's noise would drown the call's time.
 _POLL_COUNTS = (1, 4, 16, 64, 256)
+_MAX_STEADY_SPREAD = 0.25
 _MIN_GAIN = 0.1  # in the hidden share, for calls of MPI_Test to be worth making
 
 
@@ -31,18 +32,21 @@ class OverlapResult(NamedTuple):
     plain: Overlap | None
     polls: int | None = None  # the calls of MPI_Test that suffice, where there are any to make
     share_with_polls: float | None = None
+    spread: float = 0.0  # the widest range between any time's quartiles, as a share of its median
 
     def add_to(self, row: CollectiveRow) -> None:
         if not self.plain:
-            row.add_note("the call is much shorter than the least compute, so it has no overlap")
+            row.add_note("its overlap was not measured, as the call is too short to compute beside")
             return
         row.overlap, row.compute_slowdown = self.plain
         row.mpi_tests, row.overlap_with_tests = self.polls, self.share_with_polls
         if self.polls:
             tests = f"{counted(self.polls, 'call')} of MPI_Test"
-            row.add_note(f"{self.share_with_polls:.0%} is hidden with {tests}")
+            row.add_note(f"the overlap would be {self.share_with_polls:.2f} with {tests}")
         elif self.polls == 0:
-            row.add_note("calls of MPI_Test hide no more")
+            row.add_note("calls of MPI_Test during the compute do not help")
+        if self.spread > _MAX_STEADY_SPREAD:
+            row.add_note(f"the overlap is rough, as its times vary by {self.spread:.0%}")
 
 
 def overlap_of(
@@ -60,7 +64,7 @@ class OverlapMeter:
         self._checked, self._compute, self._job = checked, compute, checked.world.job
         seconds = max(self._job.allgather(seconds))
         self._batch = int(min(MAX_LOGGED_STEPS, max(1, _BATCH_SECONDS / seconds)))
-        self._units = 16
+        self._units, self._spread = 16, 0.0
         for _ in range(_CALIBRATIONS):
             alone = self._job.reduce(self._time_compute(_CALIBRATION_STEPS), "max")
             factor = min(100.0, seconds / float(np.median(alone)))
@@ -73,13 +77,13 @@ class OverlapMeter:
         if self._is_too_short:
             return OverlapResult(None)
         if not self._compute.can_poll:
-            return OverlapResult(self._measure([0])[0])
+            return OverlapResult(self._measure([0])[0], spread=self._spread)
         # The best of several noisy figures is too high, so the chosen count is measured anew.
         polls = self._choose_poll_count()
         plain, (share, _) = self._measure([0, polls])
         if share > plain.hidden_share + _MIN_GAIN:
-            return OverlapResult(plain, polls, share)
-        return OverlapResult(plain, 0)
+            return OverlapResult(plain, polls, share, self._spread)
+        return OverlapResult(plain, 0, spread=self._spread)
 
     def _choose_poll_count(self) -> int:
         """Return the fewest polls that hide nearly as much as any number does."""
@@ -96,7 +100,9 @@ class OverlapMeter:
             rounds.append(self._checked.world.reduce(np.array(times), "max"))
             has_time = self._job.broadcast(time.monotonic() - began < _BUDGET_SECONDS)
         self._compute.choose(0)
-        collective, compute, *rest = np.median(np.concatenate(rounds, axis=1), axis=1).tolist()
+        low, median, high = np.percentile(np.concatenate(rounds, axis=1), (25, 50, 75), axis=1)
+        self._spread = float(((high - low) / median).max())
+        collective, compute, *rest = median.tolist()
         return [
             overlap_of(collective, compute, *rest[at : at + 2]) for at in range(0, len(rest), 2)
         ]

@@ -15,7 +15,7 @@ from allreduce_bench.backends.registry import backend_record, make_backend
 from allreduce_bench.cases.case import PIPELINED_CALLS, Case
 from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALLV
 from allreduce_bench.cases.dtypes import name_of
-from allreduce_bench.cases.traffic import busiest_rank
+from allreduce_bench.cases.traffic import Skew, TrafficMatrix, busiest_rank
 from allreduce_bench.measure.checking import CheckedOperation
 from allreduce_bench.measure.conditions import conditions
 from allreduce_bench.measure.overlap import OverlapMeter
@@ -138,10 +138,10 @@ class Runner:
     def _why_left_out(self, case: Case) -> tuple[str, str] | None:
         """Return the status and the note of a case that cannot be measured, or else None."""
         world = self.world
-        if case.collective.moves_data and not case.counts:
-            ranks = math.lcm(*world.job.allgather(world.size))
-            unit = case.collective.size_unit(case.dtype.itemsize, ranks)
-            return "skipped", f"{TOO_SMALL} {unit} B"
+        if case.collective is ALLTOALLV or (case.collective.moves_data and not case.counts):
+            smallest = case.smallest_bytes(math.lcm(*world.job.allgather(world.size)))
+            if not case.counts or not (case.size_bytes >= smallest or case.is_whole_matrix):
+                return "skipped", f"{TOO_SMALL} {smallest} B"
         if reason := world.job.first_problem(self._why_unsupported(case)):
             return "unsupported", reason
         if reason := world.job.first_problem(why_uncheckable(case, world.size)):
@@ -168,8 +168,6 @@ class Runner:
             "calls": None if case.calls_in_a_row in (1, PIPELINED_CALLS) else case.calls_in_a_row,
             "graph": case.graph_launches or None,
             "register": case.register,
-            "compute": case.compute,
-            **(case.traffic.parameters if case.collective is ALLTOALLV else {}),
         }
         shared = conditions(self.world, self.name)
         return format_parameters({**shared, **self.backend.connection, **own, **self.parameters})
@@ -179,6 +177,7 @@ class Runner:
             backend_record(self.name).has_algorithms,
             case.collective.moves_data,
         )
+        traffic = case.traffic if case.collective is ALLTOALLV else None
         return CollectiveRow(
             run_id=self.run_id,
             timestamp=now(),
@@ -200,6 +199,9 @@ class Runner:
             in_place=case.in_place if moves_data else None,
             timing=case.timing,
             parameters=self._format_parameters(case),
+            skew=traffic.ratio if isinstance(traffic, Skew) else None,
+            traffic=traffic.digest if isinstance(traffic, TrafficMatrix) else None,
+            compute=case.compute,
         )
 
     def _fill_times_and_rates(self, row: CollectiveRow, steps: StepTimes) -> None:
@@ -219,15 +221,15 @@ class Runner:
 def _fill_busiest_rank(row: CollectiveRow, case: Case, world: World) -> None:
     """Name the rank that moves most in an alltoallv, and give the row that rank's rates."""
     pairs = sum(case.pair_counts(count, world.size) for count in case.counts)
-    rank, verb, size_bytes, own_bytes = busiest_rank(np.asarray(pairs) * case.dtype.itemsize)
+    busiest = busiest_rank(np.asarray(pairs) * case.dtype.itemsize)
+    rank, verb, size_bytes, own_bytes, is_tied = busiest
     row.algbw_gb_s = row.busbw_gb_s = None
     if size_bytes and row.time_us:
         row.busiest_rank, row.busiest_bytes = world.job_ranks[rank], size_bytes
         row.algbw_gb_s = (size_bytes + own_bytes) / row.time_us / 1e3
         row.busbw_gb_s = size_bytes / row.time_us / 1e3
-        row.add_note(
-            f"rank {row.busiest_rank} is the busiest, and {verb} {format_bytes(size_bytes)}"
-        )
+        which = "one of the busiest" if is_tied else "the busiest"
+        row.add_note(f"rank {row.busiest_rank} is {which}, and {verb} {format_bytes(size_bytes)}")
 
 
 def prepare_checked(

@@ -49,7 +49,7 @@ class SavedSweeps:
             if series.first.collective in _USABLE_COLLECTIVES
             and series.first.np > 1
             and series.first.hosts
-            and series.first.overlap is None
+            and not series.first.compute
             and len(series.points) >= MIN_SIZES
             and backend in (None, series.first.backend)
         ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from allreduce_bench.cases.traffic import Skew
 from allreduce_bench.plan.layout import Layout
 from allreduce_bench.plan.model import Layer, Model, Part
 from allreduce_bench.plan.styles import local_shapes
@@ -111,9 +112,7 @@ class Stage:
     @property
     def rows_by_expert_rank(self) -> list[int]:
         """The part of `routed_rows` that goes to each rank of the ep group."""
-        rows, others = self.routed_rows, self.layout.ep - 1
-        each = min(round(rows / (self.step.skew + others)), rows // max(1, others))
-        return [rows - each * others, *[each] * others]
+        return Skew(self.step.skew).shares(self.routed_rows, self.layout.ep)
 
     @property
     def expert_rows(self) -> int:

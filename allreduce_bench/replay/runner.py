@@ -130,7 +130,7 @@ class Replay:
             tried = zip(ways, problems, strict=True)
             case = next((way for way, problem in tried if not problem), None)
             result.group_size = world.size
-            # An alltoallv's size is what the traced rank sent, although another may send more.
+            # An alltoallv's size is the traced rank's, although another rank may move more.
             size_bytes = call.size_bytes if call.splits else (case or ways[0]).size_bytes
             result.size_bytes += self._counts[call] * size_bytes
             if not case:

@@ -112,9 +112,7 @@ class CollectiveTable:
             "dtype": _Column("dtype", -8, lambda row: row.dtype),
             "op": _Column("op", -4, lambda row: row.op),
             "place": _Column("place", -5, lambda row: "in" if row.in_place else "out"),
-            "compute": _Column(
-                "compute", -7, lambda row: parse_parameters(row.parameters).get("compute")
-            ),
+            "compute": _Column("compute", -7, lambda row: row.compute),
         }
         algorithm_width = max(map(len, [*algorithms, "halving-doubling"]))
         algorithm_columns = [

@@ -83,6 +83,9 @@ class CollectiveRow(BenchmarkRow):
     parameters: str | None = None
     group: int | None = None
     groups: int | None = None
+    skew: float | None = None
+    traffic: str | None = None
+    compute: str | None = None
     busiest_rank: int | None = None
     busiest_bytes: int | None = None
     overlap: float | None = None

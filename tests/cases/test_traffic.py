@@ -1,5 +1,8 @@
 """The counts of an alltoallv, from --skew and from --traffic."""
 
+import math
+import statistics
+
 import pytest
 
 from allreduce_bench.cases.traffic import Skew, busiest_rank, read_traffic
@@ -65,3 +68,18 @@ def test_the_busiest_rank_may_send_or_receive_and_its_own_chunk_does_not_count(r
 @pytest.mark.parametrize(("ratio", "row"), [(3, [3072, 1024, 1024]), (0.5, [1024, 2048, 2048])])
 def test_a_skew_gives_rank_0_that_many_times_the_others_share(ratio, row):
     assert Skew(ratio).matrix(5120, 3).tolist() == [row] * 3
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 64, 512])
+@pytest.mark.parametrize("ratio", [0.25, 3, 100])
+def test_rounding_keeps_the_skew_on_any_number_of_ranks(ranks, ratio):
+    smallest = math.ceil(Skew(ratio).smallest_bytes(ranks) / 16) * 16
+    for size in (smallest, smallest + 16, 1 << 20):
+        first, *others = Skew(ratio).matrix(size, ranks)[0]
+        assert first + sum(others) == size and max(others) - min(others) <= 16
+        assert first / statistics.fmean(others) == pytest.approx(ratio, rel=0.105)
+
+
+def test_a_tie_does_not_depend_on_how_the_ranks_are_numbered(read):
+    one, mirror = (busiest_rank(read(m, 2).entries) for m in ("0 8\n8 99", "99 8\n8 0"))
+    assert (one.rank, mirror.rank) == (1, 0) and one[1:] == mirror[1:] == ("receives", 8, 99, True)

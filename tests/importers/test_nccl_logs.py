@@ -217,8 +217,8 @@ def test_a_test_that_we_lack_loses_only_itself(imported):
 def test_an_alltoallv_is_kept_apart_from_ours_by_its_traffic(imported, count, traffic):
     row = f"8388608 {count} float none -1 400.0 20.97 15.73 0 400.0 20.97 15.73 N/A\n"
     finished = imported(PLAIN.replace(ROW, row).replace("all_reduce", "alltoallv")).ok()
-    assert facts(finished, f"{FIGURES} parameters")[0] == (
-        f"alltoallv 4 2 float32 8388608 400 15.7286 ok traffic={traffic}"
+    assert facts(finished, f"{FIGURES} traffic")[0] == (
+        f"alltoallv 4 2 float32 8388608 400 15.7286 ok {traffic}"
     )
 
 

@@ -46,6 +46,13 @@ def test_chunks_in_the_wrong_place_are_wrong(monkeypatch, traffic, alter):
     assert finished.column("busbw_gb_s") == finished.column("busiest_rank") == [""]
 
 
+def test_a_size_that_would_lose_the_pattern_is_skipped(monkeypatch, tmp_path):
+    exchange(monkeypatch)
+    (tmp_path / "mostly_own").write_text("65520 16\n16 65520\n")
+    for flags in ("--skew 3 --sizes 96,1K", f"--traffic {tmp_path}/mostly_own --sizes 4K,64K"):
+        assert job_on_threads(Measure, f"{OURS} {flags}").column("status") == ["skipped", "ok"]
+
+
 @pytest.mark.slow
 def test_every_backend_runs_a_skew_and_a_matrix(tmp_path, traffic):
     flags = "--backend mpi,cpu,nccl,torch-gloo --steps 2"
@@ -59,7 +66,7 @@ def test_every_backend_runs_a_skew_and_a_matrix(tmp_path, traffic):
     )
     assert skewed.ok().column("busiest_bytes") == [str(2 * 1440 << 10)] * 4
     assert by_matrix.ok().column("busiest_bytes") == ["6096"] * 4
-    assert all("skew=3" in parameters for parameters in skewed.column("parameters"))
+    assert skewed.column("skew") == ["3"] * 4 and all(by_matrix.column("traffic"))
     assert "an alltoallv is not in place" in in_place.error()
     assert all(float(ms) > 0 for ms in skewed.column("startup_ms"))
 

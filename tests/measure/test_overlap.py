@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from allreduce_bench.commands.benchmark import Measure
-from allreduce_bench.measure.overlap import overlap_of
+from allreduce_bench.measure.overlap import Overlap, OverlapResult, overlap_of
 from tests.support.results import collective_row, save
 from tests.support.running import STAND_IN_GPU, in_process, mpirun, several_runs
 from tests.support.threads import job_on_threads
@@ -38,7 +38,7 @@ def test_a_collective_that_advances_by_itself_hides_more_than_one_that_waits():
         planted(name).ok().rows for name in ("AdvancesByItself", "AdvancesInTheWait")
     )
     assert float(hidden["overlap"]) > 0.5 > float(exposed["overlap"])
-    assert "compute=idle" in hidden["parameters"] and hidden["mpi_tests"] == ""
+    assert (hidden["compute"], hidden["mpi_tests"]) == ("idle", "")
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_every_backend_has_figures_and_mpi_says_if_tests_help(tmp_path):
 
 def launches(path, **figures):
     usual = {"overlap": 0.9, "compute_slowdown": 1.0, "join_ms": 900.0, "startup_ms": 2000.0}
-    row = collective_row(parameters="compute=cache", **usual | figures)
+    row = collective_row(**{"compute": "cache"} | usual | figures)
     rows = [
         replace(
             row, run_id=f"{path.stem}{n}", **{k: getattr(row, k) * (1 + n / 200) for k in usual}
@@ -101,6 +101,29 @@ def test_compare_sees_each_figure_get_worse(tmp_path, change, where):
     assert (finished.code, [where in line for line in regressions]) == (
         (1, [True]) if where else (0, [])
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"compute": "idle"}),
+        ({}, {"compute": None}),
+        ({"source": "osu", "compute": None}, {}),
+        ({"skew": 1.0}, {"skew": 8.0}),
+        ({"traffic": "a"}, {"traffic": "b"}),
+        ({"source": "osu", "skew": 1.0}, {"traffic": "b"}),
+    ],
+)
+def test_other_compute_or_traffic_is_another_case(tmp_path, before, after):
+    old, new = launches(tmp_path / "old.csv", **before), launches(tmp_path / "new.csv", **after)
+    finished = in_process("compare", old, new)
+    assert finished.code == 1 and "the nearest new case has" in finished.out
+
+
+def test_unsteady_times_are_called_rough():
+    for spread, is_rough in ((0.1, False), (0.6, True)):
+        OverlapResult(Overlap(0.5, 1), spread=spread).add_to(row := collective_row())
+        assert ("rough" in str(row.note)) == is_rough
 
 
 @pytest.mark.slow

@@ -67,7 +67,10 @@ def test_an_uneven_alltoall_keeps_its_splits(tmp_path, sent, received, matrix):
     trace, ranks = profile(uneven_record(sent, received, row=10)), len(matrix)
     (call,) = read_trace(written(tmp_path / "trace", trace)).calls
     case = next(cases_for(call, ranks))
-    assert (case.collective.name, call.size_bytes) == ("alltoallv", 40 * sum(sent))
+    assert (case.collective.name, call.size_bytes) == (
+        "alltoallv",
+        40 * max(sum(sent), sum(received)),
+    )
     assert case.pair_counts(case.counts[0], ranks).tolist() == matrix
 
 

@@ -24,6 +24,7 @@ from allreduce_bench.units import counted, format_bytes, format_time
 _MAX_SENTENCES_PER_TOPIC = 12
 _SAME_TASK = (
     *("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion", "groups", "group"),
+    *("skew", "traffic", "compute"),
 )
 
 

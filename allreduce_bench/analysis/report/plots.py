@@ -145,8 +145,9 @@ def save_plot(
             raise BadInput("a replay has no curve to draw. For its tables, use report or compare")
         if {row.np for row in series.measured_rows(rows, CollectiveRow)} == {1}:
             raise BadInput("one rank has no rates to draw. Use --metric time, or more ranks")
-        remedy = "Choose another --metric" if options.metrics else "Give a file written by --csv"
-        raise BadInput(f"there are no measured rows to draw. {remedy}")
+        if options.metrics and series.measured_rows(rows, CollectiveRow):
+            raise BadInput("no measured row has that figure. Choose another --metric")
+        raise BadInput("there are no measured rows to draw. Give a file written by --csv")
     panels += history_panels(history or rows)
     replace_file(path, render(panels, path.suffix[1:].lower(), options))
 

@@ -90,7 +90,10 @@ def with_splits(call: TracedCall, splits: Splits) -> TracedCall:
     kind = call.kind._replace(group_size=len(splits.sent))
     if len({*splits.sent, *splits.received}) == 1:
         return call._replace(kind=kind)
-    return call._replace(kind=kind._replace(collective="alltoallv"), splits=splits)
+    elements = max(map(sum, splits))  # A rank that only receives is busy too.
+    return call._replace(
+        kind=kind._replace(collective="alltoallv"), elements=elements, splits=splits
+    )
 
 
 class CallTable(dict[TracedCall, int]):

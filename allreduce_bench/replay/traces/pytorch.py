@@ -337,8 +337,8 @@ class _ProfileReader:
             )
         if "alltoallv" in collectives:
             notes.append(
-                "an alltoallv keeps what this rank sent and received; the others are assumed to "
-                "route their tokens alike"
+                "an alltoallv's bytes are what this rank sent or received, whichever is more. The "
+                "other ranks are assumed to route their tokens as this one does"
             )
 
 
