@@ -70,9 +70,15 @@ def saved_coverage_findings(
         yield from _unmeasured_cases(name, members, counts_unsupported=False, tolerated=tolerated)
     replays = (row for row in rows if isinstance(row, ReplayRow) and row.status != "unchecked")
     incomplete = (row for row in replays if row.collective == ALL_COLLECTIVES and row.note)
-    for case, note in dict.fromkeys((name_case(row), row.note) for row in incomplete):
-        message = f"{case} does not cover the whole trace: {note}"
+    for case, message in dict.fromkeys(map(_describe_gap, incomplete)):
         yield Finding("coverage", "unknown", message, subject=case, tolerated=tolerated)
+
+
+def _describe_gap(total: ReplayRow) -> tuple[str, str]:
+    """Return the subject and the message for a replay or a plan with untimed calls."""
+    if total.layout:
+        return total.trace, f"some layouts of {total.trace} have no time: {total.note}"
+    return name_case(total), f"{name_case(total)} does not cover the whole trace: {total.note}"
 
 
 def busbw_findings(

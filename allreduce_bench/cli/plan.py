@@ -49,7 +49,7 @@ def plan_parser() -> Parser:
     )
     batches.add(
         "--micro-batches M",
-        "a replica's in a step (default: 1, or 4 for each stage of pp)",
+        "a replica's micro-batches in a step (default: 1, or 4 for each stage of pp)",
         type=count,
     )
     batches.add(
@@ -97,6 +97,6 @@ def plan_parser() -> Parser:
     )
     add("--backend NAME", "the library to run on (default: nccl on GPUs, or else mpi)")
     add("--passes N", "time each call N times (default: 3 to 25)", type=whole_number(1))
-    add_launch_options(parser, rank_lists=False, repeats=False)
+    add_launch_options(parser, rank_lists=False)
     add_output_options(parser, benchmark=False)
     return parser

@@ -129,6 +129,9 @@ def _device_memory(world: World, backend: str) -> DeviceMemory:
 def _plan_without_ranks(args: Namespace, console: Console) -> int:
     """Plan for a dry run, or from saved sweeps, and return the exit code."""
     files = PlanJob.open_files(args, console)
+    unused = ("passes", "repeats", "vary", *["backend"] * (not args.saved))
+    if given := [f"--{flag}" for flag in unused if getattr(args, flag)]:
+        console.warn(f"nothing is measured, so there is no use for {', '.join(given)}")
     with collect_findings(files.verdicts, console) as findings:
         sweeps = None
         if args.saved:

@@ -1,5 +1,6 @@
 """A layout's cost in time and memory, and which of several layouts is ahead beyond the noise."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ _TIE = 1.01  # Layouts with the same compute have the same time if everything hi
 
 
 class Timing(NamedTuple):
-    """The seconds of one call, and how far they may be off either way."""
+    """The seconds of one call. They may be too high or too low by a factor of 1 + `noise`."""
 
     seconds: float
     noise: float
@@ -41,16 +42,38 @@ class StepTime(NamedTuple):
 
 
 class Plan:
-    """One layout's calls, memory and compute. Each is that of the stage that has most of it."""
+    """One layout's calls, memory and compute. Each is that of the stage that has most of it.
+
+    `stage` is the one whose calls are shown. Until they are timed, it is the one with most bytes.
+    """
 
     def __init__(self, model: Model, layout: Layout, step: Step) -> None:
         self.model, self.layout, self.step = model, layout, step
         stages = list(distinct_stages(model, layout, step))
-        by_stage = {stage.index: step_calls(stage) for stage in stages}
-        self.stage = max(by_stage, key=lambda index: bytes_of(by_stage[index]))
-        self.calls = by_stage[self.stage]
+        self._calls = {stage.index: step_calls(stage) for stage in stages}
+        self._flops = {stage.index: stage.flops() for stage in stages}
+        self.stage = max(self._calls, key=lambda index: bytes_of(self._calls[index]))
         self.memory = max(map(peak_memory, stages), key=sum)
-        self.flops = max(stage.flops() for stage in stages)
+        self.flops = max(self._flops.values())
+
+    @property
+    def calls(self) -> Counter[PlannedCall]:
+        return self._calls[self.stage]
+
+    @property
+    def calls_of_all_stages(self) -> list[TracedCall]:
+        return [planned.call for calls in self._calls.values() for planned in calls]
+
+    def show_slowest_stage(self, timings: Timings) -> None:
+        """Show the stage whose calls take longest, or else one that has a call with no time."""
+
+        def seconds(stage: int) -> float:
+            if any(planned.call in timings.missing for planned in self._calls[stage]):
+                return math.inf
+            return sum(_seconds_by_dimension(self._calls[stage], timings).values())
+
+        if timings.of_call:
+            self.stage = max(self._calls, key=seconds)
 
     @property
     def tokens(self) -> int:
@@ -63,41 +86,52 @@ class Plan:
         return (self.layout.pp - 1) / (self.step.micro_batches + self.layout.pp - 1)
 
     def is_timed(self, timings: Timings) -> bool:
-        return all(planned.call in timings.of_call for planned in self.calls)
+        return all(call in timings.of_call for call in self.calls_of_all_stages)
 
-    def seconds_by_dimension(self, timings: Timings, shift: int = 0) -> dict[str, float]:
-        """Return each dimension's seconds a step. A `shift` of ±1 takes either end of the noise."""
-        totals = dict[str, float]()
-        for (dimension, call), count in self.calls.items():
-            seconds, noise = timings.of_call[call]
-            totals[dimension] = totals.get(dimension, 0) + count * (seconds + shift * noise)
-        return totals
+    def hideable_seconds(self, timings: Timings) -> float:
+        return _hideable_part(_seconds_by_dimension(self.calls, timings))
 
     def step_time(self, timings: Timings, tflops: float | None, shift: int = 0) -> StepTime:
-        """Return the step's time, or without `tflops` that of its communication at both ends."""
-        seconds = self.seconds_by_dimension(timings, shift)
-        total, hideable = sum(seconds.values()), hideable_part(seconds)
-        if not tflops:
-            return StepTime(total, total)
-        work = (self.flops / tflops / 1e12 + total - hideable) / (1 - self.bubble)
-        return StepTime(max(work, hideable), work + hideable)
+        """Return the slowest stage's step, or without `tflops` its communication at both ends.
+
+        A `shift` of ±1 takes either end of the noise.
+        """
+
+        def of_stage(stage: int) -> StepTime:
+            seconds = _seconds_by_dimension(self._calls[stage], timings, shift)
+            total, hideable = sum(seconds.values()), _hideable_part(seconds)
+            if not tflops:
+                return StepTime(total, total)
+            work = (self._flops[stage] / tflops / 1e12 + total - hideable) / (1 - self.bubble)
+            return StepTime(max(work, hideable), work + hideable)
+
+        return StepTime(*map(max, zip(*map(of_stage, self._calls), strict=True)))
+
+
+def _seconds_by_dimension(
+    calls: Counter[PlannedCall], timings: Timings, shift: int = 0
+) -> dict[str, float]:
+    totals = dict[str, float]()
+    for (dimension, call), count in calls.items():
+        seconds, noise = timings.of_call[call]
+        totals[dimension] = totals.get(dimension, 0) + count * seconds * (1 + noise) ** shift
+    return totals
 
 
 def bytes_of(calls: Counter[PlannedCall]) -> int:
     return sum(count * planned.call.size_bytes for planned, count in calls.items())
 
 
-def hideable_part(by_dimension: Mapping[str, float]) -> float:
+def _hideable_part(by_dimension: Mapping[str, float]) -> float:
     return sum(by_dimension.get(dimension, 0) for dimension in HIDEABLE_DIMENSIONS)
 
 
 def rank_plans(
     plans: Sequence[Plan], timings: Timings, tflops: float | None
-) -> tuple[list[Plan], int]:
-    """Return the plans by the middle of their range, and how many of them may be the best.
+) -> tuple[list[Plan], list[Plan]]:
+    """Return the plans by the middle of their range, and those that may be the best.
 
     The first one beats another only beyond the noise, and only if it does so whatever hides.
-    Those that it does not beat are moved up behind it.
     """
     first, *others = sorted(plans, key=lambda plan: sum(plan.step_time(timings, tflops)))
     worst = first.step_time(timings, tflops, +1)
@@ -106,5 +140,4 @@ def rank_plans(
         best = plan.step_time(timings, tflops, -1)
         return worst.none_hidden < best.none_hidden and worst.all_hidden <= _TIE * best.all_hidden
 
-    close = [plan for plan in others if not is_beaten(plan)]
-    return [first, *close, *(plan for plan in others if plan not in close)], 1 + len(close)
+    return [first, *others], [first, *(plan for plan in others if not is_beaten(plan))]

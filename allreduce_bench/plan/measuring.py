@@ -36,7 +36,7 @@ def measure(
             timings.missing[call] = reason
             continue
         low, median, high = np.percentile(seconds, (25, 50, 75)).tolist()
-        timings.of_call[call] = Timing(median, max(high - low, _MIN_NOISE * median))
+        timings.of_call[call] = Timing(median, max((high - low) / median, _MIN_NOISE))
     return timings, replay
 
 
@@ -56,7 +56,7 @@ def measure_and_project(
     needed = dict.fromkeys(one for pair in stand_ins.values() for one in pair)
     found, replay = measure(needed, backend, world, passes)
     where = f"{counted(here.ranks, 'rank')} on {counted(here.host_count, 'host')}"
-    timings = Timings(backend, wrong=found.wrong, projection=f"measurements of {where}")
+    timings = Timings(backend, wrong=found.wrong, projection=f"a run on {where}")
     for call in calls:
         wanted = target.spread(grouping_of(call))
         if call not in stand_ins:

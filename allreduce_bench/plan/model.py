@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 Kind = Literal["linear", "embedding", "experts", "router", "norm", "vector"]
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -96,7 +97,7 @@ def read_model(source: str) -> Model:
     with torch.device("meta"):
         built = build_model(name, config, default_head="CAUSAL_LM")
     try:
-        return _describe(name, built)
+        model = _describe(name, built)
     except (_NotCovered, AttributeError, RuntimeError) as error:  # A config may lack a size.
         reason = (
             error if isinstance(error, _NotCovered) else "its config has no single size of a head"
@@ -106,6 +107,13 @@ def read_model(source: str) -> Model:
             "decoder-only transformers such as Llama and Mixtral. Profile a real step, and give "
             "that to `replay`"
         ) from None
+    aliases = getattr(built.config, "attribute_map", {})
+    if missing := [key for key in _SIZES if not {key, aliases.get(key)} & config.keys()]:
+        raise BadInput(
+            f"the config of {name} lacks {', '.join(missing)}, so its size would be a guess. Give "
+            "the model's whole config.json"
+        )
+    return model
 
 
 def _describe(name: str, built: Any) -> Model:

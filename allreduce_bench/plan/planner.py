@@ -20,7 +20,7 @@ from allreduce_bench.units import counted, format_bytes
 _DEFAULT_SEQUENCE_LENGTH = 4096
 _MICRO_BATCHES_PER_STAGE = 4  # by default, which keeps the bubble under a fifth
 _USABLE_MEMORY = 0.9  # The rest is for the libraries' buffers, and for fragmentation.
-_MAX_CLOSE_NAMED = 4
+_MAX_CLOSE_NAMED = 8
 
 
 class DeviceMemory(NamedTuple):
@@ -65,7 +65,7 @@ class Planner:
 
     @property
     def distinct_calls(self) -> list[TracedCall]:
-        return [*dict.fromkeys(planned.call for plan in self._plans for planned in plan.calls)]
+        return [*dict.fromkeys(call for plan in self._plans for call in plan.calls_of_all_stages)]
 
     def _given_plan(self, given: Layout) -> Plan:
         args, layout = self._args, given.on_ranks(self._placement.ranks)
@@ -108,8 +108,8 @@ class Planner:
         fit = f"{len(fitting)} fit in {self._memory}" if self._memory else _NO_MEMORY_LIMIT
         self.heading += [
             f"# Of {counted(len(plans), 'layout')} that divide the ranks and the model, {fit}",
-            f"# Each takes {sequences:,} sequences of {step.sequence_length:,} tokens a step, in "
-            f"micro-batches of {step.batch_size}",
+            f"# A step is {sequences:,} sequences of {step.sequence_length:,} tokens, and a "
+            f"micro-batch is {counted(step.batch_size, 'sequence')}",
         ]
         return fitting
 
@@ -122,9 +122,13 @@ class Planner:
             )
         if timings.projection:
             blank = replace(blank, status="unchecked", note=f"projected from {timings.projection}")
-            conclusion.lines.append(f"# PROJECTION from {timings.projection}, not a measurement")
+            conclusion.lines.append(
+                f"# PROJECTION: these times are estimated from {timings.projection}"
+            )
+        for plan in plans:
+            plan.show_slowest_stage(timings)
         timed = [plan for plan in plans if plan.is_timed(timings) and timings.of_call]
-        ranked, close = rank_plans(timed, timings, tflops) if timed else ([], 0)
+        ranked, best = rank_plans(timed, timings, tflops) if timed else ([], [])
         others = sorted((p for p in plans if p not in timed), key=lambda plan: bytes_of(plan.calls))
         rows = [summary.plan_rows(plan, timings, blank, tflops) for plan in (*ranked, *others)]
         conclusion.rows = [row for own in rows for row in own]
@@ -134,13 +138,9 @@ class Planner:
             )
             conclusion.findings += self._memory_findings(plans[0])
         else:
-            table = summary.ranking_table([*ranked, *others], [own[-1] for own in rows], timings)
-            conclusion.lines += [
-                "",
-                *table,
-                "",
-                *self._verdict_lines(ranked[:close], len(others), timings),
-            ]
+            totals = [own[-1] for own in rows]
+            table = summary.ranking_table([*ranked, *others], totals, timings, tflops)
+            conclusion.lines += ["", *table, "", *self._verdict_lines(best, len(others), timings)]
         conclusion.findings += _timing_findings(timings)
         return conclusion
 
@@ -166,19 +166,24 @@ class Planner:
         if not best:
             yield "Nothing was timed, so no layout is chosen. They are in the order of their bytes."
             return
-        names = [str(plan.layout) for plan in best[:_MAX_CLOSE_NAMED]]
-        more = f", and {len(best) - len(names)} more" * (len(best) > len(names))
         what = "Fastest" if self._args.tflops else "Least communication"
         what += ", by projection" * bool(timings.projection)
         if untimed:
             yield f"No winner: {counted(untimed, 'layout')} could not be timed."
         elif len(best) == 1:
-            yield f"{what}: {names[0]}"
+            yield f"{what}: {best[0].layout}"
         else:
-            why = "the noise" + ", or depend on how much hides" * bool(self._args.tflops)
-            yield f"No winner: {'; '.join(names)}{more} are within {why}."
+            why = "the noise" + ", or depends on the overlap" * bool(self._args.tflops)
+            yield f"No winner: the order of these {len(best)} layouts is within {why}."
+            yield from (f"  {plan.layout}" for plan in best[:_MAX_CLOSE_NAMED])
+            if len(best) > _MAX_CLOSE_NAMED:
+                yield f"  and {len(best) - _MAX_CLOSE_NAMED} more"
         if not self._args.tflops:
             yield "# This leaves out compute and the bubble. Give --tflops to rank whole steps"
+        sequences = best[0].tokens // self._step.sequence_length
+        same = "" if self._args.global_batch_size else f" --global-batch-size {sequences}"
+        without = ", in place of --micro-batches" * bool(self._args.micro_batches)
+        yield f"# For one layout's calls in this step, add --layout {best[0].layout}{same}{without}"
 
 
 _NO_MEMORY_LIMIT = "none is dropped for its memory, as there is no --device-memory"

@@ -36,7 +36,7 @@ def projected(
     """Return a time whose latency grows with the hops, and whose remainder grows by `scale`."""
     latency = min(latency, seconds)
     total = latency * target.hops / source.hops + (seconds - latency) * scale
-    return Timing(total, _NOISE * total)
+    return Timing(total, _NOISE)
 
 
 class SavedSweeps:
@@ -72,7 +72,8 @@ class SavedSweeps:
         return Spread(row.np, row.hosts or 1, row.np / (row.hosts or 1))
 
     def project(self, calls: Collection[TracedCall], target: Placement) -> Timings:
-        timings = Timings(self.backend, projection=f"saved sweeps of {self.backend}")
+        names = ", ".join(dict.fromkeys(row.collective for row in self._models.values()))
+        timings = Timings(self.backend, projection=f"saved sweeps of {names} over {self.backend}")
         for call in calls:
             found = self._time(as_even(call), target.spread(grouping_of(call)))
             if isinstance(found, str):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from allreduce_bench.cases.traffic import Skew
 from allreduce_bench.plan.layout import Layout
-from allreduce_bench.plan.model import Layer, Model, Part
+from allreduce_bench.plan.model import Layer, Model, Part, Shape
 from allreduce_bench.plan.styles import local_shapes
 from allreduce_bench.replay.fitting import Grouping
 
@@ -98,9 +98,11 @@ class Stage:
 
     def unit_of(self, parts: Iterable[Part], of_experts: bool = False) -> Unit:
         shards, copies = self.layout.data_groups(of_experts)
-        shapes = (s for part in parts for s in local_shapes(part, self.layout.tp, self.layout.ep))
-        rows = [(shape[0] if shape else 1, math.prod(shape[1:])) for shape in shapes]
-        elements = sum(-(-count // shards.size) * shards.size * width for count, width in rows)
+        elements = sum(
+            _padded_elements(shape, shards.size, part.kind == "experts")
+            for part in parts
+            for shape in local_shapes(part, self.layout.tp, self.layout.ep)
+        )
         return Unit(elements, shards, copies)
 
     @property
@@ -139,6 +141,17 @@ class Stage:
         )
         head = self.is_last * forward(self.head, step.tokens)
         return step.micro_batches * ((3 + step.recomputes) * layers + 3 * head)
+
+
+def _padded_elements(shape: Shape, shards: int, of_experts: bool) -> int:
+    """Return a parameter's elements once FSDP has padded its first axis to divide among the shards.
+
+    Experts that are fewer than the shards are divided on their second axis, with no padding.
+    """
+    rows, *rest = shape or (1,)
+    if of_experts and rows < shards and rest[0] % shards == 0:
+        return math.prod(shape)
+    return -(-rows // shards) * shards * math.prod(rest)
 
 
 def distinct_stages(model: Model, layout: Layout, step: Step) -> Iterator[Stage]:

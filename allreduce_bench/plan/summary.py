@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.cases.dtypes import Array
-from allreduce_bench.plan.estimate import Plan, Timings, bytes_of, hideable_part
+from allreduce_bench.plan.estimate import Plan, Timings, bytes_of
 from allreduce_bench.plan.model import Model
 from allreduce_bench.plan.placement import Placement
 from allreduce_bench.plan.rules import HIDEABLE_DIMENSIONS, TIED
@@ -91,7 +91,7 @@ def plan_lines(
         f"{counted(step.batch_size, 'sequence')} × {step.sequence_length:,} = "
         f"{plan.tokens:,} tokens"
     )
-    whose = f" of stage {plan.stage}, the stage that moves most" * (layout.pp > 1)
+    whose = f" of stage {plan.stage}, which communicates most" * (layout.pp > 1)
     yield f"\n# A step's calls on one rank{whose}"
     header = ["dimension", "collective", "dtype", "group", "calls", "bytes", "time"]
     yield from format_table(header, [_call_cells(row) for row in rows])
@@ -101,7 +101,7 @@ def plan_lines(
         yield from format_table(header, [*_group_cells(rows[:-1], placement)])
     yield ""
     if total.time_us:
-        hideable = hideable_part(plan.seconds_by_dimension(timings))
+        hideable = plan.hideable_seconds(timings)
         yield (
             f"Communication: {format_time(total.time_us)} a step, of which "
             f"{format_time(1e6 * hideable)} can hide behind compute"
@@ -111,7 +111,7 @@ def plan_lines(
     if tflops:
         yield f"Compute: {format_time(plan.flops / tflops / 1e6)} a step at {tflops:g} TFLOPS"
     if total.step_low_us:
-        yield f"Step: {_time_range(total)}, from all that can hide being hidden to none"
+        yield f"Step: {_time_range(total)}, from full overlap with compute to none"
     uses = zip(("weights and Adam", *plan.memory._fields[1:]), plan.memory, strict=True)
     parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in uses if size)
     yield f"Memory: about {format_bytes(plan.memory.total)} a rank at its peak ({parts})"
@@ -131,7 +131,7 @@ def _group_cells(rows: Sequence[ReplayRow], placement: Placement) -> Iterator[li
         groups, hosts = placement.members(grouping), placement.hosts_by_group(grouping)
         crossing = int((hosts > 1).sum())
         crosses = "all" if crossing == len(groups) else f"{crossing} do" if crossing else "none"
-        crosses += f", on {hosts.max()} hosts each" * bool(crossing)
+        crosses += f" ({hosts.max()} hosts a group)" * bool(crossing)
         ranks = " ".join([*map(_list_ranks, groups[:2]), *["..."] * (len(groups) > 2)])
         if dimension == TIED:
             ranks = "the first stage's with the last's"
@@ -147,7 +147,7 @@ def _list_ranks(ranks: Array) -> str:
 
 
 def ranking_table(
-    plans: Sequence[Plan], totals: Sequence[ReplayRow], timings: Timings
+    plans: Sequence[Plan], totals: Sequence[ReplayRow], timings: Timings, tflops: float | None
 ) -> list[str]:
     """Return the lines of a table of layouts, in the order given."""
     header = [
@@ -158,20 +158,19 @@ def ranking_table(
         "bytes",
         "communication",
         "can hide",
+        "compute",
         "step",
     ]
     table = []
     for plan, total in zip(plans[:MAX_LAYOUTS_SHOWN], totals, strict=False):
         hideable = None
         if total.time_us:
-            hideable = (
-                f"{1e6 * hideable_part(plan.seconds_by_dimension(timings)) / total.time_us:.0%}"
-            )
+            hideable = f"{1e6 * plan.hideable_seconds(timings) / total.time_us:.0%}"
         table.append(
             [
                 *(str(plan.layout), str(plan.step.micro_batches), format_bytes(plan.memory.total)),
                 *(f"{plan.bubble:.0%}", format_bytes(bytes_of(plan.calls)), _time(total.time_us)),
-                *(hideable or "-", _time_range(total)),
+                *(hideable or "-", _time(tflops and plan.flops / tflops / 1e6), _time_range(total)),
             ]
         )
     lines = format_table(header, table)

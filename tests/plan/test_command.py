@@ -47,7 +47,7 @@ def test_a_dry_run_lists_calls_and_groups_and_needs_no_mpi(tmp_path):
     }
     assert {(row["status"], row["time_us"]) for row in rows} == {("unchecked", "")}
     assert "tp 2 [0, 1] [2, 3] none - no" in lines
-    assert "fsdp 2 [0, 2] [1, 3] all, on 2 hosts each - yes" in lines
+    assert "fsdp 2 [0, 2] [1, 3] all (2 hosts a group) - yes" in lines
 
 
 def test_memory_is_judged_and_what_does_not_fit_is_dropped(plan):
@@ -96,6 +96,25 @@ def test_a_projection_gives_each_group_its_share_of_the_hosts_network(plan, tmp_
     assert float(rows["all"]["step_low_us"]) < whole
 
 
+def test_a_pipeline_takes_the_time_of_its_slowest_stage(plan, tmp_path):
+    source = sweeps(tmp_path, (8, 1, 4000), (16, 2, 10))
+    finished = plan(LLAMA_70B, f"--layout pp=4,fsdp=8 {source}").ok()
+    (sends,) = (row for row in finished.rows if row["collective"] == "sendrecv")
+    assert sends["calls"] == "32"  # The last stage has more bytes, but only one neighbour.
+
+
+def test_layouts_are_in_the_order_of_their_steps(plan, tmp_path):
+    source = sweeps(tmp_path, (8, 1, 250), (16, 2, 10))
+    finished = plan(LLAMA_70B, f"--ranks 16 --tflops 100 {source}").ok()
+    ends = [(row["step_low_us"], row["step_high_us"]) for row in totals(finished).values()]
+    middles = [float(low) + float(high) for low, high in ends]
+    assert middles == pytest.approx(sorted(middles), rel=1e-4)
+    in_process("report", tmp_path / "rows.csv", "-o", tmp_path / "r.html")
+    assert (
+        "projected from saved sweeps of allreduce over mpi, " in (tmp_path / "r.html").read_text()
+    )
+
+
 def test_one_hosts_sweep_says_nothing_of_a_network(plan, tmp_path):
     finished = plan(LLAMA_70B, f"--ranks 64 {sweeps(tmp_path, (8, 1, 400))}")
     assert finished.code == 1 and "no network was measured" in finished.out
@@ -106,7 +125,7 @@ def test_a_winner_is_named_only_beyond_the_noise(plan, tmp_path):
     source = f"--ranks 2 --from {save(tmp_path / 's.csv', sweep(latency_us=0.001))}"
     one_layer = LLAMA | {"num_hidden_layers": 1, "num_key_value_heads": 1}
     close = plan(one_layer, f"{source} --dtype bfloat16").ok()
-    assert "No winner: fsdp=2; dp=2 are within the noise" in close.out
+    assert "these 2 layouts is within the noise.\n  fsdp=2\n  dp=2\n" in close.out
     clear = plan(LLAMA, f"{source} --sequence-length 2 --batch-size 1 --plot {tmp_path}/p.svg").ok()
     assert "Least communication, by projection: pp=2\n" in clear.out
     assert "tp=2,sp=2" in (tmp_path / "p.svg").read_text()

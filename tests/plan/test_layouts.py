@@ -93,3 +93,10 @@ def test_a_layout_is_refused_with_the_nearest_that_works(
 def test_an_architecture_without_rules_is_refused_by_name(tmp_path, config, name):
     with pytest.raises(BadInput, match=f"do not cover .*{name}"):
         read_model(saved_config(tmp_path, config))
+
+
+@pytest.mark.slow
+def test_a_size_that_the_config_lacks_is_not_guessed(tmp_path):
+    config = {key.replace("num_hidden", "n"): value for key, value in LLAMA.items()}
+    with pytest.raises(BadInput, match="lacks num_hidden_layers"):
+        read_model(saved_config(tmp_path, config))

@@ -31,6 +31,8 @@ CASES = {
     "accumulation": LayoutCase(LLAMA, "fsdp=2,dp=2", {"micro_batches": 3}),
     "checkpointing": LayoutCase(MIXTRAL, "tp=2,ep=4", {"recomputes": True}),
     "padded shards": LayoutCase(LLAMA | {"vocab_size": 255, "intermediate_size": 99}, "fsdp=4"),
+    "fewer experts than shards": LayoutCase(MIXTRAL | {"num_local_experts": 2}, "fsdp=4"),
+    "one expert on two shards": LayoutCase(MIXTRAL | {"num_local_experts": 2}, "ep=2,fsdp=4"),
     "middle stages": LayoutCase(LLAMA | {"num_hidden_layers": 4}, "pp=4"),
     "tied": LayoutCase(TIED, "sp=2,fsdp=2"),
     "tied across stages": LayoutCase(TIED, "fsdp=2,pp=2"),

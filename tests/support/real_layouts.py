@@ -182,9 +182,9 @@ class RealStep:
         how |= {"reshard_after_forward": False} if layout.pp > 1 else {}
         for name, module in self.module.named_modules():
             if expert_mesh and name.endswith(".experts"):
-                fully_shard(module, mesh=expert_mesh, **how)
+                _shard(module, expert_mesh, layout.ep, how)
         for module in (*self.module.base.layers, self.module):
-            fully_shard(module, mesh=mesh["dp", "fsdp"], **how)
+            _shard(module, mesh["dp", "fsdp"], 1, how)
         self._optimizer = torch.optim.AdamW(self.module.parameters(), foreach=False)
         torch.manual_seed(mesh["dp"].get_local_rank() * layout.fsdp + mesh["fsdp"].get_local_rank())
         shape = step.micro_batches * step.batch_size, step.sequence_length
@@ -238,6 +238,14 @@ class RealStep:
             dist.all_reduce(end.weight.grad.to_local(), group=self._tied)
         self._optimizer.step()
         self._optimizer.zero_grad()
+
+
+def _shard(module, mesh, ep, how):
+    def placement(parameter):
+        has_few_experts = parameter.ndim == 3 and len(parameter) // ep < mesh.size(1)
+        return Shard(1) if has_few_experts else None
+
+    fully_shard(module, mesh=mesh, shard_placement_fn=placement, **how)
 
 
 def _loss(logits, tokens):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.fastest import drop_wrong_series, rank_by_size
 from allreduce_bench.analysis.naming import distinct_names, distinguishing_suffixes, format_settings
+from allreduce_bench.analysis.report.layouts import timed_layouts
 from allreduce_bench.analysis.series import (
     barrier_series,
     estimate,
@@ -19,6 +20,7 @@ from allreduce_bench.analysis.summary import fewer_threads_note, scaling_efficie
 from allreduce_bench.results.console import number
 from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL
 from allreduce_bench.results.rows import BenchmarkRow, Row
+from allreduce_bench.text import one_line
 from allreduce_bench.units import counted, format_bytes, format_time
 
 _MAX_SENTENCES_PER_TOPIC = 12
@@ -29,11 +31,12 @@ _SAME_TASK = (
 
 
 def highlights(rows: Sequence[Row], can_repeat: bool = True) -> Iterator[str]:
-    """Yield sentences on the sweeps, barriers, models and training runs, and then caveats.
+    """Yield sentences on the sweeps, barriers, models, training runs and layouts, and then caveats.
 
     `can_repeat` says that the command which measured the rows takes --repeats.
     """
-    topics = (_describe_sweeps, _describe_barriers, _describe_models, _describe_training, _caveats)
+    collectives = (_describe_sweeps, _describe_barriers, _describe_models)
+    topics = (*collectives, _describe_training, _describe_layouts, _caveats)
     for sentences in (list(topic(rows)) for topic in topics):
         yield from sentences[:_MAX_SENTENCES_PER_TOPIC]
         if (more := len(sentences) - _MAX_SENTENCES_PER_TOPIC) > 0:
@@ -108,6 +111,14 @@ def _describe_training(rows: Sequence[Row]) -> Iterator[str]:
                 "communication, so moving gradients and waiting cost "
                 f"{max(0, 1 - compute / step):.0%} of it."
             )
+
+
+def _describe_layouts(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield the time of the first layout of each run of `plan`. Only `plan` can name a winner."""
+    for title, (first, *others) in timed_layouts(rows).items():
+        total = first[-1]
+        layout = one_line(f"{total.layout}{', the first in its order,' * bool(others)}")
+        yield f"For {title}, {layout} communicates for {format_time(total.time_us or 0)} a step."
 
 
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:

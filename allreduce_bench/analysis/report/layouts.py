@@ -12,18 +12,22 @@ from allreduce_bench.text import one_line
 from allreduce_bench.units import counted, format_time
 
 _MAX_LAYOUTS = 20
+_DIMENSIONS = ("dp", "fsdp", "tp", "sp", "pp", "ep")  # Each has the same colour in every plot.
 Layouts = list[list[ReplayRow]]  # each layout's rows, of which the last is their total
 
 
-def timed_layouts(rows: Sequence[Row]) -> Layouts:
-    """Return the first layouts that have a time in the last run of `plan`, in their order."""
-    planned = [row for row in rows if isinstance(row, ReplayRow) and row.layout]
-    last = group_by((r for r in planned if r.run_id == planned[-1].run_id), lambda row: row.layout)
-    ordered = (sorted(own, key=lambda row: not row.dimension) for own in last.values())
-    return [own for own in ordered if own[-1].time_us and not own[-1].dimension][:_MAX_LAYOUTS]
+def timed_layouts(rows: Sequence[Row]) -> dict[str, Layouts]:
+    """Return the first timed layouts of the last run of `plan` that has each title."""
+    planned, found = (row for row in rows if isinstance(row, ReplayRow) and row.layout), {}
+    for run in group_by(planned, lambda row: row.run_id).values():
+        by_layout = group_by(run, lambda row: row.layout).values()
+        ordered = (sorted(own, key=lambda row: not row.dimension) for own in by_layout)
+        if timed := [own for own in ordered if own[-1].time_us and not own[-1].dimension]:
+            found[_title_of(timed)] = timed[:_MAX_LAYOUTS]
+    return found
 
 
-def title_of(layouts: Layouts) -> str:
+def _title_of(layouts: Layouts) -> str:
     total = layouts[0][-1]
     how = f"measured on {total.backend}" if total.status == "ok" else total.note
     return one_line(f"{total.trace} on {counted(total.np, 'rank')}, {how}")
@@ -37,7 +41,8 @@ def draw_layouts(layouts: Layouts, figure: SubFigure) -> None:
     ends, entries = np.zeros(len(layouts)), []
     for dimension in dict.fromkeys(row.dimension or "" for own in layouts for row in own[:-1]):
         ms = [sum(r.time_us or 0 for r in own if r.dimension == dimension) / 1e3 for own in layouts]
-        entries.append((axes.barh(places, ms, left=ends), dimension))
+        colour = f"C{_DIMENSIONS.index(dimension)}" if dimension in _DIMENSIONS else "0.5"
+        entries.append((axes.barh(places, ms, left=ends, color=colour), dimension))
         ends = ends + ms
     axes.bar_label(entries[-1][0], [format_time(total.time_us or 0) for total in totals], padding=4)
     axes.set_yticks(places, [one_line(str(total.layout)) for total in totals], fontsize=9)
@@ -47,5 +52,5 @@ def draw_layouts(layouts: Layouts, figure: SubFigure) -> None:
         low, high = np.array([[t.step_low_us, t.step_high_us] for t in totals], float).T / 1e3
         steps.barh(places, high, color="0.8")
         steps.barh(places, low, color="0.4")
-        steps.set_xlabel("a whole step (ms): dark if all hides, light if nothing does")
+        steps.set_xlabel("a whole step (ms): dark with full overlap, light with none")
     add_legend(figure, [*entries])

@@ -67,9 +67,9 @@ def result_panels(rows: Sequence[Row], options: PlotOptions) -> Iterator[Panel]:
             for metric in _with_values(options.metrics or ["time", "overlap", "slowdown"], shown):
                 draw = partial(drawing.draw_bars, shown, metric=metric)
                 yield Panel(_panel_title(found), 1.6 + 0.4 * len(shown), draw)
-    if planned := layouts.timed_layouts(rows):
+    for title, planned in layouts.timed_layouts(rows).items():
         height, draw = 1.8 + 0.35 * len(planned), partial(layouts.draw_layouts, planned)
-        yield Panel(layouts.title_of(planned), height, draw)
+        yield Panel(title, height, draw)
     if training := series.training_series(rows):
         first = training[:_MAX_SERIES]
         height = 4 + 0.2 * len(first)
@@ -141,6 +141,10 @@ def save_plot(
     options = options or PlotOptions()
     panels = list(result_panels(rows, options))
     if not panels:
+        if any(isinstance(row, ReplayRow) and row.layout for row in rows):
+            raise BadInput(
+                "no layout has a time to draw. Measure them, or project them with --from"
+            )
         if any(isinstance(row, ReplayRow) for row in rows):
             raise BadInput("a replay has no curve to draw. For its tables, use report or compare")
         if {row.np for row in series.measured_rows(rows, CollectiveRow)} == {1}:

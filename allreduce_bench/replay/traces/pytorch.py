@@ -313,9 +313,10 @@ class _ProfileReader:
         notes, collectives = self._trace.notes, {kind.collective for kind in counts}
         lacks_groups = bool(counts) and bool(set(used) - {"record", "kernel", "allreduce_bench"})
         if lacks_groups:
-            notes.append("the trace does not say which ranks made a call, so all are assumed")
-            if any(kind.group_size != self._trace.ranks for kind in counts):
-                notes[-1] += ", unless --groups or a call's input and output show another size"
+            notes.append(
+                "the trace does not say which ranks made a call, so all are assumed, unless "
+                "--groups or the call's input and output show its group's size"
+            )
             if smaller := sorted(groups - {self._trace.ranks or 0}):
                 sizes = ", ".join(map(str, smaller))
                 notes.append(

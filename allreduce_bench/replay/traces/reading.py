@@ -89,9 +89,11 @@ def _apply_stated_groups(trace: Trace, groups: Sequence[StatedGroup]) -> None:
                 f"--groups {group.text} does not divide the trace's {trace.ranks} ranks. Correct it"
             )
         if group not in fitting.values():
+            shown = {str(call.kind.group_size) for call in stated if stated[call] == group}
+            cause = f"shows that they ran in groups of {', '.join(sorted(shown))}"
             raise BadInput(
-                f"--groups {group.text} fits no call: the trace has no such collective, or states "
-                "another size for it. See what it has with --dry-run and no --groups"
+                f"--groups {group.text} fits no call: the trace {cause if shown else 'has none'}. "
+                "Leave that entry out"
             )
     new = {call: call._replace(stride=group.stride) for call, group in fitting.items()}
     trace.calls = [new.get(call, call) for call in trace.calls] if new else trace.calls
