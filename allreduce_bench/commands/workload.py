@@ -31,7 +31,10 @@ def read_model_tensors(model: str, say: Callable[[str], None]) -> tuple[str, lis
 
 def check_model(model: str) -> None:
     """Refuse a bad --model, as far as that can be checked without loading PyTorch."""
-    require_transformers_for(model) if needs_transformers(model) else model_tensors(model)
+    if needs_transformers(model):
+        require_transformers_for(model)
+    else:
+        model_tensors(model)
 
 
 def make_workload(

@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from allreduce_bench.cases.models import model_tensors, needs_transformers
-from allreduce_bench.commands import workload
 from allreduce_bench.commands.benchmark import Measure
 from tests.support.running import in_process
 from tests.support.threads import job_on_threads
@@ -289,7 +288,8 @@ def test_weights_come_before_a_config(sharded):
 
 
 def test_a_wrong_path_is_not_blamed_on_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(workload, "transformers_missing", lambda: "pip install transformers")
+    missing = "allreduce_bench.frameworks.transformers.transformers_missing"
+    monkeypatch.setattr(missing, lambda: "pip install transformers")
     assert "holds no .safetensors file and no config.json" in refusal(tmp_path)
     assert "No such file" in refusal(tmp_path / "absent")
     assert "there is no file" in refusal(tmp_path / "absent.safetensors")

@@ -35,7 +35,7 @@ def test_the_contract_under_its_own_launcher(library):
     finished = run("mpiexec -n 2 python -m tests.programs.contract mpi cpu", ENVIRONMENTS[library])
     outcomes = json.loads(finished.ok().out)
     right = [sum(text.startswith("ok") for text in found.values()) for found in outcomes.values()]
-    assert right == [337, 289]
+    assert right == [345, 297]
 
 
 @each_library
