@@ -50,6 +50,8 @@ def test_a_fault_of_ours_drains_nothing(nodes, tmp_path, fault):
 
 def test_the_prolog_drains_a_node_that_sums_wrongly(nodes, tmp_path):
     flags = "--backend tests.support.backends:OneWrongElement"
+    nodes.run(f"sbatch --nodelist=cn1 --output=/dev/null --wrap='touch {tmp_path}/on; sleep 99'")
+    wait_until((tmp_path / "on").exists)  # Another node's job is no reason to skip the check.
     with nodes.prolog(PROLOG, prolog_settings(tmp_path, flags=flags)):
         nodes.run(f"sbatch --nodelist=cn3 --output=/dev/null --wrap='touch {tmp_path}/ran'").ok()
         wait_until(lambda: nodes.drained() and "PD" in nodes.run("squeue --format=%t").out)

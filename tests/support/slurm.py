@@ -128,7 +128,10 @@ class Slurm(Cluster):
         (etc / "hosts").write_text("".join(["127.0.0.1 localhost\n", *names]))
         (etc / "allreduce-bench.conf").symlink_to(self.folder / "prolog.conf")
         (etc / "nsswitch.conf").write_text("hosts: files\n")
-        layers = {"/usr": UNPACKED.resolve() / "usr", "/etc": etc}
+        # A real node sees only its own processes. Here the prolog would see other tests' jobs too.
+        (local := self.folder / "usr/local/bin").mkdir(parents=True)
+        write_script(local / "pgrep", 'exec /usr/bin/pgrep --ns $$ --nslist net "$@"')
+        layers = {"/usr": f"{self.folder}/usr:{UNPACKED.resolve()}/usr", "/etc": etc}
         mounts = (
             f"mount -t overlay -o lowerdir={own}:{top} overlay {top}" for top, own in layers.items()
         )
