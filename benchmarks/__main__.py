@@ -36,7 +36,7 @@ SECTIONS = {
     "tune": ("tuning", 21),
     "tune_host": ("tuning", 21),
     "traces": ("tuning", 1),
-    "plan_time": ("plan", 3),
+    "plan_time": ("plan", 5),
     "plan_memory": ("plan", 1),
     "plan_size": ("plan", 3),
     "prediction": ("cost_model", 7),

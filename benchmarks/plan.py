@@ -18,7 +18,8 @@ from tests.support.layout_cases import LLAMA, LLAMA_70B, MIXTRAL, LayoutCase, sa
 PROGRAM = ("-m", "benchmarks.programs.real_step")
 TINY = json.loads((ROOT / "examples/tiny-llama/config.json").read_text())
 TIMED_STEP = {"batch_size": 2, "sequence_length": 64}
-TIMED = [LayoutCase(TINY, name, TIMED_STEP) for name in ("dp=4", "fsdp=4", "tp=4")]
+# Each rank needs a core, or a real step's calls also wait for the ranks that have none.
+TIMED = [LayoutCase(TINY, name, TIMED_STEP) for name in ("dp=2", "fsdp=2", "tp=2")]
 WIDER = {"vocab_size": 4096, "hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6}
 LONG, SHORT = {"sequence_length": 256}, {"sequence_length": 16}
 SIZED = {
@@ -51,16 +52,16 @@ def by_number(cases: list[LayoutCase]) -> str:
 def plan_time(report: Report, launches: int) -> None:
     def real() -> Figures:
         program = [*PROGRAM, "time", by_number(TIMED)]
-        each = (printed([*shlex.split(start), *program]) for start in cluster.torchruns(1, 1, 1, 1))
-        with ThreadPoolExecutor(4) as pool:
+        each = (printed([*shlex.split(start), *program]) for start in cluster.torchruns(1, 1))
+        with ThreadPoolExecutor(2) as pool:
             first, *_ = pool.map(lambda host: host(), each)
         return {case.layout: us for case, us in zip(TIMED, first.values(), strict=True)}
 
     def planned(case: LayoutCase) -> Figures:
-        command = across(cluster, 4, plan_command(case, folder, "--backend torch-gloo"))
+        command = across(cluster, 2, plan_command(case, folder, "--backend torch-gloo"))
         return {"us": float(rows_of(command)[0][-1]["time_us"])}
 
-    with tempfile.TemporaryDirectory() as folder, cluster_of(4) as cluster, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, cluster_of(2) as cluster, ExitStack() as stack:
         # A real port saves up no credit while its host computes. With the usual burst, a call of
         # `tp` in a real step would be faster than the wire allows.
         for host in cluster.hosts:
