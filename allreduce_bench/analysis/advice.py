@@ -9,7 +9,7 @@ import numpy as np
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.cost_model import MIN_SIZES, CostModel, Projection, measured_hop_us
 from allreduce_bench.analysis.fastest import drop_wrong_series, rank_by_size
-from allreduce_bench.analysis.naming import format_settings
+from allreduce_bench.analysis.naming import PATTERN_FIELDS, format_settings
 from allreduce_bench.analysis.series import (
     format_shared_settings,
     measured_rows,
@@ -27,7 +27,7 @@ from allreduce_bench.units import GIB, MIB, format_bytes, format_time
 PROJECTED_HOSTS = [8 << shift for shift in range(8)]
 _SAME_TASK = (
     *("collective", "np", "hosts", "dtype", "op", "in_place", "timing", "groups", "group"),
-    *("skew", "traffic", "compute"),
+    *PATTERN_FIELDS,
 )
 _TASK_AND_BACKEND = ("label", "backend", "algorithm_requested", "collective", "dtype", "op", "np")
 _TRAINING_BYTES = 16  # for each parameter: a float32 weight, its gradient, and Adam's two moments

@@ -16,12 +16,15 @@ from allreduce_bench.units import counted, format_bytes
 
 CaseSettings = Mapping[str, object]
 
+# These columns say how a collective's bytes are spread over the ranks, and what runs beside it.
+PATTERN_FIELDS = ("skew", "traffic", "compute")
+
 _ALWAYS_SHOWN = ("backend", "buffers", "strategy", "label", "source", "group")
 # The value of one of these means nothing alone, so it is shown as key=value.
 _KEYS = {
     **{name: name for name in ("np", "hosts", "fusion", "tensors", "groups", "group", "workers")},
     **{name: name for name in ("compression", "phase", "calls", "group_size", "group_stride")},
-    **{name: name for name in ("skew", "traffic", "compute")},
+    **{name: name for name in PATTERN_FIELDS},
     "num_ps": "servers",
     "batch_size": "batch",
     "image_size": "image",

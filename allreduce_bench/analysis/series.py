@@ -9,7 +9,12 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from allreduce_bench.analysis import group_by
-from allreduce_bench.analysis.naming import CaseSettings, distinct_names, format_settings
+from allreduce_bench.analysis.naming import (
+    PATTERN_FIELDS,
+    CaseSettings,
+    distinct_names,
+    format_settings,
+)
 from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
@@ -30,7 +35,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
     CollectiveRow: (
         *_COMMON_FIELDS,
         *("algorithm_requested", "buffers", "collective", "workload", "tensors", "dtype", "op"),
-        *("in_place", "timing", "groups", "group", "skew", "traffic", "compute", "size_bytes"),
+        *("in_place", "timing", "groups", "group", *PATTERN_FIELDS, "size_bytes"),
     ),
     TrainingRow: (
         *_COMMON_FIELDS,
@@ -167,7 +172,7 @@ def format_shared_settings(series: Sequence[Series[R]]) -> str:
     """Return the main settings that all of the series have in common, for a title."""
     names = (
         *("collective", "model", "trace", "np", "hosts", "size_bytes", "dtype", "op"),
-        *("skew", "traffic", "compute", "batch_size", "sequence_length", "timing"),
+        *(*PATTERN_FIELDS, "batch_size", "sequence_length", "timing"),
     )
     values = {name: {one.settings.get(name) for one in series} for name in names}
     return format_settings({name: seen.pop() for name, seen in values.items() if len(seen) == 1})

@@ -11,6 +11,7 @@ from allreduce_bench.plan.placement import Placement
 from allreduce_bench.plan.rules import HIDEABLE_DIMENSIONS, TIED
 from allreduce_bench.plan.stage import Step
 from allreduce_bench.replay.fitting import Grouping
+from allreduce_bench.replay.summary import time_cell
 from allreduce_bench.results.console import format_table
 from allreduce_bench.results.rows import (
     ALL_COLLECTIVES,
@@ -120,7 +121,7 @@ def plan_lines(
 def _call_cells(row: ReplayRow) -> list[str]:
     what = [row.dimension or "all", row.collective if row.dimension else "-", row.dtype or "-"]
     figures = [str(row.group_size or "-"), str(row.calls), f"{row.size_bytes:,}"]
-    return [*what, *figures, _time(row.time_us)]
+    return [*what, *figures, time_cell(row.time_us)]
 
 
 def _group_cells(rows: Sequence[ReplayRow], placement: Placement) -> Iterator[list[str]]:
@@ -136,7 +137,7 @@ def _group_cells(rows: Sequence[ReplayRow], placement: Placement) -> Iterator[li
         if dimension == TIED:
             ranks = "the first stage's with the last's"
         times = [row.time_us for row in own]
-        time = _time(sum(filter(None, times)) if all(times) else None)
+        time = time_cell(sum(filter(None, times)) if all(times) else None)
         hides = "yes" if dimension in HIDEABLE_DIMENSIONS else "no"
         yield [dimension, str(len(groups)), ranks, crosses, time, hides]
 
@@ -169,8 +170,16 @@ def ranking_table(
         table.append(
             [
                 *(str(plan.layout), str(plan.step.micro_batches), format_bytes(plan.memory.total)),
-                *(f"{plan.bubble:.0%}", format_bytes(bytes_of(plan.calls)), _time(total.time_us)),
-                *(hideable or "-", _time(tflops and plan.flops / tflops / 1e6), _time_range(total)),
+                *(
+                    f"{plan.bubble:.0%}",
+                    format_bytes(bytes_of(plan.calls)),
+                    time_cell(total.time_us),
+                ),
+                *(
+                    hideable or "-",
+                    time_cell(tflops and plan.flops / tflops / 1e6),
+                    _time_range(total),
+                ),
             ]
         )
     lines = format_table(header, table)
@@ -179,9 +188,5 @@ def ranking_table(
     return lines
 
 
-def _time(microseconds: float | None) -> str:
-    return format_time(microseconds) if microseconds else "-"
-
-
 def _time_range(total: ReplayRow) -> str:
-    return " to ".join(dict.fromkeys(map(_time, (total.step_low_us, total.step_high_us))))
+    return " to ".join(dict.fromkeys(map(time_cell, (total.step_low_us, total.step_high_us))))

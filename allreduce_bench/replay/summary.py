@@ -75,7 +75,7 @@ def dry_run_table(trace: Trace, rows: RowsByKind, total: ReplayRow) -> Iterator[
     """Yield the lines of a table of the trace's calls, and notes on how to read it."""
     calls, sizes = _calls_and_bytes(trace.in_steps)
     header = [*_HEADER, "traced time"]
-    table = [[*_first_cells(row), _time_cell(row.trace_time_us)] for row in (*rows.values(), total)]
+    table = [[*_first_cells(row), time_cell(row.trace_time_us)] for row in (*rows.values(), total)]
     if steps := trace.steps:
         header += ["calls a step", "size a step"]
         in_steps = [*((calls[kind], sizes[kind]) for kind in rows), (calls.total(), sizes.total())]
@@ -99,17 +99,17 @@ def replay_table(trace: Trace, rows: Sequence[ReplayRow]) -> Iterator[str]:
         share = f"{row.time_us / total.time_us:.0%}" if row.time_us and total.time_us else "-"
         rate = number(row.size_bytes / row.time_us / 1e3 if row.time_us else None)
         status = row.status + (f": {one_line(row.note)}" if row.note else "")
-        measured = [_time_cell(row.time_us), _time_cell(row.time_per_step_us), share, rate]
-        table.append([*_first_cells(row), *measured, _time_cell(row.trace_time_us), status])
+        measured = [time_cell(row.time_us), time_cell(row.time_per_step_us), share, rate]
+        table.append([*_first_cells(row), *measured, time_cell(row.trace_time_us), status])
     header = [*_HEADER, "time", "time a step", "share", "GB/s", "traced time", "status"]
     yield from format_table(header, table)
     if total.time_us:
         longest = max(rows[:-1], key=lambda row: row.time_us or 0)
         what = " ".join(filter(None, [longest.dtype, longest.collective]))
-        each = f", {_time_cell(total.time_per_step_us)} a step" * bool(total.time_per_step_us)
+        each = f", {time_cell(total.time_per_step_us)} a step" * bool(total.time_per_step_us)
         whole = "the readable part of the trace" if trace.gaps else "the trace"
         yield (
-            f"On {total.backend}, {whole} takes {_time_cell(total.time_us)}{each}, and "
+            f"On {total.backend}, {whole} takes {time_cell(total.time_us)}{each}, and "
             f"{(longest.time_us or 0) / total.time_us:.0%} of that is {what}, in calls of "
             f"{format_bytes(longest.size_bytes / longest.calls)} on average."
         )
@@ -123,5 +123,5 @@ def _first_cells(row: ReplayRow) -> list[str]:
     return [row.collective, row.dtype or "-", group, str(row.calls), f"{row.size_bytes:,}"]
 
 
-def _time_cell(microseconds: float | None) -> str:
+def time_cell(microseconds: float | None) -> str:
     return format_time(microseconds) if microseconds else "-"

@@ -5,10 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.analysis.links.rail import healthy_latency, healthy_level
+from allreduce_bench.analysis.links.rail import healthy_latency
 from allreduce_bench.analysis.links.runs import LinkRun, latest_of_each_kind
 from allreduce_bench.analysis.links.table import LinkTable
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE, LinkStandard, LinkVerdict
+from allreduce_bench.analysis.links.verdict import (
+    DEFAULT_TOLERANCE,
+    LinkStandard,
+    LinkVerdict,
+    healthy_rate,
+)
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Strictness
@@ -81,13 +86,9 @@ def _pair_rails(
     old, new = ({table.rail: table for table in tables} for tables in (before, after))
     for unnamed, other in ((old, new), (new, old)):
         if [*unnamed] == [""] and other:
-            fastest = max(other, key=lambda rail: _healthy_gb_s(other[rail]))
+            fastest = max(other, key=lambda rail: float(np.nan_to_num(healthy_rate(other[rail]))))
             unnamed[fastest] = unnamed.pop("")
     return [(old.get(rail), new.get(rail)) for rail in old | new]
-
-
-def _healthy_gb_s(table: LinkTable) -> float:
-    return float(np.nan_to_num(healthy_level(table.slower_direction_gb_s(), DEFAULT_TOLERANCE)))
 
 
 def _divide_by_old(old: LinkTable, new: LinkTable) -> tuple[LinkTable, int]:

@@ -5,7 +5,7 @@ networks apart has a single rail.
 """
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -98,9 +98,14 @@ class LinkTable:
         return matrix
 
 
+def hosts_of(tables: Iterable[LinkTable]) -> list[str]:
+    """Return each host of these rails once, in the order of first appearance."""
+    return list(dict.fromkeys(name for table in tables for name in table.names))
+
+
 def console_lines(tables: Sequence[LinkTable]) -> Iterator[str]:
     """Yield each rail's matrices, or for many hosts a line for each host."""
-    names = list(dict.fromkeys(name for table in tables for name in table.names))
+    names = hosts_of(tables)
     if len(names) > _MAX_PRINTED_COLUMNS and len(tables) > 1:
         yield "# The median bandwidth (GB/s) of each port; the CSV has every pair"
         yield from _as_lines([table.rail for table in tables], names, rates_by_port(tables, names))

@@ -9,7 +9,7 @@ from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.links.faults import MAX_LINKS_NAMED, Fault, RailFaults
 from allreduce_bench.analysis.links.rail import MIN_LOSS, RailVerdict, healthy_level
 from allreduce_bench.analysis.links.switches import Topology, saved_topology
-from allreduce_bench.analysis.links.table import LinkTable
+from allreduce_bench.analysis.links.table import LinkTable, hosts_of
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.draining import spare_a_majority
 from allreduce_bench.results.findings import Finding, Strictness
@@ -21,6 +21,11 @@ DEFAULT_TOLERANCE = 0.3
 def max_slowdown(tolerance: float) -> float:
     """Return the factor by which time may grow if a rate may fall by the fraction `tolerance`."""
     return 1 / (1 - tolerance)
+
+
+def healthy_rate(table: LinkTable, tolerance: float = DEFAULT_TOLERANCE) -> float:
+    """Return the GB/s of a rail's healthy pairs, or NaN if no pair has a result."""
+    return healthy_level(table.slower_direction_gb_s(), tolerance)
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,7 @@ class LinkVerdict:
 
     def __init__(self, tables: Sequence[LinkTable], standard: LinkStandard) -> None:
         self._standard, tolerance = standard, standard.tolerance
-        levels = np.nan_to_num(
-            [healthy_level(t.slower_direction_gb_s(), tolerance) for t in tables]
-        )
+        levels = np.nan_to_num([healthy_rate(table, tolerance) for table in tables])
         speeds = [_usual_speed(table) for table in tables]
         best, best_speed = float(levels.max()), speeds[int(levels.argmax())]
         self.rails: list[RailVerdict] = []
@@ -83,7 +86,7 @@ class LinkVerdict:
     def findings(self, strictness: Strictness = Strictness.NORMAL) -> list[Finding]:
         """Return what is slow, lossy or was not measured, or else a pass."""
         found = [*self._report_faults(strictness), *self._report_remarks()]
-        hosts = len({name for rail in self.rails for name in rail.table.names})
+        hosts = len(hosts_of(rail.table for rail in self.rails))
         if any(finding.fails or finding.status == "unknown" for finding in found):
             return spare_a_majority(found, hosts)
         if hosts <= 2 and not all(rail.link_gb_s for rail in self.main_rails):

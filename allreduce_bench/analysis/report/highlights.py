@@ -5,7 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.fastest import drop_wrong_series, rank_by_size
-from allreduce_bench.analysis.naming import distinct_names, distinguishing_suffixes, format_settings
+from allreduce_bench.analysis.naming import (
+    PATTERN_FIELDS,
+    distinct_names,
+    distinguishing_suffixes,
+    format_settings,
+)
 from allreduce_bench.analysis.report.layouts import timed_layouts
 from allreduce_bench.analysis.series import (
     barrier_series,
@@ -26,7 +31,7 @@ from allreduce_bench.units import counted, format_bytes, format_time
 _MAX_SENTENCES_PER_TOPIC = 12
 _SAME_TASK = (
     *("workload", "tensors", "collective", "dtype", "np", "hosts", "fusion", "groups", "group"),
-    *("skew", "traffic", "compute"),
+    *PATTERN_FIELDS,
 )
 
 

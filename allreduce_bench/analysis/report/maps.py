@@ -6,9 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from allreduce_bench.analysis.links.rail import healthy_level
-from allreduce_bench.analysis.links.table import LinkTable, rates_by_port
-from allreduce_bench.analysis.links.verdict import DEFAULT_TOLERANCE
+from allreduce_bench.analysis.links.table import LinkTable, hosts_of, rates_by_port
+from allreduce_bench.analysis.links.verdict import healthy_rate
 from allreduce_bench.cases.dtypes import Array
 
 _MAX_CELLS_ACROSS = 250
@@ -18,12 +17,12 @@ _SHARE_LABEL = "% of the rail's healthy rate; white is not measured"
 
 def draw_pairs(tables: Sequence[LinkTable], figure: SubFigure) -> None:
     """Draw each pair's bandwidth, on its worst rail. A cell of several pairs shows the slowest."""
-    names = _names(tables)
+    names = hosts_of(tables)
     index, step = {name: at for at, name in enumerate(names)}, -(-len(names) // _MAX_CELLS_ACROSS)
     cells = np.full((-(-len(names) // step),) * 2, np.nan)
     for table in tables:
         ends = np.array([index[name] // step for name in table.names])[table.ends]
-        scale = 100 / _healthy_gb_s(table) if tables[1:] else 1
+        scale = 100 / healthy_rate(table) if tables[1:] else 1
         np.fmin.at(cells, (ends, ends[:, ::-1]), scale * table.gb_s)
     end = len(cells) * step - 0.5
     label = _SHARE_LABEL if tables[1:] else "GB/s; white is not measured"
@@ -36,9 +35,9 @@ def draw_pairs(tables: Sequence[LinkTable], figure: SubFigure) -> None:
 
 def draw_ports(tables: Sequence[LinkTable], figure: SubFigure) -> None:
     """Draw each port's rate. Among many hosts, only those with the slowest ports have a row."""
-    names = _names(tables)
+    names = hosts_of(tables)
     rates = rates_by_port(tables, names)
-    shares = 100 * rates / [_healthy_gb_s(table) for table in tables]
+    shares = 100 * rates / [healthy_rate(table) for table in tables]
     shown = np.sort(np.argsort(np.nan_to_num(shares).min(axis=1))[:_MAX_NAMES_SHOWN])
     axes = _draw_cells(figure, shares[shown], None, _SHARE_LABEL.partition(";")[0])
     for (row, column), rate in np.ndenumerate(rates[shown]):
@@ -63,11 +62,3 @@ def _draw_cells(
     axes.tick_params(labelsize=8)
     axes.grid(False)
     return axes
-
-
-def _names(tables: Sequence[LinkTable]) -> list[str]:
-    return list(dict.fromkeys(name for table in tables for name in table.names))
-
-
-def _healthy_gb_s(table: LinkTable) -> float:
-    return healthy_level(table.slower_direction_gb_s(), DEFAULT_TOLERANCE)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from allreduce_bench.analysis.links.load import Uplink, uplink_findings
 from allreduce_bench.analysis.links.switches import switch_tree
-from allreduce_bench.analysis.links.table import LinkTable, Reading
+from allreduce_bench.analysis.links.table import LinkTable, Reading, hosts_of
 from allreduce_bench.analysis.links.verdict import LinkStandard, LinkVerdict
 from allreduce_bench.measure.links.load_survey import LoadSurvey
 from allreduce_bench.measure.links.pair_survey import PairSurvey
@@ -51,8 +51,7 @@ class FabricSurvey:
         }
         found = self._run_together({number: load.measure() for number, load in loads.items()})
         self.uplinks: list[Uplink] = [one for load in loads.values() for one in load.uplinks]
-        hosts = list(dict.fromkeys(name for rail in rails for name in rail.names))
-        found.append(list(uplink_findings(self.uplinks, hosts, standard.tolerance)))
+        found.append(list(uplink_findings(self.uplinks, hosts_of(rails), standard.tolerance)))
         self.load_findings = worst_slowdown_only([one for own in found for one in own])
 
     def verdict(self) -> LinkVerdict:
