@@ -10,15 +10,20 @@ from benchmarks.report import Report, is_missed, publish, save
 
 # Name: module, and the launches that its medians are taken over.
 SECTIONS = {
+    "in_place": ("library", 21),
     "sweep": ("library", 21),
     "rotated": ("library", 21),
     "others": ("library", 21),
+    "shared": ("library", 21),
+    "many_ranks": ("many_ranks", 7),
+    "instructions": ("many_ranks", 1),
     "alltoallv": ("library", 21),
     "python": ("library", 21),
     "torch": ("library", 21),
     "ddp": ("library", 7),
     "rounding": ("library", 1),
     "link": ("network", 21),
+    "rails": ("network", 7),
     "busiest_port": ("network", 5),
     "planted_overlap": ("overlap", 5),
     "plain_overlap": ("overlap", 7),

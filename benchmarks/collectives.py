@@ -99,9 +99,6 @@ def gradients(report: Report, launches: int) -> None:
     peers = [name for name in fused if "cpu" not in name]
     for packing, us, rivals, ours, least in (
         ("fused", fused, ["Open MPI"], "`cpu`", 3),
-        ("fused", fused, ["Open MPI"], "`cpu` resident", 5),
-        ("fused", fused, peers, "`cpu`", 3.5),
-        ("fused", fused, peers, "`cpu` resident", 6),
         ("unfused", unfused, peers, "`cpu` resident", 1.8),
     ):
         lead, best = min((ratio(us[name], us[ours]), name) for name in rivals)

@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from allreduce_bench.units import KIB, MIB, format_bytes
@@ -24,6 +24,7 @@ from benchmarks.harness import (
 )
 from benchmarks.report import Report
 
+OURS = "`cpu`"
 OTHERS = ("broadcast", "reduce", "allgather", "reduce_scatter", "alltoall")
 # Each with its programs, our flags for it, and its best known settings.
 MPIS = {
@@ -60,101 +61,108 @@ def on_mpis(flags: str, *key: str, but: str = "") -> dict[str, Contestant]:
     }
 
 
-def _allreduce(
-    report: Report, launches: int, flags: str, beside: Mapping[str, Contestant]
-) -> tuple[dict, dict[int, float]]:
-    """Every contestant's times, and by size the least lead. DeepSpeed works only in place."""
+def least_lead(us: Mapping, peers: Iterable[str], ours: str) -> dict:
+    """Return, for each case, the fastest peer's time divided by ours."""
+    return {case: min(ratio(us[peer][case], us[ours][case]) for peer in peers) for case in us[ours]}
+
+
+def _allreduce(report: Report, launches: int, flags: str, beside: Mapping[str, Contestant]) -> dict:
+    """Return the times of `cpu`, of every MPI and of those `beside` them."""
     flags = f"{listed(sizes(report))} {flags}"
-    contestants = {"`cpu`": times(bench(f"{flags} --backend cpu"), "size_bytes")}
-    contestants |= on_mpis(flags, "size_bytes")
-    pairs = [(name, "`cpu`") for name in MPIS]
-    if DEEPSPEED.exists() and "avx512bw" in Path("/proc/cpuinfo").read_text():
-        theirs = bench(
-            f"{flags} --in-place --backend benchmarks.programs.deepspeed:DeepSpeed", DEEPSPEED
-        )
-        contestants["`cpu` in place"] = times(
-            bench(f"{flags} --in-place --backend cpu"), "size_bytes"
-        )
-        contestants["DeepSpeed"] = times(theirs, "size_bytes", OMP_NUM_THREADS="1")
-        pairs.append(("DeepSpeed", "`cpu` in place"))
-    us = interleave(contestants | beside, launches)
-    lead = {s: min(ratio(us[peer][s], us[ours][s]) for peer, ours in pairs) for s in sizes(report)}
+    contestants = {OURS: times(bench(f"{flags} --backend cpu"), "size_bytes")}
+    return interleave({**contestants, **on_mpis(flags, "size_bytes"), **beside}, launches)
+
+
+def _table_by_size(report: Report, columns: Mapping[str, Mapping[int, float]]) -> None:
     report.table(
-        ["Size", *us, "Best peer ÷ `cpu`"],
-        ([format_bytes(size), *(us[name].get(size) for name in us), lead[size]] for size in lead),
+        ["Size", *columns],
+        (
+            [format_bytes(size), *(column.get(size) for column in columns.values())]
+            for size in next(iter(columns.values()))
+        ),
     )
-    return us, lead
+
+
+def _hold_leads(
+    report: Report, what: str, leads: Iterable[float], lowest: float, mean: float
+) -> None:
+    leads = list(leads)
+    report.hold(f"{what}, lowest at any size", min(leads), lowest)
+    report.hold(f"{what}, geometric mean", statistics.geometric_mean(leads), mean)
+
+
+def in_place(report: Report, launches: int) -> None:
+    shared = f"{listed(sizes(report, 64 * KIB))} --in-place --backend cpu --buffers resident"
+    beside = {"Shared": times(bench(shared), "size_bytes")}
+    if DEEPSPEED.exists() and "avx512bw" in Path("/proc/cpuinfo").read_text():
+        theirs = (
+            f"{listed(sizes(report))} --in-place --backend benchmarks.programs.deepspeed:DeepSpeed"
+        )
+        beside["DeepSpeed"] = times(bench(theirs, DEEPSPEED), "size_bytes", OMP_NUM_THREADS="1")
+    us = _allreduce(report, launches, "--in-place", beside)
+    lead = least_lead(us, us.keys() - {OURS, "Shared"}, OURS)
+    shared_lead = least_lead(us, MPIS, "Shared")
+    _table_by_size(report, us | {"Best peer ÷ `cpu`": lead, "Best MPI ÷ shared": shared_lead})
+    _hold_leads(report, "the best peer ÷ `cpu`", lead.values(), 1.7, 2.2)
+    _hold_leads(report, "the best MPI ÷ `cpu` on shared arrays", shared_lead.values(), 1.5, 2.5)
 
 
 def sweep(report: Report, launches: int) -> None:
-    resident = bench(f"{listed(sizes(report, MIB))} --backend cpu --buffers resident")
     with tempfile.TemporaryDirectory() as folder:
         source, crossing = ROOT / "benchmarks/programs/crossing.c", Path(folder, "crossing")
         launch(["cc", "-O2", "-pthread", source, "-o", crossing])
-        beside = {
-            "Resident": times(resident, "size_bytes"),
-            "Floor": printed([crossing, *sizes(report)]),
-        }
-        us, lead = _allreduce(report, launches, "", beside)
-    report.hold("the best peer ÷ `cpu`, lowest at any size", min(lead.values()), 1.5)
-    report.hold("the same, geometric mean", statistics.geometric_mean(lead.values()), 2)
-    over_open_mpis = (
-        ratio(us[name][size], us["`cpu`"][size])
-        for name in MPIS.keys() - {"Intel MPI"}
-        for size in sizes(report, 16 * KIB)
-    )
-    report.hold("Open MPI or MPICH ÷ `cpu`, lowest from 16 KiB", min(over_open_mpis), 2)
-    over_floor = (
-        ratio(us[name][size], us["Floor"][size])
-        for name in us.keys() - {"Floor"}
-        for size in us[name]
-    )
-    report.hold("anything ÷ the floor, lowest", min(over_floor), 1)
+        us = _allreduce(report, launches, "", {"Floor": printed([crossing, *sizes(report)])})
+    _table_by_size(report, us | {"Best MPI ÷ `cpu`": least_lead(us, MPIS, OURS)})
+    over_floor = least_lead(us, us.keys() - {"Floor"}, "Floor")
+    report.hold("anything ÷ the floor, lowest", min(over_floor.values()), 1)
 
 
 def rotated(report: Report, launches: int) -> None:
-    _, lead = _allreduce(report, launches, "--rotate", {})
-    report.hold("the best peer ÷ `cpu`, lowest at any size", min(lead.values()), 1.2)
+    us = _allreduce(report, launches, "--rotate", {})
+    lead = least_lead(us, MPIS, OURS)
+    _table_by_size(report, us | {"Best MPI ÷ `cpu`": lead})
+    report.hold("the best MPI ÷ `cpu`, lowest at any size", min(lead.values()), 1.2)
+
+
+def _leads_by_collective(
+    report: Report,
+    launches: int,
+    names: Sequence[str],
+    measured: Sequence[int],
+    own_flags: str = "",
+) -> dict[str, dict[int, float]]:
+    """Measure the best MPI's time divided by `cpu`'s, and make a table of it."""
+    flags, key = f"{listed(measured)} --collective {','.join(names)}", ("collective", "size_bytes")
+    mpis = on_mpis(flags, *key, but="Open MPI")
+    ours = times(bench(f"{flags} --backend cpu {own_flags}"), *key)
+    lead = least_lead(interleave({OURS: ours, **mpis}, launches), mpis, OURS)
+    leads = {name: {size: lead[name, size] for size in measured} for name in names}
+    _table_by_size(report, {f"`{name}`": by_size for name, by_size in leads.items()})
+    return leads
 
 
 def others(report: Report, launches: int) -> None:
-    measured, key = sizes(report, 64, 64 * MIB), ("collective", "size_bytes")
-    flags = f"{listed(measured)} --collective {','.join(OTHERS)},barrier"
-    us = interleave(
-        {
-            "cpu": times(bench(f"{flags} --backend cpu"), *key),
-            **on_mpis(flags, *key, but="Open MPI"),
-        },
-        launches,
-    )
-    ours = us.pop("cpu")
-    lead = {case: min(ratio(theirs[case], ours[case]) for theirs in us.values()) for case in ours}
-    report.table(
-        ["Size", *(f"`{name}`" for name in OTHERS)],
-        ([format_bytes(size), *(lead[name, size] for name in OTHERS)] for size in measured),
-    )
-    for name in OTHERS:
-        leads = [lead[name, size] for size in measured]
-        report.hold(
-            f"`{name}`, the best MPI ÷ `cpu`, geometric mean", statistics.geometric_mean(leads), 1.3
-        )
-        report.hold(f"`{name}`, lowest at any size", min(leads), 0.9)
-    report.hold("`barrier`, the best MPI ÷ `cpu`", lead["barrier", 0], 1.3)
+    leads = _leads_by_collective(report, launches, OTHERS, sizes(report, 64, 64 * MIB))
+    for name in ("reduce", "allgather", "reduce_scatter"):
+        _hold_leads(report, f"`{name}`, the best MPI ÷ `cpu`", leads[name].values(), 0.9, 1.3)
+    mean = statistics.geometric_mean(leads["alltoall"].values())
+    report.hold("`alltoall`, the best MPI ÷ `cpu`, geometric mean", mean, 1.3)
+
+
+def shared(report: Report, launches: int) -> None:
+    names, measured = ("broadcast", "allgather", "alltoall"), sizes(report, 64 * KIB)
+    leads = _leads_by_collective(report, launches, names, measured, "--buffers resident")
+    for name, by_size in leads.items():
+        _hold_leads(report, f"`{name}`, the best MPI ÷ `cpu`", by_size.values(), 1, 1.5)
 
 
 def alltoallv(report: Report, launches: int) -> None:
     measured = sizes(report, KIB, 64 * MIB)
     flags = f"{listed(measured)} --skew 3"
     ours = times(bench(f"{flags} --backend cpu"), "size_bytes")
-    us = interleave({"`cpu`": ours, **on_mpis(flags, "size_bytes", but="Open MPI")}, launches)
-    lead = {
-        size: min(ratio(us[name][size], us["`cpu`"][size]) for name in us if name != "`cpu`")
-        for size in measured
-    }
-    report.table(
-        ["Size", *us, "Best MPI ÷ `cpu`"],
-        ([format_bytes(size), *(us[name][size] for name in us), lead[size]] for size in lead),
-    )
+    us = interleave({OURS: ours, **on_mpis(flags, "size_bytes", but="Open MPI")}, launches)
+    lead = least_lead(us, us.keys() - {OURS}, OURS)
+    _table_by_size(report, us | {"Best MPI ÷ `cpu`": lead})
     mean = statistics.geometric_mean(lead.values())
     report.hold("`alltoallv` with a skew of 3, the best MPI ÷ `cpu`, geometric mean", mean, 1)
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from allreduce_bench.results.console import fold_hosts
-from allreduce_bench.units import MIB
+from allreduce_bench.units import MIB, counted
 from benchmarks.harness import Figures, bench, interleave, launch, rows_of
 from benchmarks.report import Report
 from tests.support.cluster import Cluster, why_no_namespaces
@@ -55,6 +55,37 @@ def link(report: Report, launches: int) -> None:
             f"`cpu` busbw at 16 MiB ÷ a 1 Gbit/s link, {hosts} hosts", found["cpu"] / rate, 0.95, 1
         )
         report.hold(f"the same in the best launch on {hosts} hosts", highest[hosts] / rate, most=1)
+
+
+def rails(report: Report, launches: int) -> None:
+    def both_rails() -> Figures:
+        rows, _ = rows_of(across(cluster, 2, bench("links --size 16M")))
+        names = {row["rail"] for row in rows}
+        assert len(names) == 2, names
+        best = (max(float(row["gb_s"]) for row in rows if row["rail"] == name) for name in names)
+        return {"rate": sum(best)}
+
+    def rates(ranks: int) -> Figures:
+        command = bench("--backend mpi,cpu --in-place --sizes 16M --steps 5")
+        rows, _ = rows_of(
+            [*cluster.on().split(), *command, *shlex.split(cluster.flags(ranks, ranks))]
+        )
+        columns = ("algbw_gb_s", "busbw_gb_s")
+        return {(row["backend"], name): float(row[name]) for row in rows for name in columns}
+
+    with cluster_of(2) as cluster, cluster.second_rail():
+        contestants = {ranks: partial(rates, ranks) for ranks in (1, 2, 4)}
+        gb_s = interleave({"links": both_rails, **contestants}, launches)
+    rate = gb_s.pop("links")["rate"]
+    shown = [("cpu", "algbw_gb_s"), ("cpu", "busbw_gb_s"), ("mpi", "busbw_gb_s")]
+    report.table(
+        ["Ranks a host", "Both rails", "`cpu` algbw", "`cpu` busbw", "Open MPI busbw"],
+        ([str(ranks), rate, *(found[key] for key in shown)] for ranks, found in gb_s.items()),
+    )
+    # busbw also counts what stays inside a host. What crosses between two hosts is algbw.
+    for ranks, found in gb_s.items():
+        what = f"`cpu`'s rate between two hosts ÷ both rails, {counted(ranks, 'rank')} a host"
+        report.hold(what, found["cpu", "algbw_gb_s"] / rate, 0.9)
 
 
 def busiest_port(report: Report, launches: int) -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from allreduce_bench.results.console import format_table, number
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-PUBLISHED = DOCS / "peers.csv"
+HERE = Path(__file__).resolve().parent
+PUBLISHED = HERE / "peers.csv"
+PAGES = [*(HERE.parent / "docs").glob("*.md"), HERE / "README.md"]
 # A target has no `column`. A table's cell has no `least` or `most`, and `heading` heads its rows.
 COLUMNS = ("section", "processor", "rounds", "heading", "row", "column", "value", "least", "most")
 Figure = dict[str, str]
@@ -71,7 +72,7 @@ def publish(figures: list[Figure], order: Sequence[str]) -> None:
     kept = [figure for figure in read(PUBLISHED) if figure["section"] not in sections]
     published = sorted(kept + figures, key=lambda figure: order.index(figure["section"]))
     save(PUBLISHED, published)
-    for page in DOCS.glob("*.md"):
+    for page in PAGES:
         page.write_text(with_tables(page.read_text("utf-8"), published), "utf-8")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from allreduce_bench import native
 from allreduce_bench.backends.base import Backend, InsufficientMemory, Operation
-from allreduce_bench.backends.buffers import block_bytes, split_block
+from allreduce_bench.backends.buffers import block_bytes
 from allreduce_bench.backends.planned import PlannedOperation
 from allreduce_bench.cases.algorithms import AUTO, algorithm_for_size, parse_rule
 from allreduce_bench.cases.case import Case
@@ -15,9 +15,10 @@ from allreduce_bench.cases.collectives import ALLREDUCE, ALLTOALLV, BROADCAST, R
 from allreduce_bench.cases.dtypes import is_fp8
 from allreduce_bench.comm.calls import COLLECTIVES, Call
 from allreduce_bench.comm.counts import Counts
-from allreduce_bench.comm.host.window import NoWindow, Placement, Window
+from allreduce_bench.comm.host.shared_memory import CannotShare, allocate_shared
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.peers import MpiPeers, Peers
+from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan
 from allreduce_bench.comm.router import HIERARCHICAL, SHM, Router
 from allreduce_bench.errors import BadInput
@@ -42,10 +43,10 @@ class _WorldPeers(Peers):
     def allgather(self, value: T) -> list[T]:
         return self._world.allgather(value)
 
-    def connect(self, spans_hosts: bool) -> Transport:
+    def connect(self, placement: Placement) -> Transport:
         comm = self._world.comm
         try:
-            return MpiPeers(comm).connect(spans_hosts) if comm else super().connect(spans_hosts)
+            return MpiPeers(comm).connect(placement) if comm else super().connect(placement)
         except BadInput as error:
             raise SharedRefusal(f"the cpu backend cannot run: {error}") from None
 
@@ -104,13 +105,14 @@ class CpuOperation(PlannedOperation):
         if self._sends:
             router.connect()
         router.wait_in_background(case.in_background or bool(case.compute))
-        self._resident: Window | None = None
+        block = None
         if case.buffers == "resident":
             try:
-                self._resident = router.new_window(max(1, block_bytes(case, world.size)))
-            except NoWindow as reason:
+                block = allocate_shared(
+                    world.allgather, router.placement, block_bytes(case, world.size)
+                )
+            except CannotShare as reason:
                 notes.append(f"private buffers, not resident: {reason}")
-        block = self._resident.parts[world.local_rank] if self._resident else None
         super().__init__(case, world, block)
         if case.collective is BROADCAST and world.rank == ROOT:
             self.outputs = self.inputs
@@ -130,8 +132,8 @@ class CpuOperation(PlannedOperation):
         ]
         self.algorithm = "+".join(sorted(set(self._algorithms)))
         self.note = "; ".join(notes) or None
-        self.buffers = "resident" if self._resident else "private"
-        self.can_move_inputs = not self._resident
+        self.buffers = "private" if block is None else "resident"
+        self.can_move_inputs = block is None
         # Without MPI, the only barrier that C can call is this group's own.
         if case.compute or (not world.comm and (self._sends or world.job is not world)):
             self.loop = "python"
@@ -157,18 +159,12 @@ class CpuOperation(PlannedOperation):
 
     def build(self, plan: Plan) -> None:
         router, world = self._router, self.world
-        parts = self._resident.parts if self._resident and self.case.collective is ALLREDUCE else ()
-        local_views = [split_block(self.case, 0, world.size, part) for part in parts]
         arrays = zip(self.inputs or [_EMPTY], self.outputs or [_EMPTY], strict=True)
         for index, (source, result) in enumerate(arrays):
             call, algorithm = self._calls[index], self._algorithms[index]
             if self.case.collective is ALLTOALLV:
                 counts = Counts(*(side * source.itemsize for side in self.counts_by_rank(index)))
                 router.add_alltoallv(plan, call, source, result, counts)
-            elif algorithm == SHM and local_views and router.shm_group:
-                sources = [inputs[index] for inputs, _ in local_views]
-                results = [outputs[index] for _, outputs in local_views]
-                router.shm_group.add_resident(plan, call, sources, results)
             elif self._requested[index] == AUTO:
                 router.add_call(plan, call, source, result)
             elif algorithm == "mpi":
@@ -181,8 +177,6 @@ class CpuOperation(PlannedOperation):
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown()
-        if self._resident:
-            self._resident.leave()
 
 
 def _requested_algorithms(case: Case) -> list[str]:

@@ -82,6 +82,21 @@ def check_alltoallv(
     return CheckedCall(Call("alltoallv", dtype_name(source.dtype)), source, result, counts)
 
 
+def check_empty(shape: object, dtype: object) -> Array:
+    """Return an array of this shape and dtype that takes no memory, or raise BadArgument."""
+    try:
+        element = np.zeros((), dtype).reshape(())  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        message = f"{dtype!r:.40} is not a dtype. Give one of numpy's, such as np.float32"
+        raise BadArgument(message, Rejection.BAD_DTYPE) from None
+    _check_dtype("empty", element.dtype)
+    try:
+        return np.broadcast_to(element, shape)  # type: ignore[call-overload,no-any-return]
+    except (TypeError, ValueError):
+        message = f"{shape!r:.60} is not the shape of an array. Give whole numbers from 0 up"
+        raise BadArgument(message, Rejection.BAD_SHAPE) from None
+
+
 def check_counts(given: object, name: str, ranks: int) -> Array:
     """Return a count for each rank as an array, or raise BadArgument."""
     with suppress(TypeError, ValueError):

@@ -39,6 +39,7 @@ class Rejection(Enum):
     BAD_OP = "an unknown op"
     BAD_ROOT = "a root that is not a rank"
     BAD_COUNTS = "counts that do not fit its arrays"
+    BAD_SHAPE = "a bad shape"
 
 
 class Call(NamedTuple):
@@ -58,7 +59,7 @@ class Call(NamedTuple):
     def __str__(self) -> str:
         if self.rejection:
             return f"{self.collective} with {self.rejection.value}"
-        if self.collective == "barrier":
+        if self.collective in ("barrier", "empty"):
             return self.collective
         if self.collective == "alltoallv":
             return f"alltoallv of {self.dtype}"
@@ -103,7 +104,7 @@ def _read_native_encoding() -> Encoding:
 
 
 # Ranks with and without the extension exchange messages, so these cannot use its codes.
-MESSAGE_CODES = Encoding((*COLLECTIVES, "rejected"), MOVED_DTYPES, [*OPS], (8, 16, 24))
+MESSAGE_CODES = Encoding((*COLLECTIVES, "empty", "rejected"), MOVED_DTYPES, [*OPS], (8, 16, 24))
 NATIVE_CODES = _read_native_encoding() if native.AVAILABLE else MESSAGE_CODES
 
 

@@ -1,13 +1,14 @@
 """The Communicator, which checks each call and runs it directly in C or through a plan."""
 
 import atexit
+import json
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -19,14 +20,17 @@ from allreduce_bench.comm.arguments import (
     check_alltoallv,
     check_arguments,
     check_counts,
+    check_empty,
     new_result,
     new_rows,
 )
 from allreduce_bench.comm.calls import MESSAGE_CODES, NATIVE_CODES, Call, describe_disagreement
 from allreduce_bench.comm.errors import CommunicatorError, CountsDiffer, Disagreement
+from allreduce_bench.comm.host.shared_memory import CannotShare, allocate_shared
 from allreduce_bench.comm.host.shm_group import NativeShmGroup
-from allreduce_bench.comm.host.window import find_placement
+from allreduce_bench.comm.memory import round_up
 from allreduce_bench.comm.peers import Peers, peers_of_mpi_comm, peers_of_the_job
+from allreduce_bench.comm.placement import find_placement
 from allreduce_bench.comm.plan_cache import PlanCache
 from allreduce_bench.comm.router import Router
 from allreduce_bench.comm.wide import SumMayOverflow
@@ -34,12 +38,13 @@ from allreduce_bench.errors import BadInput
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+    from numpy.typing import DTypeLike
 
 A = TypeVar("A")
 _NAMES = NATIVE_CODES.collectives
 _ALLREDUCE, _REDUCE, _REDUCE_SCATTER = map(_NAMES.index, ("allreduce", "reduce", "reduce_scatter"))
 _BROADCAST, _ALLGATHER, _ALLTOALL = map(_NAMES.index, ("broadcast", "allgather", "alltoall"))
-_ALLTOALLV, _BARRIER = map(_NAMES.index, ("alltoallv", "barrier"))
+_ALLTOALLV, _BARRIER, _EMPTY = map(_NAMES.index, ("alltoallv", "barrier", "empty"))
 _NOTHING = np.empty(0, np.float16)
 _open_communicators: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 _kept_alive: list[object] = []  # buffers that an unfinished message may still write to
@@ -132,7 +137,8 @@ class Communicator:
             if receive_counts is None:
                 receive_counts = self._exchange_counts(send_counts)
             result = new_rows(array, receive_counts, self.size) if out is None else out
-            self._call(_ALLTOALLV, array, result, "sum", 0, (send_counts, receive_counts))
+            check = partial(check_alltoallv, array, result, send_counts, receive_counts, self.size)
+            self._call(_ALLTOALLV, array, result, "sum", 0, check)
         return result
 
     def _exchange_counts(self, send_counts: object) -> Array:
@@ -144,6 +150,35 @@ class Communicator:
 
     def barrier(self) -> None:
         self._call(_BARRIER, _NOTHING, _NOTHING, "sum", 0)
+
+    def empty(self, shape: int | Sequence[int], dtype: "DTypeLike" = float) -> Array:
+        """Return an array in shared memory, on which collectives make fewer copies.
+
+        Every rank must call this, though their shapes and dtypes may differ.
+        """
+
+        def check() -> CheckedCall:
+            check_empty(shape, dtype)
+            return CheckedCall(Call("empty"), _NOTHING, _NOTHING)
+
+        with self._lock:
+            self._call(_EMPTY, _NOTHING, _NOTHING, "sum", 0, check)
+            like = check_empty(shape, dtype)
+            try:
+                memory = allocate_shared(self._gather_values, self._router.placement, like.nbytes)
+            except CannotShare as reason:
+                raise CannotShare(f"{reason}. Ask for less, or use an ordinary array") from None
+            except BaseException as error:
+                self._abandon(error, "gave up its empty")
+                raise
+        return memory.view(like.dtype).reshape(like.shape)
+
+    def _gather_values(self, value: object) -> list[Any]:
+        """Return every rank's value, which JSON must be able to hold."""
+        text = json.dumps(value).encode()
+        length = round_up(int(self.allreduce(np.array(len(text)), "max")), 64)
+        rows = self.allgather(np.frombuffer(text.ljust(length), np.uint8)[None])
+        return [json.loads(row.tobytes()) for row in rows]
 
     def close(self) -> None:
         """Close it on this rank, which need not be collective. A call in another thread raises."""
@@ -163,9 +198,9 @@ class Communicator:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # SystemExit is not a failure. The other two reach every rank in the same call, and
+        # SystemExit is not a failure. The others reach every rank in the same call, and
         # reporting a failure would interrupt that call on the slower ranks.
-        is_ordinary = isinstance(error, SystemExit | Disagreement | BadArgument)
+        is_ordinary = isinstance(error, SystemExit | Disagreement | BadArgument | CannotShare)
         if error and not is_ordinary and self._lock.acquire(blocking=False):
             self._abandon(error, "left the communicator")
             self._lock.release()
@@ -178,18 +213,21 @@ class Communicator:
         result: object,
         op: str,
         root: int,
-        counts: tuple[object, object] | None = None,
+        check: Callable[[], CheckedCall] | None = None,
     ) -> None:
-        """Run a collective directly in C if possible, or else check it and run a plan."""
+        """Run a collective directly in C if possible, or else check it and run a plan.
+
+        A collective with other arguments than these brings its own `check`.
+        """
         with self._lock:
             if self._is_in_a_call:
                 raise CommunicatorError("a signal handler used the communicator during a call")
             group, status, self._is_in_a_call = self._direct_group, None, True
             try:
-                if group and not counts:
+                if group and not check:
                     status = _call_on_arrays(group.address, collective, array, result, op, root)
                 if status is None:
-                    self._check_and_run(_NAMES[collective], array, result, op, root, counts)
+                    self._check_and_run(_NAMES[collective], array, result, op, root, check)
                 elif status and group:
                     raise Disagreement(describe_disagreement(group.signatures, NATIVE_CODES))
             except (Disagreement, BadArgument):
@@ -207,12 +245,12 @@ class Communicator:
         result: object,
         op: str,
         root: int,
-        counts: tuple[object, object] | None,
+        check: Callable[[], CheckedCall] | None,
     ) -> None:
         self._router.monitor.raise_if_failed()
         try:
-            if counts:
-                checked = check_alltoallv(array, result, *counts, self.size)
+            if check:
+                checked = check()
             else:
                 checked = check_arguments(name, array, result, op, root, self.rank, self.size)
         except BadArgument as error:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from allreduce_bench.comm.errors import CommunicatorError, format_ranks
 from allreduce_bench.comm.messages.transport import Transport
+from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.waiting import timeout_message
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks.loading import torch_missing
@@ -39,15 +40,16 @@ class Peers(ABC):
     def allgather(self, value: T) -> list[T]:
         """Return every rank's value, which JSON must be able to hold, in rank order."""
 
-    def connect(self, spans_hosts: bool) -> Transport:
+    def connect(self, placement: Placement) -> Transport:
         """Return a transport for messages between these ranks: Gloo, unless they have MPI."""
+        spans_hosts = placement.host_count > 1
         own = torch_missing() or (why_gloo_is_unreachable() if spans_hosts else None)
         if problem := next(filter(None, self.allgather(own)), None):
             raise BadInput(f"without MPI these ranks need Gloo to reach each other, but {problem}")
         store = self.new_store(spans_hosts)
         from allreduce_bench.comm.messages.gloo import GlooTransport
 
-        return GlooTransport(store, self.rank, self.size)
+        return GlooTransport(store, placement)
 
     def new_store(self, spans_hosts: bool) -> "Store":
         return stores.new_tcp_store(self.rank, spans_hosts, lambda text: self.allgather(text)[0])
@@ -75,7 +77,7 @@ class MpiPeers(Peers):
         poll_until(lambda: any(barrier.Test() for _ in range(8)), on_wait)
         return self._comm.allgather(value)
 
-    def connect(self, spans_hosts: bool) -> Transport:
+    def connect(self, placement: Placement) -> Transport:
         from allreduce_bench.comm.messages.mpi import MpiTransport
 
         return MpiTransport(self._comm)

@@ -1,8 +1,9 @@
 """Choosing the algorithm for a call, and adding its steps to a plan."""
 
 import math
+import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,14 +12,18 @@ from allreduce_bench.cases.dtypes import Array, dtype_named, is_integer
 from allreduce_bench.comm.calls import HALF_DTYPES, MESSAGE_CODES, REDUCTIONS, Call
 from allreduce_bench.comm.counts import Counts
 from allreduce_bench.comm.errors import CountsDiffer
+from allreduce_bench.comm.hierarchical import SlicedCall, count_carriers
+from allreduce_bench.comm.host.shared_memory import CannotShare
 from allreduce_bench.comm.host.shm_group import NativeShmGroup, NumpyShmGroup
-from allreduce_bench.comm.host.window import NoWindow, Placement, Window
+from allreduce_bench.comm.host.topology import Locality, find_locality
+from allreduce_bench.comm.host.window import Window
 from allreduce_bench.comm.memory import allocate, split
 from allreduce_bench.comm.messages import allreduce, collectives
 from allreduce_bench.comm.messages.agreement import MAX_PAYLOAD_BYTES, compare_calls
 from allreduce_bench.comm.messages.schedule import SCRATCH_BYTES, Schedule
 from allreduce_bench.comm.messages.transport import Transport
 from allreduce_bench.comm.peers import Peers
+from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan, new_plan
 from allreduce_bench.comm.waiting import AWAKE_SECONDS, FailureMonitor, WaitPolicy
 from allreduce_bench.comm.wide import WIDE_FORMS
@@ -39,7 +44,7 @@ class Router:
     """Owns one rank's window and transport, and builds plans on them. Making one is collective."""
 
     def __init__(self, peers: Peers, placement: Placement) -> None:
-        self._peers, self._placement = peers, placement
+        self._peers, self.placement = peers, placement
         self.rank, self.size = placement.rank, placement.size
         self.monitor = FailureMonitor(self.rank, peers.timeout)
         self.shm_group: NativeShmGroup | NumpyShmGroup | None = None
@@ -49,7 +54,7 @@ class Router:
         if self._shares_hosts:
             try:
                 self._make_shm_group()
-            except NoWindow as reason:
+            except CannotShare as reason:
                 self.why_no_window = str(reason)
         polls = 0 if placement.is_oversubscribed else _POLLS_BEFORE_YIELDING
         self._may_sleep = WaitPolicy(self.monitor.check_message_wait, polls, AWAKE_SECONDS)
@@ -61,24 +66,24 @@ class Router:
             self.connect()
 
     def _make_shm_group(self) -> None:
-        placement, local_size = self._placement, len(self._placement.local_ranks)
-        is_native = all(available := self._peers.allgather(native.AVAILABLE))
+        placement, local_size = self.placement, len(self.placement.local_ranks)
+        own = [native.AVAILABLE, find_locality(os.sched_getaffinity(0))]
+        available, localities = zip(*self._peers.allgather(own), strict=True)
+        is_native = all(available)
         if any(available) and not is_native:  # they would lay the window out differently
-            raise NoWindow("only some ranks have the C extension")
+            raise CannotShare("only some ranks have the C extension")
         part_bytes = (NativeShmGroup if is_native else NumpyShmGroup).part_bytes(local_size)
-        self.monitor.window = window = self.new_window(part_bytes)
+        self.monitor.window = window = Window(self._peers.allgather, placement, part_bytes)
         if local_size > 1 and is_native:
-            self.shm_group = NativeShmGroup(window, placement, self.monitor)
+            local = [Locality(*localities[rank]) for rank in placement.local_ranks]
+            self.shm_group = NativeShmGroup(window, placement, local, self.monitor)
         elif local_size > 1:
             self.shm_group = NumpyShmGroup(window, placement.local_rank, self._add_host_barrier)
-
-    def new_window(self, part_bytes: int) -> Window:
-        return Window(self._peers.allgather, self._placement, part_bytes)
 
     def connect(self) -> None:
         """Open the transport for messages, unless it is open. This is collective."""
         if not self.transport and self.size > 1:
-            self.transport = self._peers.connect(self._placement.host_count > 1)
+            self.transport = self._peers.connect(self.placement)
             self.monitor.poll_remote_failure = self.transport.poll_failure
 
     def wait_in_background(self, is_in_background: bool) -> None:
@@ -105,7 +110,7 @@ class Router:
             count = call.size_bytes // dtype_named(call.dtype).itemsize * parts
             call = call._replace(dtype=dtype.name, size_bytes=count * dtype.itemsize, op="sum")
         has_shm = self._shares_hosts and not self.why_no_window
-        hops = self._placement.host_count if has_shm else self.size
+        hops = self.placement.host_count if has_shm else self.size
         is_tiny = call.size_bytes <= min(_TINY_BYTES_PER_HOP * hops, MAX_PAYLOAD_BYTES)
         # Only in shared memory do the half dtypes accumulate in float32.
         needs_shm = has_shm and call.collective in REDUCTIONS and call.dtype in HALF_DTYPES
@@ -116,11 +121,20 @@ class Router:
             if has_shm:
                 return HIERARCHICAL if hops > 1 else SHM
             return _HALVING_DOUBLING if needs_pairs else RING
+        if self._has_slices(call) and not (is_tiny or needs_pairs):
+            return HIERARCHICAL
         if needs_shm or needs_pairs:
             return _VIA_ALLREDUCE
         if call.collective in ("broadcast", "reduce"):
             return "tree" if is_tiny else "chain"
         return "pairwise" if call.collective == "alltoall" else RING
+
+    def _has_slices(self, call: Call) -> bool:
+        """Return whether several ranks of each host can carry the call's data to the others."""
+        is_native = isinstance(self.shm_group, NativeShmGroup)
+        return (
+            is_native and self.placement.host_count > 1 and count_carriers(call, self.placement) > 1
+        )
 
     def always_widens(self, call: Call) -> bool:
         """Return whether the call is a mean that is summed in the wide form, whatever its data."""
@@ -212,17 +226,26 @@ class Router:
             plan.divide(result, call.divisor(self.size))
 
     def _add_hierarchical(self, plan: Plan, call: Call, source: Array, result: Array) -> None:
-        """Reduce inside each host, all-reduce among the hosts' first ranks, and broadcast back."""
-        group, leaders = self.shm_group, self._placement.leaders
+        """Reduce inside each host, all-reduce between the hosts, and share the result in each."""
+        group, hosts = self.shm_group, self.placement.ranks_by_host
+        name = _HALVING_DOUBLING if _needs_pairwise_sum(call, len(hosts)) else RING
+        if self._has_slices(call):
+            sliced = self._sliced(plan, call)
+            (sliced.allreduce if name == RING else sliced.allreduce_in_pairs)(source, result)
+            return
         if group:
-            divisor = 1 if len(leaders) > 1 else call.divisor(self.size)
+            divisor = 1 if len(hosts) > 1 else call.divisor(self.size)
             group.add(plan, call._replace(collective="reduce"), source, result, divisor)
-        if self.rank in leaders and len(leaders) > 1:
-            host_total = result if group else source
-            algorithm = _HALVING_DOUBLING if _needs_pairwise_sum(call, len(leaders)) else RING
-            self._add_message_allreduce(plan, call, host_total, result, algorithm, leaders)
+        if self.placement.local_rank == 0 and len(hosts) > 1:
+            host_total, leaders = result if group else source, [ranks[0] for ranks in hosts]
+            self._add_message_allreduce(plan, call, host_total, result, name, leaders)
         if group:
             group.add(plan, call._replace(collective="broadcast"), result, result, 1)
+
+    def _sliced(self, plan: Plan, call: Call) -> SlicedCall:
+        assert isinstance(self.shm_group, NativeShmGroup)
+        schedule_among = partial(self._schedule, plan, call)
+        return SlicedCall(plan, call, self.shm_group, self.placement, schedule_among)
 
     def _add_non_allreduce(
         self, plan: Plan, call: Call, source: Array, result: Array, algorithm: str
@@ -237,19 +260,23 @@ class Router:
             if self._receives_reduction(call):
                 plan.copy(total if collective == "reduce" else split(total, s.size)[s.rank], result)
             return
-        if collective == "broadcast":
+        if algorithm == HIERARCHICAL:
+            getattr(self._sliced(plan, call), collective)(source, result)
+        elif collective == "broadcast":
             collectives.broadcast(s, result, call.root, is_tree=algorithm == "tree")
         elif collective == "reduce":
             collectives.reduce(s, source, result, call.root, is_tree=algorithm == "tree")
         elif collective == "alltoall":
             collectives.alltoall(s, source, result, is_in_place=np.may_share_memory(source, result))
+        elif collective == "allgather":
+            collectives.allgather(s, source, split(result, s.size))
         else:
-            getattr(collectives, collective)(s, source, result)
+            collectives.reduce_scatter(s, source, result)
         if self._receives_reduction(call):
             plan.divide(result, call.divisor(self.size))
 
     def _add_host_barrier(self, plan: Plan) -> None:
-        compare_calls(self._schedule(plan, Call(), self._placement.local_ranks), Call())
+        compare_calls(self._schedule(plan, Call(), self.placement.local_ranks), Call())
 
     def _receives_reduction(self, call: Call) -> bool:
         is_root = self.rank == call.root
@@ -276,7 +303,7 @@ class Router:
         """Exchange and return the signatures of all ranks' calls, after a Disagreement."""
         plan, signatures = self.new_plan(), np.zeros((self.size, 2), np.uint64)
         signatures[self.rank] = MESSAGE_CODES.encode(own)
-        collectives.allgather(self._schedule(plan, own), signatures[self.rank], signatures.ravel())
+        collectives.allgather(self._schedule(plan, own), signatures[self.rank], [*signatures])
         plan.run()
         return signatures
 

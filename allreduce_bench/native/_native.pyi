@@ -14,6 +14,7 @@ COUNTS_DIFFER: int
 DRIVER_ERROR: int
 FAILURE_BYTES: int
 MAX_ARGUMENTS: int
+MAX_FAN_IN: int
 TRIAL_CALLS: int
 BEST_INSTRUCTION_SET: int
 
@@ -40,13 +41,14 @@ run_compute: int
 init_shm_group: int
 shm_collective: int
 shm_alltoallv: int
-shm_allreduce_resident: int
+find_late_ranks: int
+add_shared_memory: int
+remove_shared_memory: int
 
 def run(calls_address: int, call_count: int, /) -> int: ...  # returns an error code, or 0
 def user_function_for(dtype: int, op: int, /) -> int: ...  # returns an address for MPI_Op_create
 def kernel(dtype: int, op: int, instruction_set: int = ..., /) -> int: ...  # returns its address
 def shm_sizes(ranks: int, /) -> tuple[int, int]: ...  # bytes of a ShmGroup, and of a window part
-def is_late(group: int, local_rank: int, /) -> bool: ...  # whether the current wait needs that rank
 def set_lookup_tables(
     ndarray: type, known_dtypes: dict[Any, tuple[int, int]], op_codes: dict[str, int], /
 ) -> None: ...

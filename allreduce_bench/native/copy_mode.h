@@ -93,6 +93,11 @@ static inline CopyChoice choose_copy_mode(CopyTrial by_size[SIZE_CLASSES], size_
     return (CopyChoice){best};
 }
 
+/* Starts a timed call's clock. Call it after the first turn, to leave out the wait for a late rank. */
+static inline void start_copying(CopyChoice *choice) {
+    if (choice->trial) choice->start = monotonic_seconds();
+}
+
 /* Fences streaming stores, which release order does not cover, and records a timed call's rate. */
 static inline void finish_copying(CopyChoice choice, size_t bytes) {
 #ifdef __x86_64__

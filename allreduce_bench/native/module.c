@@ -57,13 +57,6 @@ static PyObject *shm_sizes(PyObject *self, PyObject *arguments) {
     return Py_BuildValue("nn", shm_group_bytes(ranks), window_part_bytes(ranks));
 }
 
-static PyObject *is_late(PyObject *self, PyObject *arguments) {
-    unsigned long long group;
-    size_t rank;
-    if (!PyArg_ParseTuple(arguments, "Kn", &group, &rank)) return NULL;
-    return PyBool_FromLong(is_waiting_for((const ShmGroup *)group, rank));
-}
-
 /* The first fields of an array in every numpy since 1.7. The buffer protocol is slower, and lacks bfloat16. */
 typedef struct {
     PyObject_HEAD
@@ -131,14 +124,14 @@ static PyObject *call_on_arrays(PyObject *self, PyObject *const *given, Py_ssize
     size_t code = collective | dtype << DTYPE_SHIFT | op << OP_SHIFT | root << ROOT_SHIFT;
     int error;
     Py_BEGIN_ALLOW_THREADS
-    error = shm_collective(group, code, in, out, in_bytes * out_chunks, op == AVG ? group->size : 1);
+    error = shm_collective(group, code, in, out, in_bytes * out_chunks, op == AVG ? group->size : 1, 0);
     Py_END_ALLOW_THREADS
     return error_code_or_raise(error);
 }
 
 #define METHOD(name) {#name, name, METH_VARARGS}
 static PyMethodDef methods[] = {
-    METHOD(run), METHOD(user_function_for), METHOD(kernel), METHOD(shm_sizes), METHOD(is_late),
+    METHOD(run), METHOD(user_function_for), METHOD(kernel), METHOD(shm_sizes),
     METHOD(set_lookup_tables), {"call_on_arrays", (PyCFunction)(void (*)(void))call_on_arrays, METH_FASTCALL},
     {NULL},
 };
@@ -164,7 +157,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                    EXPORT(fill_periodic) || EXPORT(poison_elements) || EXPORT(compare_periodic) ||
                    EXPORT(DRIVER_ERROR) || EXPORT(wait_for_stream) || EXPORT(launch_graph) ||
                    EXPORT(was_interrupted) || EXPORT(run_compute) || EXPORT(COUNTS_DIFFER) || EXPORT(shm_alltoallv) ||
-                   EXPORT(init_shm_group) || EXPORT(shm_collective) || EXPORT(shm_allreduce_resident)))
+                   EXPORT(init_shm_group) || EXPORT(shm_collective) || EXPORT(find_late_ranks) ||
+                   EXPORT(add_shared_memory) || EXPORT(remove_shared_memory) || EXPORT(MAX_FAN_IN)))
         Py_CLEAR(module);
     return module;
 }

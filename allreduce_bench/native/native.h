@@ -79,9 +79,13 @@ typedef void (*UserFunction)(void *term, void *total, int *count, void *datatype
 UserFunction user_function(size_t dtype, size_t op);
 
 /* wide.c */
+int needs_wide_form(size_t dtype, size_t op);
+size_t wide_dtype_of(size_t dtype);
+size_t wide_itemsize_of(size_t dtype);
 int widen_values(size_t dtype, const void *values, void *wide, size_t count);
 int means_of_wide_sums(size_t dtype, const void *sums, void *out, size_t count, size_t ranks);
 int find_large_value(const void *values, size_t count, size_t itemsize, uint64_t limit, uint64_t infinity,
                      int64_t *found);
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t larger(size_t a, size_t b) { return a > b ? a : b; }

@@ -1,6 +1,19 @@
-/* The steps of a mean whose partial sums travel in messages. comm/wide.py explains them. */
+/* The steps of a reduction whose partial results travel in messages. comm/wide.py explains them. */
 #include "dtypes.h"
 #include "native.h"
+
+/* Returns whether a partial result in the dtype itself could be rounded too early, or overflow a mean. */
+int needs_wide_form(size_t dtype, size_t op) {
+    return op == AVG || (dtype <= DTYPE_bfloat16 && op != MIN && op != MAX);
+}
+
+#define WIDE_DTYPE(name, Stored, Wide, Total, ...)                       \
+    (Total)0.5 == 0 ? (sizeof(Wide) == 4 ? DTYPE_int32 : DTYPE_int64) \
+                    : (sizeof(Wide) == 4 ? DTYPE_float32 : DTYPE_float64),
+size_t wide_dtype_of(size_t dtype) { return (const size_t[]){EACH_DTYPE(WIDE_DTYPE)}[dtype]; }
+
+#define WIDE_ITEMSIZE(name, Stored, Wide, ...) sizeof(Wide),
+size_t wide_itemsize_of(size_t dtype) { return (const size_t[]){EACH_DTYPE(WIDE_ITEMSIZE)}[dtype]; }
 
 #define WIDEN_ALL(name, Stored, Wide, ...) \
     if (dtype == DTYPE_##name)             \

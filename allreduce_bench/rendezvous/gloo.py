@@ -41,6 +41,11 @@ def new_gloo_group_on(
         os.environ.pop(_INTERFACES) if before is None else os.environ.update({_INTERFACES: before})
 
 
+def count_gloo_interfaces() -> int:
+    """Return how many interfaces a new group uses. A message takes number `tag` modulo this."""
+    return len(os.environ.get(_INTERFACES, "").strip(",").split(","))
+
+
 def gloo_connection_error(error: Exception) -> BadInput:
     return BadInput(
         f"Gloo cannot connect the ranks: {first_line(error)}. Name the network interface in "

@@ -6,76 +6,84 @@ import os
 import stat
 import threading
 import time
+from hashlib import sha256
+from itertools import product
 
 import numpy as np
 import pytest
 
 from allreduce_bench.comm import Communicator, CommunicatorError
 from allreduce_bench.comm.host.shm_group import NativeShmGroup
-from allreduce_bench.comm.peers import Peers
 from tests.support import library
-from tests.support.library import outcome, read_only, windows
+from tests.support.library import ThreadPeers, on_ranks, outcome, read_only, windows
 from tests.support.threads import on_threads
 
 
-class ThreadPeers(Peers):
-    def __init__(self, world, timeout):
-        super().__init__(world.rank, world.size, timeout)
-        self._world = world
-
-    def allgather(self, value):
-        return self._world.allgather(value)
-
-
-def on_ranks(ranks, work, timeout=30):
-    def live(world):
-        with Communicator(ThreadPeers(world, timeout)) as comm:
-            return work(comm)
-
-    return on_threads(ranks, live)
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 9])
 def test_every_collective_agrees_with_numpy(ranks):
     assert on_ranks(ranks, lambda comm: library.wrong_calls(comm, 120)) == [[]] * ranks
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_copy_mode_is_right(ranks):
+@pytest.mark.parametrize("ranks", [2, 3, 9])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_every_copy_mode_is_right(ranks, is_shared):
     """Repeated calls try each in turn. The arrays start anywhere in a cache line."""
 
     def work(comm):
-        wrong = []
-        for name in library.COLLECTIVES:
-            for step in range(10):
-                draws = np.random.default_rng(step).integers(99, size=(ranks, ranks * 70_001))
-                terms = list(draws.astype(np.float32))
-                found = library.call(comm, name, terms[comm.rank], in_place=False)
-                if not np.array_equal(found, library.wanted(name, terms, "sum", 0, comm.rank)):
-                    wrong.append((name, step))
+        wrong, count = [], 140_002 // ranks * ranks
+        place = (
+            library.sharing_copy(comm, 4 * count * ranks) if is_shared else library.ordinary_copy
+        )
+        draws = np.random.default_rng(0).integers(99, size=count + ranks + 10).astype(np.float32)
+        for name, step in product(library.COLLECTIVES, range(10)):
+            length = count // ranks if name == "allgather" else count
+            terms = [draws[rank + step :][:length] for rank in range(ranks)]
+            found = library.call(comm, name, terms[comm.rank], in_place=False, place=place)
+            if not np.array_equal(found, library.wanted(name, terms, "sum", 0, comm.rank)):
+                wrong.append((name, step))
         return wrong
 
     assert on_ranks(ranks, work) == [[]] * ranks
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_avg_is_the_true_mean_where_a_sum_would_overflow(ranks):
-    assert on_ranks(ranks, library.wrong_means) == [[]] * ranks
-
-
-def test_half_dtypes_round_once_at_8_ranks():
-    assert on_ranks(8, library.half_errors) == [[]] * 8
-
-
-def test_all_ranks_get_the_same_bits():
+@pytest.mark.parametrize(("ranks", "is_shared"), [(2, False), (3, True), (8, False), (9, False)])
+def test_avg_is_the_true_mean_where_a_sum_would_overflow(ranks, is_shared):
     def work(comm):
-        values = np.random.default_rng(comm.rank).normal(size=100_000).astype(np.float32)
-        return comm.allreduce(values[:100]).tobytes() + comm.allreduce(values[100:]).tobytes()
+        place = library.sharing_copy(comm, 1 << 20) if is_shared else library.ordinary_copy
+        return library.wrong_means(comm, (40, 60_000 // ranks), place=place)
 
-    assert len(set(on_ranks(5, work))) == 1
+    assert on_ranks(ranks, work) == [[]] * ranks
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(("ranks", "is_shared"), [(8, False), (8, True), (12, False)])
+def test_half_dtypes_round_once(ranks, is_shared):
+    def work(comm):
+        place = library.sharing_copy(comm, 1 << 20) if is_shared else library.ordinary_copy
+        return library.half_errors(comm, place)
+
+    assert on_ranks(ranks, work) == [[]] * ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 5, 8, 19])
+def test_all_ranks_get_the_same_bits_whoever_comes_last(ranks):
+    def work(comm):
+        values = np.random.default_rng(comm.rank).normal(size=600_000).astype(np.float32)
+        digests, shared = set(), library.sharing_copy(comm, values.nbytes)
+        for last in (0, comm.size - 1):
+            digest = sha256()
+            for count, place in product((2, 100, 9000, values.size), (np.copy, shared)):
+                time.sleep(0.003 * (comm.rank == last))
+                digest.update(
+                    comm.allreduce(place(values[:count]), out=shared(values[:count], True))
+                )
+                digest.update(comm.allreduce(place(values[:count])))
+            digests.add(digest.digest())
+        return digests
+
+    assert len(set().union(*on_ranks(ranks, work))) == 1
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 10])
 def test_a_mistake_on_one_rank_raises_on_all_and_loses_nothing(ranks):
     assert on_ranks(ranks, library.unnoticed_mistakes) == [[]] * ranks
 
@@ -149,25 +157,29 @@ def test_calls_from_two_threads():
     assert on_ranks(2, library.sums_from_two_threads) == [True, True]
 
 
-def test_a_waiting_rank_sleeps():
-    assert max(on_ranks(3, library.share_of_a_core_while_waiting)) < 0.05
+@pytest.mark.parametrize("ranks", [3, 9])
+def test_a_waiting_rank_sleeps(ranks):
+    assert max(on_ranks(ranks, library.share_of_a_core_while_waiting)) < 0.05
 
 
-def test_a_timeout_names_who_was_late_and_reaches_them_too():
+@pytest.mark.parametrize("ranks", [4, 20])
+def test_a_timeout_names_who_was_late_and_reaches_them_too(ranks):
     gave_up = threading.Event()
 
     def work(comm):
-        if comm.rank > 1:
+        if comm.rank in (2, 3):
             gave_up.wait()
+        comm._router.monitor.set_timeout(0.3)  # making it may take longer
         found = outcome(comm.barrier)
         gave_up.set()
         return found, outcome(comm.barrier)
 
-    for found, again in on_ranks(4, work, timeout=1):
-        assert "timed out after 1 s of waiting for ranks 2, 3" in found and again == found
+    for found, again in on_ranks(ranks, work):
+        assert "timed out after 0.3 s of waiting for ranks 2, 3." in found and again == found
 
 
-def test_a_rank_that_closes_early_is_named_even_behind_a_slow_one():
+@pytest.mark.parametrize("ranks", [3, 20])
+def test_a_rank_that_closes_early_is_named_even_behind_a_slow_one(ranks):
     noticed = threading.Event()
 
     def work(comm):
@@ -179,7 +191,21 @@ def test_a_rank_that_closes_early_is_named_even_behind_a_slow_one():
         noticed.set()
         return found
 
-    assert all("rank 2 ended, or closed" in found for found in on_ranks(3, work)[:2])
+    assert all("rank 2 ended, or closed" in found for found in on_ranks(ranks, work)[:2])
+
+
+@pytest.mark.parametrize("ranks", [2, 9])
+def test_a_failure_reaches_a_rank_that_has_never_had_to_wait(ranks):
+    """One rank came last to the communicator's first barrier."""
+    gave_up = threading.Barrier(ranks)
+
+    def work(comm):
+        if comm.rank == 0:
+            comm._router.abandon("the disk is full")
+        gave_up.wait()
+        return outcome(comm.barrier)
+
+    assert set(on_ranks(ranks, work)) == {"CommunicatorError: the disk is full"}
 
 
 def test_closing_ends_another_threads_wait():

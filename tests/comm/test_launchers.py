@@ -64,13 +64,13 @@ def test_on_one_host(tmp_path, launcher, ranks, env, modules):
     assert seen[0]["modules"] == modules
 
 
-@pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2)])
+@pytest.mark.parametrize("slots", [(1, 1, 1), (2, 1, 2), (2, 2, 2)])
 def test_between_hosts_over_mpi(cluster, tmp_path, slots):
     command = f"{cluster.mpirun(*slots)} python -m {PROGRAM} {tmp_path} {CALLS}"
     hold_to_promises(seen_by_each(tmp_path, [command]), slots)
 
 
-@pytest.mark.parametrize("slots", [(1,) * 6, (2, 1, 1, 1, 1, 1)])
+@pytest.mark.parametrize("slots", [(1,) * 6, (2, 1, 1, 1, 1, 1), (2,) * 5])
 def test_over_many_hosts_small_half_terms_are_not_rounded_away(cluster, slots):
     out = run(f"{cluster.mpirun(*slots)} python -m tests.programs.many_hosts").ok().out
     assert out.split() == ["right"] * sum(slots)
@@ -79,6 +79,21 @@ def test_over_many_hosts_small_half_terms_are_not_rounded_away(cluster, slots):
 def test_between_hosts_over_gloo(cluster, tmp_path):
     commands = forked_ranks(cluster, (2, 1), f"{PROGRAM} {tmp_path} {CALLS}")
     hold_to_promises(seen_by_each(tmp_path, commands, WITHOUT_MPI), (2, 1), over_gloo=True)
+
+
+@pytest.mark.parametrize(("transport", "slots"), [("mpi", (3, 2)), ("gloo", (2, 2))])
+def test_the_ranks_slices_use_both_rails(cluster, tmp_path, transport, slots):
+    program = f"tests.programs.slices {tmp_path}"
+    with cluster.second_rail():
+        if transport == "mpi":
+            seen = seen_by_each(tmp_path, [f"{cluster.mpirun(*slots)} python -m {program}"])
+        else:
+            both = WITHOUT_MPI | {"GLOO_SOCKET_IFNAME": "eth0,eth1"}
+            seen = seen_by_each(tmp_path, forked_ranks(cluster, slots, program), both)
+    assert [own["wrong"] for own in seen] == [[]] * sum(slots)
+    # Between two hosts, an all-reduce sends the array once each way.
+    assert all(0.45 < share < 0.55 for share in seen[0]["shares"]), seen[0]
+    assert all("CommunicatorError" in own["left"] for own in seen[:-1])
 
 
 def test_after_a_restart_that_only_one_agent_counts(cluster, tmp_path):
@@ -90,10 +105,10 @@ def test_after_a_restart_that_only_one_agent_counts(cluster, tmp_path):
     assert [(own["communicator"], own["world"]) for own in seen] == [([0, 1], [0, 1])] * 2
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 4000), (3, 4000), (8, 2000), (33, 1000)])
 @pytest.mark.alone
-def test_a_short_soak(ranks):
-    assert run(f"{mpirun(ranks)} python -m tests.programs.soak 4000").ok().out == "4000\n"
+def test_a_short_soak(ranks, steps):
+    assert run(f"{mpirun(ranks)} python -m tests.programs.soak {steps}").ok().out == f"{steps}\n"
 
 
 ENDLESS = """

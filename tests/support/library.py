@@ -11,8 +11,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from allreduce_bench.comm import CommunicatorError
+from allreduce_bench.comm import Communicator, CommunicatorError
+from allreduce_bench.comm.peers import Peers
 from tests.programs.reference import OPS
+from tests.support.threads import on_threads
 
 HALVES = (np.dtype("float16"), np.dtype(ml_dtypes.bfloat16))
 REDUCED = (*HALVES, *map(np.dtype, ("float32", "float64", "int8", "uint8", "int32", "int64")))
@@ -20,32 +22,83 @@ MOVED = (*REDUCED, *map(np.dtype, ("bool", "int16", "complex128", ml_dtypes.floa
 COLLECTIVES = ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "alltoall")
 
 
+class ThreadPeers(Peers):
+    def __init__(self, world, timeout):
+        super().__init__(world.rank, world.size, timeout)
+        self._world = world
+
+    def allgather(self, value):
+        return self._world.allgather(value)
+
+
+def on_ranks(ranks, work, timeout=30):
+    """Returns what `work(comm)` gives on each of these ranks, which are threads."""
+
+    def live(world):
+        with Communicator(ThreadPeers(world, timeout)) as comm:
+            return work(comm)
+
+    return on_threads(ranks, live)
+
+
 def total_of(terms, op):
     """Rounded once."""
     dtype = terms[0].dtype
-    total = reduce(
-        OPS[op], [term.astype(np.float32 if dtype in HALVES else dtype) for term in terms]
-    )
+    held = np.float32 if dtype in HALVES else dtype
+    held = np.int64 if op == "avg" and dtype.kind in "iu" else held
+    total = reduce(OPS[op], [term.astype(held) for term in terms])
     if op == "avg":
         total = np.trunc(total / len(terms)) if dtype.kind in "iu" else total / len(terms)
     return total.astype(dtype)
 
 
-def call(comm, name, own, op="sum", root=0, in_place=True):
+def ordinary_copy(array, is_output=False):
+    return array.copy()
+
+
+def sharing_copy(comm, most_bytes):
+    """Returns a function that copies a call's input, or its output, into an array from `empty`."""
+    memory = comm.empty((2, most_bytes + 1024), np.uint8)[:, comm.rank % 3 * 16 :]
+
+    def place(array, is_output=False):
+        placed = memory[int(is_output), : array.nbytes].view(array.dtype)
+        placed[:] = array.reshape(-1)
+        return placed.reshape(array.shape)
+
+    return place
+
+
+class Placer:
+    """Copies a call's arrays into ordinary or shared memory, in another way for each call."""
+
+    def __init__(self, comm, most_bytes):
+        self._copies = [ordinary_copy, *(sharing_copy(comm, most_bytes) for _ in range(2))]
+        self._rank, self._dice = comm.rank, random.Random(0)
+
+    def for_next_call(self):
+        """Both arrays are shared in half of the calls. In one of eight, the ranks mix all kinds."""
+        kinds = self._dice.choice([(1, 1), (1, 1), (1, 2), (2, 1), (1, 0), (0, 1), (2, 0), None])
+        kinds = kinds or (self._rank % 3, (self._rank // 2 + 1) % 3)
+        return lambda array, is_output=False: self._copies[kinds[is_output]](array, is_output)
+
+
+def call(comm, name, own, op="sum", root=0, in_place=True, place=ordinary_copy):
     """The result, or None. Asserts that an input which is not the output stays as it was."""
     chunk = slice(comm.rank * (own.size // comm.size), (comm.rank + 1) * (own.size // comm.size))
-    array = own.copy()
-    if name == "broadcast":
-        return comm.broadcast(array, root)
     if name == "allgather" and in_place:
-        whole = np.zeros((comm.size, own.size), own.dtype)
+        whole = place(np.zeros((comm.size, own.size), own.dtype))
         whole[comm.rank] = own
         return comm.allgather(whole[comm.rank], whole).reshape(-1)
+    array = place(own)
+    if name == "broadcast":
+        return comm.broadcast(array, root)
     how = {"allreduce": (op,), "reduce": (op, root), "reduce_scatter": (op,)}.get(name, ())
     if in_place:
         out = array[chunk] if name == "reduce_scatter" else None
     else:
-        out = None if name in ("allgather", "reduce_scatter") else np.ones_like(own)
+        counts = {"allgather": own.size * comm.size, "reduce_scatter": own.size // comm.size}
+        out = place(np.ones(counts.get(name, own.size), own.dtype), is_output=True)
+        out = None if name in counts and place is ordinary_copy else out
         array.flags.writeable = False
     result = getattr(comm, name)(array, *how, out=out)
     assert (in_place and result is not None) or array.tobytes() == own.tobytes()
@@ -63,8 +116,8 @@ def wanted(name, terms, op, root, rank):
 
 
 def wrong_calls(comm, calls, most_bytes=1 << 19):
-    """Of seeded random calls. Each is made twice, on other arrays, to meet what the first left."""
-    dice, wrong = random.Random(comm.size), []
+    """Of seeded random calls. Each is made twice, and the second time mostly on shared arrays."""
+    dice, wrong, placer = random.Random(comm.size), [], Placer(comm, most_bytes)
     for number in range(calls):
         name = COLLECTIVES[number % len(COLLECTIVES)]
         reduces = "reduce" in name
@@ -82,9 +135,10 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
             least * limit, limit + 1, count + offsets[-1], np.int16
         )
         draws = draws.astype(dtype)
-        for starts in np.split(offsets, 2):
+        places = (ordinary_copy, placer.for_next_call())
+        for starts, place in zip(np.split(offsets, 2), places, strict=True):
             terms = [draws[start : start + count] for start in starts]
-            found = call(comm, name, terms[comm.rank], op, root, in_place)
+            found = call(comm, name, terms[comm.rank], op, root, in_place, place)
             right = wanted(name, terms, op, root, comm.rank)
             if (found is None) != (right is None) or not np.array_equal(found, right):
                 wrong.append(f"{name} {count} {dtype} {op} root {root} in place {in_place}")
@@ -96,6 +150,7 @@ def wrong_calls(comm, calls, most_bytes=1 << 19):
 def wrong_alltoallvs(comm, calls, most_bytes=1 << 19):
     """Returns the seeded random calls that were wrong. About a third of the counts are zero."""
     dice, wrong, me = np.random.default_rng(comm.size), [], comm.rank
+    placer = Placer(comm, (most_bytes + 128) * comm.size)
     for number in range(calls):
         dtype, width = MOVED[number % len(MOVED)], (1, 3)[number % 2]
         most = (
@@ -106,7 +161,11 @@ def wrong_alltoallvs(comm, calls, most_bytes=1 << 19):
         terms = [draws[rank:][: row.sum()].astype(dtype) for rank, row in enumerate(counts)]
         chunks = (np.split(term, row.cumsum())[me] for term, row in zip(terms, counts, strict=True))
         expected = counts[:, me] if number % 3 else None
-        found = comm.alltoallv(read_only(terms[me]), counts[me].tolist(), expected)
+        source, out = terms[me], None
+        if number % 4 in (1, 2):
+            place, rows = placer.for_next_call(), counts[:, me].sum()
+            source, out = place(source), place(np.ones((rows, width), dtype), is_output=True)
+        found = comm.alltoallv(read_only(source), counts[me].tolist(), expected, out)
         if found.dtype != dtype or not np.array_equal(found, np.concatenate([*chunks])):
             wrong.append(f"{dtype} {counts.tolist()}")
     return wrong
@@ -159,7 +218,7 @@ def exact_means(terms):
     return np.array([*map(int if is_integer else float, means)], terms.dtype)
 
 
-def wrong_means(comm, counts=(60, 30_000), dtypes=REDUCED):
+def wrong_means(comm, counts=(60, 30_000), dtypes=REDUCED, place=ordinary_copy):
     """Returns the calls whose result is not the true mean, or differs in its bits between ranks."""
     wrong = []
     kinds = [(dtype, True) for dtype in dtypes]
@@ -171,7 +230,7 @@ def wrong_means(comm, counts=(60, 30_000), dtypes=REDUCED):
             means = np.resize(exact_means(terms), own.size)
             for name in ("allreduce", "reduce", "reduce_scatter"):
                 root = turn % comm.size
-                found = call(comm, name, own, "avg", root, in_place=turn % 2 == 0)
+                found = call(comm, name, own, "avg", root, turn % 2 == 0, place)
                 right = np.split(means, comm.size)[comm.rank] if name == "reduce_scatter" else means
                 if found is not None and not is_nearly(found, right):
                     wrong.append(f"{name} of {own.size} {dtype}")
@@ -223,6 +282,7 @@ def read_only(array):
 MISTAKES = {
     "collective": (lambda comm, ones: comm.broadcast(ones), "disagree on the collective"),
     "barrier": (lambda comm, ones: comm.barrier(), "disagree on the collective"),
+    "allocation": (lambda comm, ones: comm.empty(ones.shape), "called empty"),
     "size": (lambda comm, ones: comm.allreduce(ones[1:]), "disagree on the size"),
     "far larger": (
         lambda comm, ones: comm.allreduce(np.ones(1 << 20, "f")),
@@ -240,9 +300,11 @@ MISTAKES = {
 def unnoticed_mistakes(comm, counts=(4, 70_000)):
     """Those that did not raise with their cause, changed an array, or spoiled the next call."""
     unnoticed = []
-    for count in counts:
+    shared = comm.empty(counts[-1], np.float32)
+    for array in (*(np.empty(count, np.float32) for count in counts), shared):
+        array[:], count = 1, array.size
         for name, (mistake, told) in MISTAKES.items():
-            ones = np.ones(count, np.float32)
+            ones = array.view()
             act = mistake if comm.rank == comm.size - 1 else type(comm).allreduce
             found = outcome(lambda act=act, ones=ones: act(comm, ones))
             goes_on = comm.allreduce(np.full(count, 2.0))[-1] == 2 * comm.size
@@ -276,18 +338,18 @@ def share_of_a_core_while_waiting(comm, seconds=0.4):
     return (time.thread_time() - start) / seconds
 
 
-def half_errors(comm):
+def half_errors(comm, place=ordinary_copy):
     """Whether a float16 mean overflowed, and by collective, whether bfloat16 was rounded once."""
     errors = []
-    for count in (8 * comm.size, 20_000 * comm.size):
+    for count in (8 * comm.size, 160_000 // comm.size * comm.size):
         large = np.full(count, 60_000, np.float16)
         draws = np.random.default_rng(0).normal(size=(comm.size, count))
         terms = list((np.round(draws * 512) / 512).astype(HALVES[1]))  # float32 sums them exactly
         for name in ("allreduce", "reduce", "reduce_scatter"):
-            mean = call(comm, name, large, "avg")
+            mean = call(comm, name, large, "avg", place=place)
             if mean is not None and not np.allclose(mean, 60_000, rtol=2e-3):
                 errors.append(f"{name} overflowed")
-            found = call(comm, name, terms[comm.rank])
+            found = call(comm, name, terms[comm.rank], place=place)
             is_once = np.array_equal(found, wanted(name, terms, "sum", 0, comm.rank))
             if comm.local_size == comm.size and not is_once:
                 errors.append(f"{name} rounded twice")

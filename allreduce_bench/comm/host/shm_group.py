@@ -9,8 +9,10 @@ from allreduce_bench import native
 from allreduce_bench.cases.dtypes import OPS, Array, divide
 from allreduce_bench.comm.calls import HALF_DTYPES, NATIVE_CODES, Call
 from allreduce_bench.comm.counts import Counts
-from allreduce_bench.comm.host.window import FAILURE_BYTES, Placement, Window
+from allreduce_bench.comm.host.topology import Locality, build_tree, number_caches
+from allreduce_bench.comm.host.window import FAILURE_BYTES, Window
 from allreduce_bench.comm.memory import address, split
+from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan, PythonPlan, bind
 from allreduce_bench.comm.waiting import AWAKE_SECONDS, FailureMonitor, WaitPolicy
 
@@ -26,7 +28,13 @@ class NativeShmGroup:
         """Return the size of each rank's part of the window."""
         return native.extension.shm_sizes(ranks)[1]
 
-    def __init__(self, window: Window, placement: Placement, monitor: FailureMonitor) -> None:
+    def __init__(
+        self,
+        window: Window,
+        placement: Placement,
+        localities: list[Locality],
+        monitor: FailureMonitor,
+    ) -> None:
         members, size = placement.local_ranks, len(placement.local_ranks)
         self.signatures = np.zeros((size, 2), np.uint64)  # every rank's, after a disagreement
         self._memory, self._rank = window.memory, placement.local_rank
@@ -34,19 +42,44 @@ class NativeShmGroup:
         self.address = group = address(self._struct)
 
         def find_late() -> list[int]:
-            return [rank for i, rank in enumerate(members) if native.extension.is_late(group, i)]
+            is_late = np.empty(size, np.bool_)
+            bind(native.extension.find_late_ranks, group, is_late)()
+            return [members[index] for index in np.flatnonzero(is_late)]
 
         spins = 0 if placement.is_oversubscribed else _SPINS
         self.wait_policy = WaitPolicy(
             lambda _, seconds: monitor.check_shm_wait(find_late, seconds), spins, AWAKE_SECONDS
         )
         layout = (self._memory, window.parts.shape[1], placement.local_rank, size)
-        bind(native.extension.init_shm_group, group, self.wait_policy, *layout, self.signatures)()
+        parents = np.array(build_tree(localities, native.extension.MAX_FAN_IN), np.int64)
+        arrays = (self.signatures, parents, np.array(number_caches(localities), np.int64))
+        bind(native.extension.init_shm_group, group, self.wait_policy, *layout, *arrays)()
 
-    def add(self, plan: Plan, call: Call, source: Array, result: Array, divisor: int) -> None:
-        """Add any collective. Its first step checks that all ranks have made the same call."""
+    def add(
+        self,
+        plan: Plan,
+        call: Call,
+        source: Array,
+        result: Array,
+        divisor: int,
+        chunk_bytes: int = 0,
+    ) -> None:
+        """Add any collective. Its first step checks that all ranks have made the same call.
+
+        In a reduce_scatter or an allgather, `chunk_bytes` may make the first ranks' chunks larger
+        than an equal share. The last ranks' are then short or empty.
+        """
         code, size = NATIVE_CODES.encode(call)
-        plan.c(native.extension.shm_collective, self._struct, code, source, result, size, divisor)
+        plan.c(
+            native.extension.shm_collective,
+            self._struct,
+            code,
+            source,
+            result,
+            size,
+            divisor,
+            chunk_bytes,
+        )
 
     def add_alltoallv(
         self, plan: Plan, call: Call, source: Array, result: Array, counts: Counts
@@ -55,15 +88,6 @@ class NativeShmGroup:
         arrays, checksum = (source, in_starts, result, out_starts), counts.checksum(self._rank)
         code, _ = NATIVE_CODES.encode(call)
         plan.c(native.extension.shm_alltoallv, self._struct, code, *arrays, checksum)
-
-    def add_resident(
-        self, plan: Plan, call: Call, sources: list[Array], results: list[Array]
-    ) -> None:
-        """Add an all-reduce of every rank's buffers, which lie evenly spaced in shared memory."""
-        code, size = NATIVE_CODES.encode(call)
-        stride = address(sources[1]) - address(sources[0])
-        arguments = (code, sources[0], results[0], stride, size, call.divisor(len(sources)))
-        plan.c(native.extension.shm_allreduce_resident, self._struct, *arguments)
 
 
 class NumpyShmGroup:
@@ -95,20 +119,6 @@ class NumpyShmGroup:
             self._add_barrier(plan)
             if call.collective != ("reduce" if self._rank else "broadcast"):
                 plan.copy(sums, result[start : start + length])
-
-    def add_resident(
-        self, plan: Plan, call: Call, sources: list[Array], results: list[Array]
-    ) -> None:
-        """Add an all-reduce of every rank's buffers, which lie in shared memory."""
-        pieces = self._size * -(-sources[0].nbytes // (self._size * _PIECE_BYTES // 2))
-        inputs, outputs = ([split(a, pieces) for a in arrays] for arrays in (sources, results))
-        self._add_barrier(plan)
-        for piece in range(self._rank, pieces, self._size):
-            terms, total = [own[piece] for own in inputs], outputs[self._rank][piece]
-            self._add_sum(plan, call, terms, total, call.divisor(self._size))
-            for output in outputs:
-                plan.copy(total, output[piece])
-        self._add_barrier(plan)
 
     def _add_exchange(self, plan: Plan, piece: Array) -> list[Array]:
         """Share the peers' chunks of a piece, and return every rank's term of this rank's chunk."""

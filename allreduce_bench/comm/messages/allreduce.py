@@ -20,26 +20,29 @@ def ring(s: Schedule, source: Array, result: Array, divisor: int = 1) -> None:
     The rank that completes a piece's sum divides it by `divisor`.
     """
     pieces = -(-result.nbytes // (s.size * s.piece_bytes))
+    s.pipeline(ring_steps(s, source, result, divisor, pieces), min(pieces, MAX_IN_FLIGHT))
+
+
+def ring_steps(
+    s: Schedule, source: Array, result: Array, divisor: int, pieces: int
+) -> Iterator[SendRecv]:
+    """Yield the steps of a ring whose chunks each have this many pieces."""
     sources, results = split(source, s.size * pieces), split(result, s.size * pieces)
-    depth = min(pieces, MAX_IN_FLIGHT)
 
     def add_term(index: int, term: Array, is_last: bool) -> None:
         s.combine(sources[index], term, results[index])
         if is_last:
             s.plan.divide(results[index], divisor)
 
-    def steps() -> Iterator[SendRecv]:
-        for number in range(2 * (s.size - 1) * pieces):
-            step, piece = divmod(number, pieces)
-            outgoing = (results if step else sources)[(s.rank - step) % s.size * pieces + piece]
-            index = (s.rank - step - 1) % s.size * pieces + piece
-            incoming, then = results[index], None
-            if step < s.size - 1:
-                incoming = s.slot(incoming, number % depth)
-                then = partial(add_term, index, incoming, step == s.size - 2)
-            yield SendRecv(outgoing, s.rank + 1, incoming, s.rank - 1, then)
-
-    s.pipeline(steps(), depth)
+    for number in range(2 * (s.size - 1) * pieces):
+        step, piece = divmod(number, pieces)
+        outgoing = (results if step else sources)[(s.rank - step) % s.size * pieces + piece]
+        index = (s.rank - step - 1) % s.size * pieces + piece
+        incoming, then = results[index], None
+        if step < s.size - 1:
+            incoming = s.slot(incoming, number % min(pieces, MAX_IN_FLIGHT))
+            then = partial(add_term, index, incoming, step == s.size - 2)
+        yield SendRecv(outgoing, s.rank + 1, incoming, s.rank - 1, then)
 
 
 def recursive_doubling(

@@ -36,11 +36,11 @@ def reduce(s: Schedule, source: Array, result: Array, root: int, is_tree: bool) 
     sends.wait_for_all()
 
 
-def allgather(s: Schedule, source: Array, result: Array) -> None:
-    """Pass the chunks once round a ring."""
+def allgather(s: Schedule, source: Array, results: list[Array]) -> None:
+    """Pass the chunks once round a ring. `results` has the place for each rank's."""
     pieces = _piece_count(s, source)
-    chunks = [split(chunk, pieces) for chunk in split(result, s.size)]
-    s.copy(source, split(result, s.size)[s.rank])
+    chunks = [split(chunk, pieces) for chunk in results]
+    s.copy(source, results[s.rank])
     steps = (
         SendRecv(outgoing, s.rank + 1, incoming, s.rank - 1)
         for step in range(s.size - 1)

@@ -17,9 +17,10 @@ from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.comm.errors import CommunicatorError
 from allreduce_bench.comm.memory import address
 from allreduce_bench.comm.messages.transport import Transport
+from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan, PythonPlan
 from allreduce_bench.comm.waiting import CHECK_INTERVAL_SECONDS, WaitPolicy
-from allreduce_bench.rendezvous.gloo import new_gloo_group
+from allreduce_bench.rendezvous.gloo import count_gloo_interfaces, new_gloo_group
 
 T = TypeVar("T")
 Works = list[Work]  # a request: it holds a Work from when its plan starts it until the wait
@@ -30,9 +31,11 @@ _CLOSE_SECONDS = 3
 class GlooTransport(Transport):
     piece_bytes = 256 << 10
 
-    def __init__(self, store: Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size  # rank 0 may be serving the store
-        self._gloo = new_gloo_group(store, rank, size)
+    def __init__(self, store: Store, placement: Placement) -> None:
+        self._store = store  # rank 0 may be serving it
+        self._rank, self._size, self._placement = placement.rank, placement.size, placement
+        self._gloo = new_gloo_group(store, self._rank, self._size)
+        self._rails = count_gloo_interfaces()
         self._partners: set[int] = set()
         # Nothing interrupts one of Gloo's waits, so another thread makes them.
         self._waiter = futures.ThreadPoolExecutor(1)
@@ -51,9 +54,15 @@ class GlooTransport(Transport):
         self._partners.add(peer)
         memory = (ctypes.c_char * data.nbytes).from_address(address(data))  # even if read-only
         works: Works = []
-        call = partial(start, [torch.frombuffer(memory, dtype=torch.uint8)], peer, _DATA_TAG)
+        tag = self._tag(_DATA_TAG, peer)
+        call = partial(start, [torch.frombuffer(memory, dtype=torch.uint8)], peer, tag)
         plan.python(lambda: works.append(self._explain_lost_peer(peer, call)))
         return works
+
+    def _tag(self, kind: int, peer: int) -> int:
+        """Return a tag that sends a pair's messages over the rail of its lower rank."""
+        rail = self._placement.local_rank_of[min(self._rank, peer)] % self._rails
+        return kind * self._rails + rail
 
     def wait(self, plan: Plan, request: Works, peer: int, policy: WaitPolicy) -> None:
         assert isinstance(plan, PythonPlan)
@@ -79,7 +88,7 @@ class GlooTransport(Transport):
         """Close all of Gloo's connections, in the only way there is: by a wait that times out."""
         for peer in set(range(self._size)) - {self._rank}:
             with suppress(RuntimeError):
-                never = self._gloo.recv([torch.zeros(1)], peer, _UNUSED_TAG)
+                never = self._gloo.recv([torch.zeros(1)], peer, self._tag(_UNUSED_TAG, peer))
                 never.wait(timedelta(milliseconds=1))
         self._waiter.shutdown(wait=False)
 
@@ -88,7 +97,7 @@ class GlooTransport(Transport):
         deadline, works = time.monotonic() + _CLOSE_SECONDS, []
         for peer, transfer in product(self._partners, (self._gloo.send, self._gloo.recv)):
             with suppress(RuntimeError):
-                works.append(transfer([torch.zeros(1)], peer, _CLOSE_TAG))
+                works.append(transfer([torch.zeros(1)], peer, self._tag(_CLOSE_TAG, peer)))
         for work in works:
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))

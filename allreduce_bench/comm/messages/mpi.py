@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -14,6 +15,14 @@ from allreduce_bench.comm.plan import Plan, PythonPlan, bind, mpi_address, new_p
 from allreduce_bench.comm.waiting import CHECK_INTERVAL_SECONDS, WaitPolicy
 
 _DATA_TAG, _FAILURE_TAG = 0, 1
+# Open MPI takes a host's ports in turn for short messages, but MPI_Isend skips every other one. So
+# with two ports it uses only one. A persistent send skips none, and costs a little more to start.
+_MIN_PERSISTENT_BYTES = 8 << 10
+
+
+class _Request(NamedTuple):
+    handle: Array  # holds the MPI_Request
+    is_persistent: bool = False
 
 
 class MpiTransport(Transport):
@@ -23,36 +32,42 @@ class MpiTransport(Transport):
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm.Dup()  # so that our messages cannot match anyone else's
-        self._requests: list[Array] = []  # keeps every MPI_Request alive
-        self._idle_requests: list[Array] = []
+        self._handles: list[Array] = []  # keeps every MPI_Request alive
+        self._idle_handles: list[Array] = []
 
     def new_plan(self) -> Plan:
         return new_plan()
 
-    def start_send(self, plan: Plan, data: Array, peer: int) -> Array:
-        return self._start(plan, "MPI_Isend", data, peer)
+    def start_send(self, plan: Plan, data: Array, peer: int) -> _Request:
+        if data.nbytes < _MIN_PERSISTENT_BYTES:
+            return _Request(self._add_request(plan, "MPI_Isend", data, peer))
+        handle = self._add_request(plan, "MPI_Send_init", data, peer)
+        plan.mpi("MPI_Start", handle)
+        return _Request(handle, is_persistent=True)
 
-    def start_receive(self, plan: Plan, data: Array, peer: int) -> Array:
-        return self._start(plan, "MPI_Irecv", data, peer)
+    def start_receive(self, plan: Plan, data: Array, peer: int) -> _Request:
+        return _Request(self._add_request(plan, "MPI_Irecv", data, peer))
 
-    def _start(self, plan: Plan, name: str, data: Array, peer: int) -> Array:
-        """Add a call of MPI_Isend or MPI_Irecv, and return its request."""
-        if not self._idle_requests:
-            self._requests.append(np.zeros(1, np.uint64))
-            self._idle_requests.append(self._requests[-1])
-        request = self._idle_requests.pop()
-        plan.mpi(name, data, data.nbytes, MPI.BYTE, peer, _DATA_TAG, self._comm, request)
-        return request
+    def _add_request(self, plan: Plan, name: str, data: Array, peer: int) -> Array:
+        """Add a call of an MPI function that makes a request, and return where it puts that."""
+        if not self._idle_handles:
+            self._handles.append(np.zeros(1, np.uint64))
+            self._idle_handles.append(self._handles[-1])
+        handle = self._idle_handles.pop()
+        plan.mpi(name, data, data.nbytes, MPI.BYTE, peer, _DATA_TAG, self._comm, handle)
+        return handle
 
-    def wait(self, plan: Plan, request: Array, peer: int, policy: WaitPolicy) -> None:
-        test = mpi_address("MPI_Test")
+    def wait(self, plan: Plan, request: _Request, peer: int, policy: WaitPolicy) -> None:
+        test, handle = mpi_address("MPI_Test"), request.handle
         if isinstance(plan, PythonPlan):
             done = np.zeros(1, np.intc)
-            poll = bind(test, request, done, plan.status)
+            poll = bind(test, handle, done, plan.status)
             plan.python(partial(_wait_for_request, poll, done, peer, policy))
         else:
-            plan.c(native.extension.wait_for_request, policy, test, request, plan.status, peer)
-        self._idle_requests.append(request)
+            plan.c(native.extension.wait_for_request, policy, test, handle, plan.status, peer)
+        if request.is_persistent:
+            plan.mpi("MPI_Request_free", handle)
+        self._idle_handles.append(handle)
 
     def poll_failure(self) -> str | None:
         message = self._comm.improbe(tag=_FAILURE_TAG)

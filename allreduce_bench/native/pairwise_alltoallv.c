@@ -1,5 +1,5 @@
-/* The all-to-all in which each pair of ranks has its own count. */
-#include "shm_group.h"
+/* The all-to-all in which each pair has its own count, among a few ranks, on ordinary arrays. */
+#include "pairwise.h"
 
 /* What follows the header in a call's first turn. A message that fits beside it shares its cache line. */
 typedef struct {
@@ -11,7 +11,6 @@ static char *message_of(const ShmGroup *group, size_t lane, size_t peer, size_t 
     return (char *)group->owned[lane][peer] + (bytes <= LINE - SHORT_START ? SHORT_START : LINE);
 }
 
-/* `starts` has the offset of each rank's chunk in its array, and then the array's size. */
 static size_t chunk_bytes(const size_t *starts, size_t rank) { return starts[rank + 1] - starts[rank]; }
 
 /* The first piece is short, so that a rank can copy its own chunk while its peers send the rest. */
@@ -39,18 +38,17 @@ static void receive_pieces(ShmGroup *group, CopyMode mode, char *out, const size
     }
 }
 
-/* The ranks' checksums add up to 0 only if each expects what the others send. comm/counts.py makes them. */
-int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in_starts, char *out,
-                  const size_t *out_starts, uint64_t checksum) {
-    if (has_failed(group)) return ABORTED;
-    size_t me = group->rank, total = in_starts[group->size] + out_starts[group->size];
-    Preface all = {checksum, 0};
+int run_pairwise_alltoallv(ShmGroup *group, const ShmCall *call) {
+    const char *in = call->in;
+    char *out = call->out;
+    const size_t *in_starts = call->in_starts, *out_starts = call->out_starts, me = group->rank;
+    Preface all = {call->checksum, 0};
     EACH_PEER(peer, group)
         if (chunk_bytes(in_starts, peer) > all.longest) all.longest = chunk_bytes(in_starts, peer);
     EACH_PEER(peer, group) *(Preface *)(group->owned[0][peer] + 1) = all;
-    CopyChoice choice = choose_copy_mode(group->trials[ALLTOALLV][0], total / 2, 1);
+    CopyChoice choice = choose_copy_mode(group->trials[ALLTOALLV][0][0], moved_bytes(group, call), 1);
     send_pieces(group, choice.mode, in, in_starts, 0);
-    int error = compare_calls(group, (Signature){code, 0});
+    int error = compare_calls_in_pairs(group, signature_of(call));
     if (error) return error;
     EACH_PEER(peer, group) {
         const Preface *theirs = (const Preface *)(group->owned[0][peer] + 1);
@@ -58,7 +56,7 @@ int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in
         if (theirs->longest > all.longest) all.longest = theirs->longest;
     }
     if (all.checksum) return COUNTS_DIFFER;
-    if (choice.trial) choice.start = monotonic_seconds();
+    start_copying(&choice);
     /* Every rank takes the turns that the longest chunk needs, and spreads its own copy over them. */
     size_t first = piece_start(group, 1), later = all.longest > first ? (all.longest - first - 1) / group->capacity + 1 : 0;
     size_t turns = 1 + later, own = chunk_bytes(in_starts, me), own_piece = (own / (later ? later : 1) / LINE + 1) * LINE;
@@ -73,6 +71,6 @@ int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in
         copy(choice.mode, FROM_ARRAY | TO_ARRAY, out + out_starts[me] + at, in + in_starts[me] + at,
              smaller(own_piece, own - at));
     }
-    finish_copying(choice, total);
+    finish_copying(choice, moved_bytes(group, call));
     return 0;
 }
