@@ -119,7 +119,7 @@ def _add_workload_options(parser: Parser) -> None:
     add(
         "--buffers KIND",
         "the cpu backend's buffers: private (ordinary arrays, the default) or resident (in "
-        "shared memory)",
+        "shared memory, from Communicator.empty)",
     )
     add(
         "--timing KIND",

@@ -97,7 +97,7 @@ def _check_shared_memory_size(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     rank = min(facts, key=lambda rank: rank.shared_memory)
     if rank.shared_memory < _MIN_SHARED_MEMORY:
         free = f"/dev/shm on {rank.host} has only {format_bytes(rank.shared_memory)} free"
-        message = f"{free}, which limits MPI, NCCL and resident buffers"
+        message = f"{free}, which limits MPI and NCCL"
         yield setup_warning("/dev/shm", message, "Enlarge it (Docker: --shm-size=8g)", rank.host)
 
 

@@ -7,7 +7,9 @@ enum { MIN_SHARED_BYTES = 16 << 10 };
 enum { MIN_RING_BYTES = 2 << 20 };
 
 int compare_calls(ShmGroup *group, Signature own) {
-    return is_pairwise(group) ? compare_calls_in_pairs(group, own) : compare_calls_in_tree(group, own);
+    if (!is_pairwise(group)) return compare_calls_in_tree(group, own);
+    post_call(group, own);
+    return compare_posted_calls(group, own);
 }
 
 static int run_through_window(ShmGroup *group, const ShmCall *call) {
@@ -51,7 +53,10 @@ int run_call(ShmGroup *group, const ShmCall *call) {
 
 int shm_collective(ShmGroup *group, size_t code, const char *in, char *out, size_t bytes, size_t divisor,
                    size_t chunk) {
-    return run_call(group, &(ShmCall){code, in, out, bytes, divisor, chunk});
+    ShmCall call = {code, in, out, bytes, divisor, chunk};
+    if (bytes <= LINE - sizeof(Header) && collective_of(&call) == ALLREDUCE && is_pairwise(group))
+        return has_failed(group) ? ABORTED : allreduce_in_cache_line(group, &call);
+    return run_call(group, &call);
 }
 
 int shm_alltoallv(ShmGroup *group, size_t code, const char *in, const size_t *in_starts, char *out,

@@ -158,7 +158,6 @@ static void choose_route(const ShmGroup *group, const ShmCall *call, Route *rout
     size_t collective = collective_of(call), size = group->size, bytes = route->bytes;
     size_t root = route->root = root_of(call);
     int is_root = group->rank == root, is_large = bytes * (size - 1) > MAX_ONE_TURN_BYTES;
-    if (is_reduction(collective)) choose_kernel(group, call, route);
     switch (collective) {
     case ALLREDUCE:
         if (is_large) use_two_phases(group, call, route);
@@ -193,11 +192,12 @@ static void prefetch_buffers(ShmGroup *group, const Route *route) {
 }
 
 /* All-reduces a message that fits beside the header, such as a loss. A Route would add a fifth to its time. */
-static int allreduce_in_cache_line(ShmGroup *group, const ShmCall *call) {
+int allreduce_in_cache_line(ShmGroup *group, const ShmCall *call) {
     EACH_PEER(peer, group) memcpy(group->owned[0][peer] + 1, call->in, call->bytes);
+    post_call(group, signature_of(call));
     Route route;
     choose_kernel(group, call, &route);
-    int error = compare_calls_in_pairs(group, signature_of(call));
+    int error = compare_posted_calls(group, signature_of(call));
     if (error) return error;
     EACH_PEER(peer, group) group->terms[peer] = (char *)(group->owned[0][peer] + 1);
     group->terms[group->rank] = call->in;
@@ -207,7 +207,6 @@ static int allreduce_in_cache_line(ShmGroup *group, const ShmCall *call) {
 
 int run_pairwise(ShmGroup *group, const ShmCall *call) {
     size_t collective = collective_of(call), bytes = call->bytes;
-    if (collective == ALLREDUCE && bytes <= LINE - sizeof(Header)) return allreduce_in_cache_line(group, call);
     Route route = {call->in, call->out, 0, 0, bytes, bytes, ALL_PEERS, ALL_PEERS, .keeps_own = 1,
                    .divisor = call->divisor};
     choose_route(group, call, &route);
@@ -215,7 +214,9 @@ int run_pairwise(ShmGroup *group, const ShmCall *call) {
     CopyChoice choice = choose_copy_mode(group->trials[collective][0][is_in_place], bytes, !is_in_place);
     route.copy_mode = choice.mode;
     send_pieces(group, &route, 0, 0);
-    int error = compare_calls_in_pairs(group, signature_of(call));
+    post_call(group, signature_of(call));
+    if (is_reduction(collective)) choose_kernel(group, call, &route);
+    int error = compare_posted_calls(group, signature_of(call));
     if (error) return error;
     prefetch_buffers(group, &route);
     start_copying(&choice);

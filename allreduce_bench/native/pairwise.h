@@ -8,6 +8,7 @@
 #include "shm_group.h"
 
 int wait_for_post(ShmGroup *group, size_t lane, size_t peer);
+int allreduce_in_cache_line(ShmGroup *group, const ShmCall *call);
 
 static inline uint32_t posted_turn(const Header *buffer) {
     return atomic_load_explicit(&buffer->turn, memory_order_acquire);
@@ -33,14 +34,18 @@ static inline int wait_for_posts(ShmGroup *group, size_t lane) {
     return 0;
 }
 
-/* Takes a call's first turn. Every rank sees every signature, so all of them find a disagreement here,
- * before any has written to an array. */
-static inline int compare_calls_in_pairs(ShmGroup *group, Signature own) {
+/* Begins a call's first turn. Work that does not need the peers' messages is free until the turn ends. */
+static inline void post_call(ShmGroup *group, Signature own) {
     EACH_PEER(peer, group) {
         Header *header = group->owned[0][peer];
         header->code = own.code, header->bytes = own.bytes;
     }
     post(group, 0);
+}
+
+/* Ends the first turn. Every rank sees every signature, so all of them find a disagreement here, before
+ * any has written to an array. */
+static inline int compare_posted_calls(ShmGroup *group, Signature own) {
     if (wait_for_posts(group, 0)) return ABORTED;
     int agrees = 1;
     EACH_PEER(peer, group)

@@ -48,7 +48,7 @@ int run_pairwise_alltoallv(ShmGroup *group, const ShmCall *call) {
     EACH_PEER(peer, group) *(Preface *)(group->owned[0][peer] + 1) = all;
     CopyChoice choice = choose_copy_mode(group->trials[ALLTOALLV][0][0], moved_bytes(group, call), 1);
     send_pieces(group, choice.mode, in, in_starts, 0);
-    int error = compare_calls_in_pairs(group, signature_of(call));
+    int error = compare_calls(group, signature_of(call));
     if (error) return error;
     EACH_PEER(peer, group) {
         const Preface *theirs = (const Preface *)(group->owned[0][peer] + 1);

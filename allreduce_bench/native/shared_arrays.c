@@ -32,18 +32,22 @@ static void reduce_span(const SharedCall *s, Span span, char *out, int goes_to_a
     ShmGroup *group = s->group;
     Kernel kernel = kernel_of(group, s->call);
     size_t item_shift = __builtin_ctz(itemsize_of(dtype_of(s->call)));
-    for (size_t rank = 0; rank < group->size; rank++) group->terms[rank] = in_of(s, rank) + span.start;
-    _Alignas(LINE) char totals[SHARED_BLOCK_BYTES];
-    for (size_t at = 0; at < span.bytes; at += SHARED_BLOCK_BYTES) {
-        size_t block = smaller(SHARED_BLOCK_BYTES, span.bytes - at);
-        for (size_t rank = 0; s->mode != PLAIN && rank < group->size; rank++)
-            for (size_t ahead = 0; ahead < block; ahead += BLOCK_BYTES)
-                prefetch_block_ahead(group->terms[rank] + at + ahead, NULL);
-        char *result = s->mode == STREAMING ? totals : out + at;
-        kernel(group->terms, group->size, at, result, block >> item_shift, s->call->divisor);
-        if (result == totals) copy(s->mode, TO_ARRAY, out + at, result, block);
-        if (!goes_to_all) continue;
-        EACH_PEER(peer, group) copy(s->mode, TO_ARRAY, out_of(s, peer) + span.start + at, result, block);
+    const size_t ranks = group->size, other_count = goes_to_all ? ranks - 1 : 0, divisor = s->call->divisor;
+    const CopyMode mode = s->mode;
+    const char **terms = group->terms;
+    char *others[ranks], **other = others;
+    for (size_t rank = 0; rank < ranks; rank++) terms[rank] = in_of(s, rank) + span.start;
+    if (goes_to_all) EACH_PEER(peer, group) *other++ = out_of(s, peer) + span.start;
+    /* Short blocks spread the prefetches, and the waits for lines of outputs that have not been read. */
+    size_t max_block = mode == PLAIN && (s->ranks_in_place || !goes_to_all) ? SHARED_BLOCK_BYTES : BLOCK_BYTES;
+    _Alignas(LINE) char totals[BLOCK_BYTES];
+    for (size_t at = 0; at < span.bytes; at += max_block) {
+        size_t block = smaller(max_block, span.bytes - at);
+        for (size_t rank = 0; mode != PLAIN && rank < ranks; rank++) prefetch_block_ahead(terms[rank] + at, NULL);
+        char *result = max_block == BLOCK_BYTES ? totals : out + at;
+        kernel(terms, ranks, at, result, block >> item_shift, divisor);
+        if (result == totals) copy(mode, TO_ARRAY, out + at, result, block);
+        for (size_t index = 0; index < other_count; index++) copy(mode, TO_ARRAY, others[index] + at, result, block);
     }
 }
 

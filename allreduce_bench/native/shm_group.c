@@ -100,7 +100,7 @@ int init_shm_group(ShmGroup *group, const WaitPolicy *wait_policy, char *window,
     find_path_to_root(group, parents);
     size_t *memory = (size_t *)(group->terms + size);
     for (size_t index = 0; index < RING_SIZES; index++, memory += 2 * size + 1)
-        group->rings[index] = make_rings(group, caches, index + 1 < RING_SIZES ? 1 << index : size, memory);
+        group->rings[index] = make_rings(group, caches, index + 1 < RING_SIZES ? 1u << index : size, memory);
     return 0;
 }
 

@@ -8,7 +8,7 @@ from allreduce_bench.results.rows import ROW_TYPES
 from benchmarks import report
 from tests.support.running import ROOT, run
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(report.PAGES)]
 
 
 def blocks(page, language):
@@ -71,7 +71,7 @@ def test_the_example_of_a_model(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(3), ids=["numpy", "PyTorch", "Keras"])
+@pytest.mark.parametrize("number", range(4), ids=["numpy", "shared", "PyTorch", "Keras"])
 def test_the_librarys_examples(tmp_path, number):
     code, command = (blocks("docs/library.md", language)[number] for language in ("python", "sh"))
     (tmp_path / code.split()[1]).write_text(code)
@@ -79,11 +79,12 @@ def test_the_librarys_examples(tmp_path, number):
     assert shown in re.sub(r"\[1,0\]<stdout>:", "", run(command, cwd=tmp_path).ok().out)
 
 
-def test_the_tables_of_figures_are_made_from_the_saved_csv():
-    page, figures = (ROOT / "docs/performance.md").read_text(), report.read(report.PUBLISHED)
-    assert page.count("<!-- peers:") == page.count("\n|---")
+@pytest.mark.parametrize("name", ["docs/performance.md", "benchmarks/README.md"])
+def test_the_tables_of_figures_are_made_from_the_saved_csv(name):
+    page, figures = (ROOT / name).read_text(), report.read(report.PUBLISHED)
     assert report.with_tables(page, figures) == page
-    assert report.with_tables(page.replace(", missed", ""), figures) == page
+    emptied = re.sub(r"(<!-- peers: .*\n)(?:\|.*\n)+", r"\1", page)
+    assert "\n|---" not in emptied and report.with_tables(emptied, figures) == page
 
 
 def test_every_column_has_a_row_in_the_reference():

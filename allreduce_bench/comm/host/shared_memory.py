@@ -142,8 +142,9 @@ class SharedMemory:
 def allocate_shared(allgather: Allgather, placement: Placement, size_bytes: int) -> Array:
     """Return bytes that this host's ranks can reach in a collective. This is collective too."""
     sizes = allgather(size_bytes)
-    # With one more byte, even an empty view at the array's end lies inside this rank's part.
-    shared = SharedMemory(allgather, placement, [sizes[rank] + 1 for rank in placement.local_ranks])
+    shared = SharedMemory(
+        allgather, placement, [sizes[rank] or 1 for rank in placement.local_ranks]
+    )
     if native.AVAILABLE:
         shared._mapping.register(int(shared._token[:16], 16) | 1)
     return shared.own_part[:size_bytes]
