@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 OTHER_DEPENDENCIES = (
     *("mpi4py", "tensorflow", "psutil", "ClusterShell", "scipy", "chardet", "tabulate"),
     *("matplotlib", "junitparser", "prometheus_client", "safetensors", "pynvml", "ml_dtypes"),
-    *("ijson", "setuptools", "pytest", "PIL", "transformers"),
+    *("setuptools", "pytest", "PIL", "transformers"),
 )
 NOT_TIMED = [
     *("the C extension", "nccl", "nccl --graph", "nccl --register local"),

@@ -150,7 +150,7 @@ def test_with_no_shapes_it_says_how_to_record_them(dry_run):
         ("", "NCCL_DEBUG_SUBSYS=COLL"),
         ('{"model_type": "bert"}', "has no collective"),
         (random.Random(2).randbytes(5000), "trace"),
-        ('{"traceEvents": ' + "[" * 100_000, "nests more than 64 deep"),
+        ('{"traceEvents": ' + "[" * 100_000, "cut short or damaged"),
         ('{"traceEvents": [{"name": "' + "x" * (5 << 20), "an event of more than 4 MiB"),
         (profile(record("allreduce", -1)[0]), "cannot be read"),
         (profile(record("allreduce", 1, dtype="Quaternion")[0]), "cannot be read"),
@@ -325,7 +325,7 @@ def test_the_total_time_is_that_of_the_calls_counted(dry_run):
         ),
         (LOG.splitlines(keepends=True)[0], "NCCL logged no call"),
         ("\n", "it is empty"),
-        ('{"traceEvents": [{"id": ' + "7" * 5000 + "}]}", "more than 4,000 digits"),
+        ('{"traceEvents": [{"id": ' + "7" * 5000 + "}]}", "cut short or damaged"),
         (b"BZh91AY&SY", "in no format that we read"),
     ],
     ids=["barriers", "scatter", "merged", "subsys", "empty", "digits", "bzip2"],
@@ -335,9 +335,8 @@ def test_a_refusal_gives_the_true_cause(dry_run, content, message):
 
 
 def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
-    filler = [event("aten::mm", stack="frame " * 50_000)]
-    deep = profile(record("allreduce", 8), filler, event("deep")).replace('"deep"', "[" * 99)
-    assert "nests more than" in dry_run(deep).error()
+    long = profile(record("allreduce", 8), event("aten::mm", stack="frame " * 900_000))
+    assert "an event of more than 4 MiB" in dry_run(long).error()
     monkeypatch.setattr("allreduce_bench.replay.traces.calls.MAX_DISTINCT_CALLS", 1)
     timeline = [
         {"ph": phase, "name": "ALLREDUCE", "ts": 1, "pid": size, "args": args}
@@ -346,6 +345,108 @@ def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
     ]
     for content in (TWO_STEPS, LOG, json.dumps(timeline)):
         assert "more than 1 different calls" in dry_run(content).error()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        '"{"mode": "fast"}(7): build"',
+        '"C:\\path\\"',
+        "[" * 5000,
+        "7" * 5000,
+        '"a"b", "list": [{"a": 1}, {"a": 2}]',
+    ],
+    ids=["quotes", "backslash", "nesting", "digits", "inner list"],
+)
+def test_a_broken_event_loses_only_itself(dry_run, damage):
+    filler = [event("aten::mm", stack="frame " * 5000)] * 9  # so that it spans chunks
+    events = [record("allreduce", 8), event("broken"), filler, record("allreduce", 2, at=9)]
+    finished = dry_run(profile(*events).replace('"broken"', damage)).ok()
+    assert by_kind(finished.rows)["all", "", ""] == (2, 40)
+    assert "left out: not valid JSON" in finished.err and "cut short" not in finished.err
+
+
+def linked(one, number):
+    return one | {"args": one["args"] | {"External id": number}}
+
+
+def operator(name, at, duration, *shapes):
+    return event(name, at, duration, **{"Input Dims": shapes, "Input type": ["c10::BFloat16"]})
+
+
+def test_symmetric_memorys_operators_are_calls(dry_run):
+    finished = dry_run(
+        profile(
+            event("vllm::all_reduce", 9, 5),
+            linked(operator("symm_mem::multimem_all_reduce_", 10, 2, [4, 8], [], []), 1),
+            linked(event("void multimem_all_reduce_kernel<c10::BFloat16>", 50, 30, "kernel"), 1),
+            operator("symm_mem::one_shot_all_reduce_copy", 20, 2, [999], [8], [], []),
+            operator("symm_mem::multimem_all_gather_out", 30, 2, [5], [], [10]),
+            operator("symm_mem::reduce_scatter_out", 40, 2, [12], [], [], [6]),
+        )
+    ).ok()
+    assert by_kind(finished.rows) == {
+        ("allreduce", "bfloat16", "4"): (2, 80),
+        ("reduce_scatter", "bfloat16", "2"): (1, 24),
+        ("allgather", "bfloat16", "2"): (1, 20),
+        ("all", "", ""): (4, 124),
+    }
+    assert finished.err == ""
+
+
+def test_a_call_that_has_no_record_counts_beside_those_that_have(dry_run):
+    finished = dry_run(
+        profile(
+            record("allreduce", 1, kernel_us=20),
+            linked(operator("c10d::allgather_into_tensor_coalesced_", 9, 5, [[8]], [[4]]), 2),
+            linked(annotation("nccl:all_gather_into_tensor_coalesced", [4], at=10), 3),
+            linked(event("ncclDevKernel_AllGather", 50, 600, "kernel"), 2),
+        )
+    ).ok()
+    assert by_kind(finished.rows)["allgather", "float32", "2"] == (1, 32)
+    assert (finished.column("trace_time_us"), finished.err) == (["600", "20", "620"], "")
+
+
+def test_communication_that_belongs_to_no_call_is_counted_in_a_warning(dry_run):
+    unread = [
+        *(event("ncclDevKernel_AllReduce", at, 300, "kernel") for at in (100, 500)),
+        event("vllm::all_reduce", 10, 5),
+        event("_C_custom_ar::all_reduce", 11, 2),
+        event("void vllm::cross_device_reduce_1stage<half>", 20, 7, "kernel"),
+    ]
+    harmless = [
+        event("triton_poi_fused_all_gather_into_tensor_0", 30, 5, "kernel"),
+        event("fsdp::all_gather_copy_in", 40),
+        annotation("FSDP::all_gather (layers.0)", None, 50),
+    ]
+    call = [linked(one, 1) for one in record("allreduce", 1, kernel_us=20)]
+    assert dry_run(profile(call, harmless)).ok().err == ""
+    finished = dry_run(profile(call, harmless, unread)).ok()
+    told = "1 communication operator (vllm::all_reduce) and 2 NCCL kernels (600 µs) and 1 communi"
+    assert told in finished.err and finished.rows[-1]["trace_time_us"] == "20"
+
+
+def on_communicator(number, count=10, buffer=None):
+    line = nccl_line("AllReduce", count).replace("comm 0x55", f"comm 0x5{number}")
+    line = line.replace("sendbuff 0x7f00", f"sendbuff 0x{buffer or number}000")
+    return line.replace("stream 0x1", f"stream 0x1{number}")
+
+
+@pytest.mark.parametrize(
+    ("lines", "calls"),
+    [
+        ([on_communicator(gpu, count) for count in (1, 2, 3) for gpu in range(4)], 3),
+        ([on_communicator(gpu, count) for count in (1, 2, 3) for gpu in range(4)][:-2], 3),
+        ([on_communicator(n, count + n) for count in (1, 2, 3) for n in range(2)], 6),
+        ([on_communicator(n, count, buffer=7) for count in (1, 2, 3) for n in range(2)], 6),
+        ([on_communicator(n, count) for n in range(2) for count in (1, 2, 3)], 6),
+    ],
+    ids=["four GPUs", "cut", "other calls", "one buffer", "one after the other"],
+)
+def test_one_thread_may_drive_several_gpus_or_several_communicators(dry_run, lines, calls):
+    finished = dry_run("".join(lines)).ok()
+    assert int(finished.rows[-1]["calls"]) == calls
+    assert ("of the log's 4 ranks" in finished.out) == (calls == 3)
 
 
 def test_what_a_timeline_does_not_show_is_said(dry_run):

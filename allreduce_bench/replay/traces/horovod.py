@@ -6,10 +6,11 @@ import statistics
 from array import array
 from collections import Counter
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from allreduce_bench.errors import BadInput
 from allreduce_bench.replay.traces.calls import CallKind, CallTable, Trace, TracedCall, new_call
+from allreduce_bench.replay.traces.json_stream import JsonStream
 from allreduce_bench.replay.traces.streaming import TraceFile
 
 _COLLECTIVES = {
@@ -40,9 +41,9 @@ class _OpenCall:
 
 def read_timeline(file: TraceFile) -> Trace:
     timeline = _TimelineReader()
-    for event in file.json_items("item"):
+    for event in JsonStream(file).events(None):
         try:
-            timeline.add_event(event)
+            timeline.add_event(cast(_TimelineEvent, event))
         except BadInput:
             raise  # A limit was exceeded. The next clause would catch it, as a ValueError.
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):

@@ -7,7 +7,9 @@ appears are its "aliases".
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from allreduce_bench.cases.collectives import COLLECTIVES
@@ -23,9 +25,9 @@ from allreduce_bench.units import counted
 
 _CALL_MARK = ": opCount "
 _CALL = re.compile(
-    r"(?::(\d{1,9}):\d{1,9} \[(\d{1,4})\] )?NCCL INFO (\w{1,30}): opCount \w+ sendbuff \S+ "
+    r"(?::(\d{1,9}):\d{1,9} \[(\d{1,4})\] )?NCCL INFO (\w{1,30}): opCount \w+ sendbuff (\S+) "
     r"recvbuff \S+ (?:acc \S+ )?count (\d{1,16}) datatype (\d{1,2}) op (\d{1,10}) root -?\d+ "
-    r"comm (\S+) \[nranks=(\d{1,7})\]",
+    r"comm (\S+) \[nranks=(\d{1,7})\](?: stream (\S+))?",
     re.ASCII,
 )
 # A call's line that ends before the whole of _CALL_MARK, because the file was cut there.
@@ -35,6 +37,7 @@ _GARBLED = "its line is cut short or garbled"
 _RAY_REPEAT_MARK = "x across cluster]"
 _HOST = re.compile(r"[\w.-]*")
 _MAX_HOST_LENGTH = 255
+_CALLS_COMPARED, _COMMUNICATORS_COMPARED = 64, 1024
 _DTYPES = (
     *("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"),
     *("bfloat16", "f8e4m3", "f8e5m2"),
@@ -55,18 +58,40 @@ class _LoggedRank(NamedTuple):
 _UNNAMED = _LoggedRank("", "")
 
 
+@dataclass
+class _LoggedCommunicator:
+    """The start of what one of the wanted rank's communicators did."""
+
+    ranks: int
+    first_line: int
+    last_line: int = 0
+    calls: list[tuple[str, ...]] = field(default_factory=list)
+    addresses: set[str] = field(default_factory=set)  # of its buffers and streams
+
+    def is_another_gpu_of(self, other: "_LoggedCommunicator") -> bool:
+        """Return whether it made an earlier one's calls in step with it, but on other memory."""
+        is_in_step = self.first_line < other.last_line or len(other.calls) == 1
+        has_same_calls = all(a == b for a, b in zip(self.calls, other.calls, strict=False))
+        is_as_long = len(other.calls) // 2 <= len(self.calls) <= len(other.calls)
+        return is_in_step and has_same_calls and is_as_long and not self.addresses & other.addresses
+
+
 def read_nccl_log(file: TraceFile) -> Trace:
-    """Return the first rank's calls. The log is read twice if that rank has several aliases."""
-    log = _NcclLogReader(file, ())
-    if (aliases := log.aliases_of_first_rank()) != log.wanted:
-        log = _NcclLogReader(file, aliases)
+    """Return the first rank's calls. The log is read again if the first pass mistook that rank."""
+    log = _NcclLogReader(file, (), {})
+    aliases, other_gpus = log.aliases_of_first_rank(), log.communicators_of_other_gpus()
+    if aliases != log.wanted or other_gpus:
+        log = _NcclLogReader(file, aliases, other_gpus)
     return log.build_trace()
 
 
 class _NcclLogReader:
     """Reads the calls of the rank that has the `wanted` aliases, or else of the first rank."""
 
-    def __init__(self, file: TraceFile, wanted: Collection[_LoggedRank]) -> None:
+    def __init__(
+        self, file: TraceFile, wanted: Collection[_LoggedRank], other_gpus: Mapping[str, int]
+    ) -> None:
+        self._other_gpus, self._own = other_gpus, dict[str, _LoggedCommunicator]()
         self._trace = Trace("NCCL log", has_ops=True)
         self._table, self._distinct = CallTable(), list[TracedCall]()
         self._calls_by_rank, self.wanted = Counter[_LoggedRank](), set(wanted)
@@ -88,19 +113,40 @@ class _NcclLogReader:
             trace.left_out[_GARBLED] += broken
         self._folded_lines += _RAY_REPEAT_MARK in line
         for match in matches:
-            name, count, datatype, op, communicator, ranks = match.groups()[2:]
+            name, buffer, count, datatype, op, communicator, ranks, stream = match.groups()[2:]
             rank = _rank_of(line, match)
+            if rank in self.wanted and (gpu := self._other_gpus.get(communicator)):
+                rank = rank._replace(process=f"{rank.process} GPU {gpu}")
             self._calls_by_rank[rank] += 1
             self.wanted = self.wanted or {rank}
             self._communicators[rank].add(communicator)
             if rank not in self.wanted:
                 continue
+            number = self._calls_by_rank[rank]
+            own = self._own.setdefault(communicator, _LoggedCommunicator(int(ranks), number))
+            own.last_line = number
+            if len(own.calls) < _CALLS_COMPARED:
+                own.calls.append((name, count, datatype, op, ranks))
+                own.addresses |= {buffer, stream} - {None, "(nil)", "0", "0x0"}
             if call := _parse_call(name, count, datatype, op, ranks):
                 if self._table[call] == len(self._distinct):
                     self._distinct.append(call)
                 trace.calls.append(self._distinct[self._table[call]])
             else:
                 trace.left_out[f"we cannot replay {name} with datatype {datatype}"] += 1
+
+    def communicators_of_other_gpus(self) -> dict[str, int]:
+        """Return the first rank's communicators that are really other ranks', each with a number.
+
+        Where one thread drives several GPUs, its lines all show the same device.
+        """
+        threads = len(set(self._canonical_ranks().values()))
+        groups: list[list[str]] = []  # each has the communicators of one group's ranks
+        for address, own in islice(self._own.items(), _COMMUNICATORS_COMPARED):
+            with_room = (group for group in groups if (len(group) + 1) * threads <= own.ranks)
+            group = next((g for g in with_room if own.is_another_gpu_of(self._own[g[0]])), None)
+            group.append(address) if group else groups.append([address])
+        return {address: gpu for group in groups for gpu, address in enumerate(group) if gpu}
 
     def _canonical_ranks(self) -> dict[_LoggedRank, _LoggedRank]:
         """Map each alias to the rank's real name, which is its shortest alias.

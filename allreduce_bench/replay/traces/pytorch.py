@@ -2,8 +2,9 @@
 
 A call to NCCL shows up to three times: as a record with its arguments, as its kernel with the same
 arguments and the real time, and as an annotation with shapes. Older traces, and Gloo, have only the
-annotation. Our own torch backend leaves one with its arguments in its name. Each of these is a
-"source": `record`, `kernel`, or an annotation's prefix, such as `nccl` or `gloo`.
+annotation. Our own torch backend leaves one with its arguments in its name, and a call on symmetric
+memory is only an operator. Each of these is a "source": `record`, `kernel`, `symm_mem`, or an
+annotation's prefix, such as `nccl` or `gloo`.
 """
 
 import math
@@ -19,6 +20,7 @@ import numpy as np
 
 from allreduce_bench.cases.dtypes import Array
 from allreduce_bench.errors import BadInput
+from allreduce_bench.replay.traces.attribution import Attribution, Spans, is_communication_operator
 from allreduce_bench.replay.traces.calls import (
     CallKind,
     CallTable,
@@ -30,7 +32,17 @@ from allreduce_bench.replay.traces.calls import (
     with_splits,
 )
 from allreduce_bench.replay.traces.groups import StatedGroup, group_for
+from allreduce_bench.replay.traces.json_stream import JsonStream
+from allreduce_bench.replay.traces.pytorch_arguments import (
+    ONE_CHUNK,
+    call_from_name,
+    call_from_shapes,
+    call_from_symmetric_memory,
+    count_elements,
+    read_splits,
+)
 from allreduce_bench.replay.traces.streaming import TraceFile
+from allreduce_bench.text import one_line
 from allreduce_bench.units import counted
 
 _NO_SHAPE = "no shape was recorded. Pass record_shapes=True to torch.profiler.profile"
@@ -49,10 +61,13 @@ _OPERATORS_WITH_SHAPES = (
     *("c10d::_reduce_scatter_base_", "c10d::reduce_scatter_tensor_coalesced_"),
 )
 _ANNOTATION = re.compile(r"(nccl|xccl|gloo|mpi|ucc|allreduce_bench):(\w+)(.*)")
-_GPU_SOURCES = ("record", "kernel", "nccl", "xccl")  # They repeat each other. The best is first.
-_OTHER_SOURCES = ("gloo", "mpi", "ucc", "allreduce_bench")
+_SYMMETRIC_MEMORY = re.compile(
+    r"symm_mem::(?:multimem_|one_shot_|two_shot_|nvshmem_|_low_contention_)*"
+    r"(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|reduce)(?:_copy)?(?:_out)?_?"
+)
+_GPU_ANNOTATIONS = ("nccl", "xccl")
+_CPU_SOURCES = ("gloo", "mpi", "ucc", "allreduce_bench")
 _TIMED_SOURCES = ("kernel", "gloo", "mpi", "ucc")  # The others time only the enqueuing.
-_ONE_CHUNK = -1  # As a group size: the call's size is one rank's chunk, and its group is unknown.
 
 
 class _OperatorCall(NamedTuple):
@@ -68,25 +83,29 @@ class _Source:
 
     def __init__(self) -> None:
         self.starts, self.durations, self.numbers = array("d"), array("d"), array("I")
-        self.left_out = Counter[str]()  # by reason
-        self.shapeless = Counter[str]()  # by collective
+        self.left_out = defaultdict[str, "array[float]"](lambda: array("d"))  # starts, by reason
+
+    def drop_inside(self, spans: Spans) -> None:
+        """Forget the calls that start inside any of these events."""
+        is_kept = ~spans.contain(np.array(self.starts))
+        for column in (self.starts, self.durations, self.numbers):
+            column[:] = array(column.typecode, compress(column, is_kept))  # type: ignore[assignment]
+        for starts in self.left_out.values():
+            starts[:] = array("d", compress(starts, ~spans.contain(np.array(starts))))
 
 
 def read_profile(file: TraceFile, stated_groups: Sequence[StatedGroup]) -> Trace:
     profile = _ProfileReader(stated_groups)
-    for event in file.json_items("traceEvents.item"):
-        if isinstance(event, dict):
-            profile.add_event(event)
+    for event in JsonStream(file).events("traceEvents"):
+        profile.add_event(event)
     if len(profile.processes) > 1:
         raise BadInput(
             f"{file.path} holds the calls of {len(profile.processes)} processes. Give one rank's "
             "trace, as it was before they were merged"
         )
-    read_error = file.read_error  # The second reading must not change it.
-    job = next(file.json_items("distributedInfo"), None)
-    file.read_error = read_error
+    job = JsonStream(TraceFile(file.path, lambda _: None)).value_of("distributedInfo")
     trace = profile.build_trace(job if isinstance(job, dict) else {})
-    if read_error and profile.has_gloo_allreduces():
+    if file.read_error and profile.has_gloo_allreduces():
         trace.gaps.append(_MAY_BE_MISNAMED)
     return trace
 
@@ -98,28 +117,40 @@ class _ProfileReader:
         self._stated_groups = stated_groups
         self._table, self._sources = CallTable(), defaultdict[str, _Source](_Source)
         self._steps: dict[str, tuple[float, float]] = {}
-        self._kernels, self._kernel_us = 0, 0.0
+        self._attribution, self._records = Attribution(), Spans()
         # By collective and number of input elements.
         self._operator_calls = defaultdict[tuple[str, int], deque[_OperatorCall]](deque)
         self._is_uneven = self._has_parts = self._has_shapes = self._scatters_lists = False
         self.processes = set[int]()
 
     def add_event(self, event: dict[str, Any]) -> None:
-        """Record an event if it is a call, a step, an NCCL kernel or a c10d operator."""
+        """Record an event if it is a call, a step, or a kernel or operator that communicates."""
         name, category = str(event.get("name")), str(event.get("cat")).lower()
         args = event["args"] if isinstance(event.get("args"), dict) else {}
         if event.get("ph") != "X" or category.startswith("gpu_"):
             return
         self._has_shapes |= "Input Dims" in args
         try:
-            if category == "kernel" and name.startswith(("nccl", "rccl", "void nccl")):
-                self._kernel_us += _start_and_duration(event)[1]
-                self._kernels += 1
+            if category == "kernel":
+                self._attribution.add_kernel(name, *_start_and_duration(event), args)
+            elif "runtime" in category and "LaunchKernel" in name:
+                self._attribution.launches.add(*_start_and_duration(event), args)
+            elif is_communication_operator(name):
+                self._attribution.add_operator(name, *_start_and_duration(event), args)
             if "Collective name" in args:
                 name = str(args["Collective name"])
                 if name not in (*_NOT_CALLS, *_PARTS, _BATCH):
                     source = "kernel" if category == "kernel" else "record"
                     self._add_call(source, event, name, partial(self._call_from_record, args))
+                if name not in _NOT_CALLS and category != "kernel":
+                    self._records.add(*_start_and_duration(event), args)
+                    self._attribution.call_events.add(*_start_and_duration(event), args)
+            elif name == "record_param_comms":  # An old one has no arguments, but launches kernels.
+                self._attribution.call_events.add(*_start_and_duration(event), args)
+            elif found := _SYMMETRIC_MEMORY.fullmatch(name):
+                read = partial(call_from_symmetric_memory, name, args)
+                self._add_call("symm_mem", event, found[1], read)
+                self._attribution.call_events.add(*_start_and_duration(event), args)
             elif name.startswith("ProfilerStep#"):
                 start, duration = _start_and_duration(event)
                 self._steps[name] = (start, start + duration)
@@ -132,12 +163,16 @@ class _ProfileReader:
             elif (found := _ANNOTATION.match(name)) and found[2] not in _NOT_CALLS:
                 self._has_parts |= found[2] in _PARTS
                 if found[1] == "allreduce_bench":
-                    self._add_call(found[1], event, found[2], partial(_call_from_name, found[3]))
+                    self._add_call(found[1], event, found[2], partial(call_from_name, found[3]))
                 elif found[2] == _BATCH:
-                    reason = "a coalesced batch has no size, and its calls may not show"
-                    self._sources[found[1]].left_out[reason] += 1
+                    self._sources[found[1]].left_out[_BATCH].append(_start_and_duration(event)[0])
                 else:
-                    self._add_call(found[1], event, found[2], partial(_call_from_shapes, args))
+                    self._add_call(found[1], event, found[2], partial(call_from_shapes, args))
+                # On the CPU, an annotation lasts until its call ends, and so spans other events.
+                start, duration = _start_and_duration(event)
+                self._attribution.call_events.add(
+                    start, 0 if found[1] in _CPU_SOURCES else duration, args
+                )
         except BadInput:
             raise  # A limit was exceeded. The next clause would catch it, as a ValueError.
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -154,17 +189,15 @@ class _ProfileReader:
         source, collective = self._sources[source_name], collective_named(name)
         if source_name != "kernel" and isinstance(event.get("pid"), int):  # A kernel's is its GPU.
             self.processes.add(event["pid"])
-        if not collective or "sparse" in name:
-            source.left_out[f"we cannot replay {name[:40]}"] += 1
-            return
+        call, start, reason = None, math.nan, f"we cannot replay {one_line(name[:40])}"
         try:
-            call = read(collective)
             start, duration = _start_and_duration(event)
+            if collective and "sparse" not in name:
+                call, reason = read(collective), _NOT_ROOT if collective == "scatter" else _NO_SHAPE
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
-            source.left_out[f"the size, dtype or time of this {collective} cannot be read"] += 1
-            return
+            reason = f"the size, dtype or time of this {collective or 'call'} cannot be read"
         if not call:
-            source.shapeless[collective] += 1
+            source.left_out[reason].append(start)
             return
         source.numbers.append(self._table[call])
         source.starts.append(start)
@@ -176,7 +209,7 @@ class _ProfileReader:
         call = new_call(collective, args["dtype"], count, max(args.get("Group size", 0), 0) or None)
         if collective == "alltoall":
             lists = args.get("In split size"), args.get("Out split size")
-            if splits := _read_splits(lists, (sent, received), call.kind.group_size):
+            if splits := read_splits(lists, (sent, received), call.kind.group_size):
                 call = with_splits(call, splits)
             else:
                 chunks = re.findall(r"\d+", f"{lists}")
@@ -191,16 +224,16 @@ class _ProfileReader:
         # Gloo runs a coalesced reduce-scatter tensor by tensor.
         is_per_tensor = collective == "reduce_scatter" and "coalesced" in name
         for shapes in zip(outputs, inputs, strict=True) if is_per_tensor else [(outputs, inputs)]:
-            received, sent = map(_count_elements, shapes)
+            received, sent = map(count_elements, shapes)
             if received and sent:
                 ranks = max(received, sent) // min(received, sent)
                 self._operator_calls[collective, sent].append(_OperatorCall(start, ranks))
 
     def _add_alltoall_operator(self, start: float, args: dict[str, Any]) -> None:
         """Record the splits of an all_to_all_single, which Gloo's own annotation lacks."""
-        received, sent = map(_count_elements, args["Input Dims"][:2])
+        received, sent = map(count_elements, args["Input Dims"][:2])
         lists = args["Concrete Inputs"][3:5][::-1]
-        splits = _read_splits(lists, (sent, received), None)
+        splits = read_splits(lists, (sent, received), None)
         call = _OperatorCall(start, len(splits.sent) if splits else None, splits)
         self._operator_calls["alltoall", sent].append(call)
 
@@ -215,38 +248,77 @@ class _ProfileReader:
                 trace.notes.append("it lacks the job's size, so that of its largest group is used")
         for key, operator_calls in self._operator_calls.items():
             self._operator_calls[key] = deque(sorted(operator_calls, key=lambda one: one.start))
-        best_gpu_source = [name for name in _GPU_SOURCES if name in sources][:1]
-        used = best_gpu_source + [name for name in _OTHER_SOURCES if name in sources]
-        calls: list[TracedCall] = []
-        timed: dict[CallKind, list[float]] = defaultdict(lambda: [0, 0.0])  # calls, and their time
-        for name in dict.fromkeys([*used, "kernel"]):
-            found = self._calls_of(name, name in used)
-            calls += found if name in used else []
-            if name in _TIMED_SOURCES:
-                for call, duration in zip(found, sources[name].durations, strict=True):
-                    timed[call.kind][0] += 1
-                    timed[call.kind][1] += duration
+        used = self._choose_sources()
+        calls = [call for name in used for call in self._calls_of(name, is_used=True)]
         for name in used:
-            trace.left_out += sources[name].left_out
-            for collective, count in sources[name].shapeless.items():
-                is_non_root = collective == "scatter" and self._has_shapes
-                trace.left_out[_NOT_ROOT if is_non_root else _NO_SHAPE] += count
+            for reason, starts in sources[name].left_out.items():
+                if starts:
+                    trace.left_out[self._explain(reason)] += len(starts)
         starts = np.concatenate([np.empty(0), *(sources[name].starts for name in used)])
+        self._add_times(used, calls, starts)
+        trace.gaps += self._attribution.warnings(skips_c10d=bool({*used} & {*_CPU_SOURCES}))
         trace.calls = np.fromiter(calls, object, len(calls))[starts.argsort(kind="stable")].tolist()
         starts.sort()
         self._find_steps(starts)
         counts = Counter(call.kind for call in calls)
-        trace.time_us = {kind: us for kind, (n, us) in timed.items() if n == counts[kind]}
-        if len(trace.time_us) == len(counts):
-            trace.total_us = sum(trace.time_us.values())
-        elif used == best_gpu_source and self._kernels and not trace.left_out:
-            trace.total_us = self._kernel_us
-            trace.notes.append(
-                "not every call has a kernel that names it, so the traced time of all is that of "
-                + counted(self._kernels, "NCCL kernel")
-            )
         self._add_notes(used, counts, _group_sizes(job))
         return trace
+
+    def _choose_sources(self) -> list[str]:
+        """Return the sources whose calls count. Drop the annotations that repeat a record."""
+        sources = self._sources
+        if "record" in sources:
+            for name in sources.keys() & _GPU_ANNOTATIONS:
+                sources[name].drop_inside(self._records)
+                sources[name].left_out.pop(_BATCH, None)
+        on_gpus = (
+            ["kernel"]
+            if "kernel" in sources and "record" not in sources
+            else ["record", *_GPU_ANNOTATIONS]
+        )
+        present = (name for name in (*on_gpus, "symm_mem", *_CPU_SOURCES) if name in sources)
+        return [
+            name
+            for name in present
+            if sources[name].numbers or any(sources[name].left_out.values())
+        ]
+
+    def _explain(self, reason: str) -> str:
+        if reason == _BATCH:
+            return "a coalesced batch has no size, and its calls may not show"
+        return _NO_SHAPE if reason == _NOT_ROOT and not self._has_shapes else reason
+
+    def _add_times(self, used: list[str], calls: list[TracedCall], starts: Array) -> None:
+        """Give a time to each kind whose calls all have one, and to the whole trace if possible."""
+        trace, sources, kernels = self._trace, self._sources, self._attribution.time_kernels(starts)
+        own_times = [
+            us if name in _TIMED_SOURCES else None
+            for name in used
+            for us in sources[name].durations
+        ]
+        times = [
+            (call, by_id or None if own is None else own)
+            for call, own, by_id in zip(calls, own_times, kernels.by_call.tolist(), strict=True)
+        ]
+        if "kernel" not in used:
+            times += zip(
+                self._calls_of("kernel", is_used=False), sources["kernel"].durations, strict=True
+            )
+        untimed, totals = Counter(call.kind for call in calls), defaultdict[CallKind, float](float)
+        kinds = set(untimed)
+        for call, us in times:
+            if us is not None:
+                untimed[call.kind] -= 1
+                totals[call.kind] += us
+        trace.time_us = {kind: totals[kind] for kind in kinds if not untimed[kind]}
+        if len(trace.time_us) == len(kinds):
+            trace.total_us = sum(trace.time_us.values())
+        elif kernels.count and not trace.left_out and not {*used} & {*_CPU_SOURCES}:
+            trace.total_us = kernels.total_us
+            trace.notes.append(
+                "not every call has a kernel of its own, so the traced time of all is that of "
+                + counted(kernels.count, "kernel")
+            )
 
     def has_gloo_allreduces(self) -> bool:
         """Return whether the trace that was built counts any call of Gloo as an all-reduce."""
@@ -262,7 +334,7 @@ class _ProfileReader:
         for place in np.argsort(source.starts, kind="stable"):  # Events are listed by thread.
             call = calls[place]
             collective, size, splits = call.kind.collective, call.kind.group_size, None
-            if size in (_ONE_CHUNK, None):
+            if size in (ONE_CHUNK, None):
                 at = source.starts[place]
                 collective, size, splits = self._match_operator(name, call, at, is_used)
             if splits:
@@ -270,7 +342,7 @@ class _ProfileReader:
                 continue
             if (key := (call, collective, size)) not in resolved:
                 kind = CallKind(collective, call.kind.dtype, size)
-                chunks = (size or 1) if call.kind.group_size == _ONE_CHUNK else 1
+                chunks = (size or 1) if call.kind.group_size == ONE_CHUNK else 1
                 resolved[key] = call._replace(kind=kind, elements=call.elements * chunks)
             calls[place] = resolved[key]
         return calls
@@ -288,7 +360,7 @@ class _ProfileReader:
         if is_used and waiting and waiting[0].start <= at:
             _, ranks, splits = waiting.popleft()
             return key, ranks or assumed, splits
-        if call.kind.group_size == _ONE_CHUNK and not assumed:
+        if call.kind.group_size == ONE_CHUNK and not assumed:
             note = "it does not say the job's ranks, so a gather's size is only one rank's chunk"
             self._trace.gaps = [note]
         return collective, assumed, None
@@ -354,51 +426,3 @@ def _group_sizes(job: dict[str, object]) -> set[int]:
     groups = found if isinstance(found := job.get("pg_config"), list) else []
     sizes = (group.get("pg_size") for group in groups if isinstance(group, dict))
     return {size for size in sizes if isinstance(size, int)}
-
-
-def _call_from_shapes(args: dict[str, Any], collective: str) -> TracedCall | None:
-    """Return an annotation's call from the shapes of its inputs, or None if it has none."""
-    if collective == "barrier":
-        return new_call(collective, "", 0, None)
-    if not args.get("Input Dims"):
-        return None
-    call = new_call(collective, args["Input type"][0], _count_elements(args["Input Dims"]), None)
-    if collective in ("allgather", "gather"):
-        return call._replace(kind=call.kind._replace(group_size=_ONE_CHUNK))
-    return call
-
-
-def _call_from_name(arguments: str, collective: str) -> TracedCall:
-    """Return a call of our own backend, from the arguments in its annotation's name."""
-    dtype, count, ranks, *lists = arguments.split()
-    call = new_call(collective, dtype, int(count), int(ranks))
-    splits = [tuple(map(int, listed.split(","))) for listed in lists]
-    return with_splits(call, Splits(*splits)) if splits else call
-
-
-def _read_splits(
-    lists: Sequence[object], totals: Sequence[int], ranks: int | None
-) -> Splits | None:
-    """Return the splits in elements, or None if they are not all there.
-
-    The lists count rows, and an empty one means even chunks. PyTorch cuts a long one with `...`.
-    """
-    rows = [[*map(int, re.findall(r"\d+", str(listed)))] for listed in lists]
-    ranks = any(rows) and (ranks or max(map(len, rows)))
-    rows = [own or [1] * ranks for own in rows]
-    if not ranks or any("..." in str(one) for one in lists) or {*map(len, rows)} != {ranks}:
-        return None
-    sides = [
-        tuple(row * total // max(1, sum(own)) for row in own)
-        for own, total in zip(rows, totals, strict=True)
-    ]
-    return Splits(*sides) if [*map(sum, sides)] == [*totals] else None
-
-
-def _count_elements(dims: Any) -> int:
-    """Return the number of elements in a shape, or in a list of shapes."""
-    if dims and isinstance(dims[0], list):
-        return sum(map(_count_elements, dims))
-    if not all(isinstance(side, int) for side in dims):
-        raise TypeError(dims)
-    return int(math.prod(dims))

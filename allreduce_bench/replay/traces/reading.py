@@ -66,6 +66,9 @@ def read_trace(
     trace.gaps += [
         f"{counted(calls, 'call')} left out: {reason}" for reason, calls in trace.left_out.items()
     ]
+    if file.broken_events:
+        broken = counted(file.broken_events, "event")
+        trace.gaps.append(f"{broken} left out: not valid JSON, so a call may be missing")
     if file.read_error:
         steps = " and the figures per step may be too low" if trace.steps else ""
         cause = f"the file is cut short or damaged ({file.read_error})"
@@ -135,7 +138,7 @@ def _change_kinds(trace: Trace, new_kind: Callable[[CallKind], CallKind | None])
     trace.calls = [new[call] for call in trace.calls if call in new]
     trace.in_steps = Counter({new[call]: n for call, n in trace.in_steps.items() if call in new})
     trace.time_us = {kind: us for old, us in trace.time_us.items() if (kind := new_kind(old))}
-    if len(trace.calls) < before:  # The total included the dropped calls.
-        is_timed = all(call.kind in trace.time_us for call in new.values())
-        trace.total_us = sum(trace.time_us.values()) if is_timed else None
+    # The total included the dropped calls. If it is the kernels' time, it cannot be split.
+    if len(trace.calls) < before and all(call.kind in trace.time_us for call in new.values()):
+        trace.total_us = sum(trace.time_us.values())
     return before - len(trace.calls)

@@ -7,35 +7,26 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from allreduce_bench.errors import BadInput, first_line
 from allreduce_bench.text import detect_encoding
-from allreduce_bench.units import GIB, MIB, format_bytes
+from allreduce_bench.units import GIB, format_bytes
 
 MAX_TRACE_BYTES = 4 * GIB
-_MAX_EVENT_BYTES = 4 * MIB
-_MAX_NESTING = 64
-# Python's `int` refuses a number of over 4,300 digits, and ijson's C parser then crashes.
-_MAX_DIGITS = 4000
-_EVENT_LIST_DEPTH = 2  # A profile's events are in a list inside the outermost object.
 _CHUNK_BYTES = 1 << 18
 _GZIP_READ_BYTES = 1 << 16  # Reading in blocks of this size is faster than gzip's `seek`.
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_COMPRESSION_RATIO = 1032  # the most that deflate can reach
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 class TraceFile:
-    """A trace's file, which can be read any number of times as text, lines or JSON."""
+    """A trace's file, which can be read any number of times as text or as lines."""
 
     def __init__(self, path: Path, on_progress: Callable[[float], None]) -> None:
         self.path, self._on_progress = path, on_progress
         self.read_error: str | None = None  # why the last reading ended early
+        self.broken_events = 0
         self.unfinished_line = ""  # what `lines` found after the last line break
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file. Give one rank's trace")
@@ -88,62 +79,3 @@ class TraceFile:
         self.unfinished_line = rest
         if rest:
             yield rest
-
-    def json_items(self, prefix: str) -> Iterator[Any]:
-        """Yield the JSON values under ijson's `prefix`, up to the end or the first damage."""
-        import ijson
-
-        found, limits = ijson.sendable_list(), _JsonLimits(self.path)
-        # Fractions come as Decimal: `use_float` would stop at the first id or address past 2**63.
-        parser = ijson.items_coro(found, prefix)
-        try:
-            for chunk in filter(None, self.text_chunks()):
-                content = chunk.encode()
-                limits.check(content)
-                parser.send(content)
-                yield from found
-                found.clear()
-            parser.close()
-        except (ijson.JSONError, UnicodeDecodeError, ArithmeticError) as error:
-            self.read_error = self.read_error or first_line(error)
-        except GeneratorExit:
-            with suppress(ijson.JSONError):
-                parser.close()
-            raise
-        yield from found
-
-
-class _JsonLimits:
-    """Refuses JSON that would crash the parser or exhaust memory, before the parser sees it."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._depth = self._quotes = self._event_bytes = 0
-        self._backslash = self._tail = b""  # carried over from the last chunk
-
-    def check(self, content: bytes) -> None:
-        """Check the next chunk for the length of numbers, the nesting and the size of events."""
-        digits = self._tail + content.translate(_DIGITS_AS_ZEROS)
-        self._tail = digits[-_MAX_DIGITS:]
-        if b"0" * (_MAX_DIGITS + 1) in digits:
-            raise BadInput(
-                f"{self._path} has a number of more than {_MAX_DIGITS:,} digits. Give the trace "
-                "as the profiler wrote it"
-            )
-        # Remove escapes, so that each remaining quote starts or ends a string.
-        plain = (self._backslash + content).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._backslash = b"\\" if plain.endswith(b"\\") else b""
-        marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE).replace(b'""', b""), np.uint8)
-        is_quote = marks == ord('"')
-        brackets = marks[~is_quote & ((self._quotes + is_quote.cumsum()) % 2 == 0)]
-        opens = (brackets == ord("[")) | (brackets == ord("{"))
-        depths = self._depth + np.where(opens, 1, -1).cumsum()
-        self._quotes += int(is_quote.sum())
-        self._depth = int(depths[-1]) if depths.size else self._depth
-        ends_an_event = (depths[brackets == ord("}")] <= _EVENT_LIST_DEPTH).any()
-        self._event_bytes = 0 if ends_an_event else self._event_bytes + len(content)
-        if depths.max(initial=0) > _MAX_NESTING or self._event_bytes > _MAX_EVENT_BYTES:
-            raise BadInput(
-                f"{self._path} nests more than {_MAX_NESTING} deep, or has an event of more "
-                f"than {format_bytes(_MAX_EVENT_BYTES)}. Give the trace as the profiler wrote it"
-            )
