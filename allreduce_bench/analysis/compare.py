@@ -28,6 +28,7 @@ from allreduce_bench.analysis.ratios import (
 )
 from allreduce_bench.analysis.row_findings import saved_coverage_findings, saved_wrong_results
 from allreduce_bench.analysis.series import log_time, measured_rows, series_along, value_by_launch
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import (
@@ -72,6 +73,7 @@ class Comparison:
     strictness: Strictness
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    by_host: list[Change] = field(default_factory=list)  # Only those that fail join `changes`.
     findings: list[Finding] = field(default_factory=list)
     has_new_launches: bool = True
 
@@ -144,6 +146,13 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
         comparison.has_new_launches = False
     add_confidence_intervals([change for change in comparison.changes if change.is_sweep_mean])
     add_confidence_intervals([change for change in comparison.changes if not change.is_sweep_mean])
+    for is_mean in (True, False):
+        add_confidence_intervals([c for c in comparison.by_host if c.is_sweep_mean == is_mean])
+    comparison.changes += [
+        change
+        for change in comparison.by_host
+        if comparison.status_of(change) == "fail" or comparison.looks_slower(change)
+    ]
     earlier = [*campaigns.earlier_rows(), *replaced]
     comparison.findings += saved_wrong_results(comparison.new.rows, earlier)
     comparison.findings += saved_coverage_findings(latest.rows, strictness)
@@ -171,6 +180,7 @@ def _compare_series(
     comparison.changes += _startup_changes(pairing)
     for (old, new), name in zip(pairing.pairs, _pair_names(pairing), strict=True):
         comparison.changes += _changes_between(old, new, name, axis)
+        _compare_hosts(comparison, old, new, name, axis)
         comparison.changes += _overlap_changes(old, new, name)
         if added := [at for at in new.points if at not in old.points]:
             add("added", "unknown", f"{name} at {_format_points(added, axis)}")
@@ -185,6 +195,27 @@ def _compare_series(
         if latest_label not in labels | old_labels and not labels & old_labels:
             label = f"the latest label, [{latest_label or ''}]"
             add("missing", "unknown", f"{olds[-1].name} has no launch under {label}")
+
+
+def _compare_hosts(
+    comparison: Comparison, old: BenchmarkSeries, new: BenchmarkSeries, name: str, axis: str
+) -> None:
+    """Where a test ran on each host or each pair, compare each of them too, so that none is hidden.
+
+    Hosts are compared with their own old launches, or with all old launches if they have none.
+    """
+    before, after = old.by_hosts(), new.by_hosts()
+    if len(after) < 2 and len(before) < 2:
+        return
+    is_survey = (new.first.hosts or 0) <= 2  # Larger jobs may just have had other nodes each time.
+    for hosts, own in after.items():
+        if hosts in before or is_survey:
+            case = f"{name} on {fold_hosts(hosts.split(','))}"
+            comparison.by_host += _changes_between(before.get(hosts, old), own, case, axis)
+    gone = sorted(before.keys() - after.keys())
+    if is_survey and len(after) < len(before) and len(gone) <= len(before) / 2:
+        listed = "; ".join(fold_hosts(hosts.split(",")) for hosts in gone)
+        comparison.add_finding("missing", "fail", f"{name} on {listed}")
 
 
 def _report_missing_points(

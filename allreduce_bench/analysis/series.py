@@ -83,6 +83,16 @@ class Series(Generic[R]):
     def rows(self) -> list[R]:
         return [row for point in self.points.values() for row in point]
 
+    def by_hosts(self) -> "dict[str, Series[R]]":
+        """Return a series for each set of hosts that the rows name, as imported rows do."""
+        found: dict[str, Series[R]] = {}
+        for at, point in self.points.items():
+            for row in point:
+                if hosts := getattr(row, "host_names", None):
+                    series = found.setdefault(hosts, Series(self.settings, {}))
+                    series.points.setdefault(at, []).append(row)
+        return found
+
     def has_too_few_launches(self) -> bool:
         """Return whether any point has too few launches for a confidence interval."""
         fewest = min(len({row.run_id for row in point}) for point in self.points.values())

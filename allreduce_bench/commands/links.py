@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from allreduce_bench.analysis.links.imported import links_of_imported_pairs
 from allreduce_bench.analysis.links.load import uplink_lines
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.analysis.links.table import console_lines
@@ -92,18 +93,22 @@ class Links(Job):
                 check_image_path(args.plot)
             saved = load_results([args.saved])
             links = [row for row in saved.rows if isinstance(row, LinkRow)]
+            links = links or links_of_imported_pairs(saved.rows)
             if args.topology and links:
                 hosts = [*{host for row in links for host in (row.src, row.dst)}]
                 standard = replace(standard, topology=topology_of(hosts, args.topology, warn))
             links = _of_rails(links, standard.rails) if standard.rails else links
             runs = SavedLinkRuns(links, standard, saved.environments)
             if not runs.current:
-                raise BadInput(f"{args.saved} holds no links rows. Give a file from `links --csv`")
+                raise BadInput(
+                    f"{args.saved} holds no links rows. Give a file from `links --csv`, "
+                    "or from `import` of nccl-tests on several pairs of hosts"
+                )
             findings += _print_verdicts(runs, say)
             if args.plot:
                 from allreduce_bench.analysis.report.plots import save_plot
 
-                save_plot(links if standard.rails else saved.rows, args.plot)
+                save_plot(links, args.plot)
         return exit_code_of(findings)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 import warnings
 from functools import cache
 from importlib import import_module
@@ -25,7 +26,7 @@ _MAX_CONFIG_BYTES = 16 * MIB
 _MAX_LAYERS = 10_000
 # Settings that would have transformers fetch kernels or weights, or build other than float32.
 _DROPPED_KEYS = re.compile(
-    r"_.*|.*_implementation|auto_map|quantization_config|(torch_)?dtype|use_pretrained_backbone"
+    r"_.*|.*_implementation|auto_map|configuration_files|quantization_config|(torch_)?dtype|use_pretrained_backbone"
 )
 # For a config that names no class, the first of these that its model type has.
 _HEADS = ("MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
@@ -91,10 +92,9 @@ def _download_config(name: str) -> Path:
 
 def build_model(name: str, config: Config, default_head: str | None = None) -> "Module":
     """Return the model in float32 with random weights, on torch's default device."""
-    transformers = load_transformers()
     model_class = _named_class(name, config)
     try:
-        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_safe_config(config))
+        parsed = _parse_config(_safe_config(config))
         if getattr(parsed.get_text_config(), "num_hidden_layers", 0) not in range(_MAX_LAYERS + 1):
             raise ValueError(f"it must have from 0 to {_MAX_LAYERS} layers")
         with warnings.catch_warnings():
@@ -107,12 +107,20 @@ def build_model(name: str, config: Config, default_head: str | None = None) -> "
         raise BadInput(f"transformers cannot build {name}: {cause}. Check its config") from None
 
 
+def _parse_config(config: Config) -> Any:
+    """Return transformers' own reading of a config, which it decodes in ways that JSON does not."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(config))
+        return load_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 def _named_class(name: str, config: Config) -> "type[Module] | None":
     """Return the class that the config names, if any. Refuse a model that transformers lacks."""
     transformers, kind = load_transformers(), config["model_type"]
     listed = config.get("architectures")
     named = str(listed[0] if isinstance(listed, list) else listed) if listed else None
-    found = getattr(transformers, named, None) if named else None
+    # FSDP2 puts its name before that of the class that it wraps.
+    found = getattr(transformers, named.removeprefix("FSDP"), None) if named else None
     is_a_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     if kind in transformers.CONFIG_MAPPING and (is_a_model or not named):
         return found

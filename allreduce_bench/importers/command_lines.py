@@ -22,6 +22,7 @@ class LoggedCommand:
     program: str
     processes: int | None  # how many its launcher started
     arguments: Sequence[str]  # the program's own
+    has_launcher: bool = False
 
     def option(self, *names: str) -> str | None:
         return option(self.arguments, *names)
@@ -71,7 +72,7 @@ def parse_command(line: str, program: re.Pattern[str]) -> LoggedCommand | None:
         launcher_words = list(takewhile(lambda name: name not in _WRAPPERS, names[launcher:at]))
         # A colon separates several programs of one launch, each with a rank count of its own.
         processes = None if ":" in words else _process_count(names[launcher], launcher_words)
-        return LoggedCommand(names[at], processes, arguments)
+        return LoggedCommand(names[at], processes, arguments, has_launcher=True)
     has_flag = bool(arguments and re.match(r"--?[A-Za-z]", arguments[0]))
     if has_flag or words[at].startswith("./"):
         return LoggedCommand(names[at], None, arguments)

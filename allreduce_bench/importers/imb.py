@@ -1,6 +1,7 @@
 """Importing the blocking collectives of the Intel MPI Benchmarks, IMB-MPI1."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -46,21 +47,26 @@ def read(lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
 
 
 def _read_launch(output: list[str], given: GivenFacts, partial_line: str) -> Iterator[ImportedRun]:
-    """Yield a run for each number of ranks in one launch, and then the launch's problems."""
+    """Yield a run for each number of ranks and each repeated table, and then the problems."""
     lines = [normalize(line) for line in output]
     if not (first_match(_BANNER, lines) or first_match(_HEADER, lines)):
         return
     launch = _parse_launch(lines, partial_line)
-    by_ranks: dict[int, list[Row]] = {}
+    by_run: dict[tuple[int, int], list[Row]] = {}  # by ranks, and by how often the case came before
+    seen = Counter[tuple[object, ...]]()
     problems = []
     sections = list(_split_tests(output))
     for section in sections:
         run = ImportedRun.attempt(_read_test, section, launch, given)
+        repeats: dict[tuple[object, ...], int] = {}
         for row in run.rows:
             assert isinstance(row, CollectiveRow)
-            by_ranks.setdefault(row.np, []).append(row)
+            case = (row.collective, row.np, row.group, row.groups, row.parameters)
+            repeat = repeats.setdefault(case, seen[case])
+            seen[case] = repeat + 1
+            by_run.setdefault((row.np, repeat), []).append(row)
         problems.append(ImportedRun([], run.failure, warnings=run.warnings))
-    yield from map(ImportedRun, by_ranks.values())
+    yield from map(ImportedRun, by_run.values())
     yield from problems
     if not sections:
         yield ImportedRun.from_rows([], [])
@@ -112,7 +118,7 @@ def _read_table(section: Sequence[str], launch: _ImbLaunch) -> MpiTable:
         if header := _HEADER.search(line := normalize(raw)):
             names = line[header.start() :].replace("#", "").lower().split()
             columns = [_COLUMNS.get(name, name) for name in names]
-            table = MpiTable(columns, line[: header.start()].strip("# "), launch.sizes_rise)
+            table = MpiTable(columns, launch.sizes_rise)
         else:
             table.add_line(raw, has_line_end=raw != launch.partial_line)
     return table

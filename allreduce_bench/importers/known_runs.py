@@ -15,7 +15,7 @@ from allreduce_bench.results.rows import THIS_TOOL, CollectiveRow, LinkRow, Row,
 
 _FILE_PRECISION = 1e-5  # a CSV keeps six digits
 # Two readings of one run may differ in whether they know these, but not in their values.
-_SETTINGS = ("dtype", "op", "in_place", "parameters", "batch_size")
+_SETTINGS = ("dtype", "op", "in_place", "parameters", "batch_size", "host_names")
 
 
 @dataclass(eq=False)

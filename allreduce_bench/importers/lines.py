@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from allreduce_bench.text import one_line
 
+_T = TypeVar("_T")
 # These are bounded, so that every match converts to a finite number.
 WHOLE = r"[0-9]{1,18}"
 NUMBER = rf"{WHOLE}(?:\.[0-9]{{0,20}})?(?:[eE][+-]?[0-9]{{1,2}})?"
@@ -17,14 +19,6 @@ START_OF_OUTPUT = re.compile(
 _MAX_LINE_LENGTH = 8000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LAUNCHER_TAG = re.compile(r"\[[^][\s]*\d\] ?<std(?:out|err)>:|\[[^][\s]*::?std(?:out|err)\] ?")
-_PREFIX = re.compile(
-    r"(?:[ \t]*(?:\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}"  # --timestamp-output
-    r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*Z?\]?"  # container and CI logs
-    r"|\[?(?:[A-Z][a-z]{2} [ \d]\d )?\d\d:\d\d:\d\d(?:[.,]\d+)?\]?"  # ts, and CI's times of day
-    r"|\d+:(?=[ \t]|$)"  # srun --label
-    r"|\[\d+\](?= |$)"  # MPICH's -prepend-rank
-    r"|>+(?= |$)))*"  # a quoted mail
-)
 _ONE_CELL = re.compile(r'"((?:[^"]|"")*)"[,;\t]*')
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d\d?(?:[eE]|\b))")
 _NON_COMMA_SEPARATOR = re.compile(r'\d"?(?: +\d|[;\t])')
@@ -36,12 +30,11 @@ def split_lines(text: str) -> list[str]:
     return [_COLOUR.sub("", line[:_MAX_LINE_LENGTH]) for line in text.split("\n")]
 
 
-def strip_prefixes(line: str) -> str:
-    """Remove a line's rank tags and timestamps, and a spreadsheet's quotes around all of it."""
+def remove_tags(line: str) -> str:
+    """Remove a spreadsheet's quotes around a line, and rank tags, which can be anywhere in it."""
     if cell := _ONE_CELL.fullmatch(line):
         line = cell[1].replace('""', '"')
-    line = _LAUNCHER_TAG.sub("", line).replace("\u00a0", " ")
-    return _PREFIX.sub("", line, count=1)
+    return _LAUNCHER_TAG.sub("", line).replace("\u00a0", " ")
 
 
 def normalize(line: str) -> str:
@@ -51,9 +44,9 @@ def normalize(line: str) -> str:
     return " ".join(filter(None, _SEPARATOR.split(line)))
 
 
-def split_before(lines: Iterable[str], starts: Callable[[str], object]) -> Iterator[list[str]]:
+def split_before(lines: Iterable[_T], starts: Callable[[_T], object]) -> Iterator[list[_T]]:
     """Yield the lines in pieces, with a new piece at each line for which `starts` is true."""
-    piece: list[str] = []
+    piece: list[_T] = []
     for line in lines:
         if piece and starts(line):
             yield piece

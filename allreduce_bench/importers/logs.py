@@ -7,7 +7,8 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers import imb, kungfu, nccl_json, nccl_tests, osu, pairwise, training
 from allreduce_bench.importers.common import GivenFacts, ImportedRun
-from allreduce_bench.importers.lines import split_lines, strip_prefixes
+from allreduce_bench.importers.lines import remove_tags, split_lines
+from allreduce_bench.importers.prefixes import remove_prefixes
 from allreduce_bench.text import read_text
 
 
@@ -38,7 +39,7 @@ def read_log(path: Path, given: GivenFacts) -> list[ImportedRun]:
 def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     runs, text = nccl_json.read(text, given)
     raw_lines = split_lines(text)
-    lines = list(map(strip_prefixes, raw_lines))
+    lines = remove_prefixes([*map(remove_tags, raw_lines)])
     for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
         runs += read(lines, given)
     return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

@@ -33,7 +33,6 @@ class MpiTable:
     """The rows under one header, as cells by column. Every row needs a `time`."""
 
     columns: Sequence[str]
-    prefix: str = ""  # what a launcher that we do not know put before each line
     sizes_rise: bool = True
     rows: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -42,7 +41,7 @@ class MpiTable:
 
     def add_line(self, raw: str, has_line_end: bool) -> None:
         """Add the line if it is a valid row, and warn if it only looks like one."""
-        line = normalize(raw).removeprefix(self.prefix).strip()
+        line = normalize(raw)
         if not _LOOKS_LIKE_A_ROW.search(line):
             return
         # A spreadsheet drops trailing zeros. In padded columns, fewer digits mean a cut line.

@@ -1,6 +1,6 @@
 """Counting an nccl-tests run's ranks, from a list that may be cut short or hold several groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class RankCounts:
     count: int  # of ranks in one group
     hosts: int | None = None
     groups: int | None = None
+    host_names: Collection[str] = ()  # if all of them are known
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class RankList:
             count = self._count_for_cut_list(listed, given)
         hosts = {entry.host for entry in self.entries}
         knows_hosts = has_no_gaps and count == listed and None not in hosts
-        return RankCounts(count, len(hosts) if knows_hosts else None)
+        names = {host for host in hosts if host} if knows_hosts else set()
+        return RankCounts(count, len(names) or None, host_names=names)
 
     def _launched_ranks(self) -> int | None:
         return self.processes and self.processes * self.per_process

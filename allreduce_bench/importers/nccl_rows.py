@@ -20,6 +20,7 @@ _BY_PROGRAM = {name.replace("_", ""): name for name, c in COLLECTIVES.items() if
 _RECOGNIZABLE = [name for name in _BY_PROGRAM.values() if name != ALLTOALLV.name]
 # These have printed `sum` in some generations, and nothing in others.
 _MAY_PRINT_AN_OP = ("alltoall", "alltoallv", "sendrecv")
+_NEVER_IN_PLACE = ("alltoall", "alltoallv", "sendrecv")
 # Until 2022 the check was the largest error, of which this much was allowed for each other rank.
 _TOLERANCES = {"float32": 1e-5, "float16": 1e-2, "bfloat16": 1e-2, "float64": 1e-12}
 _BLOCKING_NOTES = {
@@ -167,8 +168,9 @@ def _mismatch_remedy(run: NcclRun, names: Sequence[str], ranks: int) -> str:
     return "Give the true number with -np, and check that the log is whole"
 
 
-def _row_status(run: NcclRun, timing: Timing, ranks: int) -> str:
-    if timing.check == "N/A":
+def _row_status(run: NcclRun, timing: Timing, collective: str, ranks: int) -> str:
+    # Old versions print an error for these too, though they neither support them nor count it.
+    if timing.check == "N/A" or (timing.in_place and collective in _NEVER_IN_PLACE):
         return "unchecked"
     value, allowed = float(timing.check.rstrip("*")), 0.0
     if not timing.counts_wrong:
@@ -213,7 +215,7 @@ def _to_row(
         np=ranks.count,
         hosts=ranks.hosts,
         fusion="none",
-        status=_row_status(run, timing, ranks.count),
+        status=_row_status(run, timing, hypothesis.collective.name, ranks.count),
         note="; ".join(notes) or None,
         collective=hypothesis.collective.name,
         algorithm=None if algorithm == "N/A" else algorithm,
@@ -227,6 +229,7 @@ def _to_row(
         steps=int(settings.get("iters", 0)) or None,
         parameters=format_parameters(parameters),
         groups=ranks.groups,
+        host_names=",".join(sorted(ranks.host_names)) or None,
     )
     if hypothesis.collective is ALLTOALLV:  # With a matrix, it prints a count of 0.
         row.traffic = "by-distance" if timing.elements else "matrix"

@@ -68,7 +68,6 @@ class NcclTable:
 
 
 class _TableHeader(NamedTuple):
-    prefix: str  # what a launcher that we do not know put before each line
     settings: list[str]  # the columns before the first time
     figures: list[str]  # the columns from the first time on
     placements: Sequence[bool | None]  # for each time, whether it is in place
@@ -109,8 +108,7 @@ def _find_header(lines: Sequence[str]) -> _TableHeader | None:
             titles = [line for line in lines if "-place" in line]
             placements = ("out-of-place" not in titles[-1],) if titles else (None,)
         first = names.index("time")
-        prefix = _strip_hashes(line[: start.start()].replace("timestamp", ""))
-        return _TableHeader(prefix, names[:first], names[first:], placements)
+        return _TableHeader(names[:first], names[first:], placements)
     return None
 
 
@@ -124,8 +122,6 @@ def _row_lines(lines: Sequence[str], header: _TableHeader | None) -> list[str]:
     is_in_table = False
     for line in lines:
         line = _TIMESTAMP.sub("", line).strip()
-        if header and header.prefix:
-            line = line.removeprefix(header.prefix).strip()
         first = line.partition(" ")[0]
         if ROW.search(line):
             is_in_table = True
@@ -201,7 +197,7 @@ def _assume_header(cells: Sequence[str]) -> _TableHeader:
     has_op = not cells[3][-1].isdigit()
     if len(cells) > 3 + has_op + len(_DEFAULT_FIGURES):
         settings.append("root")
-    return _TableHeader("", settings, _DEFAULT_FIGURES, (False, True))
+    return _TableHeader(settings, _DEFAULT_FIGURES, (False, True))
 
 
 def _validated_check(figures: Mapping[str, str]) -> str:

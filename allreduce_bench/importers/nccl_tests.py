@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from math import prod
 
@@ -166,6 +167,12 @@ def _read_rank_list(lines: Sequence[str], command: LoggedCommand | None) -> Rank
         elif devices and _DOTS.search(line) and not re.search("[A-Za-z]{7}", line):
             ends_in_dots = True
     settings = _printed_settings(lines)
+    if command and "nGpus" not in settings:  # A paste may have lost that line.
+        flags = {
+            "nGpus": command.option("-g", "--ngpus"),
+            "nThread": command.option("-t", "--nthreads"),
+        }
+        settings |= {name: value or "1" for name, value in flags.items() if is_whole(value or "1")}
     per_process = prod(int(settings.get(name, 1)) or 1 for name in ("nThread", "nGpus", "nRanks"))
     # The launcher counts the processes of all groups, which does not always give the ranks.
     knows_ranks = "nGpus" in settings and not first_match("NCCL_TESTS_SPLIT", lines)
@@ -195,9 +202,13 @@ def _read_run(lines: list[str], given: GivenFacts) -> Iterator[ImportedRun]:
     # What follows the table may be the title of the next.
     above = takewhile(lambda line: not ROW.search(line), lines)
     mentioned = {collective_of(name) for line in above for name in _PROGRAM.findall(line)} - {None}
+    ranks = _read_rank_list(lines, command)
+    is_one_process = command and not command.has_launcher and ranks.per_process > 1
+    if is_one_process and not (ranks.entries or given.ranks):  # The printed busbw will confirm it.
+        ranks = replace(ranks, processes=1)
     run = NcclRun(
         read_table(lines),
-        _read_rank_list(lines, command),
+        ranks,
         collective_of(program),
         command,
         _settings_from_flags(command) | _printed_settings(lines),

@@ -104,9 +104,9 @@ def _empty_table(header: re.Match[str] | None) -> MpiTable:
     """Return a table with the header's columns, or with size and time if there is no header."""
     if not header:
         return MpiTable(("size", "time"))
-    line, start = header.string, header.start()
-    names = (name.replace(" ", "").lower() for name in _COLUMN.findall(line[start:]))
-    return MpiTable([_COLUMNS.get(name, name) for name in names], line[:start].strip("# "))
+    cells = _COLUMN.findall(header.string[header.start() :])
+    names = (name.replace(" ", "").lower() for name in cells)
+    return MpiTable([_COLUMNS.get(name, name) for name in names])
 
 
 def _test_name(command: LoggedCommand) -> str:

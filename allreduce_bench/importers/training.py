@@ -13,7 +13,8 @@ from allreduce_bench.importers.command_lines import (
 )
 from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRun
 from allreduce_bench.importers.kungfu import RESULT, ResultLine, parse_result
-from allreduce_bench.importers.lines import WHOLE, strip_prefixes
+from allreduce_bench.importers.lines import WHOLE, remove_tags
+from allreduce_bench.importers.prefixes import find_prefix
 from allreduce_bench.results.formulas import mean_interval
 from allreduce_bench.results.rows import TrainingRow
 
@@ -84,8 +85,10 @@ def read(raw_lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
 
 def _split_runs(raw_lines: Sequence[str]) -> list[_TrainingRun]:
     runs, command_line = [_TrainingRun()], ""
+    prefix = find_prefix([*map(remove_tags, raw_lines)])
     for raw in join_continued(raw_lines):
-        line = strip_prefixes(raw)
+        line = remove_tags(raw)
+        line = line[found.end() :] if (found := prefix.match(line)) else line
         if argument := _KUNGFU_ARGUMENT.search(line):
             command_line = argument[2] if argument[1] == "0" else f"{command_line} {argument[2]}"
         elif re.search(r"python|horovodrun|kungfu-run", line) and _parse_script_command(line):

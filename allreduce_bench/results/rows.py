@@ -94,6 +94,7 @@ class CollectiveRow(BenchmarkRow):
     overlap_with_tests: float | None = None
     join_ms: float | None = None
     startup_ms: float | None = None
+    host_names: str | None = None  # of an imported run, with commas between them
 
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note

@@ -86,7 +86,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
 @pytest.mark.parametrize(
     ("line", "remedy"),
     [
-        ("a slots=0", "positive whole number"),
+        ("a port=0", "positive whole number"),
         ("a:-1", "positive whole number"),
         ("a slots=two", "positive whole number"),
         ("a b", "one host per line"),
@@ -102,9 +102,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("n[3-1]", "bad range"),
         ("/* a", "never ends"),
         ("a:two", "positive whole number"),
-        ("a:0:mlx5_0", "positive whole number"),
         ("a:2:3", "not an adapter or address"),
-        ("a 0 all.q@a UNDEFINED", "positive whole number"),
         ("a 4 gpus 8", "one host per line"),
         ("gpu01,02", "bare number"),
         ("rank 0=a slot=1", "rankfile"),
@@ -119,7 +117,7 @@ def test_a_bad_line_is_refused_with_file_line_and_remedy(line, remedy):
     ("text", "cause"),
     [
         ("a 4 b", "b has no slots"),
-        ("a 4 b 0", "positive whole number"),
+        ("a slots=0", "names no host that has a slot"),
         ("a slots 4", "needs an '='"),
         ("a 4 max_slots 8", "needs an '='"),
         ("a 4.0", "positive whole number"),
@@ -305,3 +303,14 @@ def test_any_dialect_launches_and_slots_can_be_exceeded_on_request(tmp_path):
     flags = f"--hostfile {tmp_path}/hosts --backend mpi --sizes 4 --steps 2"
     assert bench(flags).ok().column("np") == ["2"]
     assert bench(f"{flags} -np 3 --oversubscribe").ok().column("np") == ["3"]
+
+
+@pytest.mark.parametrize("line", ["login slots=0", "login:0", "login 0", "login,0"])
+def test_a_host_with_no_slots_gets_no_rank(line):
+    assert parse_hostfile(f"{line}\nn1 slots=4\n", "hosts", no_warning) == [Host("n1", 4)]
+
+
+@pytest.mark.parametrize(("slots", "warns"), [(22, True), (2222, True), (24, False), (384, False)])
+def test_a_count_that_looks_like_an_ssh_port(tmp_path, slots, warns):
+    finished = converted(tmp_path, f"n1:{slots}\n").ok()
+    assert (finished.out, f"n1 port={slots}" in finished.err) == (f"n1:{slots}\n", warns)

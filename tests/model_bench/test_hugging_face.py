@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from allreduce_bench.cases.hugging_face import is_hugging_face, short_name
+from allreduce_bench.frameworks.transformers import gradient_tensors
 from tests.support.running import bench, hiding, mpirun, train, train_together
 
 QUICK = "--batch-size 2 --num-warmup-batches 1 --num-batches-per-iter 1 --num-iters 2"
@@ -46,6 +47,18 @@ def configs(tmp_path_factory):
         (folder / name / "own.py").write_text(f"open('{folder}/ran', 'w')")
     (folder / "notepad.json").write_text(json.dumps(TRAINED["llama"], indent=1), "utf-16")
     return folder
+
+
+@pytest.mark.slow
+def test_a_config_as_transformers_itself_saves_it(tmp_path):
+    mamba = {"model_type": "mamba2", "hidden_size": 64, "num_heads": 8, "head_dim": 16}
+    mamba |= {"n_groups": 1, "state_size": 16, "num_hidden_layers": 2, "vocab_size": 256}
+    mamba |= {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    (tmp_path / "config.json").write_text(
+        json.dumps(mamba | {"architectures": ["FSDPMamba2ForCausalLM"]})
+    )
+    sizes = gradient_tensors(str(tmp_path))[1]
+    assert (len(sizes), 4 * sum(sizes)) == (21, 356_544)
 
 
 @pytest.fixture(scope="module")

@@ -165,7 +165,8 @@ def _parse_settings(words: Iterable[str], dropped: list[str]) -> dict[str, str]:
         meaning = _KEYS.get(spelling)
         if meaning is None:
             raise BadInput(f"unknown key {key[:80]!r}. Use slots, max_slots, username or port")
-        if meaning != "user" and not (re.fullmatch(r"[0-9]{1,7}", value) and int(value)):
+        is_number = re.fullmatch(r"[0-9]{1,7}", value) and (int(value) or meaning == "slots")
+        if meaning != "user" and not is_number:
             raise BadInput(f"{key} must be a positive whole number, not {value[:80]!r}")
         if meaning in values:
             raise BadInput(f"{meaning} is given twice. Keep one")

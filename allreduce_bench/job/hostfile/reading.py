@@ -26,6 +26,7 @@ from allreduce_bench.text import read_text
 _MAX_FILE_BYTES = 64 << 20
 # This leaves room for PBS's node file of 4,096 hosts, which has a line for each of 384 cores.
 _MAX_WORDS = 2_000_000
+_SSH_PORT, _MOST_USUAL_SLOTS = 22, 1024
 _WORD = re.compile(r"(?:\[[^\[\]\s]*\]|[^\s,;:\[]+){1,256}")
 _COMMENT = re.compile(r"(?:#|//)[^\n]*|/\*.*?(?:\*/|(?P<open>\Z))", re.DOTALL)
 _ADVICE = DROPPED | {"max_slots=": "Give it on every line of a host, or on none"}
@@ -93,6 +94,10 @@ def _check_word_count(text: str, source: str) -> None:
             )
 
 
+def _looks_like_a_port(slots: int) -> bool:
+    return slots == _SSH_PORT or slots > _MOST_USUAL_SLOTS
+
+
 @contextmanager
 def _prefix_errors(place: str) -> Iterator[None]:
     """Put `place`, such as a file and line, before the message of any refusal in the block."""
@@ -143,9 +148,16 @@ class _HostList:
 
     def warn_and_list(self, source: str, warn: Callable[[str], None]) -> list[Host]:
         """Give the warnings, and return the hosts that are not excluded."""
-        kept = {key: host for key, host in self._hosts.items() if key not in self._excluded}
+        listed = {key: host for key, host in self._hosts.items() if key not in self._excluded}
+        kept = {key: host for key, host in listed.items() if host.slots}
         if not kept:
-            raise BadInput(f"{source} names no host. Write one per line, such as: gpu01 slots=4")
+            what = "host that has a slot" if listed else "host"
+            raise BadInput(f"{source} names no {what}. Write one per line, such as: gpu01 slots=4")
+        if hosts := [host for host in kept.values() if _looks_like_a_port(host.slots)]:
+            self.warnings.append(
+                f"{hosts[0].slots} is read as the slots of {name_hosts_briefly(hosts)}, but looks "
+                f"like an ssh port. If it is one, write: {hosts[0].name} port={hosts[0].slots}"
+            )
         for what, keys in self._dropped.items():
             if hosts := [host for key, host in kept.items() if key in keys]:
                 self.warnings.append(

@@ -1,0 +1,158 @@
+"""Logs of a test that ran on each host or each pair, and prefixes of any kind."""
+
+from itertools import chain, combinations
+
+import pytest
+
+from tests.support.running import in_process
+
+HOSTS = ("wren01", "wren02", "wren03", "login-b")
+OSU = """\
+# OSU MPI Allreduce Latency Test v7.4
+# Size       Avg Latency(us)
+4                       {0}.50
+8                       {0}.75
+"""
+IMB = """\
+# Benchmarking Allreduce
+# #processes = 4
+       #bytes #repetitions  t_min[usec]  t_max[usec]  t_avg[usec]
+         1024         1000        9.00        99.00        {0}.00
+         2048         1000        9.00        99.00        {0}.50
+"""
+
+
+def nccl_run(hosts, us, wrong=0):
+    """Two ranks, on one host or on two."""
+    lines = ["# Collective test starting: all_reduce_perf"]
+    lines += ["# nThread 1 nGpus 1 warmup iters: 5 iters: 20 validation: 1", "# Using devices"]
+    lines += [f"#  Rank {r} Group 0 Pid 7{r} on {hosts[r % len(hosts)]} device 0" for r in (0, 1)]
+    lines += ["#  size  count  type  redop  root" + "  time  algbw  busbw #wrong" * 2, "# (B) (us)"]
+    for size, time in ((4_000_000, us), (8_000_000, 2 * us)):
+        figures = f"  {time:.1f}  {size / time / 1e3:.2f}  {size / time / 1e3:.2f}  {wrong}"
+        lines.append(f"  {size}  {size // 4}  float  sum  -1{figures * 2}")
+    return "\n".join([*lines, "# Out of bounds values : 0 OK", ""])
+
+
+def at_once(logs, prefix):
+    """Returns the logs' lines in turn, each after its prefix."""
+    turns = zip(
+        *([(host, line) for line in log.splitlines()] for host, log in logs.items()), strict=True
+    )
+    lines = enumerate(chain(*turns), 8)
+    return "".join(
+        prefix.format(host=host, task=HOSTS.index(host) * 5, n=n) + f"{line}\n"
+        for n, (host, line) in lines
+    )
+
+
+PREFIXES = [
+    "{host}: ",
+    "{task:2}: ",
+    "[pod/{host}/main] 2026-03-04T10:11:{n:02}.12{n}Z ",
+    "{n:6}\t{host} | ",
+    "1772619060.{n} <{host}> ",
+    "Mar  4 10:11:{n:02} {host} job[41{task}]: ",
+]
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_hosts_that_print_at_once_are_untangled(imported, prefix):
+    logs = {host: nccl_run([host], 100 * n) for n, host in enumerate(HOSTS, 1)}
+    finished = imported("$ pdsh -a all_reduce_perf -g 2\n" + at_once(logs, prefix)).ok()
+    found = [(row["host_names"], row["time_us"]) for row in finished.rows[::4]]
+    assert found == [(host, str(100 * n)) for n, host in enumerate(HOSTS, 1)]
+    assert (len(finished.rows), len(set(finished.column("run_id"))), finished.err) == (16, 4, "")
+
+
+@pytest.mark.parametrize("log", [OSU, IMB], ids=["OSU", "IMB"])
+@pytest.mark.parametrize("prefix", PREFIXES[::2])
+def test_so_are_other_tools_tables(imported, log, prefix):
+    logs = {host: log.format(10 * n) for n, host in enumerate(HOSTS[:2], 1)}
+    rows = imported(at_once(logs, prefix), "-np", 4).ok().rows
+    assert [row["time_us"][:2] for row in rows] == ["10", "10", "20", "20"]
+    assert rows[0]["run_id"] == rows[1]["run_id"] != rows[2]["run_id"]
+
+
+@pytest.mark.parametrize("prefix", ["{n:6}\t", "[{n:5}.25] ", "#{n} 0.{n} ", *PREFIXES])
+def test_any_prefix_of_one_run_is_removed(imported, prefix):
+    finished = imported(at_once({"wren01": nccl_run(HOSTS[:2], 100)}, prefix)).ok()
+    assert (finished.column("time_us"), finished.err) == (["100", "100", "200", "200"], "")
+
+
+def test_a_host_that_failed_does_not_spoil_the_others(imported):
+    failed = nccl_run(["wren02"], 100).splitlines()[:5] + ["wren02: Test NCCL failure a.cu:9"] * 5
+    finished = imported(
+        at_once({"wren01": nccl_run(["wren01"], 100), "wren02": "\n".join(failed)}, "{host}: ")
+    )
+    assert (finished.code, finished.column("host_names")) == (1, ["wren01"] * 4)
+
+
+def test_a_repeated_imb_table_is_another_run(imported):
+    rows = (
+        imported(IMB.format(40) + IMB.format(41).replace("Allreduce", "Bcast") + IMB.format(10))
+        .ok()
+        .rows
+    )
+    assert [row["run_id"] == rows[0]["run_id"] for row in rows] == [True] * 4 + [False] * 2
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(name, runs):
+        (tmp_path / "log").write_text("".join(runs))
+        in_process("import", tmp_path / "log", "--csv", tmp_path / name).ok()
+        return tmp_path / name
+
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("times", "code", "told"),
+    [
+        ({"wren01": 101, "wren02": 99, "wren03": 102, "login-b": 104}, 0, "No regression"),
+        ({"wren01": 101, "wren02": 99, "wren03": 130, "login-b": 104}, 1, "on wren03"),
+        ({"wren01": 101, "wren02": 99, "login-b": 104}, 1, "on wren03"),
+        ({"wren01": 101, "wren02": 99, "wren09": 102, "login-b": 104}, 0, "No regression"),
+        ({"wren01": 101, "wren02": 99, "wren09": 400, "login-b": 104}, 1, "on wren09"),
+    ],
+    ids=["healthy", "slow", "missing", "replaced", "new and slow"],
+)
+def test_compare_names_a_host(saved, times, code, told):
+    old = saved("old.csv", [nccl_run([host], 100 + n / 2) for n, host in enumerate(HOSTS)])
+    new = saved("new.csv", [nccl_run([host], us) for host, us in times.items()])
+    finished = in_process("compare", old, new)
+    assert (finished.code, told in finished.out, "on wren01" in finished.out) == (code, True, False)
+
+
+@pytest.mark.parametrize(
+    ("us", "wrong", "told"),
+    [(101, 0, None), (300, 0, "SLOW NODE: wren02"), (101, 5, "NOT MEASURED: wren02")],
+)
+def test_links_judges_imported_pairs(saved, us, wrong, told):
+    runs = [
+        nccl_run(pair, us, wrong) if "wren02" in pair else nccl_run(pair, 100)
+        for pair in combinations(HOSTS, 2)
+    ]
+    finished = in_process("links", "--from", saved("pairs.csv", runs))
+    assert finished.code == bool(told) and (told or "wren03") in finished.out
+
+
+def test_a_table_under_only_its_command(imported):
+    table = nccl_run(HOSTS, 100).split("device 0\n")[-1]
+    for command in (
+        "mpirun -n 2 all_reduce_perf -g 1",
+        "mpirun -n 1 ./all_reduce_perf -g 2",
+        "all_reduce_perf -g 2",
+    ):
+        assert set(imported(f"$ {command}\n{table}").ok().column("np")) == {"2"}
+
+
+def test_an_alltoall_in_place_is_never_checked(imported):
+    log = """\
+$ alltoall_perf -g 2
+#  size  count  type  redop  time  algbw  busbw  error  time  algbw  busbw  error
+ 8000000  1000000  float  100.0  80.00  40.00  0e+00  100.0  80.00  40.00  1e+00
+# Out of bounds values : 0 OK
+"""
+    assert imported(log).ok().column("status") == ["ok", "unchecked"]
