@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allreduce_bench import native
-from allreduce_bench.cases.dtypes import OPS, Array, DType
+from allreduce_bench.cases.dtypes import OPS, Array, DType, dtype_named
 from allreduce_bench.comm import calls
 from allreduce_bench.comm.calls import NATIVE_CODES, Call, Rejection, dtype_name
 from allreduce_bench.comm.counts import Counts
@@ -84,6 +84,8 @@ def check_alltoallv(
 
 def check_empty(shape: object, dtype: object) -> Array:
     """Return an array of this shape and dtype that takes no memory, or raise BadArgument."""
+    if isinstance(dtype, str) and dtype in calls.REDUCED_DTYPES:
+        dtype = dtype_named(dtype)  # numpy alone does not know bfloat16
     try:
         element = np.zeros((), dtype).reshape(())  # type: ignore[call-overload]
     except (TypeError, ValueError):
@@ -93,7 +95,7 @@ def check_empty(shape: object, dtype: object) -> Array:
     try:
         return np.broadcast_to(element, shape)  # type: ignore[call-overload,no-any-return]
     except (TypeError, ValueError):
-        message = f"{shape!r:.60} is not the shape of an array. Give whole numbers from 0 up"
+        message = f"{shape!r:.60} is not a shape that an array can have. Give sizes from 0 up"
         raise BadArgument(message, Rejection.BAD_SHAPE) from None
 
 
@@ -170,7 +172,7 @@ def _check_dtype(collective: str, dtype: DType) -> None:
     """Check that the collective takes this dtype, and register it for `call_on_arrays`."""
     allowed = calls.REDUCED_DTYPES if collective in calls.REDUCTIONS else calls.MOVED_DTYPES
     if dtype_name(dtype) not in allowed or not dtype.isnative:
-        message = f"{collective} does not take {dtype}. Convert it to one of: {', '.join(allowed)}"
+        message = f"{collective} does not take {dtype}. Use one of: {', '.join(allowed)}"
         raise BadArgument(message, Rejection.BAD_DTYPE)
     _known_dtypes[dtype] = NATIVE_CODES.dtypes.index(dtype_name(dtype)), dtype.itemsize
 

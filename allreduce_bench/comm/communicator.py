@@ -157,17 +157,19 @@ class Communicator:
         Every rank must call this, though their shapes and dtypes may differ.
         """
 
+        like = _NOTHING
+
         def check() -> CheckedCall:
-            check_empty(shape, dtype)
+            nonlocal like
+            like = check_empty(shape, dtype)
             return CheckedCall(Call("empty"), _NOTHING, _NOTHING)
 
         with self._lock:
             self._call(_EMPTY, _NOTHING, _NOTHING, "sum", 0, check)
-            like = check_empty(shape, dtype)
             try:
                 memory = allocate_shared(self._gather_values, self._router.placement, like.nbytes)
             except CannotShare as reason:
-                raise CannotShare(f"{reason}. Ask for less, or use an ordinary array") from None
+                raise CannotShare(f"{reason}. Use an ordinary array, or a smaller one") from None
             except BaseException as error:
                 self._abandon(error, "gave up its empty")
                 raise
@@ -185,6 +187,9 @@ class Communicator:
         if not self._is_open:
             return
         self._mark_closed("the communicator is closed. Make a new one, on every rank")
+        if self._is_in_a_call and (window := self._router.monitor.window):
+            # That call will return while the other ranks may still be reading its shared arrays.
+            window.write_failure(f"rank {self.rank} closed the communicator during a call")
         self._router.leave_window()
         if self._lock.acquire(blocking=False):
             if not (self._is_in_a_call or self._has_failed):

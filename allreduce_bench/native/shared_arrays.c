@@ -179,5 +179,8 @@ int run_shared_arrays(ShmGroup *group, const ShmCall *call, Location in, Locatio
     start_copying(&choice);
     if (do_own_share(&s)) return NEEDS_WINDOW;
     finish_copying(choice, bytes);
-    return barrier(group);
+    /* A rank may have given up while it waited here, and reused its array before this one had read it. */
+    if (barrier(group)) return ABORTED;
+    atomic_thread_fence(memory_order_acquire);
+    return has_failed(group) ? ABORTED : 0;
 }

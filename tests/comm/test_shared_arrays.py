@@ -1,12 +1,14 @@
 """`Communicator.empty`, with ranks as threads."""
 
 import gc
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from allreduce_bench.comm import Disagreement
+from allreduce_bench.comm.host.shared_memory import SharedMemory
 from tests.support import library
 from tests.support.library import on_ranks, outcome
 
@@ -19,7 +21,11 @@ def shared_mappings():
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_it_is_an_array_of_each_ranks_own_shape_and_dtype(ranks):
     def work(comm):
-        arrays = [comm.empty((comm.rank, 3), "int16"), comm.empty(5), comm.empty((), np.bool_)]
+        arrays = [
+            comm.empty((comm.rank, 3), "int16"),
+            comm.empty(iter([5])),
+            comm.empty((), np.bool_),
+        ]
         for array in arrays:
             array[...] = comm.rank
         comm.barrier()
@@ -88,10 +94,10 @@ def test_they_hold_no_file_open_and_go_with_their_last_view():
 @pytest.mark.parametrize(
     ("arguments", "told"),
     [
-        ((-1,), "-1 is not the shape of an array"),
-        ((2.5,), "2.5 is not the shape"),
-        ((None,), "None is not the shape"),
-        (((1 << 62, 8),), "is not the shape"),
+        ((-1,), "-1 is not a shape that an array can have"),
+        ((2.5,), "2.5 is not a shape"),
+        ((None,), "None is not a shape"),
+        (((1 << 62, 8),), "is not a shape"),
         ((3, "float7"), "'float7' is not a dtype"),
         ((3, object), "empty does not take object"),
         ((3, (np.float32, 4)), "is not a dtype"),
@@ -109,11 +115,41 @@ def test_a_bad_argument_on_one_rank_raises_on_all(arguments, told):
 
 def test_more_than_the_host_has_is_refused_on_all_ranks():
     def work(comm):
-        with pytest.raises(MemoryError, match=r"cannot share 8.* TiB on .* is free\. Ask for less"):
+        with pytest.raises(
+            MemoryError, match=r"cannot share 8.* TiB on .* is free\. Use an ordinary"
+        ):
             comm.empty(1 << 40 if comm.rank else 1)
         return comm.allreduce(np.ones(1))[0]
 
     assert on_ranks(2, work) == [2, 2]
+
+
+@pytest.mark.parametrize("ending", ["timeout", "close"])
+def test_a_rank_does_not_succeed_on_an_array_whose_owner_has_given_up(ending):
+    """Only the root of this reduce works, so its peer gives up in the call's last turn."""
+
+    def work(comm):
+        array, out = comm.empty(1 << 26, np.int8), np.empty(1 << 26, np.int8)
+        if comm.rank and ending == "timeout":
+            comm._router.monitor.set_timeout(0.05)
+        elif comm.rank:
+            threading.Timer(0.05, comm.close).start()
+        return outcome(lambda: comm.reduce(array, "avg", out=out))  # a slow kernel
+
+    assert all("CommunicatorError" in found for found in on_ranks(2, work))
+
+
+def test_a_failed_handover_gives_its_cause_at_once(monkeypatch):
+    def refuse(self):
+        raise OSError("Too many open files")
+
+    def work(comm):
+        comm.barrier()
+        monkeypatch.setattr(SharedMemory, "_send_file", refuse)
+        with pytest.raises(MemoryError, match="Too many open files"):
+            comm.empty(3)
+
+    on_ranks(2, work, timeout=10)
 
 
 def test_a_rank_that_closes_instead_is_named():

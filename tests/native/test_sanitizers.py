@@ -26,7 +26,7 @@ RELAXED = ("memory_order_release", "memory_order_relaxed")
             "thread",
             [
                 (2, "pairwise.h", *RELAXED),
-                (2, "shared_arrays.c", "    return barrier(group);\n", "    return 0;\n"),
+                (2, "shared_arrays.c", "    if (barrier(group)) return ABORTED;\n", ""),
                 (33, "outbox_reduction.c", "step && wait_for_step(group, next, step)", "0"),
             ],
             "data race",

@@ -122,7 +122,8 @@ class SharedMemory:
             self._file = files[0]
             self._cleanup.callback(os.close, self._file)
         else:
-            self._send_file()
+            with self._socket:  # If this fails, closing it ends the other ranks' waits.
+                self._send_file()
         self._mapping = _Mapping(self._file, self._starts[-1])
         self.memory: Array = np.asarray(self._mapping)
         self.own_part = self.memory[self._starts[self._index] : self._starts[self._index + 1]]
