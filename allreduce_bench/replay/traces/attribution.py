@@ -57,7 +57,7 @@ class Spans:
 
 class KernelTimes(NamedTuple):
     by_call: Array  # in µs; 0 for a call that has no kernel of its own
-    count: int  # of all kernels that belong to some call
+    number: int  # of the kernels that belong to some call
     total_us: float
 
 

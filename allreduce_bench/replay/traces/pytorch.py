@@ -88,8 +88,9 @@ class _Source:
     def drop_inside(self, spans: Spans) -> None:
         """Forget the calls that start inside any of these events."""
         is_kept = ~spans.contain(np.array(self.starts))
-        for column in (self.starts, self.durations, self.numbers):
-            column[:] = array(column.typecode, compress(column, is_kept))  # type: ignore[assignment]
+        self.starts = array("d", compress(self.starts, is_kept))
+        self.durations = array("d", compress(self.durations, is_kept))
+        self.numbers = array("I", compress(self.numbers, is_kept))
         for starts in self.left_out.values():
             starts[:] = array("d", compress(starts, ~spans.contain(np.array(starts))))
 
@@ -251,9 +252,9 @@ class _ProfileReader:
         used = self._choose_sources()
         calls = [call for name in used for call in self._calls_of(name, is_used=True)]
         for name in used:
-            for reason, starts in sources[name].left_out.items():
-                if starts:
-                    trace.left_out[self._explain(reason)] += len(starts)
+            for reason, events in sources[name].left_out.items():
+                if events:
+                    trace.left_out[self._explain(reason)] += len(events)
         starts = np.concatenate([np.empty(0), *(sources[name].starts for name in used)])
         self._add_times(used, calls, starts)
         trace.gaps += self._attribution.warnings(skips_c10d=bool({*used} & {*_CPU_SOURCES}))
@@ -313,11 +314,11 @@ class _ProfileReader:
         trace.time_us = {kind: totals[kind] for kind in kinds if not untimed[kind]}
         if len(trace.time_us) == len(kinds):
             trace.total_us = sum(trace.time_us.values())
-        elif kernels.count and not trace.left_out and not {*used} & {*_CPU_SOURCES}:
+        elif kernels.number and not trace.left_out and not {*used} & {*_CPU_SOURCES}:
             trace.total_us = kernels.total_us
             trace.notes.append(
                 "not every call has a kernel of its own, so the traced time of all is that of "
-                + counted(kernels.count, "kernel")
+                + counted(kernels.number, "kernel")
             )
 
     def has_gloo_allreduces(self) -> bool:
