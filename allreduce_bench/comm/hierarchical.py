@@ -13,12 +13,14 @@ from allreduce_bench.comm.calls import Call
 from allreduce_bench.comm.host.shm_group import NativeShmGroup
 from allreduce_bench.comm.memory import round_up, split
 from allreduce_bench.comm.messages import allreduce, collectives
-from allreduce_bench.comm.messages.schedule import MAX_IN_FLIGHT, Schedule, SendRecv
+from allreduce_bench.comm.messages.schedule import Schedule, SendRecv
 from allreduce_bench.comm.placement import Placement
 from allreduce_bench.comm.plan import Plan
 
 _MIN_SLICE_BYTES = 32 << 10  # for less, one more rank's messages cost more than its port gains
 _CACHE_LINE = 64
+# For each chunk of a segment's ring. The first and last segments' time in the host is not hidden.
+_SEGMENT_PIECES = 8
 
 
 def count_carriers(call: Call, placement: Placement) -> int:
@@ -58,22 +60,23 @@ class SlicedCall:
         """Use a ring. While one segment is on the network, the host reduces the next."""
         s, divisor = self._schedule_among(self._carriers or [self._placement.rank]), self._divisor
         round_bytes = self._placement.host_count * s.piece_bytes  # one piece of each chunk
-        count = -(-self._slice_bytes(source) // (round_bytes * MAX_IN_FLIGHT))
+        count = -(-self._slice_bytes(source) // (round_bytes * _SEGMENT_PIECES))
         segments = [*zip(split(source, count), split(result, count), strict=True)]
-        pieces = MAX_IN_FLIGHT if count > 1 else -(-self._slice_bytes(source) // round_bytes)
+        pieces = _SEGMENT_PIECES if count > 1 else -(-self._slice_bytes(source) // round_bytes)
 
         def steps() -> Iterator[SendRecv]:
-            # When a segment begins, only steps of the one just before it are still in flight.
+            # Once a segment's steps have all begun, those of earlier segments have all ended.
             for index, (terms, totals) in enumerate(segments):
                 if index > 1:
                     self._gather_slices(segments[index - 2][1])
                 own = self._reduce_to_slice(terms, self._own_slice(totals))
                 if self._carriers:
                     yield from allreduce.ring_steps(s, own, own, divisor, pieces)
+            if count > 1:
+                self._gather_slices(segments[-2][1])
 
         s.pipeline(steps(), pieces)
-        for _, totals in segments[-2:]:
-            self._gather_slices(totals)
+        self._gather_slices(segments[-1][1])
 
     def allreduce_in_pairs(self, source: Array, result: Array) -> None:
         """Use halving and doubling, which rounds a half dtype fewer times than a long ring."""
