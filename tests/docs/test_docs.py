@@ -33,8 +33,7 @@ def test_the_readmes_other_commands(tmp_path):
     installing = blocks("README.md", "sh")[0]
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
         run(f"make --dry-run {target}").ok()
-    for folder in ("hostfiles", "examples"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     for command in readme_commands(tuning=False):
         finished = run(command, cwd=tmp_path)
         if " accept " in command:
@@ -42,7 +41,7 @@ def test_the_readmes_other_commands(tmp_path):
         else:
             assert finished.ok().out
     assert (tmp_path / "sweep.png").exists()
-    assert "SmallCNN trains at" in (tmp_path / "report.html").read_text()
+    assert "TinyGPT trains at" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow
