@@ -15,7 +15,13 @@ from allreduce_bench.analysis.level_shifts import last_speed_change
 from allreduce_bench.analysis.ratios import MIN_LAUNCHES
 from allreduce_bench.analysis.series import CASE_FIELDS, is_measured, log_time
 from allreduce_bench.results.reading import Results
-from allreduce_bench.results.rows import SESSION_SECONDS, BenchmarkRow, Row, parse_timestamp
+from allreduce_bench.results.rows import (
+    SESSION_SECONDS,
+    BenchmarkRow,
+    CollectiveRow,
+    Row,
+    parse_timestamp,
+)
 from allreduce_bench.units import counted
 
 _MIN_PAUSE_SECONDS = 600
@@ -32,6 +38,7 @@ class _Point(NamedTuple):
     family: tuple[object, ...]
     size: int | None
     parameters: str | None
+    hosts: str | None  # Each host of an imported test has its own history.
 
 
 @dataclass(eq=False)
@@ -152,7 +159,8 @@ def _points_by_launches(results: Results) -> dict[tuple[_LaunchRows, ...], list[
             campaign = str(facts["campaign"]) if facts.get("campaign") else None
             launches[row.run_id] = _LaunchRows(campaign, time.timestamp() if time else 0)
         size, parameters = getattr(row, "size_bytes", None), getattr(row, "parameters", None)
-        point = _Point(_FAMILY_OF[type(row)](row), size, parameters)
+        hosts = row.surveyed_hosts() if isinstance(row, CollectiveRow) else None
+        point = _Point(_FAMILY_OF[type(row)](row), size, parameters, hosts)
         launches[row.run_id].rows.setdefault(points.setdefault(point, point), []).append(row)
     of_point: dict[_Point, list[_LaunchRows]] = {}
     for launch in sorted(launches.values(), key=attrgetter("time")):

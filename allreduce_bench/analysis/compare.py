@@ -207,13 +207,14 @@ def _compare_hosts(
     before, after = old.by_hosts(), new.by_hosts()
     if len(after) < 2 and len(before) < 2:
         return
-    is_survey = (new.first.hosts or 0) <= 2  # Larger jobs may just have had other nodes each time.
     for hosts, own in after.items():
-        if hosts in before or is_survey:
-            case = f"{name} on {fold_hosts(hosts.split(','))}"
-            comparison.by_host += _changes_between(before.get(hosts, old), own, case, axis)
-    gone = sorted(before.keys() - after.keys())
-    if is_survey and len(after) < len(before) and len(gone) <= len(before) / 2:
+        case, baseline = f"{name} on {fold_hosts(hosts.split(','))}", before.get(hosts, old)
+        comparison.by_host += _changes_between(baseline, own, case, axis)
+        if lost := [at for at in baseline.points if at in new.points and at not in own.points]:
+            comparison.add_finding("missing", "fail", f"{case} at {_format_points(lost, axis)}")
+    # If most hosts are new, these are other launches of one job, and no host is missing.
+    if len(after) < len(before) and len(after.keys() & before.keys()) > len(after) / 2:
+        gone = sorted(before.keys() - after.keys())
         listed = "; ".join(fold_hosts(hosts.split(",")) for hosts in gone)
         comparison.add_finding("missing", "fail", f"{name} on {listed}")
 

@@ -84,11 +84,11 @@ class Series(Generic[R]):
         return [row for point in self.points.values() for row in point]
 
     def by_hosts(self) -> "dict[str, Series[R]]":
-        """Return a series for each set of hosts that the rows name, as imported rows do."""
+        """Return a series for each host or pair that the rows name, as imported rows may."""
         found: dict[str, Series[R]] = {}
         for at, point in self.points.items():
             for row in point:
-                if hosts := getattr(row, "host_names", None):
+                if isinstance(row, CollectiveRow) and (hosts := row.surveyed_hosts()):
                     series = found.setdefault(hosts, Series(self.settings, {}))
                     series.points.setdefault(at, []).append(row)
         return found

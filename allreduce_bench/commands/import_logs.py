@@ -10,6 +10,7 @@ from allreduce_bench.errors import EXIT_FAULT_FOUND, EXIT_OK, BadInput, choose
 from allreduce_bench.importers.common import GivenFacts, ImportedRun
 from allreduce_bench.importers.known_runs import KnownRuns
 from allreduce_bench.importers.logs import read_log
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.files import STANDARD_OUTPUT
 from allreduce_bench.results.reading import read_rows
 from allreduce_bench.results.recording import open_csv
@@ -33,7 +34,8 @@ def run(args: Namespace) -> int:
         for run in read_log(path, given):
             warnings |= dict.fromkeys(f"{path}: {warning}" for warning in run.warnings)
             if run.failure:
-                failures.append(f"{path}: {run.failure}")
+                where = f" on {fold_hosts(run.hosts)}:" if run.hosts else ""
+                failures.append(f"{path}:{where} {run.failure}")
             elif run.rows:
                 logs[-1].append(run)
     if not any(logs):

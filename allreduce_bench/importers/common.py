@@ -55,6 +55,7 @@ class ImportedRun:
     name: str = ""
     warnings: list[str] = field(default_factory=list)
     is_json: bool = False
+    hosts: tuple[str, ...] = ()  # of a run that failed, if they are known
     # If the run's only figure is the mean of its steps, this is that mean after each step.
     running_means: Sequence[float] = ()
 

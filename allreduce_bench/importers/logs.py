@@ -7,6 +7,7 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers import imb, kungfu, nccl_json, nccl_tests, osu, pairwise, training
 from allreduce_bench.importers.common import GivenFacts, ImportedRun
+from allreduce_bench.importers.host_surveys import is_survey, with_failed_hosts
 from allreduce_bench.importers.lines import remove_tags, split_lines
 from allreduce_bench.importers.prefixes import remove_prefixes
 from allreduce_bench.text import read_text
@@ -26,11 +27,15 @@ def read_log(path: Path, given: GivenFacts) -> list[ImportedRun]:
             "avg_bus_bw_GBs. Give the whole of what one of them printed"
         )
     # The id follows from the figures, so a log imported twice does not count as two launches.
+    # A host may repeat its figures by chance, so in a survey the other hosts' count too.
     seen: Counter[str] = Counter()
+    others = (
+        sha256(repr([run.rows for run in runs]).encode()).hexdigest() if is_survey(runs) else ""
+    )
     for run in runs:
         content = repr(run.rows)
         seen[content] += 1
-        digest = sha256(f"{seen[content]} {content}".encode()).hexdigest()[:12]
+        digest = sha256(f"{seen[content]} {content}{others}".encode()).hexdigest()[:12]
         for row in run.rows:
             row.run_id = f"{run.name}-{digest}" if run.name else f"r{digest}"
     return runs
@@ -42,4 +47,5 @@ def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     lines = remove_prefixes([*map(remove_tags, raw_lines)])
     for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
         runs += read(lines, given)
+    runs = with_failed_hosts(runs, lines)
     return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

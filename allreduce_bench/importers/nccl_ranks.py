@@ -9,7 +9,8 @@ from allreduce_bench.importers.common import GivenFacts, UnusableRun
 
 RAN_ALONE = (
     "every process was rank 0, so each ran alone and no run of {ranks} ranks took place. "
-    "Build nccl-tests with MPI=1, and start it with that MPI's launcher"
+    "Build nccl-tests with MPI=1, and start it with that MPI's launcher. If each host was meant to "
+    "run alone, put the host's name before its lines, as pdsh and srun --label do"
 )
 
 

@@ -12,6 +12,7 @@ from allreduce_bench.importers.common import GivenFacts, ImportedRun, UnusableRu
 from allreduce_bench.importers.lines import is_number, is_whole
 from allreduce_bench.importers.nccl_ranks import RankCounts, RankList
 from allreduce_bench.importers.nccl_table import DTYPES, NcclTable, Timing
+from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.formulas import set_mean_time
 from allreduce_bench.results.rows import CollectiveRow, format_parameters
 
@@ -76,7 +77,10 @@ def to_rows(run: NcclRun, given: GivenFacts) -> ImportedRun:
     ranks = run.ranks.resolve(given, lambda n: bool(_fitting_hypotheses(run.table, names, n)))
     hypothesis = _choose_hypothesis(run, names, ranks.count)
     if not run.has_footer:
-        warnings.append(cut_short_warning(f"the {hypothesis.collective.name} run", "its footer"))
+        where = f" on {fold_hosts(ranks.host_names)}" if ranks.host_names else ""
+        warnings.append(
+            cut_short_warning(f"the {hypothesis.collective.name} run{where}", "its footer")
+        )
     rows = (_to_row(run, timing, hypothesis, ranks) for timing in run.table.timings)
     return ImportedRun.from_rows(rows, warnings)
 

@@ -58,7 +58,9 @@ def read(lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
                 try:
                     yield from _read_run(run, given)
                 except UnusableRun as error:
-                    yield ImportedRun([], str(error))
+                    listed = _read_rank_list(run, None).entries
+                    hosts = tuple(sorted({rank.host for rank in listed if rank.host}))
+                    yield ImportedRun([], str(error), hosts=hosts)
 
 
 def _parse_test_command(line: str) -> LoggedCommand | None:

@@ -96,6 +96,10 @@ class CollectiveRow(BenchmarkRow):
     startup_ms: float | None = None
     host_names: str | None = None  # of an imported run, with commas between them
 
+    def surveyed_hosts(self) -> str | None:
+        """Return `host_names` if the run was on one host or a pair, as in a survey of hosts."""
+        return self.host_names if (self.hosts or 0) <= 2 else None
+
     def add_note(self, note: str) -> None:
         self.note = f"{self.note}; {note}" if self.note else note
 

@@ -110,13 +110,15 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     ("times", "code", "told"),
     [
-        ({"wren01": 101, "wren02": 99, "wren03": 102, "login-b": 104}, 0, "No regression"),
+        ({"wren01": 100, "wren02": 99, "wren03": 102, "login-b": 104}, 0, "No regression"),
         ({"wren01": 101, "wren02": 99, "wren03": 130, "login-b": 104}, 1, "on wren03"),
         ({"wren01": 101, "wren02": 99, "login-b": 104}, 1, "on wren03"),
         ({"wren01": 101, "wren02": 99, "wren09": 102, "login-b": 104}, 0, "No regression"),
         ({"wren01": 101, "wren02": 99, "wren09": 400, "login-b": 104}, 1, "on wren09"),
+        ({"wren01": 101}, 1, "wren03"),
+        ({"wren01": 101, "wren02": 99, "login-b": 104, "wren03": 400}, 1, "4 v 4"),
     ],
-    ids=["healthy", "slow", "missing", "replaced", "new and slow"],
+    ids=["healthy", "slow", "missing", "replaced", "new and slow", "most missing", "slow and last"],
 )
 def test_compare_names_a_host(saved, times, code, told):
     old = saved("old.csv", [nccl_run([host], 100 + n / 2) for n, host in enumerate(HOSTS)])
@@ -136,6 +138,34 @@ def test_links_judges_imported_pairs(saved, us, wrong, told):
     ]
     finished = in_process("links", "--from", saved("pairs.csv", runs))
     assert finished.code == bool(told) and (told or "wren03") in finished.out
+
+
+def test_a_host_that_hangs_in_its_table_is_named(saved):
+    runs = [nccl_run([host], 100 + n) for n, host in enumerate(HOSTS)]
+    old = saved("old.csv", runs)
+    new = saved("new.csv", [*runs[:2], runs[2].partition("  8000000")[0], runs[3]])
+    finished = in_process("compare", old, new)
+    assert finished.code == 1 and "on wren03 at 7.629 MiB" in finished.out
+
+
+@pytest.mark.parametrize(
+    "failed",
+    [
+        lambda pair: "ssh: connect to host wren02 port 22: No route to host\n",
+        lambda pair: (
+            nccl_run(pair, 1).partition("#  size")[0] + "wren02: Test NCCL failure a.cu:9\n"
+        ),
+    ],
+    ids=["unreachable", "failed"],
+)
+def test_a_host_that_fails_every_pair_cannot_pass(imported, tmp_path, failed):
+    runs = (
+        failed(pair) if "wren02" in pair else nccl_run(pair, 100) for pair in combinations(HOSTS, 2)
+    )
+    finished = imported("".join(runs))
+    assert finished.code == 1 and "wren02" in finished.err
+    judged = in_process("links", "--from", tmp_path / "r.csv")
+    assert judged.code == 1 and "NOT MEASURED: wren02" in judged.out
 
 
 def test_a_table_under_only_its_command(imported):

@@ -355,8 +355,9 @@ def test_a_limit_is_a_refusal_even_after_good_calls(dry_run, monkeypatch):
         "[" * 5000,
         "7" * 5000,
         '"a"b", "list": [{"a": 1}, {"a": 2}]',
+        '"f("}]x"',
     ],
-    ids=["quotes", "backslash", "nesting", "digits", "inner list"],
+    ids=["quotes", "backslash", "nesting", "digits", "inner list", "early end"],
 )
 def test_a_broken_event_loses_only_itself(dry_run, damage):
     filler = [event("aten::mm", stack="frame " * 5000)] * 9  # so that it spans chunks
@@ -422,7 +423,7 @@ def test_communication_that_belongs_to_no_call_is_counted_in_a_warning(dry_run):
     call = [linked(one, 1) for one in record("allreduce", 1, kernel_us=20)]
     assert dry_run(profile(call, harmless)).ok().err == ""
     finished = dry_run(profile(call, harmless, unread)).ok()
-    told = "1 communication operator (vllm::all_reduce) and 2 NCCL kernels (600 µs) and 1 communi"
+    told = "1 communication operator (vllm::all_reduce), 2 NCCL kernels (600 µs), 1 communication"
     assert told in finished.err and finished.rows[-1]["trace_time_us"] == "20"
 
 
@@ -447,6 +448,11 @@ def test_one_thread_may_drive_several_gpus_or_several_communicators(dry_run, lin
     finished = dry_run("".join(lines)).ok()
     assert int(finished.rows[-1]["calls"]) == calls
     assert ("of the log's 4 ranks" in finished.out) == (calls == 3)
+
+
+def test_threads_on_one_communicator_are_one_rank(dry_run):
+    finished = dry_run(REDUCTION + REDUCTION.replace(":11 [0]", ":12 [3]")).ok()
+    assert finished.rows[-1]["calls"] == "2" and "only the first" not in finished.out
 
 
 def test_what_a_timeline_does_not_show_is_said(dry_run):

@@ -24,6 +24,8 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
             rates = [row.busbw_gb_s for row in own if row.size_bytes == size and row.busbw_gb_s]
             rate = None if any(row.status == "wrong" for row in own) else min(rates, default=None)
             a, _, b = pair.partition(",")
+            # A host that could not be reached has no partner, so any other host stands in for it.
+            b = b or next(host for names in by_pair for host in names.split(",") if host != a)
             links += [
                 LinkRow(run_id=name, src=src, dst=dst, gb_s=rate, backend="nccl", label=label)
                 for src, dst in ((a, b), (b, a))

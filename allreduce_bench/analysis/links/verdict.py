@@ -155,7 +155,7 @@ class LinkVerdict:
     def _unmeasured(self, alike: Sequence[Fault]) -> Finding:
         sides = [fold_hosts(side) for side in alike[0].sides]
         on_rails = f" on {_join_ports(alike)}" if len(alike) < len(self.rails) else ""
-        where = "between them" if sides[1:] else "for most of its pairs"
+        where = "from one of these groups to another" if sides[1:] else "for most of its pairs"
         subject = f"between {' and '.join(sides)}" if sides[1:] else f"for {sides[0]}"
         return replace(
             alike[0].figures,

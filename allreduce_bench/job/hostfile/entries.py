@@ -10,7 +10,7 @@ from ClusterShell.RangeSet import RangeSet, RangeSetException
 
 from allreduce_bench.errors import BadInput
 
-_MAX_HOSTS = 100_000
+_MAX_HOSTS, _MAX_PORT = 100_000, 65_535
 RANGE = re.compile(r"\[([^\[\]]*)\]")
 _SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 SINFO_HEADINGS = ("NODELIST", "HOSTNAMES", "NODE_ADDR")
@@ -167,7 +167,10 @@ def _parse_settings(words: Iterable[str], dropped: list[str]) -> dict[str, str]:
             raise BadInput(f"unknown key {key[:80]!r}. Use slots, max_slots, username or port")
         is_number = re.fullmatch(r"[0-9]{1,7}", value) and (int(value) or meaning == "slots")
         if meaning != "user" and not is_number:
-            raise BadInput(f"{key} must be a positive whole number, not {value[:80]!r}")
+            kind = "whole number from 0 up" if meaning == "slots" else "positive whole number"
+            raise BadInput(f"{key} must be a {kind}, not {value[:80]!r}")
+        if meaning == "port" and int(value) > _MAX_PORT:
+            raise BadInput(f"{value} is not a port. Give 1 to {_MAX_PORT}")
         if meaning in values:
             raise BadInput(f"{meaning} is given twice. Keep one")
         values[meaning] = value

@@ -141,6 +141,9 @@ class _HostList:
         first = self._hosts[key]
         if (first.user, first.port) != (again.user, again.port):
             raise BadInput(f"{first.name} is listed above with another user or port. Keep one")
+        if bool(first.slots) != bool(again.slots):
+            remedy = f"To leave it out, write: ^{first.name}"
+            raise BadInput(f"{first.name} is listed both with slots and with none. {remedy}")
         limit = first.max_slots + again.max_slots if first.max_slots and again.max_slots else None
         if not limit and (first.max_slots or again.max_slots):
             self._dropped["max_slots="].add(key)

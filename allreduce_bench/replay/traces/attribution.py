@@ -16,7 +16,7 @@ from allreduce_bench.units import counted
 
 _COMMUNICATES = re.compile(
     r"all_?reduce|all_?gather(?!_copy)|reduce_?scatter|all_?to_?all|cross_device_reduce"
-    r"|nvshmem|mscclpp|deep_ep",
+    r"|nvshmem|msccl|deep_ep|userbuffers",
     re.IGNORECASE,
 )
 # Inductor names its compute kernels after the operators near them.
@@ -121,9 +121,10 @@ class Attribution:
             found.append(f"{counted(times.size, kind)} ({times.sum():,.0f} µs)")
         if not found:
             return []
+        listed = ", ".join(found)
         return [
-            f"left out, as they belong to no call that can be read: {' and '.join(found)}. To see "
-            "such calls, record with CUDA graphs and custom all-reduces turned off"
+            f"some communication is left out, as the trace has no sizes for it: {listed}. "
+            "That happens under CUDA graphs, and where a program bypasses torch.distributed"
         ]
 
     def _operators_with_calls(self) -> Array:

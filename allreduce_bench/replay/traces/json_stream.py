@@ -14,6 +14,7 @@ _DECODER = json.JSONDecoder(strict=False)
 _SEPARATORS = re.compile(r"[\s,]*")
 # This cannot be inside a string, where the quote would have a backslash.
 _NEXT_EVENT = re.compile(r'\}\s*,\s*(?=\{\s*")')
+_ANY_EVENT = re.compile(r'(?=\{\s*"ph"\s*:)')
 _KEY_LENGTH = 200  # with its white space, at most
 
 
@@ -38,10 +39,9 @@ class JsonStream:
                 if character != "]":
                     if isinstance(event := self._next_value(), dict):
                         yield event
-                # The bracket may be that of a list inside a broken event.
-                elif not (self._file.broken_events and self._skip_past(_NEXT_EVENT)):
-                    for _ in self._chunks:  # which finds a damaged end of a gzip stream
-                        pass
+                elif self._skip_past(_ANY_EVENT):  # The bracket was inside a broken event.
+                    self._file.broken_events = self._file.broken_events or 1
+                else:
                     return
         self._file.read_error = self._file.read_error or "its list of events does not end"
 

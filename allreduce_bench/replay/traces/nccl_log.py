@@ -155,9 +155,16 @@ class _NcclLogReader:
         process and the same address of a communicator.
         """
         canonical, known = {}, self._communicators
+        first_users: dict[tuple[str, str, str], _LoggedRank] = {}  # by host, process, communicator
         for rank, own in known.items():
             endings = (rank._replace(host=rank.host[n:]) for n in range(len(rank.host), 0, -1))
             canonical[rank] = next((end for end in endings if own & known.get(end, set())), rank)
+            # Two threads of one rank may have different current devices.
+            host, process_id = canonical[rank].host, rank.process.partition(" ")[0]
+            for address in sorted(own):
+                canonical[rank] = first_users.setdefault(
+                    (host, process_id, address), canonical[rank]
+                )
         return canonical
 
     def aliases_of_first_rank(self) -> set[_LoggedRank]:
@@ -187,9 +194,10 @@ class _NcclLogReader:
         if any(kind.collective == "send" and (kind.group_size or 1) > 2 for kind in kinds):
             notes.append("NCCL may log an alltoall as a send to every rank, including the sender")
         if len(by_rank) > 1:
+            counts = " to ".join(map(str, sorted({min(by_rank.values()), max(by_rank.values())})))
             notes.append(
-                f"of the log's {len(by_rank)} ranks, which made {min(by_rank.values())} to "
-                f"{max(by_rank.values())} calls, only the first is read: {next(iter(by_rank))}"
+                f"of the log's {len(by_rank)} ranks, which made {counts} calls each, "
+                f"only the first is read: {next(iter(by_rank))}"
             )
         if self._folded_lines:
             trace.gaps.append(

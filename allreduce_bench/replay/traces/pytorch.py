@@ -317,7 +317,7 @@ class _ProfileReader:
         elif kernels.number and not trace.left_out and not {*used} & {*_CPU_SOURCES}:
             trace.total_us = kernels.total_us
             trace.notes.append(
-                "not every call has a kernel of its own, so the traced time of all is that of "
+                "not every call has a kernel of its own, so the total traced time is that of "
                 + counted(kernels.number, "kernel")
             )
 

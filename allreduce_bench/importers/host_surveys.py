@@ -1,0 +1,64 @@
+"""Logs in which one test ran on each host or each pair, and the hosts on which it failed."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from allreduce_bench.importers.common import ImportedRun
+from allreduce_bench.importers.lines import quoted
+from allreduce_bench.results.rows import CollectiveRow
+
+_HOST = r"([\w.-]{1,253})"
+_LOST_HOST = re.compile(
+    rf"(?:pdsh@\S{{1,253}}|clush): {_HOST}: .{{0,80}}(?:exited with exit code [1-9]|timeout)"
+    rf"|srun: error: {_HOST}: tasks? \d|ssh: connect to host {_HOST} port"
+    rf"|ssh: Could not resolve hostname {_HOST}:"
+)
+
+
+def is_survey(runs: Iterable[ImportedRun]) -> bool:
+    """Return whether the runs are of several hosts or pairs, one at a time."""
+    return len({row.host_names for row in _first_rows(runs)}) > 1
+
+
+def with_failed_hosts(runs: Sequence[ImportedRun], lines: Sequence[str]) -> list[ImportedRun]:
+    """Add a row with no figures for each host or pair that failed, so that it cannot be missed."""
+    failed = {run.hosts: run.failure for run in runs if run.failure and run.hosts}
+    seen = {host for hosts in failed for host in hosts}
+    rows = [*_first_rows(runs)]
+    seen |= {host for row in rows if row.hosts == 1 for host in (row.host_names or "").split(",")}
+    lost = {
+        (host,): f"it printed no result: {quoted(found.string)}"
+        for found in filter(None, map(_LOST_HOST.search, lines))
+        if (host := found[found.lastindex or 0]) not in seen
+    }
+    added = [ImportedRun([], failure, hosts=hosts) for hosts, failure in lost.items() if rows]
+    if is_survey(runs):
+        added += [ImportedRun([_skipped(rows[0], *one)]) for one in (failed | lost).items()]
+    return [*runs, *added]
+
+
+def _first_rows(runs: Iterable[ImportedRun]) -> Iterator[CollectiveRow]:
+    for row in (run.rows[0] for run in runs if run.rows):
+        if isinstance(row, CollectiveRow) and row.surveyed_hosts():
+            yield row
+
+
+def _skipped(like: CollectiveRow, hosts: Sequence[str], failure: str) -> CollectiveRow:
+    case = (
+        "source",
+        "backend",
+        "device",
+        "np",
+        "hosts",
+        "fusion",
+        "collective",
+        "dtype",
+        "size_bytes",
+    )
+    return CollectiveRow(
+        **{name: getattr(like, name) for name in case},
+        run_id="",
+        status="skipped",
+        note=failure,
+        host_names=",".join(hosts),
+    )
