@@ -15,6 +15,7 @@ from allreduce_bench.analysis.naming import (
     distinct_names,
     format_settings,
 )
+from allreduce_bench.host.variables import YIELD_SETTINGS
 from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,
@@ -52,7 +53,7 @@ CASE_FIELDS: dict[type[Row], tuple[str, ...]] = {
 # The columns and parameters that a run derives from its ranks and hosts.
 _DERIVED_FROM_RANKS = (
     *("workers", "hosts", "threads", "cores", "OMP_NUM_THREADS"),
-    *("OMPI_MCA_mpi_yield_when_idle", "MPIR_CVAR_ENABLE_HEAVY_YIELD"),
+    *(name for settings in YIELD_SETTINGS.values() for name in settings),
     *("OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_btl_tcp_if_include", "NCCL_SOCKET_IFNAME"),
 )
 

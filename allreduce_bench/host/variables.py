@@ -39,6 +39,16 @@ class Family:
         return name.removeprefix(self.prefix).startswith(tuple(subprefixes.split()))
 
 
+# What makes a waiting rank yield its core, by how the MPI library's name starts.
+YIELD_SETTINGS = {
+    "": {"OMPI_MCA_mpi_yield_when_idle": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"},
+    "MPICH": {
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "8",
+    },
+    "Intel MPI": {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"},
+}
+
 _only_forwarded = partial(Family, compared=False, recorded=False)
 FAMILIES = (
     Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT", per_host="IB_HCA SOCKET_IFNAME"),
@@ -53,9 +63,14 @@ FAMILIES = (
     Family(
         "I_MPI_",
         per_launch="MPIRUN ROOT CMD HYDRA_ INFO_ INTERNAL_ PIN_INFO PIN_MAPPING RETURN_WIN_",
+        per_host="THREAD_YIELD SPIN_COUNT",
     ),
     Family("MPICH_", per_launch="INTERFACE_HOSTNAME"),
-    Family("MPIR_CVAR_", per_launch="CH3_INTERFACE_HOSTNAME", per_host="ENABLE_HEAVY_YIELD"),
+    Family(
+        "MPIR_CVAR_",
+        per_launch="CH3_INTERFACE_HOSTNAME",
+        per_host="ENABLE_HEAVY_YIELD CH4_PROGRESS_THROTTLE",
+    ),
     Family("FI_", per_host="TCP_IFACE VERBS_IFACE"),
     Family("CUDA_", per_host="VISIBLE_DEVICES"),
     Family("UCX_", per_host="NET_DEVICES"),

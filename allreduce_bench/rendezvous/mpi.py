@@ -12,6 +12,7 @@ from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, thread_multiple_may_disable_ucx
 from allreduce_bench.host.settings import own_settings
+from allreduce_bench.host.variables import YIELD_SETTINGS
 from allreduce_bench.rendezvous.launchers import SRUN_MPI_ADVICE, Launcher
 
 if TYPE_CHECKING:
@@ -29,8 +30,9 @@ def start_launchers_mpi(
     facts = own_facts(library)
     # With more ranks than cores, spinning makes a call take milliseconds.
     if is_oversubscribed([replace(facts, cores=facts.launcher_cores)] * launcher.local_size):
-        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+        for prefix, settings in YIELD_SETTINGS.items():
+            if library.startswith(prefix):
+                os.environ.update({name: os.environ.get(name, v) for name, v in settings.items()})
     # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
     # rank is worth Open MPI's locks, but not MPICH's, which cost several times more.
     wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))
