@@ -15,7 +15,7 @@ from allreduce_bench.analysis.naming import (
     distinct_names,
     format_settings,
 )
-from allreduce_bench.host.variables import YIELD_SETTINGS
+from allreduce_bench.cases.yielding import YIELD_SETTINGS
 from allreduce_bench.results.formulas import MIN_VALUES_FOR_MEDIAN_INTERVAL, median_interval
 from allreduce_bench.results.rows import (
     MEASURED_STATUSES,

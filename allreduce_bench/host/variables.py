@@ -39,16 +39,6 @@ class Family:
         return name.removeprefix(self.prefix).startswith(tuple(subprefixes.split()))
 
 
-# What makes a waiting rank yield its core, by how the MPI library's name starts.
-YIELD_SETTINGS = {
-    "": {"OMPI_MCA_mpi_yield_when_idle": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"},
-    "MPICH": {
-        "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
-        "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "8",
-    },
-    "Intel MPI": {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"},
-}
-
 _only_forwarded = partial(Family, compared=False, recorded=False)
 FAMILIES = (
     Family("NCCL_", per_launch="HOSTID COMM_ID TESTS_SPLIT", per_host="IB_HCA SOCKET_IFNAME"),

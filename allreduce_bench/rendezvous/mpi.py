@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from allreduce_bench.cases.yielding import YIELD_SETTINGS
 from allreduce_bench.errors import BadInput
 from allreduce_bench.frameworks import mpi_library
 from allreduce_bench.host.cores import is_oversubscribed
 from allreduce_bench.host.facts import RankFacts, own_facts, thread_multiple_may_disable_ucx
 from allreduce_bench.host.settings import own_settings
-from allreduce_bench.host.variables import YIELD_SETTINGS
 from allreduce_bench.rendezvous.launchers import SRUN_MPI_ADVICE, Launcher
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ def start_launchers_mpi(
     facts = own_facts(library)
     # With more ranks than cores, spinning makes a call take milliseconds.
     if is_oversubscribed([replace(facts, cores=facts.launcher_cores)] * launcher.local_size):
-        for prefix, settings in YIELD_SETTINGS.items():
+        for prefix, yielding in YIELD_SETTINGS.items():
             if library.startswith(prefix):
-                os.environ.update({name: os.environ.get(name, v) for name, v in settings.items()})
+                os.environ.update({name: os.environ.get(name, v) for name, v in yielding.items()})
     # Any level above `single` puts locks in every MPI call. A watchdog that can name a missing
     # rank is worth Open MPI's locks, but not MPICH's, which cost several times more.
     wants_threads = prefers_threads or (needs_roll_call and library.startswith("Open MPI"))

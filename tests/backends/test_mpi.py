@@ -1,7 +1,9 @@
+import os
+
 import psutil
 import pytest
 
-from tests.support.running import bench, compiled, mpirun, run
+from tests.support.running import ON_MPICH, bench, compiled, mpirun, run
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +67,9 @@ def test_counts_beyond_32_bits_are_chunked():
     finished = bench(f"--backend mpi,cpu {flags}", env=env).ok()
     assert finished.column("status") == ["ok", "ok"]
     assert "chunks" in finished.rows[0]["note"]
+
+
+def test_mpich_is_told_to_yield_when_ranks_outnumber_cores():
+    one_core = f"taskset -c {min(os.sched_getaffinity(0))} mpiexec -n 2"
+    (row,) = bench("--backend mpi --sizes 8 --steps 2", one_core, ON_MPICH).ok().rows
+    assert "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1" in row["parameters"]

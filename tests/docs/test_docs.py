@@ -15,17 +15,18 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def readme_commands(*, tuning):
+def readme_commands(*, need_idle_cores):
     using = "".join(blocks("README.md", "sh")[1:])
     commands = re.findall(r"(?:[^'\n]|'[^']*')+", using)
-    return [command for command in commands if (" tune " in command) == tuning]
+    return [one for one in commands if bool(re.search(" (tune|links) ", one)) == need_idle_cores]
 
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_the_readmes_tuning(tmp_path):
-    (command,) = readme_commands(tuning=True)
-    assert run(command, cwd=tmp_path).ok().out
+def test_the_readmes_commands_that_need_idle_cores(tmp_path):
+    links, tune = readme_commands(need_idle_cores=True)
+    assert "Bandwidth" in run(links, cwd=tmp_path).ok().out
+    assert run(tune, cwd=tmp_path).ok().out
 
 
 @pytest.mark.slow
@@ -34,7 +35,7 @@ def test_the_readmes_other_commands(tmp_path):
     for target in re.findall(r"^make (\w+)", installing, re.MULTILINE):
         run(f"make --dry-run {target}").ok()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for command in readme_commands(tuning=False):
+    for command in readme_commands(need_idle_cores=False):
         finished = run(command, cwd=tmp_path)
         if " accept " in command:
             assert finished.code == 1 and "or a --baseline" in finished.out, finished
