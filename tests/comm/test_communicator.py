@@ -164,18 +164,19 @@ def test_a_waiting_rank_sleeps(ranks):
 
 @pytest.mark.parametrize("ranks", [4, 20])
 def test_a_timeout_names_who_was_late_and_reaches_them_too(ranks):
-    gave_up = threading.Event()
+    gave_up, are_ready = threading.Event(), threading.Barrier(ranks)
 
     def work(comm):
+        are_ready.wait()
         if comm.rank in (2, 3):
             gave_up.wait()
-        comm._router.monitor.set_timeout(0.3)  # making it may take longer
+        comm._router.monitor.set_timeout(1)  # making it may take longer
         found = outcome(comm.barrier)
         gave_up.set()
         return found, outcome(comm.barrier)
 
     for found, again in on_ranks(ranks, work):
-        assert "timed out after 0.3 s of waiting for ranks 2, 3." in found and again == found
+        assert "timed out after 1 s of waiting for ranks 2, 3." in found and again == found
 
 
 @pytest.mark.parametrize("ranks", [3, 20])
@@ -197,12 +198,13 @@ def test_a_rank_that_closes_early_is_named_even_behind_a_slow_one(ranks):
 @pytest.mark.parametrize("ranks", [2, 9])
 def test_a_failure_reaches_a_rank_that_has_never_had_to_wait(ranks):
     """One rank came last to the communicator's first barrier."""
-    gave_up = threading.Barrier(ranks)
+    together = threading.Barrier(ranks)
 
     def work(comm):
+        together.wait()  # or the failure could reach a rank that is still making the communicator
         if comm.rank == 0:
             comm._router.abandon("the disk is full")
-        gave_up.wait()
+        together.wait()
         return outcome(comm.barrier)
 
     assert set(on_ranks(ranks, work)) == {"CommunicatorError: the disk is full"}
