@@ -73,6 +73,15 @@ def _allreduce(report: Report, launches: int, flags: str, beside: Mapping[str, C
     return interleave({**contestants, **on_mpis(flags, "size_bytes"), **beside}, launches)
 
 
+def _deepspeed(report: Report, flags: str) -> dict[str, Contestant]:
+    """Return DeepSpeed as a contestant, if it can run here. It works only in place."""
+    if not (DEEPSPEED.exists() and "avx512bw" in Path("/proc/cpuinfo").read_text()):
+        return {}
+    backend = "benchmarks.programs.deepspeed:DeepSpeed"
+    command = bench(f"{listed(sizes(report))} {flags} --in-place --backend {backend}", DEEPSPEED)
+    return {"DeepSpeed": times(command, "size_bytes", OMP_NUM_THREADS="1")}
+
+
 def _table_by_size(report: Report, columns: Mapping[str, Mapping[int, float]]) -> None:
     report.table(
         ["Size", *columns],
@@ -94,12 +103,7 @@ def _hold_leads(
 def in_place(report: Report, launches: int) -> None:
     shared = f"{listed(sizes(report, 64 * KIB))} --in-place --backend cpu --buffers resident"
     beside = {"Shared": times(bench(shared), "size_bytes")}
-    if DEEPSPEED.exists() and "avx512bw" in Path("/proc/cpuinfo").read_text():
-        theirs = (
-            f"{listed(sizes(report))} --in-place --backend benchmarks.programs.deepspeed:DeepSpeed"
-        )
-        beside["DeepSpeed"] = times(bench(theirs, DEEPSPEED), "size_bytes", OMP_NUM_THREADS="1")
-    us = _allreduce(report, launches, "--in-place", beside)
+    us = _allreduce(report, launches, "--in-place", beside | _deepspeed(report, ""))
     lead = least_lead(us, us.keys() - {OURS, "Shared"}, OURS)
     shared_lead = least_lead(us, MPIS, "Shared")
     _table_by_size(report, us | {"Best peer ÷ `cpu`": lead, "Best MPI ÷ shared": shared_lead})
@@ -118,10 +122,17 @@ def sweep(report: Report, launches: int) -> None:
 
 
 def rotated(report: Report, launches: int) -> None:
-    us = _allreduce(report, launches, "--rotate", {})
+    ours_in_place = "`cpu` in place"
+    if beside := _deepspeed(report, "--rotate"):
+        command = bench(f"{listed(sizes(report))} --rotate --in-place --backend cpu")
+        beside = {ours_in_place: times(command, "size_bytes"), **beside}
+    us = _allreduce(report, launches, "--rotate", beside)
     lead = least_lead(us, MPIS, OURS)
-    _table_by_size(report, us | {"Best MPI ÷ `cpu`": lead})
-    report.hold("the best MPI ÷ `cpu`, lowest at any size", min(lead.values()), 1.2)
+    if beside:
+        over_deepspeed = least_lead(us, ["DeepSpeed"], ours_in_place)
+        lead = {size: min(lead[size], over_deepspeed[size]) for size in lead}
+    _table_by_size(report, us | {"Best peer ÷ `cpu`": lead})
+    report.hold("the best peer ÷ `cpu`, lowest at any size", min(lead.values()), 1.2)
 
 
 def _leads_by_collective(
