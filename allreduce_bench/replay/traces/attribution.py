@@ -5,6 +5,7 @@ On the CPU, an event belongs to the calls that start while it runs. A kernel has
 """
 
 import re
+import sys
 from array import array
 from collections import Counter
 from typing import Any, NamedTuple
@@ -70,7 +71,6 @@ class Attribution:
         self._kernels, self._kernel_kinds = Spans(), list[str]()
         self._named_kernels = Spans()  # those that carry their call's arguments
         self.launches = Spans()  # In old traces, a kernel has the id of this call of the runtime.
-        self._names: dict[str, str] = {}  # so that equal names share one string
 
     def add_kernel(self, name: str, start: float, duration: float, args: dict[str, Any]) -> None:
         is_nccl = name.startswith(("nccl", "rccl", "void nccl"))
@@ -82,7 +82,7 @@ class Attribution:
 
     def add_operator(self, name: str, start: float, duration: float, args: dict[str, Any]) -> None:
         self._operators.add(start, duration, args)
-        self._operator_names.append(self._names.setdefault(name, name))
+        self._operator_names.append(sys.intern(name))  # Equal names then share their memory.
 
     def time_kernels(self, call_starts: Array) -> KernelTimes:
         """Give each kernel that lacks arguments to the one call in the event that launched it."""

@@ -123,7 +123,8 @@ class _NcclLogReader:
             if rank not in self.wanted:
                 continue
             number = self._calls_by_rank[rank]
-            own = self._own.setdefault(communicator, _LoggedCommunicator(int(ranks), number))
+            if not (own := self._own.get(communicator)):
+                own = self._own[communicator] = _LoggedCommunicator(int(ranks), number)
             own.last_line = number
             if len(own.calls) < _CALLS_COMPARED:
                 own.calls.append((name, count, datatype, op, ranks))
@@ -145,7 +146,10 @@ class _NcclLogReader:
         for address, own in islice(self._own.items(), _COMMUNICATORS_COMPARED):
             with_room = (group for group in groups if (len(group) + 1) * threads <= own.ranks)
             group = next((g for g in with_room if own.is_another_gpu_of(self._own[g[0]])), None)
-            group.append(address) if group else groups.append([address])
+            if group:
+                group.append(address)
+            else:
+                groups.append([address])
         return {address: gpu for group in groups for gpu, address in enumerate(group) if gpu}
 
     def _canonical_ranks(self) -> dict[_LoggedRank, _LoggedRank]:

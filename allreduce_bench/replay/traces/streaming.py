@@ -1,6 +1,7 @@
 """Reading a large file chunk by chunk, in bounded memory, whether or not it is gzipped."""
 
 import codecs
+import copy
 import gzip
 import io
 import zlib
@@ -42,6 +43,12 @@ class TraceFile:
                 f"{path} holds more than the limit of {format_bytes(MAX_TRACE_BYTES)}. Record "
                 "fewer steps"
             )
+
+    def silent_copy(self) -> "TraceFile":
+        """Return a copy whose reading reports no progress, and records no damage in this one."""
+        other = copy.copy(self)
+        other._on_progress = lambda fraction: None
+        return other
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[io.BufferedIOBase, io.BufferedIOBase]]:
