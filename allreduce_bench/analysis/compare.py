@@ -1,13 +1,16 @@
 """Judging new results against old ones, with launches as samples. See docs/analysis.md."""
 
-import math
-import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from allreduce_bench.analysis.campaigns import SavedCampaigns
+from allreduce_bench.analysis.changes import (
+    Change,
+    changes_between,
+    format_points,
+    overlap_changes,
+    startup_changes,
+)
 from allreduce_bench.analysis.completeness import incomplete_launches, launches_without_rows
 from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.naming import distinct_names, format_settings
@@ -23,22 +26,20 @@ from allreduce_bench.analysis.ratios import (
     SLOWER,
     TOO_FEW,
     TOO_NOISY,
-    Ratio,
     add_confidence_intervals,
 )
 from allreduce_bench.analysis.row_findings import saved_coverage_findings, saved_wrong_results
-from allreduce_bench.analysis.series import log_time, measured_rows, series_along, value_by_launch
+from allreduce_bench.analysis.series import measured_rows, series_along
 from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import (
-    THIS_TOOL,
     BenchmarkRow,
     CollectiveRow,
     ReplayRow,
     TrainingRow,
 )
-from allreduce_bench.units import counted, format_bytes
+from allreduce_bench.units import counted
 
 MORE_LAUNCHES = "Measure more launches on each side, with --repeats 7"
 _AXES: dict[type[BenchmarkRow], str] = {
@@ -48,19 +49,6 @@ _AXES: dict[type[BenchmarkRow], str] = {
 }
 # Between two launches of one program, a single size of a sweep can differ by this factor.
 _NOISE_OF_ONE_SIZE = 2
-_MIN_STARTUP_CHANGE_MS = 200
-_TimeOf = Callable[[BenchmarkRow], float | None]
-
-
-@dataclass(kw_only=True)
-class Change(Ratio):
-    """New time over old time for one case: at one size or rank count, or over a whole sweep."""
-
-    case: str
-    at: str
-    is_sweep_mean: bool = False
-    is_in_sweep_mean: bool = False
-    is_noisy: bool = False  # It varies between launches as much as one size of a sweep does.
 
 
 @dataclass
@@ -144,10 +132,9 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
         )
         comparison.add_finding("missing", "fail", message)
         comparison.has_new_launches = False
-    add_confidence_intervals([change for change in comparison.changes if change.is_sweep_mean])
-    add_confidence_intervals([change for change in comparison.changes if not change.is_sweep_mean])
-    for is_mean in (True, False):
-        add_confidence_intervals([c for c in comparison.by_host if c.is_sweep_mean == is_mean])
+    for changes in (comparison.changes, comparison.by_host):
+        add_confidence_intervals([change for change in changes if change.is_sweep_mean])
+        add_confidence_intervals([change for change in changes if not change.is_sweep_mean])
     comparison.changes += [
         change
         for change in comparison.by_host
@@ -177,13 +164,13 @@ def _compare_series(
         add("missing", "fail", format_settings(old.settings) + _nearest_case_hint(old, after))
     for new in pairing.added:
         add("added", "unknown", format_settings(new.settings))
-    comparison.changes += _startup_changes(pairing)
+    comparison.changes += startup_changes(pairing)
     for (old, new), name in zip(pairing.pairs, _pair_names(pairing), strict=True):
-        comparison.changes += _changes_between(old, new, name, axis)
+        comparison.changes += changes_between(old, new, name, axis)
         _compare_hosts(comparison, old, new, name, axis)
-        comparison.changes += _overlap_changes(old, new, name)
+        comparison.changes += overlap_changes(old, new, name)
         if added := [at for at in new.points if at not in old.points]:
-            add("added", "unknown", f"{name} at {_format_points(added, axis)}")
+            add("added", "unknown", f"{name} at {format_points(added, axis)}")
     old_labels = {old.first.label for old in before}
     latest_label = after[-1].first.label if after else None
     for olds, news in pairing.cases:
@@ -209,9 +196,9 @@ def _compare_hosts(
         return
     for hosts, own in after.items():
         case, baseline = f"{name} on {fold_hosts(hosts.split(','))}", before.get(hosts, old)
-        comparison.by_host += _changes_between(baseline, own, case, axis)
+        comparison.by_host += changes_between(baseline, own, case, axis)
         if lost := [at for at in baseline.points if at in new.points and at not in own.points]:
-            comparison.add_finding("missing", "fail", f"{case} at {_format_points(lost, axis)}")
+            comparison.add_finding("missing", "fail", f"{case} at {format_points(lost, axis)}")
     # If most hosts are new, these are other launches of one job, and no host is missing.
     if len(after) < len(before) and len(after.keys() & before.keys()) > len(after) / 2:
         gone = sorted(before.keys() - after.keys())
@@ -228,7 +215,7 @@ def _report_missing_points(
 ) -> None:
     """Report the points of `old` that are gone, or that a label it is paired with lacks."""
     if gone := [at for at in old.points if at not in present]:
-        comparison.add_finding("missing", "fail", f"{old.name} at {_format_points(gone, axis)}")
+        comparison.add_finding("missing", "fail", f"{old.name} at {format_points(gone, axis)}")
     elif not paired:
         comparison.add_finding("baseline", "unknown", old.name)
     # Training's parameters depend on its ranks, so one label's points may lie in several series.
@@ -237,7 +224,7 @@ def _report_missing_points(
         if elsewhere := [at for at in old.points if at in present - own]:
             is_same_label = label == old.first.label
             name = old.name if is_same_label else f"{old.name}, under [{label or ''}],"
-            message = f"{name} at {_format_points(elsewhere, axis)}"
+            message = f"{name} at {format_points(elsewhere, axis)}"
             comparison.add_finding("missing", "fail" if is_same_label else "unknown", message)
 
 
@@ -269,83 +256,3 @@ def _nearest_case_hint(old: BenchmarkSeries, after: list[BenchmarkSeries]) -> st
     if not 0 < len(names) <= 2:
         return ""
     return f" (the nearest new case has {', '.join(f'{name}={settings[name]}' for name in names)})"
-
-
-def _changes_between(
-    old: BenchmarkSeries, new: BenchmarkSeries, name: str, axis: str
-) -> Iterator[Change]:
-    """Yield a change for each point that both series have, and for a sweep one over all sizes."""
-    # Other tools print means, and comparing a mean with a median would favour the median.
-    value_of = partial(log_time, prefers_mean={old.first.source, new.first.source} != {THIS_TOOL})
-    common = [at for at in old.points if at in new.points]
-    sides = [[value_by_launch(side.points[at], value_of) for at in common] for side in (old, new)]
-    is_sweep = axis == "size_bytes" and len(common) > 1
-    old_means, new_means = (_mean_per_launch(side) if is_sweep else [] for side in sides)
-    has_mean = bool(old_means and new_means)
-    for point, before, after in zip(common, *sides, strict=True):
-        at = _format_points([point], axis)
-        yield Change(
-            [*before.values()], [*after.values()], case=name, at=at, is_in_sweep_mean=has_mean
-        )
-    if has_mean:
-        yield Change(old_means, new_means, case=name, at="all sizes", is_sweep_mean=True)
-
-
-def _change_in(
-    old: Sequence[BenchmarkRow], new: Sequence[BenchmarkRow], time_of: _TimeOf, case: str, at: str
-) -> Iterator[Change]:
-    """Yield the change in a figure that grows with time, if both sides have it."""
-    before, after = (
-        [*map(math.log, value_by_launch(rows, time_of).values())] for rows in (old, new)
-    )
-    if before and after:
-        yield Change(before, after, case=case, at=at, is_noisy=True)
-
-
-def _overlap_changes(old: BenchmarkSeries, new: BenchmarkSeries, name: str) -> Iterator[Change]:
-    """Yield the changes in compute's slowdown, and in the time of a call and its compute together.
-
-    In units of the call alone, that time is 2 − overlap.
-    """
-
-    def together(row: BenchmarkRow) -> float | None:
-        overlap: float | None = getattr(row, "overlap", None)
-        return None if overlap is None else 2 - min(1, overlap)
-
-    figures = {"with compute": together, "its compute": _positive("compute_slowdown")}
-    for size in (size for size in old.points if size in new.points):
-        for what, time_of in figures.items():
-            at = f"{format_bytes(size)}, {what}"
-            yield from _change_in(old.points[size], new.points[size], time_of, name, at)
-
-
-def _startup_changes(pairing: Pairing) -> Iterator[Change]:
-    """Yield each change in the time to join a job or to start a backend that users would notice."""
-    for column, at, shared in (
-        ("join_ms", "joining", ()),
-        ("startup_ms", "start-up", ("backend",)),
-    ):
-        by_job: dict[str, tuple[list[BenchmarkRow], list[BenchmarkRow]]] = {}
-        for old, new in pairing.pairs:
-            name = format_settings(new.settings, ("label", *shared, "np", "hosts"))
-            for rows, series in zip(by_job.setdefault(name, ([], [])), (old, new), strict=True):
-                rows += series.rows()
-        for name, sides in by_job.items():
-            for change in _change_in(*sides, _positive(column), name, at):
-                old_ms = math.exp(statistics.fmean(change.old))
-                if abs(change.ratio - 1) * old_ms >= _MIN_STARTUP_CHANGE_MS:
-                    yield change
-
-
-def _positive(column: str) -> _TimeOf:
-    return lambda row: value if (value := getattr(row, column, None) or 0) > 0 else None
-
-
-def _mean_per_launch(points: list[dict[str, float]]) -> list[float]:
-    """Return the mean over the points for each launch that has all of them."""
-    complete = [run_id for run_id in points[0] if all(run_id in point for point in points)]
-    return [math.fsum(point[run_id] for point in points) / len(points) for run_id in complete]
-
-
-def _format_points(points: Sequence[int], axis: str) -> str:
-    return ", ".join(format_bytes(at) if axis == "size_bytes" else f"np={at}" for at in points)

@@ -5,7 +5,8 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from allreduce_bench.analysis.compare import MORE_LAUNCHES, Change, Comparison, compare
+from allreduce_bench.analysis.changes import Change
+from allreduce_bench.analysis.compare import MORE_LAUNCHES, Comparison, compare
 from allreduce_bench.analysis.environment import environment_differences
 from allreduce_bench.analysis.series import is_measured
 from allreduce_bench.commands.saved import collecting_findings, load_results
