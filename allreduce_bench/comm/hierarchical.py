@@ -19,7 +19,8 @@ from allreduce_bench.comm.plan import Plan
 
 _MIN_SLICE_BYTES = 32 << 10  # for less, one more rank's messages cost more than its port gains
 _CACHE_LINE = 64
-# For each chunk of a segment's ring. The first and last segments' time in the host is not hidden.
+# A segment's ring sends each chunk in this many pieces. Segments are kept short, because nothing
+# hides the time that the host takes to reduce the first one and to share the last.
 _SEGMENT_PIECES = 8
 
 
@@ -57,7 +58,7 @@ class SlicedCall:
         self._root_host = next(host for host, ranks in enumerate(hosts) if call.root in ranks)
 
     def allreduce(self, source: Array, result: Array) -> None:
-        """Use a ring. While one segment is on the network, the host reduces the next."""
+        """Add a ring all-reduce. While one segment is on the network, the host reduces the next."""
         s, divisor = self._schedule_among(self._carriers or [self._placement.rank]), self._divisor
         round_bytes = self._placement.host_count * s.piece_bytes  # one piece of each chunk
         count = -(-self._slice_bytes(source) // (round_bytes * _SEGMENT_PIECES))
@@ -79,7 +80,7 @@ class SlicedCall:
         self._gather_slices(segments[-1][1])
 
     def allreduce_in_pairs(self, source: Array, result: Array) -> None:
-        """Use halving and doubling, which rounds a half dtype fewer times than a long ring."""
+        """Add an all-reduce by halving and doubling, which rounds less often than a long ring."""
         own = self._reduce_to_slice(source, self._own_slice(result))
         if self._carriers:
             s = self._schedule_among(self._carriers, stay_awake=True)

@@ -1,4 +1,4 @@
-/* How many ranks pass data between ordinary arrays.
+/* The outboxes, through which a large group of ranks passes data between ordinary arrays.
  *
  * Each rank has an outbox of two halves. Before a turn of the tree it fills one, and after the turn any
  * rank may read that one. So data that many ranks need is written once. No rank can still be reading a half
@@ -21,6 +21,6 @@ static inline size_t cell_bytes(const ShmGroup *group, size_t wanted, size_t cel
 }
 
 static inline CopyChoice choose_mode(ShmGroup *group, const ShmCall *call) {
-    int is_in_place = collective_of(call) != BROADCAST && call->in == call->out;
+    int is_in_place = runs_in_place(call);
     return choose_copy_mode(group->trials[collective_of(call)][0][is_in_place], moved_bytes(group, call), 1);
 }

@@ -43,11 +43,7 @@ static int allgather(ShmGroup *group, const ShmCall *call) {
     return 0;
 }
 
-/* What a rank puts in its own cell before the first turn of an alltoallv. */
-typedef struct {
-    uint64_t checksum, longest;
-} Preface;
-
+/* A rank sends nothing to itself through its outbox, so its own cell is free for the preface. */
 static void write_preface(ShmGroup *group, const ShmCall *call, size_t cell) {
     Preface own = {call->checksum, 0};
     for (size_t rank = 0; rank < group->size; rank++)
@@ -57,10 +53,8 @@ static void write_preface(ShmGroup *group, const ShmCall *call, size_t cell) {
 
 static Preface combine_prefaces(const ShmGroup *group, size_t cell) {
     Preface all = {0};
-    for (size_t rank = 0; rank < group->size; rank++) {
-        const Preface *one = (const Preface *)(outbox_of(group, rank, TO_READ) + rank * cell);
-        all.checksum += one->checksum, all.longest = larger(all.longest, one->longest);
-    }
+    for (size_t rank = 0; rank < group->size; rank++)
+        add_preface(&all, (const Preface *)(outbox_of(group, rank, TO_READ) + rank * cell));
     return all;
 }
 

@@ -210,7 +210,7 @@ int run_pairwise(ShmGroup *group, const ShmCall *call) {
     Route route = {call->in, call->out, 0, 0, bytes, bytes, ALL_PEERS, ALL_PEERS, .keeps_own = 1,
                    .divisor = call->divisor};
     choose_route(group, call, &route);
-    int is_in_place = collective != BROADCAST && call->in == call->out;
+    int is_in_place = runs_in_place(call);
     CopyChoice choice = choose_copy_mode(group->trials[collective][0][is_in_place], bytes, !is_in_place);
     route.copy_mode = choice.mode;
     send_pieces(group, &route, 0, 0);

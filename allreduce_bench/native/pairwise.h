@@ -1,4 +1,4 @@
-/* How a few ranks take turns: each signals every other.
+/* In a small group, each rank signals every other to take a turn.
  *
  * Every pair of ranks has two buffers in each of two lanes, and each rank of the pair owns one. A turn
  * in a lane swaps them: a rank writes into the buffers that it owns and posts them, and once it has

@@ -1,10 +1,7 @@
 /* The all-to-all in which each pair has its own count, among a few ranks, on ordinary arrays. */
 #include "pairwise.h"
 
-/* What follows the header in a call's first turn. A message that fits beside it shares its cache line. */
-typedef struct {
-    uint64_t checksum, longest;
-} Preface;
+/* In a call's first turn, the preface follows the header. A message that fits beside them shares their cache line. */
 enum { SHORT_START = sizeof(Header) + sizeof(Preface), FIRST_PIECE = 4096 };
 
 static char *message_of(const ShmGroup *group, size_t lane, size_t peer, size_t bytes) {
@@ -50,11 +47,7 @@ int run_pairwise_alltoallv(ShmGroup *group, const ShmCall *call) {
     send_pieces(group, choice.mode, in, in_starts, 0);
     int error = compare_calls(group, signature_of(call));
     if (error) return error;
-    EACH_PEER(peer, group) {
-        const Preface *theirs = (const Preface *)(group->owned[0][peer] + 1);
-        all.checksum += theirs->checksum;
-        if (theirs->longest > all.longest) all.longest = theirs->longest;
-    }
+    EACH_PEER(peer, group) add_preface(&all, (const Preface *)(group->owned[0][peer] + 1));
     if (all.checksum) return COUNTS_DIFFER;
     start_copying(&choice);
     /* Every rank takes the turns that the longest chunk needs, and spreads its own copy over them. */

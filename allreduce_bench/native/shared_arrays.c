@@ -126,7 +126,8 @@ static int do_own_share(const SharedCall *s) {
     return 0;
 }
 
-/* Runs an all-reduce of which only one side is shared as its two halves, of which one needs no copy. */
+/* If only the inputs or only the outputs are shared, an all-reduce runs as a reduce_scatter and an allgather.
+ * The half that works on the shared arrays then needs no copy into the window. */
 static int reduce_scatter_and_allgather(const SharedCall *s) {
     ShmCall first = *s->call, second = *s->call;
     first.code += REDUCE_SCATTER - ALLREDUCE, second.code += ALLGATHER - ALLREDUCE;
@@ -156,7 +157,8 @@ static int announce_arrays(ShmGroup *group, const ShmCall *call, Location in, Lo
 int run_shared_arrays(ShmGroup *group, const ShmCall *call, Location in, Location out) {
     int error = announce_arrays(group, call, in, out);
     if (error) return error;
-    /* A memory stays mapped only while the rank has an array in it. So all must have theirs in the same. */
+    /* A rank keeps an allocation mapped only while it has an array there. So it can count on reaching its
+     * peers' arrays only if they lie in the same allocation as its own. */
     size_t collective = collective_of(call), checksum = 0;
     SharedCall s = {group, call, chunk_of(group, call), in.id ? (char *)call->in - in.offset : NULL,
                     out.id ? call->out - out.offset : NULL};
@@ -172,7 +174,7 @@ int run_shared_arrays(ShmGroup *group, const ShmCall *call, Location in, Locatio
     if (!s.in_memory && !s.out_memory) return NEEDS_WINDOW;
     if (collective == ALLREDUCE && !(s.in_memory && s.out_memory) && !reduces_alone(&s))
         return barrier(group) ? ABORTED : reduce_scatter_and_allgather(&s);
-    int is_in_place = collective != BROADCAST && call->in == call->out;
+    int is_in_place = runs_in_place(call);
     size_t bytes = moved_bytes(group, call);
     CopyChoice choice = choose_copy_mode(group->trials[collective][1][is_in_place], bytes, !is_in_place);
     s.mode = choice.mode;

@@ -44,6 +44,11 @@ typedef struct {
     uint64_t bytes;
 } Header;
 
+/* What a rank tells the others in the first turn of an alltoallv. `longest` is the size of its longest chunk. */
+typedef struct {
+    uint64_t checksum, longest;
+} Preface;
+
 /* Where an array lies in the memory that `Communicator.empty` shared. `id` is 0 for an ordinary array. */
 typedef struct {
     uint64_t id, offset;
@@ -158,6 +163,9 @@ static inline size_t op_of(const ShmCall *call) { return call->code % (1 << ROOT
 static inline size_t root_of(const ShmCall *call) { return call->code >> ROOT_SHIFT; }
 static inline Signature signature_of(const ShmCall *call) { return (Signature){call->code, call->bytes}; }
 
+/* A broadcast has only one array, so it does not count as in place. */
+static inline int runs_in_place(const ShmCall *call) { return collective_of(call) != BROADCAST && call->in == call->out; }
+
 static inline int is_reduction(size_t collective) {
     return collective >= ALLREDUCE && collective <= REDUCE_SCATTER;
 }
@@ -188,6 +196,10 @@ static inline Span part_of(Span whole, size_t at, size_t most) {
 static inline Span chunk_span(const ShmCall *call, const size_t *starts, size_t chunk, size_t rank) {
     if (starts) return (Span){starts[rank], starts[rank + 1] - starts[rank]};
     return part_of((Span){0, call->bytes}, rank * chunk, chunk);
+}
+
+static inline void add_preface(Preface *all, const Preface *one) {
+    all->checksum += one->checksum, all->longest = larger(all->longest, one->longest);
 }
 
 /* Returns the bytes that a call moves, by which its copy mode is chosen and timed. */

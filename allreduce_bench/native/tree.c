@@ -1,4 +1,4 @@
-/* How many ranks take turns: through a tree, so that no rank's work grows with their number.
+/* A large group takes its turns through a tree, so that no rank has to signal every other.
  *
  * A rank counts its arrival at its parent node. The last to arrive there combines the children's messages
  * and goes on to the next node, so nobody waits on the way up. The last at the root releases all ranks

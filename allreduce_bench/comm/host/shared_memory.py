@@ -48,7 +48,7 @@ class _Mapping:
         self.__array_interface__ = {"data": (start, False), "shape": (size,), "typestr": "u1"}
 
     def register(self, memory_id: int) -> None:
-        """Let the collectives recognize arrays in this memory, which has this id on every rank."""
+        """Tell the C extension of this mapping, until it is released."""
         self._on_release.append(bind(native.extension.remove_shared_memory, self._start))
         bind(native.extension.add_shared_memory, memory_id, self._start, self._size)()
 
@@ -86,6 +86,10 @@ class SharedMemory:
             self._token = run_or_fail_all(self._create)[placement.local_ranks[0]]
             run_or_fail_all(self._connect)
             run_or_fail_all(self._map)
+
+    def register(self) -> None:
+        """Let the collectives recognize arrays in this memory, by an id that its ranks share."""
+        self._mapping.register(int(self._token[:16], 16) | 1)  # An id of 0 means an ordinary array.
 
     def leave(self) -> None:
         """Release whatever this rank holds besides the mapping."""
@@ -147,7 +151,7 @@ def allocate_shared(allgather: Allgather, placement: Placement, size_bytes: int)
         allgather, placement, [sizes[rank] or 1 for rank in placement.local_ranks]
     )
     if native.AVAILABLE:
-        shared._mapping.register(int(shared._token[:16], 16) | 1)
+        shared.register()
     return shared.own_part[:size_bytes]
 
 
