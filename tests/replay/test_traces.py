@@ -367,6 +367,22 @@ def test_a_broken_event_loses_only_itself(dry_run, damage):
     assert "left out: not valid JSON" in finished.err and "cut short" not in finished.err
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        record("allreduce", 10, kernel_us=5)[2],
+        event("symm_mem::one_shot_all_reduce"),
+        annotation("nccl:coalesced", None),
+    ],
+    ids=["kernel", "operator", "batch"],
+)
+def test_a_call_whose_time_cannot_be_read_is_counted_as_left_out(tmp_path, call):
+    whole = record("allreduce", 1000, at=110, kernel_us=30)[2 if call["cat"] == "kernel" else 1]
+    trace = read_trace(written(tmp_path / "trace", profile(whole, call | {"dur": None})))
+    assert len(trace.calls) == 1
+    assert sum(trace.left_out.values()) == 1
+
+
 def linked(one, number):
     return one | {"args": one["args"] | {"External id": number}}
 

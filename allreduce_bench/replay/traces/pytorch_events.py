@@ -12,6 +12,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ _OPERATORS_WITH_SHAPES = (
     *("c10d::_allgather_base_", "c10d::allgather_into_tensor_coalesced_"),
     *("c10d::_reduce_scatter_base_", "c10d::reduce_scatter_tensor_coalesced_"),
 )
+_UNREADABLE = (KeyError, TypeError, ValueError, OverflowError)
 _ANNOTATION = re.compile(r"(nccl|xccl|gloo|mpi|ucc|allreduce_bench):(\w+)(.*)")
 _SYMMETRIC_MEMORY = re.compile(
     r"symm_mem::(?:multimem_|one_shot_|two_shot_|nvshmem_|_low_contention_)*"
@@ -100,13 +102,14 @@ class ProfileEvents:
         if event.get("ph") != "X" or category.startswith("gpu_"):
             return
         self.has_shapes |= "Input Dims" in args
-        try:
+        with suppress(*_UNREADABLE):  # If this event is a call too, it must still be counted below.
             if category == "kernel":
                 self.attribution.add_kernel(name, *_start_and_duration(event), args)
             elif "runtime" in category and "LaunchKernel" in name:
                 self.attribution.launches.add(*_start_and_duration(event), args)
             elif is_communication_operator(name):
                 self.attribution.add_operator(name, *_start_and_duration(event), args)
+        try:
             if "Collective name" in args:
                 name = str(args["Collective name"])
                 if name not in (*_NOT_CALLS, *_PARTS, BATCH):
@@ -134,8 +137,6 @@ class ProfileEvents:
                 self.has_parts |= found[2] in _PARTS
                 if found[1] == "allreduce_bench":
                     self._add_call(found[1], event, found[2], partial(call_from_name, found[3]))
-                elif found[2] == BATCH:
-                    self.sources[found[1]].left_out[BATCH].append(_start_and_duration(event)[0])
                 else:
                     self._add_call(found[1], event, found[2], partial(call_from_shapes, args))
                 # On the CPU, an annotation lasts until its call ends, and so spans other events.
@@ -145,7 +146,7 @@ class ProfileEvents:
                 )
         except BadInput:
             raise  # A limit was exceeded. The next clause would catch it, as a ValueError.
-        except (KeyError, TypeError, ValueError, OverflowError):
+        except _UNREADABLE:
             pass  # This event is no call: `_add_call` counts the calls that cannot be read.
 
     def _add_call(
@@ -159,7 +160,8 @@ class ProfileEvents:
         source, collective = self.sources[source_name], collective_named(name)
         if source_name != "kernel" and isinstance(event.get("pid"), int):  # A kernel's is its GPU.
             self.processes.add(event["pid"])
-        call, start, reason = None, math.nan, f"we cannot replay {one_line(name[:40])}"
+        reason = BATCH if name == BATCH else f"we cannot replay {one_line(name[:40])}"
+        call, start = None, math.nan
         try:
             start, duration = _start_and_duration(event)
             if collective and "sparse" not in name:
