@@ -72,4 +72,5 @@ def ddp_steps(warm_up=4, steps=20):
 for line in all_reduces(map(int, sys.argv[1:])) if sys.argv[1:] else ddp_steps():
     if dist.get_rank() == 0:
         print(*line)
+groups.clear()  # If a Gloo group outlives the program, its threads may abort the exit.
 dist.destroy_process_group()

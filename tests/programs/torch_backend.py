@@ -93,10 +93,16 @@ def objects():
     return int(names != ["x" * other for other in range(ranks)])
 
 
+def gloo_threads():
+    return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+
 @recorded
 def subgroups():
+    threads = gloo_threads()
     for _ in range(3):  # each gets the same name
         dist.destroy_process_group(dist.new_group([*range(ranks)], use_local_synchronization=True))
+    assert gloo_threads() <= threads, "a destroyed group kept its threads"
     group = dist.new_group([1, ranks - 1] if ranks > 2 else [0, 1])
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         return 0

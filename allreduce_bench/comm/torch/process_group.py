@@ -86,7 +86,10 @@ class ProcessGroup(c10d.ProcessGroup):
         self.abort()
 
     def abort(self) -> None:
+        # The handler refers to this group, and would keep it and Gloo's threads alive. Those
+        # abort the process if they free a tensor while Python is exiting.
         atexit.unregister(self._exit_handler)
+        self._exit_handler = lambda: None
         self._queue.close()
         self._comm.close()
 
