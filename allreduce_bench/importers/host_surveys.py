@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from allreduce_bench.importers.common import ImportedRun
 from allreduce_bench.importers.lines import quoted
@@ -15,6 +16,14 @@ _LOST_HOST = re.compile(
 )
 
 
+def on_host(run: ImportedRun, host: str | None) -> ImportedRun:
+    """Return the run with the name of the host that printed it, unless it lists its own hosts."""
+    for row in run.rows:
+        if isinstance(row, CollectiveRow):
+            row.host_names = row.host_names or host
+    return replace(run, hosts=(host,)) if host and run.failure and not run.hosts else run
+
+
 def is_survey(runs: Iterable[ImportedRun]) -> bool:
     """Return whether the runs are of several hosts or pairs, one at a time."""
     return len({row.host_names for row in _first_rows(runs)}) > 1
@@ -25,7 +34,7 @@ def with_failed_hosts(runs: Sequence[ImportedRun], lines: Sequence[str]) -> list
     failed = {run.hosts: run.failure for run in runs if run.failure and run.hosts}
     seen = {host for hosts in failed for host in hosts}
     rows = [*_first_rows(runs)]
-    seen |= {host for row in rows if row.hosts == 1 for host in (row.host_names or "").split(",")}
+    seen |= {row.host_names for row in rows if row.host_names}
     lost = {
         (host,): f"it printed no result: {quoted(found.string)}"
         for found in filter(None, map(_LOST_HOST.search, lines))

@@ -7,9 +7,9 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers import imb, kungfu, nccl_json, nccl_tests, osu, pairwise, training
 from allreduce_bench.importers.common import GivenFacts, ImportedRun
-from allreduce_bench.importers.host_surveys import is_survey, with_failed_hosts
+from allreduce_bench.importers.host_surveys import is_survey, on_host, with_failed_hosts
 from allreduce_bench.importers.lines import remove_tags, split_lines
-from allreduce_bench.importers.prefixes import remove_prefixes
+from allreduce_bench.importers.prefixes import split_by_host
 from allreduce_bench.text import read_text
 
 
@@ -44,8 +44,9 @@ def read_log(path: Path, given: GivenFacts) -> list[ImportedRun]:
 def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     runs, text = nccl_json.read(text, given)
     raw_lines = split_lines(text)
-    lines = remove_prefixes([*map(remove_tags, raw_lines)])
+    parts = split_by_host([*map(remove_tags, raw_lines)])
     for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
-        runs += read(lines, given)
+        runs += (on_host(run, part.host) for part in parts for run in read(part.lines, given))
+    lines = [line for part in parts for line in part.lines]
     runs = with_failed_hosts(runs, lines)
     return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

@@ -6,7 +6,7 @@ anything of the same shape before another line.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -24,7 +24,12 @@ _WORD_WITH_DIGIT = r"(?=[^\W\d]{0,80}\d)\w{1,80}\b"
 _DAY_OR_MONTH = r"[A-Z][a-z]{2}\b"
 _TOKEN = re.compile(rf"({_WORD_WITH_DIGIT})|({_DAY_OR_MONTH})|\w+|\S")
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d")
+# A word of a prefix that may say who printed the line: a name, or a task's number from `srun -l`.
+_HOST_OR_TASK = re.compile(rf"\W*(?!{_DAY_OR_MONTH})([A-Za-z][\w./-]*)\W*|(\d+):")
 _MAX_PREFIX_LENGTH, _MAX_SHAPES, _MIN_LINES = 300, 50, 2
+
+
+_Source = tuple[str, ...]  # the words of a prefix that say who printed the line
 
 
 class _Line(NamedTuple):
@@ -32,14 +37,29 @@ class _Line(NamedTuple):
     text: str
 
 
-def remove_prefixes(lines: Sequence[str]) -> list[str]:
-    """Return the lines without prefixes. If hosts printed at once, each one's come together."""
+class LogPart(NamedTuple):
+    """Lines without their prefixes. `host` printed them, if the prefixes tell hosts apart."""
+
+    host: str | None
+    lines: list[str]
+
+
+def split_by_host(lines: Sequence[str]) -> list[LogPart]:
+    """Remove the lines' prefixes. If several hosts ran a test, return a part for each."""
     pattern, split = find_prefix(lines), []
     for line in lines:
         found = pattern.match(line)
         words = _TIME_OF_DAY.sub("", found[0]).split() if found else None
         split.append(_Line(words, line[found.end() :] if found else line))
-    return [text for block in _split_at_commands(split) for text in _untangle(block)]
+    parts: list[LogPart] = []
+    for part in (part for block in _split_at_commands(split) for part in _untangle(block)):
+        if parts and not (part.host or parts[-1].host):
+            parts[-1].lines.extend(part.lines)
+        else:
+            parts.append(part)
+    for part in parts[:-1]:
+        part.lines.append("")  # Only the log's last line can lack its line end.
+    return parts
 
 
 def find_prefix(lines: Sequence[str]) -> re.Pattern[str]:
@@ -77,8 +97,32 @@ def _split_at_commands(lines: Sequence[_Line]) -> Iterator[list[_Line]]:
     return split_before(lines, starts)
 
 
-def _untangle(block: Sequence[_Line]) -> list[str]:
-    """Group the lines by who printed them, if several printed tables at once."""
+def _untangle(block: Sequence[_Line]) -> list[LogPart]:
+    """Return a part for each source that ran a tool, with the command that started them all."""
+    sources, texts = _sources_of(block), [line.text for line in block]
+    lines = [*zip(sources, texts, strict=True)]
+    tools = {source for source, text in lines if source and START_OF_OUTPUT.search(text)}
+    if len(tools) < 2:
+        return [LogPart(None, texts)]
+    command = [lines.pop(0)[1]] if block[0].words is None and _COMMAND.search(texts[0]) else []
+    turns = [source for source, _ in groupby(source for source in sources if source in tools)]
+    by_source: dict[_Source, list[str]] = {}
+    owner = turns[0]
+    for source, text in lines:
+        # If the tools ran one after another, a rank that only prints errors or debug lines
+        # belongs to the run that is under way.
+        if source in tools or len(turns) > len(tools):
+            owner = source
+        by_source.setdefault(owner, []).append(text)
+    by_source[owner] = by_source.pop(owner)  # The log's last line stays last.
+    hosts = _host_names(tools)
+    return [
+        LogPart(hosts.get(source), [*command, *own] if source else own)
+        for source, own in by_source.items()
+    ]
+
+
+def _sources_of(block: Sequence[_Line]) -> list[_Source]:
     headers = [line.words for line in block if line.words and _TABLE_START.search(line.text)]
     rows = [line.words for line in block if line.words and _ROW.match(line.text)]
 
@@ -88,19 +132,14 @@ def _untangle(block: Sequence[_Line]) -> list[str]:
         return all(tuple(words[place : place + 1]) in on_headers for words in rows)
 
     places = [*filter(names_the_source, range(max(map(len, headers), default=0)))]
-    sources = [tuple(w for at, w in enumerate(line.words or ()) if at in places) for line in block]
-    by_source: dict[tuple[str, ...], list[str]] = {}
-    for source, line in zip(sources, block, strict=True):
-        by_source.setdefault(source, []).append(line.text)
-    # A rank that only prints errors or debug lines belongs to the run that another prints.
-    tools = {s for s, texts in by_source.items() if s and any(map(START_OF_OUTPUT.search, texts))}
-    if len([*groupby(source for source in sources if source in tools)]) == len(tools):
-        return [line.text for line in block]
-    unprefixed = by_source.pop((), [])
-    command = (
-        [unprefixed.pop(0)] if block[0].words is None and _COMMAND.search(block[0].text) else []
-    )
-    if sources[-1]:  # The log's last line may be unfinished, so it stays last.
-        by_source[sources[-1]] = by_source.pop(sources[-1])
-    untangled = [text for texts in by_source.values() for text in (*command, *texts)]
-    return [*unprefixed, *untangled] if sources[-1] else [*untangled, *unprefixed]
+    return [tuple(w for at, w in enumerate(line.words or ()) if at in places) for line in block]
+
+
+def _host_names(sources: Collection[_Source]) -> dict[_Source, str]:
+    """Name each source by the first word that looks like a host and differs in all of them."""
+    for words in zip(*sources, strict=False):
+        found = filter(None, map(_HOST_OR_TASK.fullmatch, words))
+        names = [match[1] or f"task{match[2]}" for match in found]
+        if len(set(names)) == len(sources):
+            return dict(zip(sources, names, strict=True))
+    return {}

@@ -74,6 +74,23 @@ def test_so_are_other_tools_tables(imported, log, prefix):
     assert rows[0]["run_id"] == rows[1]["run_id"] != rows[2]["run_id"]
 
 
+@pytest.mark.parametrize(
+    ("prefix", "names"),
+    [
+        (PREFIXES[0], HOSTS[:2]),
+        (PREFIXES[1], ("task0", "task5")),
+        (PREFIXES[2], ("pod/wren01/main", "pod/wren02/main")),
+        *((prefix, HOSTS[:2]) for prefix in PREFIXES[3:]),
+        ("2026-03-1{task} ", ("", "")),
+        ("Mar 1{task} 10:11:12 wren01 job[41{task}]: ", ("", "")),
+    ],
+)
+def test_a_run_that_lists_no_hosts_is_named_by_its_prefix(imported, prefix, names):
+    logs = (at_once({host: OSU.format(10 * n)}, prefix) for n, host in enumerate(HOSTS[:2], 1))
+    rows = imported("$ pdsh -a mpirun -np 4 osu_allreduce\n" + "".join(logs)).ok().rows
+    assert tuple(row["host_names"] for row in rows[::2]) == names
+
+
 @pytest.mark.parametrize("prefix", ["{n:6}\t", "[{n:5}.25] ", "#{n} 0.{n} ", *PREFIXES])
 def test_any_prefix_of_one_run_is_removed(imported, prefix):
     finished = imported(at_once({"wren01": nccl_run(HOSTS[:2], 100)}, prefix)).ok()
@@ -127,6 +144,18 @@ def test_compare_names_a_host(saved, times, code, told):
     assert (finished.code, told in finished.out, "on wren01" in finished.out) == (code, True, False)
 
 
+@pytest.mark.parametrize("log", [OSU, IMB], ids=["OSU", "IMB"])
+@pytest.mark.parametrize("us", [20, 80])
+def test_compare_names_a_host_in_other_tools_logs(saved, log, us):
+    def survey(times):
+        logs = {host: log.format(times.get(host, 20)) for host in HOSTS}
+        return ["$ pdsh -a mpirun -np 4 osu_allreduce\n" * (log is OSU), at_once(logs, "{host}: ")]
+
+    old, new = saved("old.csv", survey({"wren01": 21})), saved("new.csv", survey({"wren03": us}))
+    finished = in_process("compare", old, new)
+    assert (finished.code, "on wren03" in finished.out) == (us == 80, us == 80)
+
+
 @pytest.mark.parametrize(
     ("us", "wrong", "told"),
     [(101, 0, None), (300, 0, "SLOW NODE: wren02"), (101, 5, "NOT MEASURED: wren02")],
@@ -138,6 +167,36 @@ def test_links_judges_imported_pairs(saved, us, wrong, told):
     ]
     finished = in_process("links", "--from", saved("pairs.csv", runs))
     assert finished.code == bool(told) and (told or "wren03") in finished.out
+
+
+SIX = [f"wren0{n}" for n in range(1, 7)]
+DISJOINT = [*zip(SIX[::2], SIX[1::2], strict=True)]
+RING = [*zip(SIX, SIX[1:] + SIX[:1], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "slow", "code", "told"),
+    [
+        (DISJOINT, None, 0, "3 of the 15 pairs were sampled"),
+        (DISJOINT, "wren03", 1, "SLOW LINK: wren03 wren04"),
+        (RING, None, 0, "6 of the 15 pairs were sampled"),
+        (RING, "wren03", 1, "SLOW NODE: wren03"),
+        ([*combinations(SIX, 2)][1:], None, 1, "NOT MEASURED: wren01 wren02"),
+    ],
+    ids=["disjoint", "disjoint and slow", "ring", "ring and slow", "all but one"],
+)
+def test_a_survey_need_not_have_every_pair(saved, pairs, slow, code, told):
+    runs = [nccl_run(pair, 300 if slow in pair else 100 + n) for n, pair in enumerate(pairs)]
+    finished = in_process("links", "--from", saved("pairs.csv", runs))
+    assert finished.code == code and told in finished.out
+    assert finished.out.count("SLOW") + finished.out.count("NOT MEASURED") == code
+
+
+def test_a_host_that_a_survey_of_some_pairs_could_not_reach_is_named(imported, tmp_path):
+    lost = "ssh: connect to host wren09 port 22: No route to host\n"
+    assert imported("".join(nccl_run(pair, 100) for pair in DISJOINT) + lost).code == 1
+    judged = in_process("links", "--from", tmp_path / "r.csv")
+    assert judged.code == 1 and "NOT MEASURED: wren09 (" in judged.out
 
 
 def test_a_host_that_hangs_in_its_table_is_named(saved):

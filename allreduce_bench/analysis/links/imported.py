@@ -1,6 +1,9 @@
 """Turning imported runs of nccl-tests on pairs of hosts into a table of links."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
+from math import comb
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.results.rows import CollectiveRow, LinkRow, Row
@@ -17,17 +20,29 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
     links = []
     tests = group_by(of_pairs, lambda row: (row.collective, row.dtype, row.np, row.label))
     for number, ((collective, dtype, ranks, label), test) in enumerate(tests.items()):
-        by_pair = group_by(test, lambda row: row.host_names or "")
+        by_pair = group_by(test, lambda row: tuple((row.host_names or "").split(",")))
+        if len(by_pair) < 2:
+            continue
         size = max(row.size_bytes or 0 for row in test)
         name = f"{collective}-{dtype}-{format_bytes(size).replace(' ', '')}-np{ranks}-{number}"
-        for pair, own in by_pair.items() if len(by_pair) > 1 else ():
+        pairs = [pair for pair in by_pair if len(pair) == 2]
+        hosts = [*dict.fromkeys(chain(*pairs))]
+        like = LinkRow(run_id=name, src="", dst="", backend="nccl", label=label)
+        like.pairs = "sampled" if _is_a_sample(len(pairs), len(hosts)) else "all"
+        for (host, *partners), own in by_pair.items():
             rates = [row.busbw_gb_s for row in own if row.size_bytes == size and row.busbw_gb_s]
             rate = None if any(row.status == "wrong" for row in own) else min(rates, default=None)
-            a, _, b = pair.partition(",")
-            # A host that could not be reached has no partner, so any other host stands in for it.
-            b = b or next(host for names in by_pair for host in names.split(",") if host != a)
-            links += [
-                LinkRow(run_id=name, src=src, dst=dst, gb_s=rate, backend="nccl", label=label)
-                for src, dst in ((a, b), (b, a))
-            ]
+            # A host that could not be reached has no partner. Two pairs with no rate point to it.
+            for partner in partners or [other for other in hosts if other != host][:2]:
+                links.append(replace(like, src=host, dst=partner, gb_s=rate))
+                links.append(replace(like, src=partner, dst=host, gb_s=rate))
     return links
+
+
+def _is_a_sample(pairs: int, hosts: int) -> bool:
+    """Return whether so few pairs ran that the rest must have been left out on purpose.
+
+    Disjoint pairs and a ring have no more pairs than hosts. A few rounds have under half of all.
+    """
+    all_pairs = comb(hosts, 2)
+    return pairs < all_pairs and pairs <= max(hosts, all_pairs / 2)

@@ -137,7 +137,8 @@ class RailVerdict:
         if self.table.is_sampled:
             causes = self.explain(self.is_missing, ~self.is_missing)
             labels = connected_groups(hosts, self.table.ends)
-            if labels.any():  # Our samples connect all hosts, so some of this one is lost.
+            # Our own samples connect all hosts. If this one does not, some of it is lost.
+            if labels.any() and not self.table.is_imported:
                 causes.cuts.append([np.flatnonzero(labels == one) for one in np.unique(labels)])
         elif len(measured) < hosts * (hosts - 1) // 2:
             known = as_mask(hosts, measured)

@@ -88,6 +88,7 @@ def _table_of(links: Sequence[LinkRow]) -> LinkTable:
     readings[readings[:, 3] <= 0, 3] = np.nan  # Scripts write 0 for a test that failed.
     is_of_gpus = (first.backend or "").endswith("nccl")
     empty = LinkTable(names, first.rail or "", _is_sampled(links), is_of_gpus)
+    empty.is_imported = first.size_bytes is None
     return empty.with_readings(readings, keeps_best=False)
 
 

@@ -44,6 +44,7 @@ class LinkTable:
     rail: str = ""  # the name that most hosts have for its port, if that is known
     is_sampled: bool = False  # The pairs that are not in the table were left out on purpose.
     is_of_gpus: bool = False  # It is one GPU's own path, so it should be as fast as the others'.
+    is_imported: bool = False  # Another tool chose the pairs, so they need not connect all hosts.
     ports: Mapping[str, str] = field(default_factory=dict)  # by host, if not the rail's name
     speeds_gb_s: Mapping[str, float] = field(default_factory=dict)  # negotiated, where known
     healthy_us: float | None = None  # by default, the latency that the quickest pairs show
