@@ -118,7 +118,7 @@ def sweep(report: Report, launches: int) -> None:
         us = _allreduce(report, launches, "", {"Floor": printed([crossing, *sizes(report)])})
     _table_by_size(report, us | {"Best MPI ÷ `cpu`": least_lead(us, MPIS, OURS)})
     over_floor = least_lead(us, us.keys() - {"Floor"}, "Floor")
-    report.hold("anything ÷ the floor, lowest", min(over_floor.values()), 1)
+    report.hold("any library's time ÷ the floor, lowest", min(over_floor.values()), 1)
 
 
 def rotated(report: Report, launches: int) -> None:
@@ -249,5 +249,5 @@ def rounding(report: Report, launches: int) -> None:
         launch([*mpirun, OPEN_MPI / "python", "-m", "benchmarks.programs.rounding"]).output
     )
     report.hold(
-        "share of a bfloat16 sum on 8 ranks that is the float32 sum, rounded once", share, 1
+        "share of a bfloat16 sum's elements that are rounded only once, on 8 ranks", share, 1
     )

@@ -100,7 +100,7 @@ def busiest_port(report: Report, launches: int) -> None:
             stack.enter_context(cluster.slow_host(host, cluster.rate))
         found = interleave({hosts: partial(over_prediction, hosts) for hosts in (4, 6)}, launches)
     for hosts, figures in found.items():
-        what = f"`alltoallv` with a skew of 3 ÷ its busiest port's bytes at 1 Gbit/s, {hosts} hosts"
+        what = f"a skewed `alltoallv`'s time ÷ what its busiest port needs, {hosts} hosts"
         report.hold(what, figures["ratio"], 0.85, 1.15)
 
 

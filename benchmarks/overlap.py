@@ -82,5 +82,7 @@ def plain_overlap(report: Report, launches: int) -> None:
     report.table(["Open MPI's all-reduce", "Ours", "Plain C"], rows)
     furthest = max(abs(share - plain) for _, share, plain in rows)
     report.hold(
-        "`overlap` on `mpi` from a plain C program's, the furthest", furthest, most=TOLERANCE
+        "largest difference between our `overlap` on `mpi` and a C program's",
+        furthest,
+        most=TOLERANCE,
     )

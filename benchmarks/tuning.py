@@ -68,7 +68,9 @@ def _tune_and_time(
     report.hold("seconds that `tune` takes", first.seconds, most=300)
     largest = sizes[-1]
     report.hold(f"a plain C program's gain at {format_bytes(largest)}", gains[largest], least_gain)
-    report.hold("its time ÷ that before, at the worst size", 1 / min(gains.values()), most=1.1)
+    report.hold(
+        "its tuned time ÷ its untuned time, at the worst size", 1 / min(gains.values()), most=1.1
+    )
     report.hold("a second run claims no gain", verdicts == {"UNCHANGED"}, 1)
 
 

@@ -171,7 +171,8 @@ class HostSurvey:
         for what, rates, healthy in self._peer_groups():
             limit, lowest = (1 - HOST_TOLERANCE) * healthy, min(rates.values())
             judge = partial(Finding.against_limit, "hosts", limit=limit, unit="GB/s", subject=what)
-            message = f"On each host {what} is {number(lowest)} GB/s or more"
+            doing = "copies memory" if what == _MEMORY else "all-reduces among its own ranks"
+            message = f"Each host {doing} at {number(lowest)} GB/s or more"
             passes.append(judge(message, value=lowest))
             for leader, rate in _slow(rates, healthy).items():
                 name = self.results[leader].host
