@@ -56,7 +56,7 @@ def summary_lines(rows: Sequence[Row]) -> list[str]:
         lines.append(f"# {case} gave a wrong result in a launch, which no figure above shows")
     if any(table.lacks_intervals for table in tables):
         needed = MIN_VALUES_FOR_MEDIAN_INTERVAL
-        lines.append(f"# An interval needs {needed} launches or more (--repeats)")
+        lines.append(f"# An interval for the median needs {needed} launches or more (--repeats)")
     return lines
 
 

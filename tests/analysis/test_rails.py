@@ -10,6 +10,7 @@ import pytest
 
 from allreduce_bench.analysis.links.runs import link_rows
 from allreduce_bench.analysis.links.switches import switch_tree
+from allreduce_bench.analysis.links.table import LinkTable, Reading
 from allreduce_bench.analysis.links.verdict import LinkStandard, LinkVerdict
 from allreduce_bench.measure.links.rounds import sampled_rounds
 from allreduce_bench.results.findings import hosts_to_drain
@@ -238,3 +239,54 @@ def test_a_later_run_of_other_rails_does_not_clear_a_slow_port(tmp_path):
     assert finished.code == 1 and "STILL SLOW: h2" in finished.out
     in_process("links", "--from", saved(path, Fabric(4, 4, rails=2), 2)).ok()
     assert "some of these: ib0, ib1" in in_process("links", "--from", path, "--rails", "x").error()
+
+
+def judge_pair(link_gb_s, *rails, speeds=()):
+    """Judges hosts a and b. Each rail is the rate from a to b, and that from b to a."""
+    tables = [
+        LinkTable(["a", "b"], f"eth{n}").with_readings(
+            [Reading(0, 1, 10, there), Reading(1, 0, 10, back)], keeps_best=True
+        )
+        for n, (there, back) in enumerate(rails)
+    ]
+    for table, speed in zip(tables, speeds, strict=False):
+        table.speeds_gb_s = dict.fromkeys("ab", speed)
+    return LinkVerdict(tables, LinkStandard(link_gb_s=link_gb_s)).findings()
+
+
+@pytest.mark.parametrize("link_gb_s", [None, 25])
+@pytest.mark.parametrize("rails", [[(24, 24), (24, 10)], [(24, 24), (24, 15)], [(24, 10)]])
+def test_a_port_of_two_hosts_that_is_slow_one_way_fails(link_gb_s, rails):
+    (found,) = judge_pair(link_gb_s, *rails)
+    assert (found.status, found.kind, found.drains) == ("fail", "SLOW LINK", False)
+    assert f"eth{len(rails) - 1}, to a, " in found.message
+
+
+@pytest.mark.parametrize(
+    ("rails", "speeds", "statuses"),
+    [
+        ([(24, 24), (24, 22)], (), ["pass"]),
+        ([(24, 24), (3, 3)], (25, 3.125), ["pass"]),
+        ([(24, 24), (3, 3)], (), ["unknown"]),
+        ([(24, 24), (3, 3)], (25, 25), ["fail"]),
+    ],
+    ids=["healthy", "management", "either", "slow both ways"],
+)
+def test_a_slower_rail_of_two_hosts_passes_only_if_its_ports_are_slower(rails, speeds, statuses):
+    assert [found.status for found in judge_pair(25, *rails, speeds=speeds)] == statuses
+
+
+def test_a_slower_rail_of_unknown_speed_is_named_in_a_warning():
+    fabric = Fabric(8, 8, rails=2)
+    fabric.sending[1] /= 2
+    tables = [replace(table, is_of_gpus=False) for table in fabric.survey().tables]
+    warned, passed = LinkVerdict(tables, LinkStandard()).findings()
+    assert (warned.status, warned.subject, passed.status) == ("warn", "ib1", "pass")
+    assert "the slowest pair on the main rails" in passed.message
+
+
+def test_it_is_no_pass_if_all_hosts_but_one_send_slowly():
+    fabric = Fabric(3, 3, rails=1)
+    fabric.sending[0, 1:] /= 3
+    found = fabric.findings()
+    assert any(one.fails for one in found) and not hosts_to_drain(found)

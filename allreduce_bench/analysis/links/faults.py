@@ -50,10 +50,10 @@ class RailFaults:
 
     def best_against_given_rate(self) -> Finding:
         best, share = self._verdict.healthy_gb_s, self._verdict.best_share
-        expected = (
-            f"{share:.{1 if share < 0.1 else 0}%} of the expected {self.format_rate(best / share)}"
-        )
-        detail = f"the best pairs give {self.format_rate(best)}, which is {expected}"
+        detail = f"the best pairs give {self.format_rate(best)}"
+        if self._unit == "GB/s":  # Any other unit is a share already.
+            percent = f"{share:.{1 if share < 0.1 else 0}%}"
+            detail += f", which is {percent} of the expected {self.format_rate(best / share)}"
         return self.judge_rate(detail, best, best / share)
 
     def slow(self) -> Iterator[Fault]:
@@ -156,7 +156,9 @@ class RailFaults:
         if (low := pairs & verdict.has_low_rate).any():
             rate, wanted = np.median(verdict.gb_s[low]), np.median(verdict.expected_gb_s[low])
             standard = "expected" if verdict.given_gb_s else "healthy"
-            detail = f"{self.format_rate(rate)}, against the {standard} {self.format_rate(wanted)}"
+            detail = self.format_rate(rate)
+            if self._unit == "GB/s" or not verdict.given_gb_s:
+                detail += f", against the {standard} {self.format_rate(wanted)}"
             return self.judge_rate(detail, float(rate), float(wanted))
         latency = float(np.median(verdict.latency_us[pairs]))
         return Finding.against_limit(

@@ -10,12 +10,13 @@ from allreduce_bench.analysis.links.faults import MAX_LINKS_NAMED, Fault, RailFa
 from allreduce_bench.analysis.links.rail import MIN_LOSS, RailVerdict, healthy_level
 from allreduce_bench.analysis.links.switches import Topology, saved_topology
 from allreduce_bench.analysis.links.table import LinkTable, hosts_of
-from allreduce_bench.results.console import fold_hosts
+from allreduce_bench.results.console import fold_hosts, link_rate
 from allreduce_bench.results.draining import spare_a_majority
 from allreduce_bench.results.findings import Finding, Strictness
 from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3
+_MAX_ASYMMETRY = 2  # between the two directions of a healthy pair
 
 
 def max_slowdown(tolerance: float) -> float:
@@ -66,13 +67,17 @@ class LinkVerdict:
     def __init__(self, tables: Sequence[LinkTable], standard: LinkStandard) -> None:
         self._standard, tolerance = standard, standard.tolerance
         levels = np.nan_to_num([healthy_rate(table, tolerance) for table in tables])
+        # A port that is slow in one direction still shows, in the other, what it was meant for.
+        peaks = np.nan_to_num([healthy_level(np.fmax(*t.gb_s.T), tolerance) for t in tables])
         speeds = [_usual_speed(table) for table in tables]
-        best, best_speed = float(levels.max()), speeds[int(levels.argmax())]
+        rates = peaks if peaks.max() > _MAX_ASYMMETRY * levels.max() else levels
+        best, best_speed = float(rates.max()), speeds[int(rates.argmax())]
         self.rails: list[RailVerdict] = []
         self.main_rails: list[RailVerdict] = []
-        for table, level, speed in zip(tables, levels, speeds, strict=True):
+        for table, level, peak, speed in zip(tables, levels, peaks, speeds, strict=True):
             is_fast = level >= (1 - tolerance) * best
-            is_a_peer = table.is_of_gpus or bool(speed and speed == best_speed)
+            is_fast_one_way = peak >= (1 - tolerance) * best and level < (1 - tolerance) * peak
+            is_a_peer = table.is_of_gpus or is_fast_one_way or bool(speed and speed == best_speed)
             is_main = is_fast or is_a_peer or bool(standard.rails)
             rate = speed if standard.expects_port_speeds else None
             if is_main and standard.link_gb_s:
@@ -93,7 +98,25 @@ class LinkVerdict:
             message = "There is only one pair, so its rate has nothing to be compared with"
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
-        return [*found, self._report_pass()]
+        found += self._report_slower_rails(strictness, has_one_pair=hosts <= 2)
+        return found if any(one.status == "unknown" for one in found) else [*found, self._pass()]
+
+    def _report_slower_rails(self, strictness: Strictness, has_one_pair: bool) -> Iterator[Finding]:
+        """Report each slower rail whose ports do not say that it is meant to be slower."""
+        for rail in self.rails:
+            if rail in self.main_rails or _usual_speed(rail.table):
+                continue
+            name, rate = rail.table.rail, link_rate(rail.healthy_gb_s)
+            found = Finding(
+                "links",
+                "warn",
+                f"{name} gives only {rate}, and its ports report no speed. It is assumed to be a "
+                "management network, but could be a faulty main one",
+                remedy="List the networks that should be fast in --rails",
+                subject=name,
+            )
+            tolerated = strictness.tolerates(optional=True)
+            yield replace(found, status="unknown", tolerated=tolerated) if has_one_pair else found
 
     def _report_faults(self, strictness: Strictness) -> Iterator[Finding]:
         faults: list[Fault] = []
@@ -190,7 +213,7 @@ class LinkVerdict:
             )
             yield Finding("pairs", "warn", message, remedy="To find one, use --pairs all")
 
-    def _report_pass(self) -> Finding:
+    def _pass(self) -> Finding:
         """Return a pass with the figures of the slowest pair on the main rails."""
         rail = min(self.main_rails, key=lambda one: float(np.nanmin(one.gb_s)))
         at, of_rail = np.nanargmin(rail.gb_s), RailFaults(rail, self._standard.unit)
@@ -199,9 +222,9 @@ class LinkVerdict:
         if self.rails[1:]:
             figure += f", on {rail.table.rail}"
             what = f"node, port or link on {', '.join(one.table.rail for one in self.rails)}"
-        passed = of_rail.judge_rate(
-            f"No slow {what}: the slowest pair gives {figure}", slowest, expected
-        )
+        pair = "pair" if self.rails == self.main_rails else "pair on the main rails"
+        message = f"No slow {what}: the slowest {pair} gives {figure}"
+        passed = of_rail.judge_rate(message, slowest, expected)
         pairs = counted(len(rail.gb_s), "pair")
         return replace(
             passed, headline=f"No link is slow: the slowest of {pairs} of hosts gives {figure}"
