@@ -276,13 +276,14 @@ def test_a_slower_rail_of_two_hosts_passes_only_if_its_ports_are_slower(rails, s
     assert [found.status for found in judge_pair(25, *rails, speeds=speeds)] == statuses
 
 
-def test_a_slower_rail_of_unknown_speed_is_named_in_a_warning():
+@pytest.mark.parametrize(("slowdown", "statuses"), [(5, ["warn", "pass"]), (2, ["unknown"])])
+def test_a_slower_rail_of_unknown_speed_passes_only_if_it_is_far_slower(slowdown, statuses):
     fabric = Fabric(8, 8, rails=2)
-    fabric.sending[1] /= 2
+    fabric.sending[1] /= slowdown
     tables = [replace(table, is_of_gpus=False) for table in fabric.survey().tables]
-    warned, passed = LinkVerdict(tables, LinkStandard()).findings()
-    assert (warned.status, warned.subject, passed.status) == ("warn", "ib1", "pass")
-    assert "the slowest pair on the main rails" in passed.message
+    found = LinkVerdict(tables, LinkStandard()).findings()
+    assert [one.status for one in found] == statuses
+    assert (found[0].subject, found[0].fails) == ("ib1", slowdown == 2)
 
 
 def test_it_is_no_pass_if_all_hosts_but_one_send_slowly():

@@ -17,6 +17,8 @@ from allreduce_bench.units import counted
 
 DEFAULT_TOLERANCE = 0.3
 _MAX_ASYMMETRY = 2  # between the two directions of a healthy pair
+# Above this share of the main rails' rate, a rail may be one of them that has lost half its lanes.
+_MAX_SHARE_OF_MANAGEMENT = 0.4
 
 
 def max_slowdown(tolerance: float) -> float:
@@ -103,20 +105,20 @@ class LinkVerdict:
 
     def _report_slower_rails(self, strictness: Strictness, has_one_pair: bool) -> Iterator[Finding]:
         """Report each slower rail whose ports do not say that it is meant to be slower."""
+        best = max(rail.healthy_gb_s for rail in self.main_rails)
         for rail in self.rails:
             if rail in self.main_rails or _usual_speed(rail.table):
                 continue
-            name, rate = rail.table.rail, link_rate(rail.healthy_gb_s)
-            found = Finding(
+            is_in_doubt = has_one_pair or rail.healthy_gb_s > _MAX_SHARE_OF_MANAGEMENT * best
+            yield Finding(
                 "links",
-                "warn",
-                f"{name} gives only {rate}, and its ports report no speed. It is assumed to be a "
-                "management network, but could be a faulty main one",
+                "unknown" if is_in_doubt else "warn",
+                f"{rail.table.rail} gives only {link_rate(rail.healthy_gb_s)}, and its ports "
+                "report no speed. It may be a management network, or a faulty main one",
                 remedy="List the networks that should be fast in --rails",
-                subject=name,
+                subject=rail.table.rail,
+                tolerated=strictness.tolerates(optional=has_one_pair),
             )
-            tolerated = strictness.tolerates(optional=True)
-            yield replace(found, status="unknown", tolerated=tolerated) if has_one_pair else found
 
     def _report_faults(self, strictness: Strictness) -> Iterator[Finding]:
         faults: list[Fault] = []
