@@ -454,11 +454,25 @@ def on_communicator(number, count=10, buffer=None):
     [
         ([on_communicator(gpu, count) for count in (1, 2, 3) for gpu in range(4)], 3),
         ([on_communicator(gpu, count) for count in (1, 2, 3) for gpu in range(4)][:-2], 3),
+        (
+            [
+                "50%\x1b[0m",
+                *(on_communicator(gpu, count) for count in (1, 2, 3) for gpu in range(4)),
+            ],
+            3,
+        ),
         ([on_communicator(n, count + n) for count in (1, 2, 3) for n in range(2)], 6),
         ([on_communicator(n, count, buffer=7) for count in (1, 2, 3) for n in range(2)], 6),
         ([on_communicator(n, count) for n in range(2) for count in (1, 2, 3)], 6),
     ],
-    ids=["four GPUs", "cut", "other calls", "one buffer", "one after the other"],
+    ids=[
+        "four GPUs",
+        "cut",
+        "text before the host",
+        "other calls",
+        "one buffer",
+        "one after the other",
+    ],
 )
 def test_one_thread_may_drive_several_gpus_or_several_communicators(dry_run, lines, calls):
     finished = dry_run("".join(lines)).ok()

@@ -77,10 +77,11 @@ class _LoggedCommunicator:
 
 
 def read_nccl_log(file: TraceFile) -> Trace:
-    """Return the first rank's calls. The log is read again if the first pass mistook that rank."""
+    """Return the first rank's calls. The log is read again whenever a pass mistook that rank."""
     log = _NcclLogReader(file, (), {})
-    aliases, other_gpus = log.aliases_of_first_rank(), log.communicators_of_other_gpus()
-    if aliases != log.wanted or other_gpus:
+    if (aliases := log.aliases_of_first_rank()) != log.wanted:
+        log = _NcclLogReader(file, aliases, {})
+    if other_gpus := log.communicators_of_other_gpus():
         log = _NcclLogReader(file, aliases, other_gpus)
     return log.build_trace()
 
