@@ -12,6 +12,7 @@ from allreduce_bench.analysis.changes import (
     startup_changes,
 )
 from allreduce_bench.analysis.completeness import incomplete_launches, launches_without_rows
+from allreduce_bench.analysis.host_surveys import compare_hosts, failed_hosts
 from allreduce_bench.analysis.links.compare import compare_links
 from allreduce_bench.analysis.naming import distinct_names, format_settings
 from allreduce_bench.analysis.pairing import (
@@ -30,7 +31,6 @@ from allreduce_bench.analysis.ratios import (
 )
 from allreduce_bench.analysis.row_findings import saved_coverage_findings, saved_wrong_results
 from allreduce_bench.analysis.series import measured_rows, series_along
-from allreduce_bench.results.console import fold_hosts
 from allreduce_bench.results.findings import Finding, Status, Strictness
 from allreduce_bench.results.reading import Results
 from allreduce_bench.results.rows import (
@@ -124,6 +124,8 @@ def compare(old: Results, new: Results, threshold: float = 0.1, strict: bool = F
             for name in (format_settings(series.settings) for series in stale):
                 message = f"{name} was not measured again with the other cases"
                 comparison.add_finding("missing", "unknown", message)
+        for hosts, cause in failed_hosts(added.rows).items():
+            comparison.add_finding("missing", "fail", f"{hosts} failed: {cause}")
         comparison.findings += compare_links(old.rows, added.rows, threshold, strictness)
     else:
         message = (
@@ -167,7 +169,10 @@ def _compare_series(
     comparison.changes += startup_changes(pairing)
     for (old, new), name in zip(pairing.pairs, _pair_names(pairing), strict=True):
         comparison.changes += changes_between(old, new, name, axis)
-        _compare_hosts(comparison, old, new, name, axis)
+        by_host, missing = compare_hosts(old, new, name, axis)
+        comparison.by_host += by_host
+        for message in missing:
+            add("missing", "fail", message)
         comparison.changes += overlap_changes(old, new, name)
         if added := [at for at in new.points if at not in old.points]:
             add("added", "unknown", f"{name} at {format_points(added, axis)}")
@@ -182,28 +187,6 @@ def _compare_series(
         if latest_label not in labels | old_labels and not labels & old_labels:
             label = f"the latest label, [{latest_label or ''}]"
             add("missing", "unknown", f"{olds[-1].name} has no launch under {label}")
-
-
-def _compare_hosts(
-    comparison: Comparison, old: BenchmarkSeries, new: BenchmarkSeries, name: str, axis: str
-) -> None:
-    """Where a test ran on each host or each pair, compare each of them too, so that none is hidden.
-
-    Hosts are compared with their own old launches, or with all old launches if they have none.
-    """
-    before, after = old.by_hosts(), new.by_hosts()
-    if len(after) < 2 and len(before) < 2:
-        return
-    for hosts, own in after.items():
-        case, baseline = f"{name} on {fold_hosts(hosts.split(','))}", before.get(hosts, old)
-        comparison.by_host += changes_between(baseline, own, case, axis)
-        if lost := [at for at in baseline.points if at in new.points and at not in own.points]:
-            comparison.add_finding("missing", "fail", f"{case} at {format_points(lost, axis)}")
-    # If most hosts are new, these are other launches of one job, and no host is missing.
-    if len(after) < len(before) and len(after.keys() & before.keys()) > len(after) / 2:
-        gone = sorted(before.keys() - after.keys())
-        listed = "; ".join(fold_hosts(hosts.split(",")) for hosts in gone)
-        comparison.add_finding("missing", "fail", f"{name} on {listed}")
 
 
 def _report_missing_points(

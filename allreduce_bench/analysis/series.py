@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from allreduce_bench.analysis import group_by
 from allreduce_bench.analysis.naming import (
@@ -86,11 +86,18 @@ class Series(Generic[R]):
 
     def by_hosts(self) -> "dict[str, Series[R]]":
         """Return a series for each host or pair that the rows name, as imported rows may."""
+        return self._split(lambda row: isinstance(row, CollectiveRow) and row.surveyed_hosts())
+
+    def by_launch(self) -> "dict[str, Series[R]]":
+        """Return a series for each run id, in the order of the file."""
+        return self._split(lambda row: row.run_id)
+
+    def _split(self, name_of: Callable[[R], str | Literal[False] | None]) -> "dict[str, Series[R]]":
         found: dict[str, Series[R]] = {}
         for at, point in self.points.items():
             for row in point:
-                if isinstance(row, CollectiveRow) and (hosts := row.surveyed_hosts()):
-                    series = found.setdefault(hosts, Series(self.settings, {}))
+                if name := name_of(row):
+                    series = found.setdefault(name, Series(self.settings, {}))
                     series.points.setdefault(at, []).append(row)
         return found
 

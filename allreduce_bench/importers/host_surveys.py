@@ -9,19 +9,23 @@ from allreduce_bench.importers.lines import quoted
 from allreduce_bench.results.rows import CollectiveRow
 
 _HOST = r"([\w.-]{1,253})"
+_UNNAMED = "unnamed-host"
 _LOST_HOST = re.compile(
     rf"(?:pdsh@\S{{1,253}}|clush): {_HOST}: .{{0,80}}(?:exited with exit code [1-9]|timeout)"
     rf"|srun: error: {_HOST}: tasks? \d|ssh: connect to host {_HOST} port"
-    rf"|ssh: Could not resolve hostname {_HOST}:"
+    rf"|ssh: Could not resolve hostname {_HOST}:|{_HOST}: Test \w+ failure"
 )
 
 
-def on_host(run: ImportedRun, host: str | None) -> ImportedRun:
-    """Return the run with the name of the host that printed it, unless it lists its own hosts."""
-    for row in run.rows:
+def on_host(runs: list[ImportedRun], host: str | None) -> list[ImportedRun]:
+    """Give the name of the host that printed these runs to those that list no hosts themselves."""
+    if not host:
+        return runs
+    for row in (row for run in runs for row in run.rows):
         if isinstance(row, CollectiveRow):
             row.host_names = row.host_names or host
-    return replace(run, hosts=(host,)) if host and run.failure and not run.hosts else run
+    runs = runs or [ImportedRun([], "it printed no whole table")]
+    return [replace(run, hosts=run.hosts or (host,)) if run.failure else run for run in runs]
 
 
 def is_survey(runs: Iterable[ImportedRun]) -> bool:
@@ -34,14 +38,16 @@ def with_failed_hosts(runs: Sequence[ImportedRun], lines: Sequence[str]) -> list
     failed = {run.hosts: run.failure for run in runs if run.failure and run.hosts}
     seen = {host for hosts in failed for host in hosts}
     rows = [*_first_rows(runs)]
-    seen |= {row.host_names for row in rows if row.host_names}
     lost = {
-        (host,): f"it printed no result: {quoted(found.string)}"
+        (host,): f"the log says {quoted(found.string)}"
         for found in filter(None, map(_LOST_HOST.search, lines))
         if (host := found[found.lastindex or 0]) not in seen
     }
     added = [ImportedRun([], failure, hosts=hosts) for hosts, failure in lost.items() if rows]
     if is_survey(runs):
+        unnamed = [run.failure for run in runs if run.failure and not run.hosts]
+        if unnamed and not lost:  # A run may fail before it has printed any name.
+            failed[_UNNAMED,] = unnamed[0]
         added += [ImportedRun([_skipped(rows[0], *one)]) for one in (failed | lost).items()]
     return [*runs, *added]
 

@@ -45,8 +45,9 @@ def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     runs, text = nccl_json.read(text, given)
     raw_lines = split_lines(text)
     parts = split_by_host([*map(remove_tags, raw_lines)])
-    for read in (nccl_tests.read, osu.read, imb.read, kungfu.read):
-        runs += (on_host(run, part.host) for part in parts for run in read(part.lines, given))
+    readers = (nccl_tests.read, osu.read, imb.read, kungfu.read)
+    for part in parts:
+        runs += on_host([run for read in readers for run in read(part.lines, given)], part.host)
     lines = [line for part in parts for line in part.lines]
     runs = with_failed_hosts(runs, lines)
     return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

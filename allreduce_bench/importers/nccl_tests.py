@@ -58,7 +58,8 @@ def read(lines: Sequence[str], given: GivenFacts) -> Iterator[ImportedRun]:
                 try:
                     yield from _read_run(run, given)
                 except UnusableRun as error:
-                    listed = _read_rank_list(run, None).entries
+                    # After a clean footer, the failure may be that of a later run, on other hosts.
+                    listed = () if first_match(_PASSED, run) else _read_rank_list(run, None).entries
                     hosts = tuple(sorted({rank.host for rank in listed if rank.host}))
                     yield ImportedRun([], str(error), hosts=hosts)
 

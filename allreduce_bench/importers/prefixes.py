@@ -24,8 +24,8 @@ _WORD_WITH_DIGIT = r"(?=[^\W\d]{0,80}\d)\w{1,80}\b"
 _DAY_OR_MONTH = r"[A-Z][a-z]{2}\b"
 _TOKEN = re.compile(rf"({_WORD_WITH_DIGIT})|({_DAY_OR_MONTH})|\w+|\S")
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d")
-# A word of a prefix that may say who printed the line: a name, or a task's number from `srun -l`.
-_HOST_OR_TASK = re.compile(rf"\W*(?!{_DAY_OR_MONTH})([A-Za-z][\w./-]*)\W*|(\d+):")
+# A word of a prefix that may say who printed the line: a name, an address or a task's number.
+_HOST_OR_TASK = re.compile(rf"\W*(?!{_DAY_OR_MONTH})([A-Za-z][\w./-]*)\W*|([\d.]+):")
 _MAX_PREFIX_LENGTH, _MAX_SHAPES, _MIN_LINES = 300, 50, 2
 
 
@@ -101,7 +101,7 @@ def _untangle(block: Sequence[_Line]) -> list[LogPart]:
     """Return a part for each source that ran a tool, with the command that started them all."""
     sources, texts = _sources_of(block), [line.text for line in block]
     lines = [*zip(sources, texts, strict=True)]
-    tools = {source for source, text in lines if source and START_OF_OUTPUT.search(text)}
+    tools = {s for s, text in lines if s and (START_OF_OUTPUT.search(text) or _ROW.match(text))}
     if len(tools) < 2:
         return [LogPart(None, texts)]
     command = [lines.pop(0)[1]] if block[0].words is None and _COMMAND.search(texts[0]) else []
@@ -129,7 +129,10 @@ def _sources_of(block: Sequence[_Line]) -> list[_Source]:
     def names_the_source(place: int) -> bool:
         """A host's name is on its header and its rows alike. A time or a line number is not."""
         on_headers = {tuple(words[place : place + 1]) for words in headers}
-        return all(tuple(words[place : place + 1]) in on_headers for words in rows)
+        on_rows = {tuple(words[place : place + 1]) for words in rows}
+        # A log that `tail` has cut lacks some hosts' headers.
+        are_names = all(word and word[0][0].isalpha() for word in on_rows)
+        return on_rows <= on_headers or (are_names and not on_rows.isdisjoint(on_headers))
 
     places = [*filter(names_the_source, range(max(map(len, headers), default=0)))]
     return [tuple(w for at, w in enumerate(line.words or ()) if at in places) for line in block]
@@ -139,7 +142,7 @@ def _host_names(sources: Collection[_Source]) -> dict[_Source, str]:
     """Name each source by the first word that looks like a host and differs in all of them."""
     for words in zip(*sources, strict=False):
         found = filter(None, map(_HOST_OR_TASK.fullmatch, words))
-        names = [match[1] or f"task{match[2]}" for match in found]
+        names = [re.sub(r"^(?=\d+$)", "task", match[1] or match[2]) for match in found]
         if len(set(names)) == len(sources):
             return dict(zip(sources, names, strict=True))
     return {}

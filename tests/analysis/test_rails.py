@@ -286,6 +286,14 @@ def test_a_slower_rail_of_unknown_speed_passes_only_if_it_is_far_slower(slowdown
     assert (found[0].subject, found[0].fails) == ("ib1", slowdown == 2)
 
 
+def test_rails_that_the_user_names_are_compared_with_each_other():
+    fabric = Fabric(4, 4, rails=2)
+    fabric.sending[1] /= 4
+    tables = [replace(table, is_of_gpus=False) for table in fabric.survey().tables]
+    (found,) = LinkVerdict(tables, LinkStandard(rails=["ib0", "ib1"])).findings()
+    assert found.fails and found.message.startswith("SLOW EVERYWHERE: on ib1")
+
+
 def test_it_is_no_pass_if_all_hosts_but_one_send_slowly():
     fabric = Fabric(3, 3, rails=1)
     fabric.sending[0, 1:] /= 3

@@ -81,6 +81,7 @@ def test_so_are_other_tools_tables(imported, log, prefix):
         (PREFIXES[1], ("task0", "task5")),
         (PREFIXES[2], ("pod/wren01/main", "pod/wren02/main")),
         *((prefix, HOSTS[:2]) for prefix in PREFIXES[3:]),
+        ("10.0.0.1{task}: ", ("10.0.0.10", "10.0.0.15")),
         ("2026-03-1{task} ", ("", "")),
         ("Mar 1{task} 10:11:12 wren01 job[41{task}]: ", ("", "")),
     ],
@@ -91,7 +92,9 @@ def test_a_run_that_lists_no_hosts_is_named_by_its_prefix(imported, prefix, name
     assert tuple(row["host_names"] for row in rows[::2]) == names
 
 
-@pytest.mark.parametrize("prefix", ["{n:6}\t", "[{n:5}.25] ", "#{n} 0.{n} ", *PREFIXES])
+@pytest.mark.parametrize(
+    "prefix", ["{n:6}\t", "{n}: ", "L{n} ", "[{n:5}.25] ", "#{n} 0.{n} ", *PREFIXES]
+)
 def test_any_prefix_of_one_run_is_removed(imported, prefix):
     finished = imported(at_once({"wren01": nccl_run(HOSTS[:2], 100)}, prefix)).ok()
     assert (finished.column("time_us"), finished.err) == (["100", "100", "200", "200"], "")
@@ -245,3 +248,70 @@ $ alltoall_perf -g 2
 # Out of bounds values : 0 OK
 """
     assert imported(log).ok().column("status") == ["ok", "unchecked"]
+
+
+def night(times, log=nccl_run):
+    logs = {host: log([host], us).splitlines() for host, us in times.items()}
+    return "".join(f"{host}: {line}\n" for host, lines in logs.items() for line in lines)
+
+
+HEALTHY = dict.fromkeys(HOSTS, 100)
+OTHERS = {host: 101 for host in HOSTS if host != "wren03"}
+
+
+@pytest.mark.parametrize(
+    ("last_night", "code"),
+    [
+        (night(OTHERS | {"wren03": 102}), 0),
+        (night({"wren09": 101} | OTHERS | {"wren03": 102}), 0),
+        (night(OTHERS), 1),
+        (night(OTHERS | {"wren03": 160}), 1),
+        (night(OTHERS) + "wren03: ssh: connect to host wren03 port 22: No route to host\n", 1),
+        (night(OTHERS) + night({"wren03": 99}).partition("wren03:   8000000")[0], 1),
+    ],
+    ids=["healthy", "a new host", "absent", "slow", "unreachable", "hung"],
+)
+def test_earlier_nights_do_not_hide_the_last(saved, imported, tmp_path, last_night, code):
+    old = saved("old.csv", [night(HEALTHY)])
+    imported("".join(night(dict.fromkeys(HOSTS, 97 + n)) for n in range(6)) + last_night)
+    finished = in_process("compare", old, tmp_path / "r.csv")
+    assert (finished.code, "wren03" in finished.out) == (code, bool(code))
+
+
+@pytest.mark.parametrize(
+    ("ending", "told"),
+    [
+        ("wren09: Test CUDA failure common.cu:941\n", "wren09"),
+        (nccl_run(SIX, 1).partition("# Using")[0] + "wren09: Test NCCL failure a.cu:9\n", "wren09"),
+        (nccl_run(SIX, 1).partition("# Using")[0], "unnamed-host"),
+        (nccl_run(DISJOINT[0], 100).partition("  8000000")[0], "wren01 wren02"),
+    ],
+    ids=["before its banner", "before its ranks", "hung before its ranks", "hung the second time"],
+)
+def test_a_pair_that_did_not_finish_is_no_pass(imported, tmp_path, ending, told):
+    imported("".join(nccl_run(pair, 101 + n) for n, pair in enumerate(DISJOINT)) + ending)
+    judged = in_process("links", "--from", tmp_path / "r.csv")
+    assert judged.code == 1 and judged.out.count("NOT MEASURED") == 1
+    assert f"NOT MEASURED: {told} (" in judged.out
+
+
+def test_a_host_whose_header_was_cut_off_is_named(imported):
+    log = night(dict.fromkeys(HOSTS[:3], 10), lambda _, us: OSU.format(us)).split("\n", 2)[2]
+    finished = imported(log, "-np", 4)
+    assert finished.code == 1 and "on wren01:" in finished.err
+    assert finished.column("host_names") == [*["wren02"] * 2, *["wren03"] * 2, "wren01"]
+
+
+def test_a_slow_run_without_a_name_is_not_pooled_away(saved):
+    command = "$ mpirun -np 4 osu_allreduce\n"
+    old = saved("old.csv", [command, night(HEALTHY, lambda _, us: OSU.format(us))])
+    new = saved("new.csv", [command + OSU.format(us) for us in (99, 100, 400, 101)])
+    finished = in_process("compare", old, new)
+    assert finished.code == 1 and " in run r" in finished.out
+
+
+def test_a_report_names_the_slow_host_of_imported_pairs(saved, tmp_path):
+    runs = [nccl_run(pair, 300 if "wren02" in pair else 100) for pair in combinations(HOSTS, 2)]
+    page = tmp_path / "r.html"
+    in_process("report", saved("pairs.csv", runs), "--link-rate", "100gbit", "-o", page).ok()
+    assert "wren02 is slow with most other hosts" in page.read_text()

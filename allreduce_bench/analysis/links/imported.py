@@ -13,8 +13,8 @@ from allreduce_bench.units import format_bytes
 def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
     """Return a run for each test that was imported for several pairs of hosts.
 
-    A pair's rate is its busbw at the test's largest size. A pair that lacks that size, or whose
-    result was wrong at any size, has no rate.
+    A pair's rate is its lowest busbw at the test's largest size. A pair has no rate if its last
+    run lacks that size, or if any of its results was wrong.
     """
     of_pairs = (r for r in rows if isinstance(r, CollectiveRow) and r.host_names and r.hosts == 2)
     links = []
@@ -31,7 +31,10 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
         like.pairs = "sampled" if _is_a_sample(len(pairs), len(hosts)) else "all"
         for (host, *partners), own in by_pair.items():
             rates = [row.busbw_gb_s for row in own if row.size_bytes == size and row.busbw_gb_s]
-            rate = None if any(row.status == "wrong" for row in own) else min(rates, default=None)
+            last = [row for row in own if row.run_id == own[-1].run_id]
+            has_ended = any(row.size_bytes == size and row.busbw_gb_s for row in last)
+            is_right = not any(row.status == "wrong" for row in own)
+            rate = min(rates) if has_ended and is_right else None
             # A host that could not be reached has no partner. Two pairs with no rate point to it.
             for partner in partners or [other for other in hosts if other != host][:2]:
                 links.append(replace(like, src=host, dst=partner, gb_s=rate))

@@ -80,7 +80,8 @@ class LinkVerdict:
             is_fast = level >= (1 - tolerance) * best
             is_fast_one_way = peak >= (1 - tolerance) * best and level < (1 - tolerance) * peak
             is_a_peer = table.is_of_gpus or is_fast_one_way or bool(speed and speed == best_speed)
-            is_main = is_fast or is_a_peer or bool(standard.rails)
+            is_a_peer = is_a_peer or bool(standard.rails)
+            is_main = is_fast or is_a_peer
             rate = speed if standard.expects_port_speeds else None
             if is_main and standard.link_gb_s:
                 rate, table = standard.link_gb_s, replace(table, speeds_gb_s={})
@@ -180,7 +181,7 @@ class LinkVerdict:
     def _unmeasured(self, alike: Sequence[Fault]) -> Finding:
         sides = [fold_hosts(side) for side in alike[0].sides]
         on_rails = f" on {_join_ports(alike)}" if len(alike) < len(self.rails) else ""
-        where = "from one of these groups to another" if sides[1:] else "for most of its pairs"
+        where = "between them" if sides[1:] else "for most of its pairs"
         subject = f"between {' and '.join(sides)}" if sides[1:] else f"for {sides[0]}"
         return replace(
             alike[0].figures,
@@ -213,7 +214,7 @@ class LinkVerdict:
                 f"{on_rails}. That shows a slow port, host or switch, but could miss a fault "
                 "between two particular hosts or racks"
             )
-            yield Finding("pairs", "warn", message, remedy="To find one, use --pairs all")
+            yield Finding("pairs", "warn", message, remedy="To find one, run links --pairs all")
 
     def _pass(self) -> Finding:
         """Return a pass with the figures of the slowest pair on the main rails."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from allreduce_bench.analysis.campaigns import SavedCampaigns
 from allreduce_bench.analysis.completeness import incomplete_launches, launches_without_rows
 from allreduce_bench.analysis.history import find_trends, slow_day_findings
+from allreduce_bench.analysis.links.imported import links_of_imported_pairs
 from allreduce_bench.analysis.links.saved_runs import SavedLinkRuns
 from allreduce_bench.analysis.links.share import link_share_finding
 from allreduce_bench.analysis.links.verdict import LinkStandard
@@ -27,6 +28,8 @@ def report_findings(results: Results, link_gb_s: float | None) -> list[Finding]:
     crashes += launches_without_rows(results, rows)
     findings += [Finding("crash", "fail", f"Ended early: {message}") for message in crashes]
     findings += _link_findings(replace(results, rows=rows), link_gb_s)
+    # A pair's busbw is that of all its ports, so imported pairs are compared only with each other.
+    findings += _link_findings(replace(results, rows=[*links_of_imported_pairs(rows)]), None)
     findings += _link_share_findings(rows, link_gb_s) if link_gb_s else ()
     findings += _negative_scaling_warnings(rows)
     findings += slow_day_findings(find_trends(results.rows, earlier))
