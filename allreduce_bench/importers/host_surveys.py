@@ -13,7 +13,8 @@ _UNNAMED = "unnamed-host"
 _LOST_HOST = re.compile(
     rf"(?:pdsh@\S{{1,253}}|clush): {_HOST}: .{{0,80}}(?:exited with exit code [1-9]|timeout)"
     rf"|srun: error: {_HOST}: tasks? \d|ssh: connect to host {_HOST} port"
-    rf"|ssh: Could not resolve hostname {_HOST}:|{_HOST}: Test \w+ failure"
+    rf"|ssh: Could not resolve hostname {_HOST}:"
+    rf"|(?<![\w.-]){_HOST}: Test \w+ failure"
 )
 
 
