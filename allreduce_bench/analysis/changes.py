@@ -7,18 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from allreduce_bench.analysis.naming import format_settings
-from allreduce_bench.analysis.pairing import (
-    BenchmarkSeries,
-    Pairing,
-)
-from allreduce_bench.analysis.ratios import (
-    Ratio,
-)
+from allreduce_bench.analysis.pairing import BenchmarkSeries, Pairing
+from allreduce_bench.analysis.ratios import Ratio
 from allreduce_bench.analysis.series import log_time, value_by_launch
-from allreduce_bench.results.rows import (
-    THIS_TOOL,
-    BenchmarkRow,
-)
+from allreduce_bench.results.rows import THIS_TOOL, BenchmarkRow
 from allreduce_bench.units import format_bytes
 
 _MIN_STARTUP_CHANGE_MS = 200

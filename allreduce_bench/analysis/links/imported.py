@@ -35,7 +35,8 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
             has_ended = any(row.size_bytes == size and row.busbw_gb_s for row in last)
             is_right = not any(row.status == "wrong" for row in own)
             rate = min(rates) if has_ended and is_right else None
-            # A host that could not be reached has no partner. Two pairs with no rate point to it.
+            # A host that failed by itself has no partner. It gets two pairs with no rate, because
+            # one would not show which end is at fault.
             for partner in partners or [other for other in hosts if other != host][:2]:
                 links.append(replace(like, src=host, dst=partner, gb_s=rate))
                 links.append(replace(like, src=partner, dst=host, gb_s=rate))

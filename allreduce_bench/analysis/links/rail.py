@@ -69,7 +69,7 @@ class RailVerdict:
         self.is_slow_everywhere = self.best_share < 1 - tolerance
         if link_gb_s and self.is_slow_everywhere and len(table.ends) == 1:
             # If the only pair is fine in one direction, it is a slow link, which has a direction.
-            self.is_slow_everywhere = np.nanmax(table.gb_s) < (1 - tolerance) * link_gb_s
+            self.is_slow_everywhere = table.faster_direction_gb_s()[0] < (1 - tolerance) * link_gb_s
         self.given_gb_s = None if self.is_slow_everywhere else link_gb_s
         self.expected_gb_s = table.at_most_port_speed(self.given_gb_s or self.healthy_gb_s)
         self.has_low_rate = self.gb_s < (1 - tolerance) * self.expected_gb_s

@@ -80,6 +80,10 @@ class LinkTable:
         """Return each pair's lower rate, or the rate of the only direction that was measured."""
         return np.asarray(np.fmin(*self.gb_s.T))
 
+    def faster_direction_gb_s(self) -> Array:
+        """Return each pair's higher rate, or the rate of the only direction that was measured."""
+        return np.asarray(np.fmax(*self.gb_s.T))
+
     def median_by_host(self, values: Array) -> Array:
         """Return each host's median over its pairs. `values` has a figure for each end."""
         known = ~np.isnan(values)

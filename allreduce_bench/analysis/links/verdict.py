@@ -69,8 +69,8 @@ class LinkVerdict:
     def __init__(self, tables: Sequence[LinkTable], standard: LinkStandard) -> None:
         self._standard, tolerance = standard, standard.tolerance
         levels = np.nan_to_num([healthy_rate(table, tolerance) for table in tables])
-        # A port that is slow in one direction still shows, in the other, what it was meant for.
-        peaks = np.nan_to_num([healthy_level(np.fmax(*t.gb_s.T), tolerance) for t in tables])
+        # If a port is slow in one direction only, the other direction shows its proper rate.
+        peaks = np.nan_to_num([healthy_level(t.faster_direction_gb_s(), tolerance) for t in tables])
         speeds = [_usual_speed(table) for table in tables]
         rates = peaks if peaks.max() > _MAX_ASYMMETRY * levels.max() else levels
         best, best_speed = float(rates.max()), speeds[int(rates.argmax())]
@@ -79,13 +79,13 @@ class LinkVerdict:
         for table, level, peak, speed in zip(tables, levels, peaks, speeds, strict=True):
             is_fast = level >= (1 - tolerance) * best
             is_fast_one_way = peak >= (1 - tolerance) * best and level < (1 - tolerance) * peak
-            is_a_peer = table.is_of_gpus or is_fast_one_way or bool(speed and speed == best_speed)
-            is_a_peer = is_a_peer or bool(standard.rails)
-            is_main = is_fast or is_a_peer
+            has_best_speed = speed and speed == best_speed
+            should_be_fast = table.is_of_gpus or standard.rails or has_best_speed or is_fast_one_way
+            is_main = is_fast or should_be_fast
             rate = speed if standard.expects_port_speeds else None
             if is_main and standard.link_gb_s:
                 rate, table = standard.link_gb_s, replace(table, speeds_gb_s={})
-            elif is_a_peer and not (is_fast or rate):
+            elif should_be_fast and not (is_fast or rate):
                 rate = best
             topology = standard.topology if is_main else {}
             self.rails.append(RailVerdict(table, tolerance, rate, topology))
@@ -102,7 +102,9 @@ class LinkVerdict:
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
         found += self._report_slower_rails(strictness, has_one_pair=hosts <= 2)
-        return found if any(one.status == "unknown" for one in found) else [*found, self._pass()]
+        if any(finding.status == "unknown" for finding in found):
+            return found
+        return [*found, self._report_pass()]
 
     def _report_slower_rails(self, strictness: Strictness, has_one_pair: bool) -> Iterator[Finding]:
         """Report each slower rail whose ports do not say that it is meant to be slower."""
@@ -216,7 +218,7 @@ class LinkVerdict:
             )
             yield Finding("pairs", "warn", message, remedy="To find one, run links --pairs all")
 
-    def _pass(self) -> Finding:
+    def _report_pass(self) -> Finding:
         """Return a pass with the figures of the slowest pair on the main rails."""
         rail = min(self.main_rails, key=lambda one: float(np.nanmin(one.gb_s)))
         at, of_rail = np.nanargmin(rail.gb_s), RailFaults(rail, self._standard.unit)
