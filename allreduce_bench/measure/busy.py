@@ -79,9 +79,7 @@ def _core_seconds(world: World) -> float:
 
 
 def _busy_cores(world: World, busy: float) -> Iterator[str]:
+    """Report other work on the cores of this host, even if it is in another container."""
     facts, cores = world.facts[world.rank], len(_own_cores(world))
-    # The counters are the whole machine's, so they cannot tell its containers apart.
-    if sum(world.facts[leader].machine == facts.machine for leader in world.leaders) > 1:
-        return
     if cores - busy < (1 - _MAX_SHARE_OF_CORES) * min(cores, facts.cpu_quota):
         yield f"other processes use {busy:.1f} of the {cores} cores that the job has"

@@ -1,6 +1,7 @@
 """`accept` on namespace hosts, each fault as a user would meet it."""
 
 import json
+import os
 import re
 import signal
 from contextlib import ExitStack
@@ -89,6 +90,19 @@ def test_hosts_have_the_names_of_the_hostfile(cluster, tmp_path):
     assert "node1" not in out and "node2" not in out
 
 
+def test_hosts_that_share_a_machine_are_busy_if_it_is(cluster, tmp_path):
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.enter_context(started("sh -c 'while :; do :; done'"))
+        finished = run(f"{cluster.on()} {ACCEPT} {cluster.flags(1, 1)} --out {tmp_path}")
+    assert outcome(finished, tmp_path) == (1, ["UNKNOWN"], "unknown", [])
+    assert {*re.findall(r"^BUSY: (\w+) \(other processes", finished.out, re.M)} == {
+        "node1",
+        "node2",
+    }
+
+
+@pytest.mark.alone
 def test_a_launchers_error_drains_nobody(cluster, tmp_path):
     agent = tmp_path / "agent"
     refusal = '[ "$1" != node3 ] || { echo "Permission denied (publickey)." >&2; exit 255; }'

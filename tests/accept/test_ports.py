@@ -1,6 +1,7 @@
 """Finding the rails, and the verdicts from ports' speeds and counters, on made-up hosts."""
 
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -254,6 +255,18 @@ def test_a_host_is_busy_if_its_cores_are_for_more_than_a_moment(monkeypatch, loa
         [replace(facts_on(h), interfaces={}) for h in "ab"], lambda w: busy.busy_findings(w, False)
     )
     assert [one.hosts for one in found[0]] == hosts
+
+
+@pytest.mark.parametrize(("load", "drained"), [(0, ["b"]), (40, [])], ids=["idle", "busy"])
+def test_a_slow_container_is_drained_only_if_its_machine_is_idle(monkeypatch, load, drained):
+    monkeypatch.setattr(busy, "_WINDOW_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(busy, "_core_seconds", lambda _: load * time.monotonic())
+    slow = Finding("hosts", "fail", "b", kind="SLOW NODE", hosts=("b",), drains=True)
+    found = on_threads(
+        [facts_on(host, machine="shared") for host in "ab"],
+        lambda world: discount([slow], busy.busy_findings(world, False)),
+    )
+    assert hosts_to_drain(found[0]) == drained
 
 
 @pytest.mark.parametrize("hosts", [3, 4, 7, 100])

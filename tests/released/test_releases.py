@@ -111,6 +111,7 @@ def test_its_replay_is_compared_and_reported(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_its_accept_folder_is_a_baseline_and_keeps_its_rows(cluster, tmp_path):
     folder = shutil.copytree(LATEST / "accepted", tmp_path / "accepted")
     before = {path.name: read_rows(path) for path in folder.glob("*.csv")}

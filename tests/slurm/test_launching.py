@@ -77,6 +77,7 @@ def test_a_batch_job_takes_its_hosts_and_slots_from_the_allocation(slurm, tmp_pa
     assert placement(tmp_path / "listed.csv") == {"cn1": 1, "cn3": 2}
 
 
+@pytest.mark.alone
 def test_links_and_the_node_list_use_every_slot_of_salloc(slurm, tmp_path):
     links = f"python -m allreduce_bench links --size 64K --tolerance 99 --csv {tmp_path}/l.csv"
     listed = f'{BENCH} --backend mpi -H "$SLURM_JOB_NODELIST" --csv {tmp_path}/b.csv'

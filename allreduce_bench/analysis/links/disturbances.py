@@ -141,7 +141,7 @@ def discount(findings: Sequence[Finding], causes: Sequence[Finding]) -> list[Fin
                 return replace(
                     found,
                     status="warn" if hosts is flapping else "unknown",
-                    detail=f"not judged, since {reason}. {text[:1].upper()}{text[1:]}",
+                    detail=f"not judged, since {reason}: {text}",
                     kind=None,
                     headline=None,
                     drains=False,
