@@ -112,6 +112,23 @@ def parameter_files() -> list[Path]:
     return [Path(file) for file in files if file not in ("", "none")]
 
 
+def change_running_setting(name: str, value: int) -> bool:
+    """Change a setting of an MPI that has started, and return whether it allows that."""
+    library = ctypes.CDLL(library_path())
+    # Open MPI's own settings are read-only by then, but it has a function for this one.
+    if set_yielding := getattr(library, "opal_progress_set_yield_when_idle", None):
+        if is_yielding := name == "OMPI_MCA_mpi_yield_when_idle":
+            set_yielding(ctypes.c_bool(value))
+        return is_yielding
+    index, handle, unused = ctypes.c_int(), ctypes.c_void_p(), ctypes.byref(ctypes.c_int())
+    return hasattr(library, "MPI_T_cvar_get_index") and not (
+        library.MPI_T_init_thread(0, unused)
+        or library.MPI_T_cvar_get_index(name.encode(), ctypes.byref(index))
+        or library.MPI_T_cvar_handle_alloc(index, None, ctypes.byref(handle), unused)
+        or library.MPI_T_cvar_write(handle, ctypes.byref(ctypes.c_int(value)))
+    )
+
+
 def ucx_has_threads() -> bool:
     """Return whether `ucx_info` says that UCX was built with thread support."""
     program = shutil.which("ucx_info")

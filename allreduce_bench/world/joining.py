@@ -8,7 +8,7 @@ from allreduce_bench.host.facts import own_facts
 from allreduce_bench.rendezvous import stores
 from allreduce_bench.rendezvous.hosts import mpi_host_id
 from allreduce_bench.rendezvous.launchers import Launcher
-from allreduce_bench.rendezvous.mpi import start_launchers_mpi
+from allreduce_bench.rendezvous.mpi import start_launchers_mpi, yield_if_cores_are_shared
 from allreduce_bench.world.base import World
 from allreduce_bench.world.progress import STARTING, Progress
 
@@ -30,7 +30,11 @@ def join(
         comm, facts = start_launchers_mpi(launcher, thread_level, prefers_threads, needs_roll_call)
         from allreduce_bench.world.mpi import MpiWorld
 
-        return MpiWorld(comm.Dup(), launcher, replace(facts, host_id=mpi_host_id(comm)), progress)
+        facts = replace(facts, host_id=mpi_host_id(comm))
+        world: World = MpiWorld(comm.Dup(), launcher, facts, progress)
+        if world.oversubscribed:
+            world.facts = world.allgather(yield_if_cores_are_shared(world.facts, world.rank))
+        return world
     address = ":".join(stores.master_address())
     awaited = f"the WORLD_SIZE={launcher.size} ranks that meet at {address}"
     progress.enter(STARTING, awaited if launcher.transport == "torch" else "", slow=True)

@@ -1,6 +1,7 @@
 """MPICH and Intel MPI, which have their own launchers, handles and messages."""
 
 import json
+import os
 import platform
 
 import pytest
@@ -43,6 +44,28 @@ def test_the_contract_under_its_own_launcher(library):
 def test_a_failing_rank_is_named(launcher, library):
     flags = "--backend tests.support.backends:RaisesOnRank1 --sizes 4"
     assert "rank 1 on " in bench(flags, launcher, ENVIRONMENTS[library]).error(3)
+
+
+@pytest.mark.parametrize(
+    ("env", "slots", "settings"),
+    [
+        ({}, 1, ["OMPI_MCA_mpi_yield_when_idle=1"]),
+        (ON_MPICH, 2, ["MPIR_CVAR_ENABLE_HEAVY_YIELD=1"]),
+        (ON_MPICH, 1, []),
+    ],
+    ids=["Open MPI", "MPICH on shared memory", "MPICH on the network alone"],
+)
+def test_hosts_that_share_their_cores_yield(cluster, env, slots, settings):
+    """Each host has a core for each of its ranks, but both have the same cores."""
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:slots]))
+    agent = "-launcher rsh -launcher-exec" if env else "--bind-to none --mca plm_rsh_agent"
+    launcher = (
+        f"{cluster.on()} env -u OMPI_MCA_mpi_yield_when_idle taskset -c {cores} mpiexec "
+        f"-n {2 * slots} -host node1:{slots},node2:{slots} {agent} {cluster.folder}/agent"
+    )
+    (row,) = bench("--backend mpi --sizes 8 --steps 2", launcher, env).ok().rows
+    yielding = [one for one in row["parameters"].split(";") if "yield" in one.lower()]
+    assert (row["hosts"], row["oversubscribed"], yielding) == ("2", "true", settings)
 
 
 @only_on_x86
