@@ -102,7 +102,8 @@ class AcceptanceChecks:
         """Measure the pairs of hosts, and return the bytes that it takes to fill the links."""
         run = self._run
         run.say(f"# The links: {survey.describe()}")
-        findings = self._watch.review("the check of the links", self._links.measure(run, survey))
+        findings = self._links.measure(run, survey)
+        findings = self._watch.review("the check of the links", findings, survey.fabric)
         findings = self._narrow_down(findings, survey.size_bytes)
         to_fill: float = _MIN_LARGEST_BYTES
         has_rate_flag = bool(self._links.options.standard.link_gb_s)

@@ -68,7 +68,7 @@ class Links(Job):
         survey = stage.prepare(run)
         run.say(f"# links: {run.describe()}; {survey.describe()}")
         watch = HostWatch(run.world, survey.is_on_gpus, run.console.warn)
-        findings = watch.review("the survey", stage.measure(run, survey))
+        findings = watch.review("the survey", stage.measure(run, survey), survey.fabric)
         watch.stop()
         run.add_facts({"link_gb_s": stage.options.standard.link_gb_s})
         record_links(run, survey, findings)

@@ -10,8 +10,10 @@ from allreduce_bench.analysis.links.disturbances import (
     is_a_speed_fault,
     port_findings,
 )
+from allreduce_bench.analysis.links.verdict import LinkVerdict
 from allreduce_bench.host import counters, network
 from allreduce_bench.measure.busy import busy_findings
+from allreduce_bench.measure.links.fabric_survey import FabricSurvey
 from allreduce_bench.results.findings import Finding
 from allreduce_bench.world import World
 
@@ -30,6 +32,7 @@ class HostWatch:
         self._unreported = list(self._busy)
         self._named: set[tuple[str | None, str | None, tuple[str, ...]]] = set()
         self._ports = _ports_to_watch(world)
+        self._management_ports = _slower_ports(world) if world.rank == 0 else set()
         self._counters, self._segments = counters.port_counters(), counters.tcp_segments()
         self._changes = {port: counters.state_changes(port) for port in self._ports}
         self._flaps: dict[str, list[float]] = {}  # by port, the time of each change of state
@@ -40,10 +43,21 @@ class HostWatch:
     def stop(self) -> None:
         self._has_stopped.set()
 
-    def review(self, stage: str, findings: Sequence[Finding]) -> list[Finding]:
-        """End a stage. Return what disturbed it, and its findings as judged in that light."""
+    def review(
+        self, stage: str, findings: Sequence[Finding], fabric: FabricSurvey | None = None
+    ) -> list[Finding]:
+        """End a stage. Return what disturbed it, and its findings as judged in that light.
+
+        If the stage measured a `fabric`, that shows which networks are not the main ones.
+        """
         world = self._world
-        records = [record for own in world.gather(self._end_stage()) for record in own]
+        if fabric:
+            self._management_ports |= _ports_off_main_rails(fabric.verdict())
+        records = [
+            record._replace(is_main=(record.host, record.port) not in self._management_ports)
+            for own in world.gather(self._end_stage())
+            for record in own
+        ]
         of_ports = list(port_findings(records, stage, findings))
         if world.broadcast(any(map(is_a_speed_fault, findings))):
             known = {found.hosts for found in self._busy}
@@ -94,6 +108,20 @@ class HostWatch:
                         host = self._world.hosts[self._world.rank]
                         self._warn(f"the link of {host} {port} has just gone down or come up")
                     self._flaps.setdefault(port, []).extend([time.time()] * changes)
+
+
+def _slower_ports(world: World) -> set[tuple[str, str]]:
+    """Return each host and port whose speed shows, on all hosts, that it is not the fastest."""
+    hosts, speeds = [world.facts[leader] for leader in world.leaders], dict[str, float]()
+    for host in hosts:
+        speeds |= {port: max(speeds.get(port, 0), host.port_gb_s(port)) for port in host.ports}
+    slower = [port for port, speed in speeds.items() if 0 < speed < max(speeds.values())]
+    return {(host.host, port) for host in hosts for port in slower}
+
+
+def _ports_off_main_rails(verdict: LinkVerdict) -> set[tuple[str, str]]:
+    tables = (rail.table for rail in verdict.rails if rail not in verdict.main_rails)
+    return {(host, table.port_of(at)) for table in tables for at, host in enumerate(table.names)}
 
 
 def _ports_to_watch(world: World) -> list[str]:

@@ -98,6 +98,19 @@ def test_a_slower_second_network_is_no_fault(cluster, tmp_path):
     assert "--repeats" not in (tmp_path / "report.html").read_text()
 
 
+def test_a_flap_on_a_slower_second_network_drains_nobody(cluster, tmp_path):
+    def flap():
+        wait_until(lambda: read_rows(tmp_path / "burn-in.csv"), 120)
+        cluster.flap("node2", "eth1", 0.2)
+
+    with cluster.second_rail("300mbit"):
+        flapping = threading.Thread(target=flap)
+        flapping.start()
+        finished = ours(cluster, 3, f"accept --out {tmp_path} --duration 3s")
+        flapping.join()
+    assert verdict_lines(finished) == ["FLAPPING: node2 eth1", "FAIL"], finished
+
+
 def test_traffic_that_leaves_through_another_port_is_no_pass(cluster):
     """Without routing rules, Linux sends all traffic for a subnet through its first port."""
     with cluster.second_rail(subnet=SUBNET):

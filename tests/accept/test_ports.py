@@ -15,7 +15,7 @@ from allreduce_bench.analysis.links.table import Reading
 from allreduce_bench.analysis.links.verdict import LinkStandard, LinkVerdict
 from allreduce_bench.host import counters, network
 from allreduce_bench.host.network import Interface
-from allreduce_bench.measure import busy
+from allreduce_bench.measure import busy, watch
 from allreduce_bench.measure.links import rail_meter, survey
 from allreduce_bench.measure.links.meters import LinkMeter
 from allreduce_bench.measure.links.rails import Rail, network_rail, tcp_networks
@@ -218,6 +218,23 @@ def test_the_ports_counters(ports, lines, drained):
     found = list(port_findings(ports, "the sweep", []))
     assert (accusations(found), hosts_to_drain(found)) == (lines, drained)
     assert all(" UTC" in one.message for one in found)
+
+
+@pytest.mark.parametrize("fault", [{"flap_times": [1e9]}, {"errors": 500}], ids=["flap", "loss"])
+@pytest.mark.parametrize(("port", "drained"), [("mlx5_0:1", ["c"]), ("eth0", [])])
+def test_a_management_ports_counters_fail_but_drain_nobody(monkeypatch, fault, port, drained):
+    def counted(self):
+        host = self._world.hosts[self._world.rank]
+        quiet = PortRecord(host, port, 10**7, 0, 0, [], (0, 0))
+        return [quiet._replace(**fault) if host == "c" else quiet]
+
+    monkeypatch.setattr(watch, "busy_findings", lambda *_: [])
+    monkeypatch.setattr(watch, "_ports_to_watch", lambda _: [])
+    monkeypatch.setattr(watch.HostWatch, "_end_stage", counted)
+    ports = {"interfaces": {"eth0": Interface(25_000, 1500)}, "rdma_ports": RDMA}
+    hosts = [replace(facts_on(host), **ports) for host in "abcd"]
+    (found,) = on_threads(hosts, lambda w: watch.HostWatch(w, False, print).review("it", []))[0]
+    assert (found.status, found.hosts, hosts_to_drain([found])) == ("fail", ("c",), drained)
 
 
 def test_retransmits_that_could_be_anywhere_only_warn():

@@ -31,6 +31,7 @@ class PortRecord(NamedTuple):
     drops: int
     flap_times: Sequence[float]  # when its link went down or came up
     tcp_segments: tuple[int, int]  # its whole host's: those sent, and those sent again
+    is_main: bool = True  # A fault on a management port does not keep a host from training.
 
 
 def clock_time(unix_time: float | None = None) -> str:
@@ -69,7 +70,7 @@ def _flap(record: PortRecord, stage: str, drains: bool) -> Finding:
         kind="FLAPPING",
         subject=record.port,
         hosts=(record.host,),
-        drains=drains,
+        drains=drains and record.is_main,
         headline=f"Port {record.host} {record.port} flaps: {what}",
     )
 
@@ -99,7 +100,7 @@ def _lossy_ports(peers: Sequence[PortRecord], counter: str, stage: str) -> Itera
                 kind="LOSSY",
                 subject=record.port,
                 hosts=(record.host,),
-                drains=True,
+                drains=record.is_main,
                 headline=f"Port {record.host} {record.port} loses packets: {what}",
             )
 
