@@ -7,7 +7,7 @@ from pathlib import Path
 from allreduce_bench.errors import BadInput
 from allreduce_bench.importers import imb, kungfu, nccl_json, nccl_tests, osu, pairwise, training
 from allreduce_bench.importers.common import GivenFacts, ImportedRun
-from allreduce_bench.importers.host_surveys import is_survey, on_host, with_failed_hosts
+from allreduce_bench.importers.host_surveys import is_survey, on_hosts, with_failed_hosts
 from allreduce_bench.importers.lines import remove_tags, split_lines
 from allreduce_bench.importers.prefixes import split_by_host
 from allreduce_bench.text import read_text
@@ -46,8 +46,9 @@ def _run_importers(text: str, given: GivenFacts) -> list[ImportedRun]:
     raw_lines = split_lines(text)
     parts = split_by_host([*map(remove_tags, raw_lines)])
     readers = (nccl_tests.read, osu.read, imb.read, kungfu.read)
-    for part in parts:
-        runs += on_host([run for read in readers for run in read(part.lines, given)], part.host)
+    runs += on_hosts(
+        [(host, [run for read in readers for run in read(own, given)]) for host, own in parts]
+    )
     lines = [line for part in parts for line in part.lines]
     runs = with_failed_hosts(runs, lines)
     return [*runs, *training.read(raw_lines, given), *pairwise.read("\n".join(lines), given)]

@@ -175,6 +175,7 @@ def test_links_judges_imported_pairs(saved, us, wrong, told):
 SIX = [f"wren0{n}" for n in range(1, 7)]
 DISJOINT = [*zip(SIX[::2], SIX[1::2], strict=True)]
 RING = [*zip(SIX, SIX[1:] + SIX[:1], strict=True)]
+STAR = [*combinations(SIX, 2)][:5]
 
 
 @pytest.mark.parametrize(
@@ -185,14 +186,41 @@ RING = [*zip(SIX, SIX[1:] + SIX[:1], strict=True)]
         (RING, None, 0, "6 of the 15 pairs were sampled"),
         (RING, "wren03", 1, "SLOW NODE: wren03"),
         ([*combinations(SIX, 2)][1:], None, 1, "NOT MEASURED: wren01 wren02"),
+        (STAR, "wren03", 1, "SLOW LINK: wren01 wren03"),
     ],
-    ids=["disjoint", "disjoint and slow", "ring", "ring and slow", "all but one"],
+    ids=["disjoint", "disjoint and slow", "ring", "ring and slow", "all but one", "star and slow"],
 )
 def test_a_survey_need_not_have_every_pair(saved, pairs, slow, code, told):
     runs = [nccl_run(pair, 300 if slow in pair else 100 + n) for n, pair in enumerate(pairs)]
     finished = in_process("links", "--from", saved("pairs.csv", runs))
     assert finished.code == code and told in finished.out
     assert finished.out.count("SLOW") + finished.out.count("NOT MEASURED") == code
+
+
+def test_a_host_that_is_in_every_pair_needs_a_link_rate(saved):
+    path = saved("pairs.csv", [nccl_run(pair, 300 + n) for n, pair in enumerate(STAR)])
+    out = in_process("links", "--from", path).out
+    assert "wren01 is in every pair" in out and "No slow" not in out
+    assert "No slow" in in_process("links", "--from", path, "--link-rate", "100gbit").ok().out
+    assert in_process("links", "--from", path, "--link-rate", "320gbit").code == 1
+
+
+@pytest.mark.parametrize("ran", range(6, 15))
+def test_a_loop_over_all_pairs_that_stopped_early_is_no_pass(saved, ran):
+    runs = [nccl_run(pair, 100 + n) for n, pair in enumerate(combinations(SIX, 2))]
+    finished = in_process("links", "--from", saved("pairs.csv", runs[:ran]))
+    assert finished.code == 1 and "NOT MEASURED" in finished.out
+
+
+@pytest.mark.parametrize("us", [101, 400])
+def test_hosts_that_differ_only_in_their_domain_are_told_apart(saved, us):
+    def survey(times):
+        hosts = {f"n1.rack{rack}": us for rack, us in enumerate(times)}
+        return [night(hosts, lambda _, us: nccl_run(["n1"], us))]
+
+    old, new = saved("old.csv", survey([100, 99, 98])), saved("new.csv", survey([100, us, 99]))
+    finished = in_process("compare", old, new)
+    assert (finished.code, "on n1.rack1" in finished.out) == (us == 400, us == 400)
 
 
 def test_a_host_that_a_survey_of_some_pairs_could_not_reach_is_named(imported, tmp_path):

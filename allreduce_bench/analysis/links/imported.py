@@ -1,6 +1,7 @@
 """Turning imported runs of nccl-tests on pairs of hosts into a table of links."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import comb
@@ -28,7 +29,7 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
         pairs = [pair for pair in by_pair if len(pair) == 2]
         hosts = [*dict.fromkeys(chain(*pairs))]
         like = LinkRow(run_id=name, src="", dst="", backend="nccl", label=label)
-        like.pairs = "sampled" if _is_a_sample(len(pairs), len(hosts)) else "all"
+        like.pairs = "sampled" if _is_a_sample(pairs) else "all"
         for (host, *partners), own in by_pair.items():
             rates = [row.busbw_gb_s for row in own if row.size_bytes == size and row.busbw_gb_s]
             last = [row for row in own if row.run_id == own[-1].run_id]
@@ -43,10 +44,14 @@ def links_of_imported_pairs(rows: Iterable[Row]) -> list[LinkRow]:
     return links
 
 
-def _is_a_sample(pairs: int, hosts: int) -> bool:
-    """Return whether so few pairs ran that the rest must have been left out on purpose.
+def _is_a_sample(pairs: Sequence[Sequence[str]]) -> bool:
+    """Return whether the pairs that did not run must have been left out on purpose.
 
     Disjoint pairs and a ring have no more pairs than hosts. A few rounds have under half of all.
+    But if one host has met all the others, and they have begun to meet, a loop was cut short.
     """
-    all_pairs = comb(hosts, 2)
-    return pairs < all_pairs and pairs <= max(hosts, all_pairs / 2)
+    partners = Counter(chain(*pairs))
+    hosts, all_pairs = len(partners), comb(len(partners), 2)
+    if hosts - 1 in partners.values() and len(pairs) >= hosts:
+        return False
+    return len(pairs) < all_pairs and len(pairs) <= max(hosts, all_pairs / 2)

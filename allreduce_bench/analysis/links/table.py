@@ -68,6 +68,10 @@ class LinkTable:
             self, ends=ends, latency_us=merged[0], gb_s=merged[1], retransmitted=merged[2]
         )
 
+    def hosts_in_every_pair(self) -> list[str]:
+        counts = np.bincount(self.ends.ravel(), minlength=len(self.names))
+        return [self.names[host] for host in np.flatnonzero(counts == len(self.ends))]
+
     def port_of(self, host: int) -> str:
         return self.ports.get(self.names[host], self.rail)
 

@@ -97,8 +97,13 @@ class LinkVerdict:
         hosts = len(hosts_of(rail.table for rail in self.rails))
         if any(finding.fails or finding.status == "unknown" for finding in found):
             return spare_a_majority(found, hosts)
-        if hosts <= 2 and not all(rail.link_gb_s for rail in self.main_rails):
-            message = "There is only one pair, so its rate has nothing to be compared with"
+        in_every_pair = self.main_rails[0].table.hosts_in_every_pair()
+        if in_every_pair and not all(rail.link_gb_s for rail in self.main_rails):
+            message = (
+                "There is only one pair, so its rate has nothing to be compared with"
+                if in_every_pair[1:]
+                else f"{in_every_pair[0]} is in every pair, so if it is slow, they all look alike"
+            )
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
         found += self._report_slower_rails(strictness, has_one_pair=hosts <= 2)
