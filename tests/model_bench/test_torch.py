@@ -288,7 +288,8 @@ def test_another_jobs_traffic_is_no_reason_for_a_larger_batch(cluster):
     flags = f"--model DeepMLP --framework torch {QUICK} --explain"
     with cluster.other_job("node2", "node6"):
         out = train(flags, cluster.mpirun(1, 1)).ok().out
-    assert "\nBUSY: node2 (eth0 carries " in out and "--batch-size" not in out
+    # Other tests may keep the cores busy too, which the same line then says first.
+    assert re.search(r"^BUSY: node2 \(.*eth0 carries ", out, re.M) and "--batch-size" not in out
 
 
 def test_across_hosts_the_link_bounds_the_exchange(cluster):
