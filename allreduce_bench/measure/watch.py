@@ -59,10 +59,11 @@ class HostWatch:
             for record in own
         ]
         of_ports = list(port_findings(records, stage, findings))
-        if world.broadcast(any(map(is_a_speed_fault, findings))):
-            known = {found.hosts for found in self._busy}
-            new = [one for one in busy_findings(world, self._uses_gpus) if one.hosts not in known]
-            self._busy, self._unreported = self._busy + new, self._unreported + new
+        # A GPU's figure may still show our own work, so it is read only to explain a fault.
+        reads_gpus = self._uses_gpus and world.broadcast(any(map(is_a_speed_fault, findings)))
+        known = {found.hosts for found in self._busy}
+        new = [one for one in busy_findings(world, reads_gpus) if one.hosts not in known]
+        self._busy, self._unreported = self._busy + new, self._unreported + new
         found = [*self._unreported, *discount([*findings, *of_ports], [*self._busy, *of_ports])]
         self._unreported = []
         return [one for one in found if not self._is_a_repeat(one)]

@@ -237,6 +237,21 @@ def test_a_management_ports_counters_fail_but_drain_nobody(monkeypatch, fault, p
     assert (found.status, found.hosts, hosts_to_drain([found])) == ("fail", ("c",), drained)
 
 
+def test_work_that_starts_during_a_stage_is_seen_although_no_host_is_slower(monkeypatch):
+    load = {}
+    monkeypatch.setattr(busy, "_WINDOW_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(busy, "_core_seconds", lambda w: load.get(w.rank, 0) * time.monotonic())
+    monkeypatch.setattr(watch, "_ports_to_watch", lambda _: [])
+
+    def two_stages(world):
+        watching = watch.HostWatch(world, False, print)
+        idle, load[world.rank] = watching.review("the first", []), 40
+        return idle, [found.kind for found in watching.review("the second", [])]
+
+    hosts = [replace(facts_on(host), interfaces={}) for host in "ab"]
+    assert on_threads(hosts, two_stages)[0] == ([], ["BUSY", "BUSY"])
+
+
 def test_retransmits_that_could_be_anywhere_only_warn():
     (found,) = port_findings(records(tcp_segments=(10**6, 20_000)), "the sweep", [])
     assert (found.status, found.hosts, found.drains) == ("warn", ("n2",), False)

@@ -163,7 +163,7 @@ class RailFaults:
         latency = float(np.median(verdict.latency_us[pairs]))
         return Finding.against_limit(
             "links",
-            f"{number(latency)} us against the healthy {number(verdict.healthy_us)}",
+            f"a latency of {number(latency)} us, against the healthy {number(verdict.healthy_us)}",
             value=latency,
             limit=SLOW_LATENCY_FACTOR * verdict.healthy_us,
             limit_is_maximum=True,
