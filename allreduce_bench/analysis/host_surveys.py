@@ -5,7 +5,7 @@ from statistics import median_low
 
 from allreduce_bench.analysis.changes import Change, changes_between, format_points
 from allreduce_bench.analysis.pairing import BenchmarkSeries
-from allreduce_bench.results.console import fold_hosts
+from allreduce_bench.results.console import fold_hosts, without_domain
 from allreduce_bench.results.rows import CollectiveRow, Row
 
 _ByHosts = Mapping[str, BenchmarkSeries]
@@ -42,7 +42,13 @@ def _missing_hosts(before: _ByHosts, after: _ByHosts) -> Iterator[str]:
     """Yield the old hosts that have no new run, and those that have fewer than most hosts."""
     runs = {hosts: len(own.by_launch()) for hosts, own in after.items() if hosts in before}
     if len(runs) <= len(after) / 2:
-        return  # Most hosts are new, so these are other launches of one job.
+        # The hosts may be paired or named in another way. If most are new, it is another job.
+        old, new = ({host for key in side for host in key.split(",")} for side in (before, after))
+        known = set(map(without_domain, old))
+        familiar = sum(without_domain(host) in known for host in new)
+        if len(new) / 2 < familiar and len(new) < len(old):
+            yield fold_hosts(old - new)
+        return
     if len(after) < len(before):
         yield "; ".join(map(_folded, sorted(before.keys() - after.keys())))
     usual = median_low(runs.values())

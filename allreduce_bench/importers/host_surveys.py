@@ -1,16 +1,16 @@
 """Logs in which one test ran on each host or each pair, and the hosts on which it failed."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from allreduce_bench.errors import BadInput
 from allreduce_bench.importers.common import ImportedRun
 from allreduce_bench.importers.lines import quoted
+from allreduce_bench.results.console import without_domain
 from allreduce_bench.results.rows import CollectiveRow
 
 _HOST = r"([\w.-]{1,253})"
-_TASK = re.compile(r"task\d+")  # Several tasks may well be on one host.
 _UNNAMED = "unnamed-host"
 _LOST_HOST = re.compile(
     rf"(?:pdsh@\S{{1,253}}|clush): {_HOST}: .{{0,80}}(?:exited with exit code [1-9]|timeout)"
@@ -21,28 +21,27 @@ _LOST_HOST = re.compile(
 
 
 def on_hosts(parts: Sequence[tuple[str | None, list[ImportedRun]]]) -> list[ImportedRun]:
-    """Name each run after the host that printed it, unless its own list of hosts tells it apart.
+    """Name each run after the host that printed it, unless its own list of hosts says more.
 
-    nccl-tests cuts a name at its first dot, so several hosts may list the same one.
+    nccl-tests cuts a name at its first dot, so only a prefix can give a host's domain.
     """
-    listed = {
-        (row.host_names, host)
-        for host, runs in parts
-        if host and not _TASK.fullmatch(host)
-        for row in _first_rows(runs)
-        if row.hosts == 1
-    }
-    shared = {name for name, hosts in Counter(name for name, _ in listed).items() if hosts > 1}
-    return [run for host, runs in parts for run in _on_host(runs, host, {None, *shared})]
+    rows = _first_rows(run for _, runs in parts for run in runs)
+    listed = {name for row in rows if row.hosts == 2 for name in (row.host_names or "").split(",")}
+    full_names: dict[str, str] = {}
+    for host in (host for host, _ in parts if host and without_domain(host) in listed):
+        if (twin := full_names.setdefault(without_domain(host), host)) != host:
+            raise BadInput(
+                f"{twin} and {host} differ only in their domain, which nccl-tests leaves out, so "
+                "its pairs cannot be told apart. Import each domain's lines into its own CSV"
+            )
+    return [run for host, runs in parts for run in _on_host(runs, host)]
 
 
-def _on_host(
-    runs: list[ImportedRun], host: str | None, names_to_replace: Collection[str | None]
-) -> list[ImportedRun]:
+def _on_host(runs: list[ImportedRun], host: str | None) -> list[ImportedRun]:
     if not host:
         return runs
     for row in (row for run in runs for row in run.rows):
-        if isinstance(row, CollectiveRow) and row.host_names in names_to_replace:
+        if isinstance(row, CollectiveRow) and row.host_names in (None, without_domain(host)):
             row.host_names = host
     runs = runs or [ImportedRun([], "it printed no whole table")]
     return [replace(run, hosts=run.hosts or (host,)) if run.failure else run for run in runs]

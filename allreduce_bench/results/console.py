@@ -11,6 +11,11 @@ from allreduce_bench.units import format_bytes
 _FOLDABLE = re.compile(r"[A-Za-z][\w.-]*|[\d.]+", re.ASCII)
 
 
+def without_domain(host: str) -> str:
+    """Return a host's name up to its first dot. An address stays whole."""
+    return host if host[:1].isdigit() else host.partition(".")[0]
+
+
 def fold_hosts(names: Iterable[str]) -> str:
     """Fold names into Slurm's `node[1-3,7]`. One that would be read as an expression is kept."""
     unique = dict.fromkeys(names)
@@ -114,7 +119,7 @@ class CollectiveTable:
             "place": _Column("place", -5, lambda row: "in" if row.in_place else "out"),
             "compute": _Column("compute", -7, lambda row: row.compute),
         }
-        algorithm_width = max(map(len, [*algorithms, "halving-doubling"]))
+        algorithm_width = max(map(len, [*algorithms, "recursive-doubling"]))
         algorithm_columns = [
             _Column("algorithm", -algorithm_width, lambda row: row.algorithm),
             _Column("buffers", -8, lambda row: row.buffers),

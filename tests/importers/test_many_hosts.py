@@ -223,6 +223,30 @@ def test_hosts_that_differ_only_in_their_domain_are_told_apart(saved, us):
     assert (finished.code, "on n1.rack1" in finished.out) == (us == 400, us == 400)
 
 
+@pytest.mark.parametrize("domain", [".east", ""])
+def test_a_whole_domain_that_is_missing_is_no_pass(saved, domain):
+    def survey(hosts):
+        times = {host: 100 + n + len(hosts) for n, host in enumerate(hosts)}
+        return [night(times, lambda names, us: nccl_run([names[0].partition(".")[0]], us))]
+
+    old = saved("old.csv", survey(["n1.east", "n2.east", "n1.west", "n2.west"]))
+    finished = in_process("compare", old, saved("new.csv", survey([f"n1{domain}", f"n2{domain}"])))
+    assert finished.code == 1 and "west" in finished.out
+
+
+@pytest.mark.parametrize(("pairs", "code"), [(RING[1::2], 0), (RING[1:4:2], 1)])
+def test_hosts_that_are_paired_anew_must_all_be_there(saved, pairs, code):
+    old = saved("old.csv", [nccl_run(pair, 100 + n) for n, pair in enumerate(DISJOINT)])
+    new = saved("new.csv", [nccl_run(pair, 99.5 + n) for n, pair in enumerate(pairs)])
+    finished = in_process("compare", old, new)
+    assert (finished.code, "wren[01,06]" in finished.out) == (code, bool(code))
+
+
+def test_pairs_of_hosts_that_differ_only_in_their_domain_are_refused(imported):
+    log = night({"n1.east": 100, "n1.west": 400}, lambda _, us: nccl_run(["n1", "n2"], us))
+    assert "n1.east and n1.west differ only in their domain" in imported(log).error()
+
+
 def test_a_host_that_a_survey_of_some_pairs_could_not_reach_is_named(imported, tmp_path):
     lost = "ssh: connect to host wren09 port 22: No route to host\n"
     assert imported("".join(nccl_run(pair, 100) for pair in DISJOINT) + lost).code == 1

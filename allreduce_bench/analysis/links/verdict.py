@@ -102,7 +102,8 @@ class LinkVerdict:
             message = (
                 "There is only one pair, so its rate has nothing to be compared with"
                 if in_every_pair[1:]
-                else f"{in_every_pair[0]} is in every pair, so if it is slow, they all look alike"
+                else f"The links cannot be judged, as {in_every_pair[0]} is in every pair and may "
+                "be slowing them all"
             )
             remedy, tolerated = "Give --link-rate", strictness.tolerates(optional=True)
             return [Finding("links", "unknown", message, remedy=remedy, tolerated=tolerated)]
