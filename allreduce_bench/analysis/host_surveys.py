@@ -42,18 +42,25 @@ def _missing_hosts(before: _ByHosts, after: _ByHosts) -> Iterator[str]:
     """Yield the old hosts that have no new run, and those that have fewer than most hosts."""
     runs = {hosts: len(own.by_launch()) for hosts, own in after.items() if hosts in before}
     if len(runs) <= len(after) / 2:
-        # The hosts may be paired or named in another way. If most are new, it is another job.
-        old, new = ({host for key in side for host in key.split(",")} for side in (before, after))
-        known = set(map(without_domain, old))
-        familiar = sum(without_domain(host) in known for host in new)
-        if len(new) / 2 < familiar and len(new) < len(old):
-            yield fold_hosts(old - new)
+        yield from _missing_from_regrouped_hosts(before, after)
         return
     if len(after) < len(before):
         yield "; ".join(map(_folded, sorted(before.keys() - after.keys())))
     usual = median_low(runs.values())
     for hosts in (hosts for hosts, count in runs.items() if count < usual):
         yield f"{_folded(hosts)}, which has {runs[hosts]} of the usual {usual} runs"
+
+
+def _missing_from_regrouped_hosts(before: _ByHosts, after: _ByHosts) -> Iterator[str]:
+    """Yield the hosts that are gone from a survey whose other hosts have new pairs or domains.
+
+    If most of the new hosts are unknown, the runs are taken for other launches of one job.
+    """
+    old, new = ({host for key in side for host in key.split(",")} for side in (before, after))
+    known = set(map(without_domain, old))
+    familiar = sum(without_domain(host) in known for host in new)
+    if familiar > len(new) / 2 and len(new) < len(old):
+        yield fold_hosts(old - new)
 
 
 def failed_hosts(rows: Sequence[Row]) -> dict[str, str | None]:

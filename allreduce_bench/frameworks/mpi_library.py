@@ -120,6 +120,7 @@ def change_running_setting(name: str, value: int) -> bool:
         if is_yielding := name == "OMPI_MCA_mpi_yield_when_idle":
             set_yielding(ctypes.c_bool(value))
         return is_yielding
+    # Other MPIs may offer it through the standard tool interface, whose calls return 0 on success.
     index, handle, unused = ctypes.c_int(), ctypes.c_void_p(), ctypes.byref(ctypes.c_int())
     return hasattr(library, "MPI_T_cvar_get_index") and not (
         library.MPI_T_init_thread(0, unused)

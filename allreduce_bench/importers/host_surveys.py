@@ -10,6 +10,7 @@ from allreduce_bench.importers.lines import quoted
 from allreduce_bench.results.console import without_domain
 from allreduce_bench.results.rows import CollectiveRow
 
+_RunsOfHost = tuple[str | None, list[ImportedRun]]  # The host is the one in the prefix, if any.
 _HOST = r"([\w.-]{1,253})"
 _UNNAMED = "unnamed-host"
 _LOST_HOST = re.compile(
@@ -20,11 +21,17 @@ _LOST_HOST = re.compile(
 )
 
 
-def on_hosts(parts: Sequence[tuple[str | None, list[ImportedRun]]]) -> list[ImportedRun]:
-    """Name each run after the host that printed it, unless its own list of hosts says more.
+def on_hosts(parts: Sequence[_RunsOfHost]) -> list[ImportedRun]:
+    """Name each run after the host that printed it, unless the run lists other hosts.
 
     nccl-tests cuts a name at its first dot, so only a prefix can give a host's domain.
     """
+    _refuse_ambiguous_pairs(parts)
+    return [run for host, runs in parts for run in _on_host(runs, host)]
+
+
+def _refuse_ambiguous_pairs(parts: Sequence[_RunsOfHost]) -> None:
+    """Raise BadInput if a name in a pair could mean either of two hosts that printed lines."""
     rows = _first_rows(run for _, runs in parts for run in runs)
     listed = {name for row in rows if row.hosts == 2 for name in (row.host_names or "").split(",")}
     full_names: dict[str, str] = {}
@@ -34,7 +41,6 @@ def on_hosts(parts: Sequence[tuple[str | None, list[ImportedRun]]]) -> list[Impo
                 f"{twin} and {host} differ only in their domain, which nccl-tests leaves out, so "
                 "its pairs cannot be told apart. Import each domain's lines into its own CSV"
             )
-    return [run for host, runs in parts for run in _on_host(runs, host)]
 
 
 def _on_host(runs: list[ImportedRun], host: str | None) -> list[ImportedRun]:

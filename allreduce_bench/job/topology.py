@@ -16,7 +16,7 @@ from allreduce_bench.errors import BadInput
 from allreduce_bench.host.variables import TOPOLOGY
 from allreduce_bench.job.allocation import slurm_job_id
 from allreduce_bench.job.hostfile.entries import check_host_count, expand_ranges, split_list
-from allreduce_bench.results.console import fold_hosts
+from allreduce_bench.results.console import fold_hosts, without_domain
 from allreduce_bench.text import read_text
 from allreduce_bench.units import MIB
 
@@ -117,7 +117,7 @@ def topology_of(hosts: Sequence[str], path: Path | None, warn: Callable[[str], N
         whole: Topology = {switch: _expand(names) for switch, names in folded.items()}
     else:
         whole = read_topology(path)
-    known = {host.partition(".")[0]: host for host in hosts if not host[0].isdigit()}
+    known = {without_domain(host): host for host in hosts}
     known |= {host: host for host in hosts}
     own = {switch: [known[n] for n in names if n in known] for switch, names in whole.items()}
     own = {switch: names for switch, names in own.items() if names}

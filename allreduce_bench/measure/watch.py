@@ -32,7 +32,7 @@ class HostWatch:
         self._unreported = list(self._busy)
         self._named: set[tuple[str | None, str | None, tuple[str, ...]]] = set()
         self._ports = _ports_to_watch(world)
-        self._management_ports = _slower_ports(world) if world.rank == 0 else set()
+        self._management_ports = _ports_of_slower_networks(world) if world.rank == 0 else set()
         self._counters, self._segments = counters.port_counters(), counters.tcp_segments()
         self._changes = {port: counters.state_changes(port) for port in self._ports}
         self._flaps: dict[str, list[float]] = {}  # by port, the time of each change of state
@@ -111,8 +111,8 @@ class HostWatch:
                     self._flaps.setdefault(port, []).extend([time.time()] * changes)
 
 
-def _slower_ports(world: World) -> set[tuple[str, str]]:
-    """Return each host and port whose speed shows, on all hosts, that it is not the fastest."""
+def _ports_of_slower_networks(world: World) -> set[tuple[str, str]]:
+    """Return the host and name of each port whose network reports less than the highest speed."""
     hosts, speeds = [world.facts[leader] for leader in world.leaders], dict[str, float]()
     for host in hosts:
         speeds |= {port: max(speeds.get(port, 0), host.port_gb_s(port)) for port in host.ports}

@@ -48,7 +48,7 @@ def _is_a_sample(pairs: Sequence[Sequence[str]]) -> bool:
     """Return whether the pairs that did not run must have been left out on purpose.
 
     Disjoint pairs and a ring have no more pairs than hosts. A few rounds have under half of all.
-    But if one host has met all the others, and they have begun to meet, a loop was cut short.
+    But a log that pairs one host with every other, and has further pairs, is an unfinished loop.
     """
     partners = Counter(chain(*pairs))
     hosts, all_pairs = len(partners), comb(len(partners), 2)
